@@ -1,0 +1,28 @@
+"""Train language models on packed sequences.
+
+Names are imported on first use: `packing.model` must load without Ray or pydantic, and tokenizer
+actors without torch.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "PackingError": "packing.errors",
+    "pack": "packing.stream.pack",
+}
+__all__ = ["PackingError", "pack", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "train":
+        return importlib.import_module("packing.train")  # a package that can be called
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'packing' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from packing.cli import main
+
+main()

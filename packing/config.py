@@ -1,0 +1,119 @@
+"""The config tree. docs/config.md describes every key."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _pool_size(value: Any) -> Any:
+    def counts(*values: Any) -> bool:
+        return all(type(count) is int and count >= 1 for count in values)
+
+    if value == "auto" or counts(value):
+        return value
+    if isinstance(value, list | tuple) and len(value) == 2 and counts(*value) and value[0] <= value[1]:
+        return tuple(value)
+    raise ValueError("should be auto, a number from 1, or [min, max]")
+
+
+def _path_as_text(value: Any) -> Any:
+    return value.__fspath__() if hasattr(value, "__fspath__") else value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
+Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
+Positive = Annotated[Amount, Field(gt=0)]
+Share = Annotated[Amount, Field(le=1)]
+Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+PoolSize = Annotated[Any, PlainValidator(_pool_size)]  # "auto", N or (min, max)
+
+Packer = Literal["best_fit", "in_order", "wrap", "none"]
+Overlong = Literal["auto", "split", "truncate", "drop", "error"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class ModelConfig(Section):
+    name: Text
+    tokenizer: Text | None = None
+    from_scratch: bool = False
+    attention: Literal["auto", "flash", "torch_varlen", "sdpa"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+
+
+class SourceConfig(Section):
+    path: Text
+    name: Text | None = None
+    weight: Positive | None = None
+    format: Literal["auto", "text", "tokens"] = "auto"
+    columns: dict[str, str] = {}
+
+
+class DataConfig(Section):
+    sources: list[SourceConfig] = Field(min_length=1)
+    seq_len: Annotated[Count, Field(ge=2)] = 2048
+    packing: Packer = "best_fit"
+    overlong: Overlong = "auto"
+    bad_rows: Literal["error", "skip"] = "error"
+    block_bytes: Annotated[Count, Field(le=1 << 30)] = 4 << 20
+    shuffle: bool = True
+    seed: Whole = 0
+    actors: PoolSize = "auto"
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _paths_are_sources(cls, given: Any) -> Any:
+        entries = given if isinstance(given, list | tuple) else [given]
+        return [entry if isinstance(entry, dict | SourceConfig) else {"path": entry} for entry in entries]
+
+    @field_validator("sources")
+    @classmethod
+    def _all_weights_or_none(cls, sources: list[SourceConfig]) -> list[SourceConfig]:
+        missing = [source.path for source in sources if source.weight is None]
+        if 0 < len(missing) < len(sources):
+            raise ValueError(f"give every source a weight, or none: {missing[0]} has no weight")
+        return sources
+
+
+class TrainConfig(Section):
+    workers: PoolSize = "auto"
+    cpus_per_worker: Count | None = None
+    packs_per_step: Count = 8
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    max_tokens: Count | None = None
+    lr: Amount = 2e-5
+    schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    warmup: Amount = 0.03
+    decay: Positive = 0.2
+    min_lr_ratio: Share = 0.1
+    betas: tuple[Annotated[Amount, Field(lt=1)], Annotated[Amount, Field(lt=1)]] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: Amount = 0.01
+    max_grad_norm: Positive | None = 1.0
+
+    @property
+    def epoch_limit(self) -> int | None:
+        if self.epochs is None and self.max_steps is None and self.max_tokens is None:
+            return 1
+        return self.epochs
+
+
+class RunConfig(Section):
+    dir: Text = "runs/example"
+
+
+class Config(Section):
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    run: RunConfig = RunConfig()

@@ -1,0 +1,95 @@
+"""Tokenizing and packing one block. Nothing carries over, so a retried block gives the same bytes."""
+
+from collections import Counter
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from packing.data import seeded
+from packing.data.blocks import Address, Block, even_paces
+from packing.data.counts import Counts
+from packing.data.documents import IGNORE
+from packing.data.encoder import Encoder
+from packing.data.packers import Layout, lay_out
+from packing.data.packs import Packs
+from packing.data.ragged import gather, offsets_of
+from packing.data.spec import StreamSpec
+from packing.data.tokenize import RowTokenizer, Tokenized
+
+
+@dataclass(frozen=True)
+class PackedBlock:
+    address: Address
+    following: Address
+    packs: Packs
+    counts: tuple[Counts, ...]  # for each source
+
+
+class BlockPacker:
+    def __init__(self, spec: StreamSpec) -> None:
+        self.config, self.sources = spec.config, spec.sources
+        self.tokenize = RowTokenizer(spec.config, spec.sources, Encoder(spec.tokenizer))
+
+    def __call__(self, block: Block) -> PackedBlock:
+        config, key = self.config, astuple(block.address)
+        rows = self.tokenize(block.chunks)
+        order = np.arange(len(rows.kept))
+        if config.shuffle:
+            order = seeded.permutation(len(order), config.seed, "documents", *key)
+        layout = lay_out(rows.kept[order], config.seq_len, config.packing)
+        if config.shuffle and len(layout):
+            layout = layout.reorder(seeded.permutation(len(layout), config.seed, "packs", *key))
+            layout = _interleave(layout, rows.origins["source"][order], len(self.sources))
+        packs = _fill(layout, order[layout.document], rows)
+        return PackedBlock(block.address, block.following, packs, self._count(rows, packs))
+
+    def _count(self, rows: Tokenized, packs: Packs) -> tuple[Counts, ...]:
+        lengths, kept, problems = rows.documents.lengths, rows.kept, rows.documents.problems
+        bad = np.zeros(len(kept), bool)
+        bad[list(problems)] = True
+        dropped = (kept == 0) & ~bad
+        # These two come from the packs themselves, so that the account can show a token that was lost.
+        tokens = packs.by_source(packs.lengths, len(self.sources))
+        targets = packs.by_source(packs.segment_targets, len(self.sources))
+        counts = []
+        for source in range(len(self.sources)):
+            own = rows.origins["source"] == source
+            skipped = np.flatnonzero(own & bad).tolist()
+            counts.append(
+                Counts(
+                    rows=int(own.sum()),
+                    skipped_rows=len(skipped),
+                    dropped_rows=int((own & dropped).sum()),
+                    truncated_rows=int((own & (kept > 0) & (kept < lengths)).sum()),
+                    split_rows=int((own & (kept > self.config.seq_len)).sum()),
+                    input_tokens=int(lengths[own].sum()),
+                    tokens=tokens[source],
+                    truncated_tokens=int((lengths - kept)[own & ~dropped].sum()),
+                    dropped_tokens=int(lengths[own & dropped].sum()),
+                    target_tokens=targets[source],
+                    skipped_by_reason=dict(Counter(problems[row].reason for row in skipped)),
+                    skipped_examples=[f"{self.tokenize.where(rows.origins[row])}: {problems[row]}" for row in skipped[:5]],
+                )
+            )
+        return tuple(counts)
+
+
+def _interleave(layout: Layout, document_sources: np.ndarray, sources: int) -> Layout:
+    """Order packs so that every prefix has about the block's share of each source."""
+    if sources == 1:
+        return layout
+    tokens = np.zeros((len(layout), sources), np.int64)
+    pack = np.repeat(np.arange(len(layout)), np.diff(layout.bounds))
+    np.add.at(tokens, (pack, document_sources[layout.document]), layout.length)
+    sizes = tokens.sum(axis=1)
+    kinds = 5 * tokens.argmax(axis=1) + 4 * tokens.max(axis=1) // sizes  # the main source, and its part in quarters
+    return layout.reorder(np.argsort(even_paces(sizes, kinds), kind="stable"))
+
+
+def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
+    documents = rows.documents
+    starts = documents.offsets[document] + layout.start
+    ids = gather(documents.ids, starts, layout.length)
+    labels = ids.copy() if documents.labels is None else gather(documents.labels, starts, layout.length)
+    labels[offsets_of(layout.length)[:-1]] = IGNORE
+    return Packs(ids, labels, layout.length, rows.origins[document], layout.bounds)

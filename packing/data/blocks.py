@@ -1,0 +1,137 @@
+"""Reading a window and cutting it into blocks, in bounded memory.
+
+Several groups of each source are read side by side, chunk by chunk. The chunks gather in a slab, which
+is shuffled and dealt into blocks so that each block gets the slab's share of every source.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packing.data import seeded
+from packing.data.chunks import Chunk, read_chunks
+from packing.data.plan import Plan, Window
+from packing.data.source import Source, Span
+
+_CHUNKS_PER_BLOCK = 32
+_LANES = 16  # groups of one source that are open at once
+_SLAB_BLOCKS = 16
+_SLAB_BYTES = 64 << 20
+
+
+@dataclass(frozen=True, order=True)
+class Address:
+    """A block's place in the stream."""
+
+    epoch: int = 0
+    window: int = 0
+    block: int = 0
+
+
+@dataclass(frozen=True)
+class Block:
+    address: Address
+    following: Address
+    chunks: list[Chunk]
+
+
+def read_window(plan: Plan, window: Window, block_bytes: int) -> Iterator[Block]:
+    """The window's blocks: at least one, so that every window is seen to end."""
+    chunk_bytes = max(1, block_bytes // _CHUNKS_PER_BLOCK)
+    streams = [
+        _source_chunks(track.source, s, window.starts[s], window.stops[s], plan.seed, chunk_bytes)
+        for s, track in enumerate(plan.tracks)
+    ]
+    slab_bytes = block_bytes * min(max(_SLAB_BYTES // block_bytes, 1), _SLAB_BLOCKS)
+    blocks = (
+        block
+        for number, slab in enumerate(_slabs(_side_by_side(streams), slab_bytes))
+        for block in _deal(slab, plan, (window.epoch, window.index, number), block_bytes)
+    )
+    address, chunks = Address(window.epoch, window.index), next(blocks, [])
+    for upcoming in blocks:
+        following = replace(address, block=address.block + 1)
+        yield Block(address, following, chunks)
+        address, chunks = following, upcoming
+    yield Block(address, Address(*divmod(window.epoch * plan.windows + window.index + 1, plan.windows)), chunks)
+
+
+Paced = tuple[float, Chunk]  # a chunk, and how far through its stream it lies, from 0 to 1
+
+
+def _side_by_side(streams: Iterable[Iterator[Paced]]) -> Iterator[Paced]:
+    return heapq.merge(*streams, key=lambda paced: paced[0])
+
+
+def _source_chunks(source: Source, index: int, start: int, stop: int, seed: int | None, size: int) -> Iterator[Paced]:
+    # A tiny source may be repeated thousands of times in a window. Read it once.
+    repeated = stop - start > 2 * source.size and sum(file.size for file in source.files) <= 1 << 20
+    memory: dict[tuple[int, int], list[Chunk]] = {}
+
+    def group(span: Span) -> Iterable[Chunk]:
+        key = (span.file, span.group)
+        chunks = read_chunks(source, index, *key, size)
+        if repeated and key not in memory:
+            memory[key] = list(chunks)
+        return memory.get(key, chunks)
+
+    done = 0
+    for spans in source.passes(start, stop, seed):
+        rounds = len(spans) if seed is None else -(-len(spans) // _LANES)
+        for number in range(rounds):
+            lanes = spans[number * len(spans) // rounds : (number + 1) * len(spans) // rounds]
+            places = sum(span.stop - span.start for span in lanes)
+            for pace, chunk in _side_by_side(_span_chunks(span, group(span)) for span in lanes):
+                yield (done + pace * places) / (stop - start), chunk
+            done += places
+
+
+def _span_chunks(span: Span, chunks: Iterable[Chunk]) -> Iterator[Paced]:
+    for chunk in chunks:
+        places = chunk.rows.places
+        inside = (places >= span.start) & (places < span.stop)
+        if inside.any():
+            first, last = places[inside][[0, -1]].tolist()
+            pace = ((first + last + 1) / 2 - span.start) / (span.stop - span.start)
+            yield pace, replace(chunk.keeping(inside), position=span.position)
+        if places[-1] >= span.stop:
+            return
+
+
+def _slabs(chunks: Iterator[Paced], slab_bytes: int) -> Iterator[list[Chunk]]:
+    slab: list[Chunk] = []
+    held = total = 0
+    for pace, chunk in chunks:
+        # A short tail would pack poorly, so the slab before it takes it in.
+        if held >= slab_bytes and (total * (1 - pace) >= pace * slab_bytes / 2 or held >= 2 * slab_bytes):
+            yield slab
+            slab, held = [], 0
+        slab.append(chunk)
+        size = chunk.bytes
+        held, total = held + size, total + size
+    if slab:
+        yield slab
+
+
+def _deal(slab: list[Chunk], plan: Plan, key: tuple[int, ...], block_bytes: int) -> list[list[Chunk]]:
+    if plan.seed is not None:
+        slab = [slab[i] for i in seeded.permutation(len(slab), plan.seed, "slab", *key)]
+        slab.sort(key=lambda chunk: chunk.position // plan.tracks[chunk.source].source.size)  # pass by pass
+    sizes = np.array([chunk.bytes for chunk in slab])
+    sources = np.array([chunk.source for chunk in slab])
+    paces = even_paces(sizes, sources)
+    blocks: list[list[Chunk]] = [[] for _ in range(max(1, int(sizes.sum() / block_bytes + 0.25)))]
+    for i in np.argsort(paces, kind="stable").tolist():
+        blocks[int(paces[i] * len(blocks))].append(slab[i])
+    return [block for block in blocks if block]
+
+
+def even_paces(sizes: np.ndarray, kinds: np.ndarray) -> np.ndarray:
+    """How far through its own kind each item lies. Sorting by this spreads every kind evenly."""
+    paces = np.zeros(len(sizes))
+    for kind in np.unique(kinds):
+        own = sizes[kinds == kind]
+        paces[kinds == kind] = (np.cumsum(own) - own / 2) / own.sum()
+    return paces

@@ -1,0 +1,40 @@
+"""Where every row and token went."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+_EXAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Counts:
+    """One source's account. `input_tokens` = `tokens` + `truncated_tokens` + `dropped_tokens`."""
+
+    rows: int = 0
+    skipped_rows: int = 0
+    dropped_rows: int = 0
+    truncated_rows: int = 0
+    split_rows: int = 0
+    input_tokens: int = 0
+    tokens: int = 0
+    truncated_tokens: int = 0
+    dropped_tokens: int = 0
+    target_tokens: int = 0
+    skipped_by_reason: dict[str, int] = field(default_factory=dict)
+    skipped_examples: list[str] = field(default_factory=list)
+
+    def numbers(self) -> dict[str, int]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.type is int}
+
+    def __add__(self, other: "Counts") -> "Counts":
+        totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in self.numbers().items()}
+        return Counts(
+            **totals,
+            skipped_by_reason=dict(Counter(self.skipped_by_reason) + Counter(other.skipped_by_reason)),
+            skipped_examples=list(dict.fromkeys(self.skipped_examples + other.skipped_examples))[:_EXAMPLES],
+        )
+
+
+def add_counts(left: tuple[Counts, ...], right: tuple[Counts, ...]) -> tuple[Counts, ...]:
+    return tuple(a + b for a, b in zip(left, right, strict=True))

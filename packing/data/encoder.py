@@ -1,0 +1,105 @@
+"""Text to ids, fast, with no need of transformers or torch."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+# `tokenizers` needs over 100 bytes of memory for each character, so it gets a long text in pieces.
+_PIECE_CHARS = 1 << 20
+_CONTEXT_CHARS = 1 << 10
+_WORD_GAP = re.compile(r"(?<=\w)\s")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """All that an actor needs of a transformers tokenizer."""
+
+    definition: str  # the backend's JSON, which may differ from the model's tokenizer.json
+    eos: int | None
+    prefix: tuple[int, ...]  # what the tokenizer itself puts around a text
+    suffix: tuple[int, ...]
+    vocab_size: int  # ids from here on are outside the model's embedding
+    split_special_tokens: bool = False
+    fast: bool = True  # whether fastokens passed the check at start-up
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @cached_property
+    def _fast(self) -> Any:
+        import fastokens
+
+        return fastokens.Tokenizer.from_json_str(self.tokenizer.definition)
+
+    @cached_property
+    def _reference(self) -> Any:
+        import tokenizers
+
+        backend = tokenizers.Tokenizer.from_str(self.tokenizer.definition)
+        backend.encode_special_tokens = self.tokenizer.split_special_tokens
+        return backend
+
+    def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The texts' ids in one array, with no special tokens added, and how many each text has."""
+        if not self.tokenizer.fast:
+            return self._encode_by_reference(texts)
+        fast = self._fast
+        try:
+            ids, offsets = fast.encode_batch_flat(texts, False, self.tokenizer.split_special_tokens)
+        except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
+            if len(texts) == 1:
+                return self._encode_by_reference(texts)
+            left, right = self.encode(texts[: len(texts) // 2]), self.encode(texts[len(texts) // 2 :])
+            return np.concatenate([left[0], right[0]]), np.concatenate([left[1], right[1]])
+        return np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64))
+
+    def _encode_by_reference(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        if any(len(text) > _PIECE_CHARS for text in texts):
+            arrays = [np.concatenate(list(self._pieces(text))) for text in texts]
+            return np.concatenate(arrays), np.array([len(array) for array in arrays], np.int64)
+        lists = [each.ids for each in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
+        return np.fromiter(chain.from_iterable(lists), np.int32), np.array([len(ids) for ids in lists], np.int64)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def _pieces(self, text: str) -> Iterator[np.ndarray]:
+        """Encode between word ends where the text on the right is seen not to change the ids on the left."""
+        start, context = 0, ""
+        while True:
+            gap = _WORD_GAP.search(text, start + _PIECE_CHARS)
+            while gap and not self._is_seam(text, gap.start()):
+                gap = _WORD_GAP.search(text, gap.start() + _CONTEXT_CHARS)
+            stop = gap.start() if gap else len(text)
+            # The context stops a tokenizer from treating the piece as the start of a text.
+            yield np.array(self._ids(context + text[start:stop])[len(self._ids(context)) :], np.int32)
+            if not gap:
+                return
+            start, context = stop, text[stop - _CONTEXT_CHARS : stop]
+
+    def _is_seam(self, text: str, at: int) -> bool:
+        left = self._ids(text[at - _CONTEXT_CHARS : at])
+        return self._ids(text[at - _CONTEXT_CHARS : at + _CONTEXT_CHARS])[: len(left)] == left
+
+    def frame(self, ids: np.ndarray, lengths: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Add the tokenizer's own special tokens to each present text, then one EOS unless it ends in it."""
+        prefix, suffix, eos = self.tokenizer.prefix, self.tokenizer.suffix, self.tokenizer.eos
+        ends = np.cumsum(lengths)
+        last = np.full(len(lengths), prefix[-1] if prefix else -1)
+        last[lengths > 0] = ids[ends[lengths > 0] - 1]
+        if suffix:
+            last[:] = suffix[-1]
+        needs_eos = present & (last != eos)
+        # One row for each text and one column for each token that may be added, in the order of the result.
+        added = np.array([*prefix, *suffix, eos], np.int32)
+        places = np.stack([ends - lengths] * len(prefix) + [ends] * (len(suffix) + 1), axis=1)
+        wanted = np.stack([present] * (len(added) - 1) + [needs_eos], axis=1)
+        framed = np.insert(ids, places[wanted], np.broadcast_to(added, wanted.shape)[wanted])
+        return framed, lengths + wanted.sum(axis=1)

@@ -1,0 +1,131 @@
+"""The four packers. Each is a pure function of the documents' lengths."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from packing.config import Packer
+from packing.data.ragged import offsets_of, ranges
+
+_SUBSET_SUM_LENGTHS = 256  # distinct lengths tried for one pack's remainder
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which piece of which document each segment is. Segments are listed pack by pack."""
+
+    document: np.ndarray
+    start: np.ndarray  # within the document
+    length: np.ndarray
+    bounds: np.ndarray  # pack i holds the segments bounds[i]:bounds[i + 1]
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def regroup(self, segments: np.ndarray, bounds: np.ndarray) -> "Layout":
+        return Layout(self.document[segments], self.start[segments], self.length[segments], bounds)
+
+    def reorder(self, packs: np.ndarray) -> "Layout":
+        sizes = np.diff(self.bounds)[packs]
+        return self.regroup(ranges(self.bounds[packs], sizes), offsets_of(sizes))
+
+
+def lay_out(lengths: np.ndarray, capacity: int, packer: Packer) -> Layout:
+    """Place every token. A document longer than `capacity` is split; an empty one is left out."""
+    lengths = np.asarray(lengths, np.int64)
+    if packer == "wrap":
+        return _wrap(lengths, capacity)
+    return group(split(lengths, capacity), capacity, packer)
+
+
+def split(lengths: np.ndarray, capacity: int) -> Layout:
+    """Cut documents into segments of at most `capacity`, one to a pack."""
+    pieces = -(-lengths // capacity)
+    document = np.repeat(np.arange(len(lengths)), pieces)
+    start = ranges(np.zeros_like(pieces), pieces) * capacity
+    length = np.minimum(lengths[document] - start, capacity)
+    return Layout(document, start, length, np.arange(len(document) + 1))
+
+
+def group(segments: Layout, capacity: int, packer: Packer) -> Layout:
+    """Put whole segments into packs."""
+    if packer == "none" or not len(segments):
+        return segments
+    if packer == "in_order":
+        return segments.regroup(np.arange(len(segments)), _in_order(segments.length, capacity))
+    return segments.regroup(*_best_fit(segments.length, capacity))
+
+
+def _wrap(lengths: np.ndarray, capacity: int) -> Layout:
+    offsets = offsets_of(lengths)
+    pack_starts = np.arange(0, offsets[-1], capacity)
+    cuts = np.union1d(offsets, pack_starts)
+    document = np.searchsorted(offsets, cuts[:-1], side="right") - 1
+    bounds = np.append(np.searchsorted(cuts, pack_starts), len(document))
+    return Layout(document, cuts[:-1] - offsets[document], np.diff(cuts), bounds)
+
+
+def _in_order(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    offsets = offsets_of(lengths)
+    next_pack = (np.searchsorted(offsets, offsets[:-1] + capacity, side="right") - 1).tolist()
+    bounds = [0]
+    while bounds[-1] < len(lengths):
+        bounds.append(next_pack[bounds[-1]])
+    return np.array(bounds)
+
+
+def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """Pack the histogram of lengths, then give its slots to the segments in their own order."""
+    values, counts = np.unique(lengths, return_counts=True)
+    stock = dict(zip(values.tolist(), counts.tolist(), strict=True))
+    in_stock = values.tolist()
+    slots: list[int] = []
+    sizes: list[int] = []
+    while in_stock:
+        pattern = _fill(stock, in_stock, capacity)
+        # While the stock lasts, the search would only find the same pattern again.
+        repeats = min([stock[length] // count for length, count in pattern.items()])
+        pack: list[int] = []
+        for length, count in pattern.items():
+            pack += [length] * count
+            stock[length] -= count * repeats
+            if not stock[length]:
+                del in_stock[bisect_left(in_stock, length)]
+        slots += pack * repeats
+        sizes += [len(pack)] * repeats
+    segments = np.empty(len(lengths), np.int64)
+    narrow = np.min_scalar_type(capacity)  # 16-bit keys get NumPy's radix sort
+    segments[np.argsort(np.array(slots, narrow), kind="stable")] = np.argsort(lengths.astype(narrow), kind="stable")
+    return segments, offsets_of(np.array(sizes))
+
+
+def _fill(stock: dict[int, int], in_stock: list[int], capacity: int) -> dict[int, int]:
+    """One pack, as a count for each length: the longest first, the remainder by subset-sum."""
+    top = len(in_stock) - 1
+    pattern = {in_stock[top]: 1}
+    room = capacity - in_stock[top]
+    # Stop while a few segments still fit, so that the subset-sum has choices.
+    while top >= 0 and room >= 4 * in_stock[top]:
+        length = in_stock[top]
+        held = pattern.get(length, 0)
+        pattern[length] = held + min(stock[length] - held, room // length - 3)
+        room -= (pattern[length] - held) * length
+        if pattern[length] == stock[length]:
+            top -= 1
+    fitting = bisect_right(in_stock, room, hi=top + 1)
+    reachable, goal = 1, 1 << room  # bit n of `reachable`: some subset sums to n
+    tried: list[tuple[int, int]] = []
+    for index in range(fitting - 1, -1, -(fitting // _SUBSET_SUM_LENGTHS + 1)):
+        length = in_stock[index]
+        for _ in range(min(stock[length] - pattern.get(length, 0), room // length)):
+            tried.append((length, reachable))
+            reachable = (reachable | reachable << length) & (2 * goal - 1)
+        if reachable >= goal:
+            break
+    total = reachable.bit_length() - 1
+    for length, before in reversed(tried):
+        if not before >> total & 1:
+            pattern[length] = pattern.get(length, 0) + 1
+            total -= length
+    return pattern

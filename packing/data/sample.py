@@ -1,0 +1,71 @@
+"""A seeded, bounded sample of a source, since footers hold no token counts."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from packing.config import DataConfig
+from packing.data import seeded
+from packing.data.chunks import Chunk, read_chunks
+from packing.data.packers import lay_out
+from packing.data.source import Source
+from packing.data.tokenize import Tokenized
+
+_CHUNK_BYTES = 64 << 10
+_READ_BYTES = 64 << 20  # rows are cheap to measure ...
+_READ_GROUPS = 64
+_TOKENIZED_BYTES = 4 << 20  # ... and dear to tokenize
+_TOKENIZED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Sample:
+    chunks: list[Chunk]  # to be tokenized
+    source_bytes: float  # of the whole source, estimated
+    source_rows: float
+    whole: bool  # the chunks are the whole source
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """One pass over a source."""
+
+    bytes: float
+    rows: float
+    tokens: float  # after the policy for long documents
+    packs: float
+
+
+def draw_sample(source: Source, index: int, seed: int) -> Sample:
+    """Measure the fronts of some groups, and choose rows from those."""
+    groups = source.groups[seeded.permutation(len(source.groups), seed, "sample", source.name)[:_READ_GROUPS]]
+    chunks: list[Chunk] = []
+    budget, places = _READ_BYTES, 0
+    for number, (file, group, size) in enumerate(groups.tolist()):
+        allowance, read = budget // min(len(groups) - number, 16), 0
+        for chunk in read_chunks(source, index, file, group, _CHUNK_BYTES):
+            if read >= allowance:
+                size = int(chunk.rows.places[0])
+                break
+            chunks.append(chunk)
+            read += chunk.bytes
+        places, budget = places + size, budget - read
+        if budget < _READ_BYTES // 16:
+            break
+    measured, rows = sum(chunk.bytes for chunk in chunks), sum(len(chunk.kept) for chunk in chunks)
+    share = min(1, _TOKENIZED_BYTES / max(measured, 1), _TOKENIZED_ROWS / max(rows, 1))
+    chosen = seeded.permutation(rows, seed, "sample rows", source.name) < max(share * rows, 1)
+    parts = np.split(chosen, np.cumsum([len(chunk.kept) for chunk in chunks]))
+    picked = [replace(chunk, kept=np.flatnonzero(part)) for chunk, part in zip(chunks, parts, strict=False) if part.any()]
+    scale = source.size / places
+    return Sample(picked, measured * scale, rows * scale, whole=share == 1 and places == source.size)
+
+
+def estimate(sample: Sample, rows: Tokenized, config: DataConfig) -> Estimate:
+    kept = rows.kept
+    if 2 * kept.sum() <= rows.documents.lengths.sum():  # so much is cut that what is kept follows rows, not bytes
+        scale = sample.source_rows / max(len(kept), 1)
+    else:
+        scale = sample.source_bytes / sum(chunk.bytes for chunk in sample.chunks)
+    packs = len(lay_out(kept, config.seq_len, config.packing))
+    return Estimate(sample.source_bytes, sample.source_rows, float(kept.sum()) * scale, packs * scale)

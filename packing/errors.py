@@ -1,0 +1,23 @@
+"""The error that users are meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PackingError(Exception):
+    """A fault in the config, the data, the model or the cluster that the user can mend.
+
+    The command line prints the message alone, and a run that raises one is not retried.
+    """
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the known word nearest to `word`, or nothing."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{near[0]}'?" if near else ""
+
+
+def brief(error: BaseException) -> str:
+    """A library's error on one line, to quote in ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else text[:300] + "…"

@@ -1,0 +1,156 @@
+"""Files on a local disk or in object storage, behind one name."""
+
+import functools
+import os
+import posixpath
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs as arrow_fs
+
+from packing.errors import PackingError, brief
+
+_LOCAL = arrow_fs.LocalFileSystem()
+
+
+@functools.cache
+def _filesystem(root: str, query: str) -> tuple[arrow_fs.FileSystem, str]:
+    """The client for one bucket, and the bucket's path in it. Each process makes its own."""
+    try:
+        return arrow_fs.FileSystem.from_uri(f"{root}?{query}" if query else root)
+    except (pa.ArrowException, OSError) as error:
+        raise PackingError(f"Cannot open {root}: {brief(error)}") from None
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute path or a URI. It holds only text, so it means the same on every node."""
+
+    root: str  # "scheme://bucket", or "" on a local disk
+    key: str  # starts with "/"
+    query: str = ""  # options for pyarrow's client, such as the endpoint
+
+    @classmethod
+    def of(cls, given: str | os.PathLike[str]) -> "Location":
+        text = os.fspath(given).removeprefix("file://")
+        scheme, is_uri, rest = text.partition("://")
+        if not is_uri:
+            return cls("", os.path.abspath(os.path.expanduser(text)))
+        body, has_query, query = rest.rpartition("?")
+        if not has_query or "=" not in query:
+            body, query = rest, ""
+        bucket, _, key = body.partition("/")
+        return cls(f"{scheme}://{bucket}", "/" + key.strip("/"), query)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.root, posixpath.join(self.key, name), self.query)
+
+    def __str__(self) -> str:
+        scheme, _, bucket = self.root.partition("://")
+        return f"{scheme}://{bucket.rpartition('@')[2]}{self.key}" if self.root else self.key
+
+    @property
+    def is_local(self) -> bool:
+        return not self.root
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.key) or self.root.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.root, posixpath.dirname(self.key), self.query)
+
+    @property
+    def fs(self) -> arrow_fs.FileSystem:
+        return _filesystem(self.root, self.query)[0] if self.root else _LOCAL
+
+    @property
+    def path(self) -> str:
+        """The name that `fs` knows this location by."""
+        if self.is_local:
+            return self.key
+        return (_filesystem(self.root, self.query)[1].rstrip("/") + self.key).rstrip("/")
+
+    def info(self) -> arrow_fs.FileInfo:
+        return self.fs.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return self.info().type != arrow_fs.FileType.NotFound
+
+    def is_file(self) -> bool:
+        return self.info().type == arrow_fs.FileType.File
+
+    def children(self) -> list[str]:
+        """The sorted names directly in this folder; none if it does not exist."""
+        found = self.fs.get_file_info(arrow_fs.FileSelector(self.path, allow_not_found=True))
+        return sorted(info.base_name for info in found)
+
+    def files(self, recursive: bool = True) -> dict[str, int]:
+        """The size of each file below this folder, by relative name, in name order."""
+        selector = arrow_fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
+        skip = len(self.path.rstrip("/")) + 1
+        found = self.fs.get_file_info(selector)
+        return dict(sorted((info.path[skip:], info.size) for info in found if info.is_file))
+
+    def open(self) -> pa.NativeFile:
+        return self.fs.open_input_file(self.path)
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def make_folder(self) -> None:
+        if self.is_local:  # object stores have no folders
+            os.makedirs(self.key, exist_ok=True)
+
+    @contextmanager
+    def create(self, durable: bool = False) -> Iterator[Any]:
+        """Write a file that appears whole or not at all; `durable` also survives a power cut."""
+        if not self.is_local:
+            # An upload appears when it is closed, even after an error, so send only what is finished.
+            buffer = pa.BufferOutputStream()
+            yield buffer
+            with self.fs.open_output_stream(self.path, compression=None) as upload:
+                upload.write(buffer.getvalue())
+            return
+        self.parent.make_folder()
+        partial = (self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial").key
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial, self.key)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+
+    def write(self, data: bytes | str, durable: bool = False) -> None:
+        with self.create(durable) as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+
+    def delete(self) -> None:
+        """Remove this file or folder, if it is there."""
+        with suppress(FileNotFoundError):
+            if self.is_file():
+                self.fs.delete_file(self.path)
+            elif self.exists():
+                self.fs.delete_dir(self.path)
+
+
+@contextmanager
+def writing_to(place: Location) -> Iterator[None]:
+    """Turn a local disk's refusal into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        if not place.is_local or isinstance(error, ConnectionError | TimeoutError):
+            raise
+        reason = os.strerror(error.errno) if error.errno else brief(error)
+        raise PackingError(f"Cannot write to {place}: {reason}.") from None
