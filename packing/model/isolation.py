@@ -1,0 +1,88 @@
+"""The check that packing leaves a model's maths alone, run on the model and back end that will train."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from packing.model import attention
+from packing.model.backends import autocast
+from packing.model.batch import Batch, make_batch
+from packing.model.packed import PackedModel
+from packing.model.probe import Refused
+
+# Root-mean-square difference over the spread of the logits. In bfloat16 this is rounding; leaks are
+# caught by the gradient, which is exact in any precision.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-1}
+_LENGTHS = (11, 1, 17, 6)
+_WATCHED = 2  # the segment whose gradient is traced
+
+
+@dataclass(frozen=True)
+class Isolation:
+    difference: float
+    tolerance: float
+    unused_parameters: bool  # such as a vision tower, which DDP must be told to expect
+
+    def __str__(self) -> str:
+        return (
+            f"packed and separate logits differ by {self.difference:.1e} (limit {self.tolerance:.0e}), "
+            "and no gradient reaches another document or a later token"
+        )
+
+
+def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int) -> Isolation:
+    model = packed.model
+    lengths = np.minimum(_LENGTHS, seq_len)
+    ids = np.random.default_rng(0).integers(3, model.config.get_text_config().vocab_size, lengths.sum())
+    batch = make_batch(ids, ids, lengths, device)
+    packed.eval()
+    with autocast(device, dtype), torch.no_grad():
+        model.set_attn_implementation("eager")  # the only one that every model implements in full
+        documents = batch.input_ids.split(lengths.tolist(), dim=1)
+        separate = torch.cat([packed(input_ids=each, use_cache=False).logits[0].float() for each in documents])
+        model.set_attn_implementation(attention.NAME)
+        together = packed(**batch.inputs()).logits[0].float()
+    if not separate.isfinite().all():
+        raise Refused("its logits are not finite even without packing, so its weights are damaged")
+    losses = _trace_gradient(packed, batch, lengths, dtype)
+    unused = any(each.requires_grad and each.grad is None for each in packed.parameters())
+    packed.zero_grad(set_to_none=True)
+    difference, tolerance = relative_difference(together, separate), TOLERANCE[dtype]
+    if not difference <= tolerance:
+        raise Refused(f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread")
+    own = F.cross_entropy(together[batch.predictors], batch.targets, reduction="none")
+    if not torch.allclose(losses, own, rtol=tolerance, atol=tolerance):
+        raise Refused("the loss computed from its head differs from the loss of its own logits")
+    return Isolation(difference, tolerance, unused)
+
+
+def relative_difference(found: Tensor, expected: Tensor) -> float:
+    spread = (expected - expected.mean(-1, keepdim=True)).norm()
+    return ((found - expected).norm() / spread.clamp_min(1e-30)).item()
+
+
+def _trace_gradient(packed: PackedModel, batch: Batch, lengths: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """One token's loss must have no gradient at all in other segments' embeddings, or in later ones."""
+    start = int(lengths[:_WATCHED].sum())
+    token = start + (int(lengths[_WATCHED]) - 1) // 2
+    batch.weights.copy_(batch.predictors == token)
+    reach: list[Tensor] = []
+
+    def watch(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+        output.requires_grad_().register_hook(lambda gradient: reach.append(gradient[0].abs().sum(-1)))
+        return output.clone()  # some models scale it in place
+
+    with packed.model.get_input_embeddings().register_forward_hook(watch), autocast(batch.input_ids.device, dtype):
+        loss, losses = packed(batch)
+    loss.backward()
+    if not reach or not reach[0].isfinite().all():
+        raise Refused("its gradient is not finite, or does not reach its embeddings")
+    if reach[0][token + 1 :].any():
+        raise Refused("a token's loss depends on later tokens")
+    if reach[0][:start].any():
+        raise Refused("a document's loss depends on the documents before it, through a layer that carries state")
+    return losses

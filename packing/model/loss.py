@@ -1,0 +1,86 @@
+"""Cross-entropy from hidden states, at target positions only and never with all their logits at once."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+_CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 24}
+
+
+@dataclass(frozen=True)
+class LogitMap:
+    """What a model does to its head's output: Cohere and Granite scale it, and Gemma caps it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, raw: Tensor) -> Tensor:
+        scaled = raw if self.scale == 1 else raw * self.scale
+        return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
+
+
+def head_loss(
+    head: Any, logit_map: LogitMap, hidden: Tensor, targets: Tensor, weights: Tensor, vocab_size: int
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the losses, and each target's own, detached. `hidden` is [targets, width]."""
+    rows = max(1, _CHUNK_LOGITS[hidden.device.type] // vocab_size)
+    if type(head) is nn.Linear and torch.is_grad_enabled():
+        return _LinearLoss.apply(hidden, head.weight, head.bias, targets, weights, logit_map, rows)
+
+    def chunk_losses(states: Tensor, wanted: Tensor) -> Tensor:
+        return F.cross_entropy(logit_map(head(states).float()), wanted, reduction="none")
+
+    chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+    losses = torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
+    return (losses * weights).sum(), losses.detach()
+
+
+class _LinearLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so they are neither kept nor made twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, weights: Tensor, logit_map: LogitMap, rows: int
+    ) -> tuple[Tensor, Tensor]:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        matrix, offset = weight.to(dtype), None if bias is None else bias.to(dtype)
+        losses = weights.new_empty(len(targets))
+        d_hidden = torch.empty_like(hidden)
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_bias = weights.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
+        with torch.autocast(device, enabled=False):
+            for start in range(0, len(targets), rows):
+                chunk = slice(start, start + rows)
+                states, wanted = hidden[chunk].to(dtype), targets[chunk, None]
+                logits = F.linear(states, matrix, offset)
+                if logit_map != LogitMap():
+                    logits = logit_map(logits.float())
+                slope = torch.log_softmax(logits, -1, dtype=torch.float32)
+                picked = slope.gather(1, wanted)
+                losses[chunk] = -picked[:, 0]
+                slope.exp_().scatter_(1, wanted, picked.expm1())  # softmax less one-hot
+                if logit_map.cap is not None:
+                    slope *= 1 - logits.div_(logit_map.cap).square_()
+                # The weights go on the narrow side of each product, which spares a pass over the logits.
+                slope, factor = slope.to(dtype), weights[chunk, None] * logit_map.scale
+                d_hidden[chunk] = (slope @ matrix) * factor
+                if d_weight is not None and dtype == torch.float32:
+                    d_weight.addmm_(slope.T, states * factor)
+                elif d_weight is not None:
+                    d_weight += slope.T @ (states * factor).to(dtype)
+                if d_bias is not None:
+                    d_bias += (slope * factor).sum(0)
+        ctx.gradients = (d_hidden, d_weight, d_bias)
+        ctx.mark_non_differentiable(losses)
+        return (losses * weights).sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor, _: Tensor) -> Any:
+        gradients = [None if each is None else each.mul_(outer) for each in ctx.gradients]
+        del ctx.gradients
+        return *gradients, None, None, None, None

@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+import torch
+
+from packing.errors import PackingError
+from packing.model import attention, kernels, loss
+from packing.model.backends import KERNELS
+from packing.model.batch import filler_batch, make_batch
+from packing.model.packed import PackedModel
+from packing.model.prepare import prepare
+from tests.model.tiny import ACCEPTED, CPU, REFUSED, assert_same, gradient, packed_and_separate, prepared, random_batch, tiny_model
+
+
+@pytest.mark.parametrize("kind", ACCEPTED)
+def test_packed_equals_separate_in_logits_loss_and_gradient(kind):
+    packed, reference, _ = prepared(kind)
+    assert packed.logit_map is not None
+    assert_same(*packed_and_separate(packed, reference, [10, 3, 1, 23, 2]), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "phi"])
+def test_blocks_of_queries_and_chunks_of_logits_change_nothing(kind, monkeypatch):
+    monkeypatch.setattr(kernels, "_QUERY_BLOCK", 5)
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 97 * 4)
+    assert_same(*packed_and_separate(*prepared(kind)[:2], [23, 10, 3]), 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["mistral", "phimoe", "qwen2_moe"])
+def test_a_window_longer_than_the_check_is_still_applied(kind):
+    assert_same(*packed_and_separate(*prepared(kind, sliding_window=30)[:2], [50, 3]), 1e-5)
+
+
+def test_a_window_key_that_the_model_ignores_is_ignored():
+    assert_same(*packed_and_separate(*prepared("llama", sliding_window=4)[:2], [10, 3]), 1e-5)
+
+
+def test_a_model_with_unknown_logit_handling_uses_its_own_logits():
+    packed, reference, _ = prepared("gemma2")
+    packed.logit_map = None
+    assert_same(*packed_and_separate(packed, reference, [10, 3]), 1e-5)
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_models_that_leak_are_refused_with_a_reason(kind, dtype):
+    with pytest.raises(PackingError, match=r"refused by the isolation check: .*(attention interface|carries state)"):
+        prepared(kind, dtype)
+
+
+def test_a_kernel_that_ignores_boundaries_is_refused(monkeypatch):
+    def leaky(query, key, value, segments, options):
+        return kernels.sdpa(query, key, value, random_batch([len(query)]).segments, options)
+
+    monkeypatch.setitem(KERNELS, "sdpa", leaky)
+    with pytest.raises(PackingError, match="documents before it"):
+        prepared("llama")
+
+
+def test_a_kernel_that_sees_later_tokens_is_refused(monkeypatch):
+    def clairvoyant(query, key, value, segments, options):
+        return kernels.sdpa(query, key, value.roll(-1, 0), segments, options)
+
+    monkeypatch.setitem(KERNELS, "sdpa", clairvoyant)
+    with pytest.raises(PackingError, match="later tokens"):
+        prepared("llama")
+
+
+def test_a_model_that_ignores_position_ids_is_refused():
+    model = tiny_model("gpt2")
+    model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
+    with pytest.raises(PackingError, match="differ from its logits alone"):
+        prepare(PackedModel(model), 64, torch.float32)
+
+
+def test_longrope_is_refused_only_past_its_threshold():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
+    changes = {"rope_parameters": rope, "original_max_position_embeddings": 32}
+    assert_same(*packed_and_separate(*prepared("phi3", seq_len=32, **changes)[:2], [29, 3]), 1e-5)
+    with pytest.raises(PackingError, match="seq_len to 32 or less"):
+        prepared("phi3", seq_len=33, **changes)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_changing_one_document_does_not_move_its_neighbour(training):
+    packed, _, _ = prepared("llama")
+    packed.train(training)
+    batch = random_batch([7, 9])
+    before = packed(**batch.inputs()).logits[0]
+    batch.input_ids[0, :7] = 5
+    after = packed(**batch.inputs()).logits[0]
+    assert torch.equal(before[7:], after[7:])
+    assert not torch.allclose(before[:7], after[:7])
+
+
+def test_boundaries_are_not_reused_by_the_next_batch():
+    packed, reference, _ = prepared("llama")
+    packed(random_batch([3, 5]))
+    assert_same(*packed_and_separate(packed, reference, [8]), 1e-5)
+
+
+def test_a_call_without_boundaries_is_an_error_not_a_leak():
+    packed, _, _ = prepared("llama")
+    batch = random_batch([3, 5])
+    assert packed.model.config._attn_implementation == attention.NAME
+    with pytest.raises(PackingError, match="boundaries"):
+        packed.model(input_ids=batch.input_ids, position_ids=batch.position_ids)
+
+
+def test_offsets_positions_and_targets():
+    batch = random_batch([3, 1, 1, 2])
+    assert batch.segments.cu_seqlens.tolist() == [0, 3, 4, 5, 7]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 0, 0, 0, 1]]
+    assert random_batch([3, 4]).predictors.tolist() == [0, 1, 3, 4, 5]
+
+
+def test_packs_of_1_and_99_targets_give_one_gradient_however_split():
+    packed, _, _ = prepared("llama", seq_len=128)
+    whole = random_batch([2, 100], weight=1 / 100)
+    packed(whole)[0].backward()
+    expected = gradient(packed)
+    packed.zero_grad()
+    for ids in whole.input_ids[0].split([2, 100]):
+        packed(make_batch(ids.numpy(), ids.numpy(), np.array([len(ids)]), CPU, 1 / 100))[0].backward()
+    torch.testing.assert_close(gradient(packed), expected, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("batch", [filler_batch(CPU), random_batch([1, 1])], ids=["filler", "no targets"])
+def test_a_batch_without_loss_gives_every_weight_a_zero_gradient(batch):
+    packed, _, _ = prepared("llama")
+    total, _ = packed(batch)
+    total.backward()
+    assert total == 0
+    assert all(p.grad is not None and not p.grad.any() for p in packed.parameters())
+
+
+def test_weights_and_gradients_stay_float32_under_bfloat16():
+    packed, reference, _ = prepared("llama", torch.bfloat16)
+    assert_same(*packed_and_separate(packed, reference, [10, 3, 23], torch.bfloat16), 5e-2)
+    assert {(p.dtype, p.grad.dtype) for p in packed.parameters()} == {(torch.float32, torch.float32)}
