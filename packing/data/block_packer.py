@@ -68,7 +68,9 @@ class BlockPacker:
                     dropped_tokens=int(lengths[own & dropped].sum()),
                     target_tokens=targets[source],
                     skipped_by_reason=dict(Counter(problems[row].reason for row in skipped)),
-                    skipped_examples=[f"{self.tokenize.where(rows.origins[row])}: {problems[row]}" for row in skipped[:5]],
+                    skipped_examples=[
+                        f"{self.tokenize.where(rows.origins[row])}: {problems[row]}" for row in skipped[:5]
+                    ],
                 )
             )
         return tuple(counts)

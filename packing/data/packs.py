@@ -47,7 +47,11 @@ class Packs:
         segments = slice(bounds[0], bounds[-1])
         tokens = slice(self.segment_offsets[bounds[0]], self.segment_offsets[bounds[-1]])
         return Packs(
-            self.ids[tokens], self.labels[tokens], self.lengths[segments], self.origins[segments], bounds - bounds[0]
+            self.ids[tokens],
+            self.labels[tokens],
+            self.lengths[segments],
+            self.origins[segments],
+            bounds - bounds[0],
         )
 
     def take(self, packs: np.ndarray) -> "Packs":
@@ -78,7 +82,12 @@ class Packs:
     def digest(self) -> str:
         """A hash of the tokens, labels and boundaries."""
         state = xxhash.xxh3_128()
-        for array, kind in ((self.ids, "<i4"), (self.labels, "<i4"), (self.lengths, "<i8"), (self.bounds, "<i8")):
+        for array, kind in (
+            (self.ids, "<i4"),
+            (self.labels, "<i4"),
+            (self.lengths, "<i8"),
+            (self.bounds, "<i8"),
+        ):
             state.update(len(array).to_bytes(8, "little"))
             state.update(np.ascontiguousarray(array, kind).data)
         return state.hexdigest()

@@ -28,7 +28,11 @@ class ParquetFile(DataFile):
         done, batch_rows = 0, 16
         with self.location.open() as handle, _decoding(self.location, f"row group {group}"):
             file = pq.ParquetFile(
-                handle, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                handle,
+                metadata=metadata,
+                buffer_size=_BUFFER_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
             )
             for batch in file.iter_batches(batch_rows, [group], columns, use_threads=False):
                 places = np.arange(done, done + len(batch))
@@ -39,7 +43,9 @@ class ParquetFile(DataFile):
                 batch_rows = max(1, min(fitting, 4 * batch_rows, 4096))
                 file.reader.set_batch_size(batch_rows)
         if done != self.groups[group]:
-            raise PackingError(f"{self.location} is damaged: row group {group} has {done} of {self.groups[group]} rows.")
+            raise PackingError(
+                f"{self.location} is damaged: row group {group} has {done} of {self.groups[group]} rows."
+            )
 
 
 def open_parquet(location: Location, name: str, size: int) -> ParquetFile:

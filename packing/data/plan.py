@@ -81,7 +81,8 @@ def make_plan(config: DataConfig, sources: Sequence[Source], estimates: Sequence
         counts = [windows(sum(epoch_bytes), sum(group_bytes))] * len(sources)
         firsts = [0] * len(sources)
     tracks = tuple(
-        Track(source, round(source.size * passes[s]), firsts[s], counts[s], one_by_one) for s, source in enumerate(sources)
+        Track(source, round(source.size * passes[s]), firsts[s], counts[s], one_by_one)
+        for s, source in enumerate(sources)
     )
     return Plan(
         tracks,

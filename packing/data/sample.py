@@ -56,7 +56,9 @@ def draw_sample(source: Source, index: int, seed: int) -> Sample:
     share = min(1, _TOKENIZED_BYTES / max(measured, 1), _TOKENIZED_ROWS / max(rows, 1))
     chosen = seeded.permutation(rows, seed, "sample rows", source.name) < max(share * rows, 1)
     parts = np.split(chosen, np.cumsum([len(chunk.kept) for chunk in chunks]))
-    picked = [replace(chunk, kept=np.flatnonzero(part)) for chunk, part in zip(chunks, parts, strict=False) if part.any()]
+    picked = [
+        replace(chunk, kept=np.flatnonzero(part)) for chunk, part in zip(chunks, parts, strict=False) if part.any()
+    ]
     scale = source.size / places
     return Sample(picked, measured * scale, rows * scale, whole=share == 1 and places == source.size)
 

@@ -64,7 +64,9 @@ class Source:
             first, last = np.searchsorted(edges, start, "right") - 1, np.searchsorted(edges[:-1], stop)
             yield [
                 Span(file, group, max(start - edge, 0), min(stop - edge, size), edge)
-                for (file, group, size), edge in zip(groups[first:last].tolist(), edges[first:last].tolist(), strict=True)
+                for (file, group, size), edge in zip(
+                    groups[first:last].tolist(), edges[first:last].tolist(), strict=True
+                )
             ]
             start = int(edges[-1])
 

@@ -35,7 +35,12 @@ def make_spec(config: Config, sources: tuple[Source, ...], pretrained: Pretraine
     samples = [draw_sample(source, index, data.seed) for index, source in enumerate(sources)]
     tokenizer = describe(pretrained.tokenizer, pretrained.vocab_size)
     unchecked = RowTokenizer(data, sources, Encoder(tokenizer))
-    texts = [text for sample in samples for chunk in sample.chunks[:: len(sample.chunks) // 32 + 1] for text in unchecked.texts(chunk)]
+    texts = [
+        text
+        for sample in samples
+        for chunk in sample.chunks[:: len(sample.chunks) // 32 + 1]
+        for text in unchecked.texts(chunk)
+    ]
     encoder = checked_encoder(tokenizer, pretrained.tokenizer, texts)
     tokenize = RowTokenizer(data, sources, encoder)
     estimates = []

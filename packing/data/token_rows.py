@@ -27,12 +27,24 @@ def token_documents(batch: pa.RecordBatch, columns: dict[str, str], vocab_size: 
     mask = flat.pop("attention_mask", None)
     real = np.ones(offsets[-1], bool) if mask is None else mask != 0
     if mask is not None:
-        _flag(mask, (mask < 0) | (mask > 1), offsets, f"'{columns['attention_mask']}' is not all 0 or 1", problems)
+        _flag(
+            mask,
+            (mask < 0) | (mask > 1),
+            offsets,
+            f"'{columns['attention_mask']}' is not all 0 or 1",
+            problems,
+        )
     for part, values in flat.items():
         outside = real & ((values < 0) | (values >= vocab_size))
         if part == "labels":
             outside &= values != IGNORE
-        _flag(values, outside, offsets, f"'{columns[part]}' has an id outside the vocabulary of {vocab_size}", problems)
+        _flag(
+            values,
+            outside,
+            offsets,
+            f"'{columns[part]}' has an id outside the vocabulary of {vocab_size}",
+            problems,
+        )
     if problems or not real.all():
         real &= np.repeat(_good(len(batch), problems), lengths)
         flat, lengths = {part: values[real] for part, values in flat.items()}, sums(real, offsets)

@@ -36,7 +36,11 @@ class RowTokenizer:
         done = 0
         for chunk in chunks:
             part = origins[done : done + len(chunk.kept)]
-            part["source"], part["file"], part["row"] = chunk.source, chunk.file, chunk.rows.numbers[chunk.kept]
+            part["source"], part["file"], part["row"] = (
+                chunk.source,
+                chunk.file,
+                chunk.rows.numbers[chunk.kept],
+            )
             done += len(part)
         self._enforce(documents, origins)
         return Tokenized(documents, origins, kept_lengths(documents, self.config.seq_len, self.config.overlong))
@@ -57,7 +61,9 @@ class RowTokenizer:
         if found.name == "tokens":
             return token_documents(batch, found.columns, self.encoder.tokenizer.vocab_size)
         if self.encoder.tokenizer.eos is None:
-            raise PackingError("The tokenizer has no EOS token to end documents with. Set model.tokenizer to one that has.")
+            raise PackingError(
+                "The tokenizer has no EOS token to end documents with. Set model.tokenizer to one that has."
+            )
         return text_documents(batch[found.columns["text"]], found.columns["text"], self.encoder)
 
     def _enforce(self, documents: Documents, origins: np.ndarray) -> None:

@@ -44,7 +44,9 @@ def varlen_attention(
             "to generate, call model.set_attn_implementation('sdpa') first."
         )
     if attention_mask is not None:
-        raise PackingError("The model adds a mask or bias of its own to attention, which packed attention cannot apply.")
+        raise PackingError(
+            "The model adds a mask or bias of its own to attention, which packed attention cannot apply."
+        )
     setting: Any = module.packing_setting
     device = query.device.type
     # Rotary embeddings and norms leave float32 behind under autocast.

@@ -37,7 +37,7 @@ class Backend:
 
 
 def choose_backend(wanted: str, needs: Needs, device: torch.device, dtype: torch.dtype) -> Backend:
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for name in KERNELS if wanted == "auto" else [wanted]:
         reason = _obstacle(name, needs, device, dtype)
         if reason is None:

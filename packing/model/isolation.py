@@ -53,7 +53,9 @@ def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtyp
     packed.zero_grad(set_to_none=True)
     difference, tolerance = relative_difference(together, separate), TOLERANCE[dtype]
     if not difference <= tolerance:
-        raise Refused(f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread")
+        raise Refused(
+            f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
+        )
     own = F.cross_entropy(together[batch.predictors], batch.targets, reduction="none")
     if not torch.allclose(losses, own, rtol=tolerance, atol=tolerance):
         raise Refused("the loss computed from its head differs from the loss of its own logits")
@@ -76,7 +78,10 @@ def _trace_gradient(packed: PackedModel, batch: Batch, lengths: np.ndarray, dtyp
         output.requires_grad_().register_hook(lambda gradient: reach.append(gradient[0].abs().sum(-1)))
         return output.clone()  # some models scale it in place
 
-    with packed.model.get_input_embeddings().register_forward_hook(watch), autocast(batch.input_ids.device, dtype):
+    with (
+        packed.model.get_input_embeddings().register_forward_hook(watch),
+        autocast(batch.input_ids.device, dtype),
+    ):
         loss, losses = packed(batch)
     loss.backward()
     if not reach or not reach[0].isfinite().all():

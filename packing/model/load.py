@@ -14,7 +14,9 @@ def load_model(name: str, config: Any, from_scratch: bool, seed: int) -> Any:
     try:
         if from_scratch:
             return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        model, found = AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
+        model, found = AutoModelForCausalLM.from_pretrained(
+            name, config=config, dtype=torch.float32, output_loading_info=True
+        )
     except MemoryError:
         raise
     except Exception as error:  # transformers, safetensors and the hub client raise many kinds

@@ -23,7 +23,9 @@ class Refused(PackingError):
     """The reason why packing would change a model's maths."""
 
 
-def probe_attention(model: Any, forward: Forward, device: torch.device, seq_len: int) -> tuple[dict[nn.Module, int | None], Needs]:
+def probe_attention(
+    model: Any, forward: Forward, device: torch.device, seq_len: int
+) -> tuple[dict[nn.Module, int | None], Needs]:
     """Each attention module's window, and what the back end must support in training."""
     windows: dict[nn.Module, int | None] = {}
     found: list[Needs] = []
@@ -34,7 +36,14 @@ def probe_attention(model: Any, forward: Forward, device: torch.device, seq_len:
         rules.append((stand_in, mask_function))
         return stand_in
 
-    def attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **kwargs: Any) -> tuple[Tensor, None]:
+    def attention(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Tensor | None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None]:
         rule = next((rule for stand_in, rule in rules if stand_in is attention_mask), None)
         if rule is None:
             raise Refused("it builds its attention mask by itself, so its rule cannot be applied to each document")
@@ -51,7 +60,9 @@ def probe_attention(model: Any, forward: Forward, device: torch.device, seq_len:
         with torch.no_grad():
             forward(input_ids=torch.ones(1, 2, dtype=torch.long, device=device), use_cache=False)
     if not found:
-        raise Refused("its layers do not go through transformers' attention interface, so they cannot be told where documents end")
+        raise Refused(
+            "its layers do not go through transformers' attention interface, so they cannot be told where documents end"
+        )
     return windows, Needs(
         max(each.head_size for each in found),
         any(each.dropout for each in found),
@@ -70,7 +81,9 @@ def _window(rule: Callable[..., Tensor], seq_len: int, device: torch.device) -> 
     if (seen & (keys > queries)).any():
         raise Refused("its attention is not causal: tokens see later tokens")
     if not torch.equal(seen, (keys <= queries) & (queries - keys < window)):
-        raise Refused(f"at data.seq_len={seq_len} its attention is neither causal nor a sliding window. A lower one may do")
+        raise Refused(
+            f"at data.seq_len={seq_len} its attention is neither causal nor a sliding window. A lower one may do"
+        )
     return window if window < seq_len else None
 
 

@@ -27,8 +27,22 @@ def _attend(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softc
 
 
 def flash_attn_varlen_func(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False,
-    window_size=(-1, -1), softcap=0.0, alibi_slopes=None, deterministic=False, return_attn_probs=False, block_table=None,
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    dropout_p=0.0,
+    softmax_scale=None,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0.0,
+    alibi_slopes=None,
+    deterministic=False,
+    return_attn_probs=False,
+    block_table=None,
 ):
     """The signature of flash-attn 2.8.3."""
     assert isinstance(softcap, float) and not (softcap and dropout_p)
@@ -45,7 +59,13 @@ def _aten_attend(q, k, v, bounds, dropout, causal, scale=None, window_size_left=
 
 def _forward(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, _debug, **options):
     output = _aten_attend(q, k, v, (cu_q, cu_k, max_q, max_k), dropout, causal, **options)
-    return output, torch.zeros(q.shape[1], len(q)), torch.zeros(2, dtype=torch.uint64), torch.empty(0), torch.empty(0)
+    return (
+        output,
+        torch.zeros(q.shape[1], len(q)),
+        torch.zeros(2, dtype=torch.uint64),
+        torch.empty(0),
+        torch.empty(0),
+    )
 
 
 def _backward(outer, q, k, v, _out, _lse, cu_q, cu_k, max_q, max_k, dropout, causal, _rng, _unused, **options):

@@ -10,7 +10,9 @@ from tests.model.tiny import ACCEPTED, assert_same, packed_and_separate, prepare
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
 GPU, BF16 = torch.device("cuda"), torch.bfloat16
-FLASH = pytest.param("flash", marks=pytest.mark.skipif(not importlib.util.find_spec("flash_attn"), reason="no flash-attn"))
+FLASH = pytest.param(
+    "flash", marks=pytest.mark.skipif(not importlib.util.find_spec("flash_attn"), reason="no flash-attn")
+)
 BACKENDS = [FLASH, "torch_varlen", "sdpa"]
 
 

@@ -8,7 +8,17 @@ from packing.model.backends import KERNELS
 from packing.model.batch import filler_batch, make_batch
 from packing.model.packed import PackedModel
 from packing.model.prepare import prepare
-from tests.model.tiny import ACCEPTED, CPU, REFUSED, assert_same, gradient, packed_and_separate, prepared, random_batch, tiny_model
+from tests.model.tiny import (
+    ACCEPTED,
+    CPU,
+    REFUSED,
+    assert_same,
+    gradient,
+    packed_and_separate,
+    prepared,
+    random_batch,
+    tiny_model,
+)
 
 
 @pytest.mark.parametrize("kind", ACCEPTED)

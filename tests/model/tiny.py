@@ -47,13 +47,25 @@ ACCEPTED = {
 REFUSED = {
     "bloom": _SHAPE,
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2},
-    "jamba": {**_LLAMA, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2, "use_mamba_kernels": False},
+    "jamba": {
+        **_LLAMA,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 1,
+        "num_experts": 2,
+        "use_mamba_kernels": False,
+    },
     "lfm2": {**_LLAMA, "layer_types": ["conv", "full_attention"]},
 }
 
 
 def tiny_config(kind, **changes):
-    common = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+    common = {
+        "vocab_size": VOCAB,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "initializer_range": 0.2,
+    }
     return AutoConfig.for_model(kind, **{**common, **(ACCEPTED | REFUSED)[kind], **changes})
 
 

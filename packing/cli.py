@@ -1,0 +1,60 @@
+"""The `packing` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import packing
+from packing.console import notice
+from packing.errors import PackingError
+
+app = typer.Typer(
+    help="Train language models on packed sequences.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.seq_len=4096.")]
+Out = Annotated[str, typer.Option(metavar="DIR", help="A folder or URI to write to.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"packing {packing.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a model."""
+    packing.train(config, *overrides or ())
+
+
+@app.command()
+def pack(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
+    """Write one epoch of packs as parquet."""
+    packing.pack(config, *overrides or (), out=out)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(arguments, prog_name="packing")
+    except PackingError as error:
+        notice(f"Error: {error}")
+        sys.exit(1)

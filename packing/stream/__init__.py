@@ -1,0 +1,1 @@
+"""The Ray Data pipeline, the feeder and the cursor. No torch."""

@@ -1,0 +1,104 @@
+"""Finding a Ray cluster, and what it can ever hold."""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from packing.errors import PackingError, brief
+from packing.stream.embedded import EmbeddedRay, cores
+from packing.stream.pipeline import Pool
+
+_AUTO_ACTORS = 32
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    cpus: float
+    gpus: float
+    count: float  # the most there can be; infinite if the autoscaler has no limit
+
+
+def has_cluster() -> bool:
+    import ray
+
+    address = os.environ.get("RAY_ADDRESS", "local")
+    return ray.is_initialized() or address not in ("", "local") or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
+@contextmanager
+def ray_session(cpu_trainers: bool = False) -> Iterator[Callable[[int], None]]:
+    """Gives a function that joins the running cluster, or else starts an embedded one with that many CPUs.
+
+    Enter it early and call it late: an embedded Ray gets ready in between.
+    """
+    import ray
+
+    def join(_: int) -> None:
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise PackingError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {brief(error)}") from None
+
+    if ray.is_initialized():
+        yield lambda _: None
+    elif has_cluster():
+        try:
+            yield join
+        finally:
+            ray.shutdown()
+    else:
+        with EmbeddedRay(cpu_trainers) as embedded:
+            yield embedded.start
+
+
+def node_kinds() -> list[NodeKind]:
+    """The nodes that the cluster has, or that its autoscaler may start."""
+    import ray
+
+    config = ray._private.state.state.get_cluster_config()
+    groups = [group for group in config.node_group_configs if group.resources] if config else []
+    kinds = [
+        NodeKind(
+            group.resources.get("CPU", 0),
+            group.resources.get("GPU", 0),
+            math.inf if group.max_count < 0 else group.max_count,
+        )
+        for group in groups
+    ]
+    return kinds or [
+        NodeKind(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0), 1)
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def limits(size: Any) -> tuple[int, int]:
+    """The least and the most of a size given as N or [min, max]."""
+    return (size, size) if isinstance(size, int) else size
+
+
+def embedded_pool(actors: Any) -> Pool:
+    pool = Pool(1, cores()) if actors == "auto" else Pool(*limits(actors))
+    most = max(8, 2 * cores())
+    if pool.least > most:
+        raise PackingError(f"data.actors={pool.least} is more than this machine can hold: {most}, on {cores()} cores.")
+    return Pool(pool.least, min(pool.most, most))
+
+
+def cluster_pool(actors: Any, taken_cpus: float = 0) -> Pool:
+    """The pool that fits beside the CPUs which training takes."""
+    total = sum(kind.cpus * kind.count for kind in node_kinds() if kind.cpus)
+    pool = Pool(1, _AUTO_ACTORS) if actors == "auto" else Pool(*limits(actors))
+    free = total - taken_cpus
+    if free < pool.least:
+        training = f" Training takes {taken_cpus:g} (train.workers × train.cpus_per_worker), and" if taken_cpus else ""
+        raise PackingError(
+            f"The cluster can never have more than {total:g} CPUs.{training} "
+            f"{'t' if taken_cpus else 'T'}okenizing needs {pool.least} (data.actors). Lower these, or add CPUs."
+        )
+    return Pool(pool.least, int(min(pool.most, free)))

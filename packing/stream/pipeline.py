@@ -1,0 +1,133 @@
+"""The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them.
+
+Each Ray block is one row that holds one of our blocks, pickled, so Ray can neither merge nor split
+them. A user's error travels as a value: it arrives in stream order, with no traceback, and is not retried.
+"""
+
+import logging
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from packing.data.block_packer import BlockPacker, PackedBlock
+from packing.data.blocks import Address
+from packing.data.plan import Window
+from packing.data.spec import StreamSpec
+from packing.errors import PackingError
+from packing.stream.local import blocks_of
+
+# The two differ, or Ray would fuse the stages and give one actor a whole window. Together they fit one CPU.
+_READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
+_READERS = 2  # the second window's blocks wait in memory for the first's
+_MOST_WINDOWS = 512  # in one dataset: Ray holds all of a dataset's inputs from its start
+
+
+@dataclass(frozen=True)
+class Pool:
+    """How many tokenizer actors there may be."""
+
+    least: int
+    most: int
+    restart: bool = True  # whether Ray restarts one that dies; it then logs a harmless error for each pool
+
+
+Finish = Callable[[PackedBlock], Any]
+
+
+def ray_blocks(
+    spec: StreamSpec, start: Address, epochs: int | None, pool: Pool, finish: Finish | None = None
+) -> Iterator[Any]:
+    """The packed blocks from `start` on, in order; or what `finish` makes of each, in its actor."""
+    windows = spec.plan.windows_from(start.epoch, start.window, epochs)
+    count = 4 * spec.plan.windows  # a short run on a small corpus should not prepare hundreds of epochs
+    while batch := list(islice(windows, min(count, _MOST_WINDOWS))):
+        dataset = block_dataset(spec, batch, start, pool, finish)
+        for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            yield from unwrap(table)
+        count *= 4
+
+
+def block_dataset(
+    spec: StreamSpec, windows: list[Window], start: Address, pool: Pool, finish: Finish | None = None
+) -> Any:
+    import ray.data
+
+    dataset = ray.data.from_arrow([_wrap(window) for window in windows])
+    _configure(dataset.context, spec.config.block_bytes, pool)
+    blocks = dataset.map_batches(
+        _read,
+        fn_args=(spec, start),
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=_READ_CPUS,
+        compute=ray.data.TaskPoolStrategy(size=min(_READERS, len(windows))),
+    )
+    warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts
+    return blocks.map_batches(
+        _Packer,
+        fn_constructor_args=(spec, finish),
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=_ACTOR_CPUS,
+        max_restarts=-1 if pool.restart else 0,
+        compute=ray.data.ActorPoolStrategy(min_size=pool.least, max_size=pool.most, max_tasks_in_flight_per_actor=3),
+    )
+
+
+def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
+    """`context` is the dataset's own copy, so the user's other datasets are not affected."""
+    import ray.data
+
+    from packing.stream.pacing import Pacing
+
+    context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, Pacing]
+    context.execution_options.preserve_order = True
+    # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full.
+    ahead = max(block_bytes, 1 << 16) * (12 + 6 * pool.most)
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
+    context.target_max_block_size = 1
+    context.execution_no_progress_timeout_s = -1  # training may pause for as long as it likes
+    context.enable_progress_bars = context.enable_rich_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+
+
+def _wrap(value: Any) -> pa.Table:
+    data = pa.py_buffer(pickle.dumps(value, protocol=5))
+    offsets = pa.py_buffer((0).to_bytes(8, "little") + data.size.to_bytes(8, "little"))
+    return pa.table({"block": pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data])})
+
+
+def unwrap(table: pa.Table) -> Iterator[Any]:
+    for cell in table["block"] if table.num_rows else ():
+        value = pickle.loads(cell.as_buffer())
+        if isinstance(value, PackingError):
+            raise value
+        yield value
+
+
+def _read(table: pa.Table, spec: StreamSpec, start: Address) -> Iterator[pa.Table]:
+    try:
+        for window in unwrap(table):
+            yield from map(_wrap, blocks_of(spec, window, start))
+    except PackingError as error:
+        yield _wrap(error)
+
+
+class _Packer:
+    def __init__(self, spec: StreamSpec, finish: Finish | None) -> None:
+        # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
+        os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        self.pack, self.finish = BlockPacker(spec), finish
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        try:
+            for block in map(self.pack, unwrap(table)):
+                yield _wrap(self.finish(block) if self.finish else block)
+        except PackingError as error:
+            yield _wrap(error)

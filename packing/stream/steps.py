@@ -1,0 +1,85 @@
+"""Cutting packed blocks into steps."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from packing.data.block_packer import PackedBlock
+from packing.data.blocks import Address
+from packing.data.counts import add_counts
+from packing.data.packs import Packs
+from packing.data.spec import StreamSpec
+from packing.stream.cursor import Cursor
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    """What every rank knows of a whole step."""
+
+    epoch: int  # from 1
+    packs: int
+    documents: int
+    tokens: int
+    target_tokens: int
+    digest: str
+    cursor: Cursor  # after the step
+
+    @property
+    def number(self) -> int:
+        return self.cursor.step
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.cursor.address.epoch >= self.epoch
+
+
+@dataclass(frozen=True)
+class Step:
+    info: StepInfo
+    packs: Packs
+
+
+def cut_steps(spec: StreamSpec, blocks: Iterable[PackedBlock], cursor: Cursor, packs_per_step: int) -> Iterator[Step]:
+    """`blocks` begin with the cursor's block. An epoch's last step may be short, and is never empty."""
+    held: list[Packs] = []
+    counts, offset, room = cursor.counts, cursor.pack, packs_per_step
+
+    def finish(epoch: int, address: Address) -> Step:
+        nonlocal cursor, held, room
+        packs = Packs.join(held)
+        targets = int(packs.segment_targets.sum())
+        by_source = packs.by_source(packs.lengths, len(counts))
+        cursor = Cursor(
+            address=address,
+            pack=offset,
+            step=cursor.step + 1,
+            packs=cursor.packs + len(packs),
+            documents=cursor.documents + len(packs.lengths),
+            target_tokens=cursor.target_tokens + targets,
+            source_tokens=tuple(a + b for a, b in zip(cursor.source_tokens, by_source, strict=True)),
+            counts=counts,
+        )
+        held, room = [], packs_per_step
+        return Step(
+            StepInfo(epoch + 1, len(packs), len(packs.lengths), len(packs.ids), targets, packs.digest(), cursor),
+            packs,
+        )
+
+    for block in blocks:
+        epoch = block.address.epoch
+        while True:
+            # A full step is held until the next pack is seen: only then is it known not to end the epoch.
+            if not room and offset < len(block.packs):
+                yield finish(epoch, block.address)
+            if offset == 0:
+                counts = add_counts(counts, block.counts)
+            taken = min(room, len(block.packs) - offset)
+            if taken:
+                held.append(block.packs.slice(offset, offset + taken))
+            offset, room = offset + taken, room - taken
+            if offset == len(block.packs):
+                break
+        offset = 0
+        if block.following.epoch > epoch:
+            spec.require_yield(counts)
+            if held:
+                yield finish(epoch, block.following)

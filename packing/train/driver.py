@@ -1,0 +1,137 @@
+"""`packing train`: checks the job, runs it on Ray Train, and tells the user how it goes."""
+
+import functools
+import pickle
+import threading
+from concurrent.futures import Future, wait
+from typing import Any
+
+from packing.config_file import ConfigLike, load_config
+from packing.console import notice
+from packing.data.pretrained import load_pretrained
+from packing.data.source import open_sources
+from packing.data.spec import make_spec
+from packing.errors import PackingError
+from packing.progress import Progress
+from packing.storage import Location, writing_to
+from packing.stream.account import describe_account
+from packing.stream.cluster import has_cluster, ray_session
+from packing.stream.cursor import Cursor
+from packing.stream.embedded import TRAINER
+from packing.stream.feeder import Feed
+from packing.stream.fork_server import ROLE_VARIABLE
+from packing.train.job import Job
+from packing.train.mailbox import Finished, Notice, StepDone, start_mailbox
+from packing.train.placement import cluster_placement, embedded_placement
+from packing.train.result import Result
+from packing.train.schedule import limit_reached, make_schedule
+
+
+def train(config: ConfigLike, *overrides: str) -> Result:
+    import ray
+
+    settings = load_config(config, overrides)
+    folder = Location.of(settings.run.dir)
+    if folder.is_file() or {"metrics.jsonl", "model"} & set(folder.children()):
+        raise PackingError(f"run.dir={folder} already holds a run. Delete it, or name another folder.")
+    sources = open_sources(settings.data.sources)
+    embedded = None if has_cluster() else embedded_placement(settings)
+    with ray_session(cpu_trainers=bool(embedded and not embedded.gpu)) as start_ray:
+        pretrained = load_pretrained(settings)
+        spec = make_spec(settings, sources, pretrained)
+        schedule = make_schedule(settings.train, spec.plan)
+        with writing_to(folder):
+            folder.make_folder()
+        notice(f"Schedule: {schedule}")
+        start_ray(embedded.total_cpus if embedded else 0)
+        placement = embedded or cluster_placement(settings)
+        node = ray.get_runtime_context().get_node_id()
+        feed = Feed(spec, settings.train.packs_per_step, settings.train.epoch_limit, placement.pool, node)
+        cursor = _run(Job(settings, pretrained, feed, schedule, placement, folder))
+    notice(
+        f"Reached {limit_reached(settings.train, cursor)} after {cursor.step:,} steps: {cursor.documents:,} documents, "
+        f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, "
+        f"packs {cursor.tokens / (cursor.packs * settings.data.seq_len):.2%} full."
+    )
+    notice(describe_account(spec, cursor.counts))
+    notice(f"The model is in {folder / 'model'}")
+    return Result(str(folder), str(folder / "model"), cursor.step, cursor.tokens, folder)
+
+
+def _run(job: Job) -> Cursor:
+    import ray
+
+    mailbox = start_mailbox(job.feed.node)
+    fit = _fit_in_thread(job, mailbox)
+    finished, error = None, None
+    with Progress() as progress:
+        while True:
+            over = bool(wait([fit], timeout=0.1).done)
+            for event in ray.get(mailbox.collect.remote()):
+                if isinstance(event, Notice):
+                    notice(event.text)
+                elif isinstance(event, StepDone):
+                    progress.show(_progress_line(event.record), event.record["step"] / job.schedule.steps)
+                elif isinstance(event, Finished):
+                    finished = event.cursor
+                else:
+                    error = error or event
+            if over:
+                break
+    if error:
+        raise error
+    fit.result()
+    assert finished
+    return finished
+
+
+def _progress_line(record: dict[str, Any]) -> str:
+    loss = "none" if record["loss"] is None else f"{record['loss']:.4f}"
+    return (
+        f"step {record['step']}  epoch {record['epoch']}  loss {loss}  {record['tokens_per_s']:,.0f} tokens/s  "
+        f"fill {record['fill']:.1%}  data wait {record['data_wait_s']:.2f}s"
+    )
+
+
+def _fit_in_thread(job: Job, mailbox: Any) -> Future[Any]:
+    """On the main thread, `fit` would take over Ctrl-C."""
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+    from ray.train.v2.api.config import LoggingConfig
+
+    from packing.train.process_group import torch_config
+
+    placement = job.placement
+    trainer = TorchTrainer(
+        functools.partial(_work, pickle.dumps(job), mailbox),
+        torch_config=torch_config(placement.gpu, 1800),
+        scaling_config=ScalingConfig(
+            num_workers=placement.least if placement.least == placement.most else (placement.least, placement.most),
+            use_gpu=placement.gpu,
+            resources_per_worker={"CPU": placement.cpus, **({"GPU": 1} if placement.gpu else {})},
+        ),
+        run_config=RunConfig(
+            name="checkpoints",
+            storage_path=job.folder.path,
+            storage_filesystem=job.folder.fs,
+            worker_runtime_env={"env_vars": {ROLE_VARIABLE: TRAINER}},
+            logging_config=LoggingConfig(log_level="ERROR"),
+        ),
+    )
+    future: Future[Any] = Future()
+
+    def fit() -> None:
+        try:
+            future.set_result(trainer.fit())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=fit, daemon=True).start()
+    return future
+
+
+def _work(job: bytes, mailbox: Any) -> None:
+    """The job is pickled so that Ray Train's controller can pass it on without importing transformers."""
+    from packing.train.worker import work
+
+    work(pickle.loads(job), mailbox)

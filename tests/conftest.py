@@ -1,0 +1,65 @@
+import os
+
+import pytest
+from hypothesis import settings
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from packing.stream.embedded import EmbeddedRay
+from tests.model.tiny import tiny_model
+from tests.support import sentences, write
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("seeded")
+os.environ.pop("RAY_ADDRESS", None)  # tests never touch a cluster that they did not start
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny Llama with a byte-level tokenizer whose pad token is its EOS, id 0."""
+    folder = tmp_path_factory.mktemp("model")
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=320, special_tokens=["</s>", "<s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(sentences(200), trainer)
+    PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", pad_token="</s>", bos_token="<s>"
+    ).save_pretrained(folder)
+    tiny_model("llama", vocab_size=320, eos_token_id=0, pad_token_id=None, initializer_range=0.05).save_pretrained(
+        folder
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tokenizer(model):
+    return AutoTokenizer.from_pretrained(model)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        AutoTokenizer.from_pretrained(name)
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    return name
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "corpus"
+    for i in range(3):
+        write(folder / f"{i}.parquet", group=16, text=sentences(100, seed=i, longest=70))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with EmbeddedRay(cpu_trainers=True) as embedded:
+        embedded.start(8)
+        yield

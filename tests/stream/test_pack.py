@@ -1,0 +1,69 @@
+import json
+import os
+import sys
+import time
+
+import pyarrow.parquet as pq
+import pytest
+
+import packing
+from packing.data.blocks import Address
+from packing.errors import PackingError
+from packing.stream.pipeline import Pool, ray_blocks
+from tests.support import config_of, epoch_of, sentences, spec_of, write
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_one_actor_and_two_write_the_same_packs_as_no_ray(model, corpus, tokenizer, tmp_path):
+    config = config_of(model, corpus, block_bytes=1500, overlong="truncate")
+    manifest = packing.pack(config, "data.actors=1", out=tmp_path / "one")
+    assert packing.pack(config, "data.actors=2", out=tmp_path / "two") == manifest
+    table = pq.read_table(tmp_path / "one")
+    assert table.equals(pq.read_table(tmp_path / "two"))
+    assert table["input_ids"].combine_chunks().flatten().to_pylist() == epoch_of(config)[0].ids.tolist()
+
+    assert manifest == json.loads((tmp_path / "one/_manifest.json").read_text())
+    assert manifest["input_tokens"] == manifest["tokens"] + manifest["truncated_tokens"] > manifest["tokens"]
+    assert manifest["fill"] == manifest["tokens"] / (len(table) * 64)
+    assert manifest["rows"] == manifest["sources"]["corpus"]["rows"] == 300
+    for pack in table.to_pylist()[:20]:
+        ids, labels = [], []
+        for file, row in zip(pack["files"], pack["rows"], strict=True):
+            own = [*tokenizer(pq.read_table(corpus / file)["text"][row].as_py())["input_ids"], 0][:64]
+            ids, labels = [*ids, own], [*labels, -100, *own[1:]]
+        assert pack["input_ids"] == [token for own in ids for token in own]
+        assert (pack["labels"], pack["seq_lengths"], set(pack["sources"])) == (
+            labels,
+            list(map(len, ids)),
+            {"corpus"},
+        )
+
+
+def test_an_existing_output_is_not_overwritten(model, corpus, tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    with pytest.raises(PackingError, match="not empty"):
+        packing.pack(config_of(model, corpus), out=tmp_path)
+    assert os.listdir(tmp_path) == ["mine.txt"]
+
+
+def test_one_row_group_keeps_both_actors_busy_and_neither_imports_torch(model, tmp_path):
+    def report(block):
+        time.sleep(0.05)
+        return os.getpid(), "torch" in sys.modules
+
+    spec = spec_of(config_of(model, write(tmp_path / "a.parquet", text=sentences(4000)), block_bytes=4096))
+    reports = list(ray_blocks(spec, Address(), 1, Pool(2, 2), report))
+    counts = [reports.count(each) for each in set(reports)]
+    assert len(counts) == 2 and min(counts) > len(reports) / 5
+    assert not any(torch for _, torch in reports)
+
+
+def test_a_bad_row_that_the_sample_missed_stops_the_pipeline_plainly(model, tmp_path):
+    texts = ["a b"] * 400_000
+    texts[350_000] = None
+    config = config_of(model, write(tmp_path / "a.parquet", text=texts))
+    spec_of(config)
+    with pytest.raises(PackingError, match=r"^\S+a\.parquet, row 350000: 'text' is null"):
+        packing.pack(config, out=tmp_path / "out")
+    assert not (tmp_path / "out/_manifest.json").exists()

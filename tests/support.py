@@ -1,0 +1,79 @@
+"""What many tests need: small corpora, and the stream made without Ray."""
+
+import random
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from packing.config_file import load_config
+from packing.data.blocks import Address
+from packing.data.counts import Counts
+from packing.data.packs import Packs
+from packing.data.pretrained import load_pretrained
+from packing.data.source import open_sources
+from packing.data.spec import make_spec
+from packing.stream.cursor import Cursor
+from packing.stream.local import local_blocks
+from packing.stream.steps import cut_steps
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the public data is not beside the checkout")
+PACKING = [sys.executable, "-m", "packing"]
+WORDS = "the a cat dog bird sat ran flew on over under red green blue mat tree sky and then slowly".split()  # noqa: SIM905
+
+
+def sentences(count, seed=0, longest=30):
+    rng = random.Random(seed)
+    return [f"{i} " + " ".join(rng.choices(WORDS, k=rng.randint(1, longest))) for i in range(count)]
+
+
+def write(path, group=None, options=None, **columns):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, row_group_size=group, **(options or {}))
+    return str(path)
+
+
+def config_of(model, *sources, train=None, run=None, **data):
+    return {
+        "model": model if isinstance(model, dict) else {"name": str(model), "dtype": "float32"},
+        "data": {"sources": [s if isinstance(s, dict) else str(s) for s in sources], "seq_len": 64, **data},
+        "train": train or {},
+        "run": run or {},
+    }
+
+
+def spec_of(tree):
+    config = load_config(tree)
+    return make_spec(config, open_sources(config.data.sources), load_pretrained(config))
+
+
+def epoch_of(tree):
+    """The first epoch's packs, and its total counts."""
+    spec = spec_of(tree)
+    blocks = list(local_blocks(spec, Address(), 1))
+    counts = [sum(column, Counts()) for column in zip(*(block.counts for block in blocks), strict=True)]
+    spec.require_yield(counts)
+    return Packs.join([block.packs for block in blocks]), sum(counts, Counts())
+
+
+def steps_of(spec, packs_per_step=4, epochs=1, cursor=None):
+    cursor = cursor or Cursor.start(len(spec.sources))
+    return cut_steps(spec, local_blocks(spec, cursor.address, epochs), cursor, packs_per_step)
+
+
+def segments_of(packs):
+    """(source, file, row), ids and labels of each segment."""
+    edges = packs.segment_offsets.tolist()
+    return [
+        (origin, packs.ids[a:b].tolist(), packs.labels[a:b].tolist())
+        for origin, a, b in zip(packs.origins.tolist(), edges, edges[1:], strict=False)
+    ]
+
+
+def documents_of(tree):
+    """The ids and labels of each segment, in the order of the rows."""
+    return [(ids, labels) for _, ids, labels in sorted(segments_of(epoch_of(tree)[0]), key=lambda each: each[0])]

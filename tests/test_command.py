@@ -1,0 +1,64 @@
+"""The command on its embedded Ray."""
+
+import os
+import signal
+
+import pytest
+
+from tests.processes import Command
+from tests.support import config_of
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/notes.txt").write_text("mine")
+    yield {**os.environ, "HOME": str(tmp_path / "home")}
+    assert os.listdir(tmp_path / "home") == ["notes.txt"]
+
+
+def test_a_run_stays_on_loopback_speaks_plainly_and_leaves_nothing(model, corpus, tmp_path, home):
+    config = config_of(model, corpus, train={"max_steps": 30, "workers": 2}, run={"dir": "run"})
+    with Command(tmp_path, "train", config, env=home) as command:
+        assert command.wait() == 0, command.output
+        assert len(command.family) > 5 and not command.alive()
+    assert command.addresses and command.addresses <= {"127.0.0.1", "::1"}
+    for expected in (
+        "Attention: sdpa",
+        "Isolation check passed",
+        "step 30  epoch 2",
+        "rows read",
+        "run/model",
+    ):
+        assert expected in command.output
+    assert "ray" not in command.output.lower().replace(str(tmp_path).lower(), "") and "\x1b" not in command.output
+
+
+def test_an_error_in_a_worker_is_one_line_and_leaves_nothing(model, corpus, tmp_path, home):
+    with Command(
+        tmp_path, "train", config_of(model, corpus), "model.attention=flash", "train.workers=1", env=home
+    ) as command:
+        assert command.wait() == 1
+        assert not command.alive()
+    assert command.output.splitlines()[-1].startswith("Error: model.attention=flash cannot serve")
+    assert "Traceback" not in command.output
+
+
+def test_ctrl_c_during_start_up_leaves_nothing(model, corpus, tmp_path, home):
+    with Command(tmp_path, "train", config_of(model, corpus, train={"epochs": 999}), env=home) as command:
+        command.until(lambda: command.alive("ray::RayTrainWorker"))
+        os.killpg(command.process.pid, signal.SIGINT)
+        assert command.wait() == 130
+        assert not command.alive()
+    assert "Traceback" not in command.output
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("train.workers=5000", "can ever hold"), ("data.sources=[gone]", "gone does not exist")],
+)
+def test_what_the_config_shows_is_reported_before_ray_starts(model, corpus, tmp_path, override, message):
+    with Command(tmp_path, "train", config_of(model, corpus), override) as command:
+        assert command.wait() == 1
+    assert len(command.family) == 1
+    assert message in command.output and len(command.output.splitlines()) == 1
