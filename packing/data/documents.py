@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from packing.data.ragged import gather, offsets_of, sums
+from packing.data.ragged import count_equal, gather, offsets_of
 
 IGNORE = -100  # the label of a token that has no loss
 
@@ -49,7 +49,7 @@ class Documents:
             return np.maximum(kept - 1, 0)
         starts = self.offsets[:-1]
         edges = np.stack([starts + np.minimum(kept, 1), starts + kept], axis=1).ravel()
-        return sums(self.labels != IGNORE, np.append(edges, len(self.ids)))[::2]
+        return np.maximum(kept - 1, 0) - count_equal(self.labels, IGNORE, edges)[::2]
 
     def select(self, rows: np.ndarray) -> "Documents":
         starts, lengths = self.offsets[rows], self.lengths[rows]

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from packing.data.documents import IGNORE
-from packing.data.ragged import gather, offsets_of, ranges, sums
+from packing.data.ragged import count_equal, gather, offsets_of, ranges
 
 ORIGIN = np.dtype([("source", "<i4"), ("file", "<i4"), ("row", "<i8")])
 
@@ -36,7 +36,7 @@ class Packs:
 
     @cached_property
     def segment_targets(self) -> np.ndarray:
-        return sums(self.labels != IGNORE, self.segment_offsets)
+        return self.lengths - count_equal(self.labels, IGNORE, self.segment_offsets)
 
     def by_source(self, per_segment: np.ndarray, sources: int) -> list[int]:
         return np.bincount(self.origins["source"], per_segment, sources).astype(np.int64).tolist()

@@ -29,3 +29,8 @@ def sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     if filled.any():
         totals[filled] = np.add.reduceat(values[: offsets[-1]], offsets[:-1][filled], dtype=np.int64)
     return totals
+
+
+def count_equal(values: np.ndarray, wanted: int, offsets: np.ndarray) -> np.ndarray:
+    """How often `wanted` occurs in each run."""
+    return np.diff(np.searchsorted(np.flatnonzero(values == wanted), offsets))

@@ -87,10 +87,14 @@ class EmbeddedRay(ExitStack):
             start_raylet(node, *args, **kwargs)
 
         def skip(*_: Any, **__: Any) -> None:
-            """`ray.init` has no switch for three processes that would only slow the start."""
+            """`ray.init` has no switch for three processes that only slow the start, or for the raylet's remarks."""
 
         changes = {"start_api_server": skip, "start_monitor": skip, "start_log_monitor": skip}
-        with _environment(self.variables), _replaced(Node, start_raylet=with_launcher, **changes):
+        with (
+            _environment(self.variables),
+            _replaced(Node, start_raylet=with_launcher, **changes),
+            _replaced(ray._private.worker, listen_error_messages=skip),
+        ):
             ray.init(
                 address="local",
                 num_cpus=cpus,

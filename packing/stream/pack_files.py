@@ -35,8 +35,9 @@ class BlockWriter:
                 pq.write_table(
                     packs_table(block.packs, self.sources),
                     sink,
-                    compression="zstd",
-                    compression_level=1,
+                    compression="lz4",
+                    # Half of each id's bytes are zero. Set apart, they compress at almost no cost.
+                    column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
                     use_dictionary=["sources.list.element", "files.list.element"],
                     write_statistics=False,
                     write_page_checksum=True,

@@ -76,7 +76,7 @@ def block_dataset(
         batch_format="pyarrow",
         num_cpus=_ACTOR_CPUS,
         max_restarts=-1 if pool.restart else 0,
-        compute=ray.data.ActorPoolStrategy(min_size=pool.least, max_size=pool.most, max_tasks_in_flight_per_actor=3),
+        compute=ray.data.ActorPoolStrategy(min_size=pool.least, max_size=pool.most, max_tasks_in_flight_per_actor=4),
     )
 
 
@@ -92,6 +92,7 @@ def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
     ahead = max(block_bytes, 1 << 16) * (12 + 6 * pool.most)
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
     context.target_max_block_size = 1
+    context._max_num_blocks_in_streaming_gen_buffer = 8  # the scheduler collects them only ten times a second
     context.execution_no_progress_timeout_s = -1  # training may pause for as long as it likes
     context.enable_progress_bars = context.enable_rich_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
@@ -124,6 +125,7 @@ class _Packer:
         # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
         os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
         self.pack, self.finish = BlockPacker(spec), finish
+        self.pack.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         try:

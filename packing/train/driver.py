@@ -1,9 +1,6 @@
 """`packing train`: checks the job, runs it on Ray Train, and tells the user how it goes."""
 
-import functools
-import pickle
-import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any
 
 from packing.config_file import ConfigLike, load_config
@@ -17,9 +14,8 @@ from packing.storage import Location, writing_to
 from packing.stream.account import describe_account
 from packing.stream.cluster import has_cluster, ray_session
 from packing.stream.cursor import Cursor
-from packing.stream.embedded import TRAINER
 from packing.stream.feeder import Feed
-from packing.stream.fork_server import ROLE_VARIABLE
+from packing.train.fit import start_fit
 from packing.train.job import Job
 from packing.train.mailbox import Finished, Notice, StepDone, start_mailbox
 from packing.train.placement import cluster_placement, embedded_placement
@@ -62,7 +58,7 @@ def _run(job: Job) -> Cursor:
     import ray
 
     mailbox = start_mailbox(job.feed.node)
-    fit = _fit_in_thread(job, mailbox)
+    fit = start_fit(job, mailbox)
     finished, error = None, None
     with Progress() as progress:
         while True:
@@ -91,47 +87,3 @@ def _progress_line(record: dict[str, Any]) -> str:
         f"step {record['step']}  epoch {record['epoch']}  loss {loss}  {record['tokens_per_s']:,.0f} tokens/s  "
         f"fill {record['fill']:.1%}  data wait {record['data_wait_s']:.2f}s"
     )
-
-
-def _fit_in_thread(job: Job, mailbox: Any) -> Future[Any]:
-    """On the main thread, `fit` would take over Ctrl-C."""
-    from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
-    from ray.train.v2.api.config import LoggingConfig
-
-    from packing.train.process_group import torch_config
-
-    placement = job.placement
-    trainer = TorchTrainer(
-        functools.partial(_work, pickle.dumps(job), mailbox),
-        torch_config=torch_config(placement.gpu, 1800),
-        scaling_config=ScalingConfig(
-            num_workers=placement.least if placement.least == placement.most else (placement.least, placement.most),
-            use_gpu=placement.gpu,
-            resources_per_worker={"CPU": placement.cpus, **({"GPU": 1} if placement.gpu else {})},
-        ),
-        run_config=RunConfig(
-            name="checkpoints",
-            storage_path=job.folder.path,
-            storage_filesystem=job.folder.fs,
-            worker_runtime_env={"env_vars": {ROLE_VARIABLE: TRAINER}},
-            logging_config=LoggingConfig(log_level="ERROR"),
-        ),
-    )
-    future: Future[Any] = Future()
-
-    def fit() -> None:
-        try:
-            future.set_result(trainer.fit())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=fit, daemon=True).start()
-    return future
-
-
-def _work(job: bytes, mailbox: Any) -> None:
-    """The job is pickled so that Ray Train's controller can pass it on without importing transformers."""
-    from packing.train.worker import work
-
-    work(pickle.loads(job), mailbox)

@@ -1,0 +1,53 @@
+"""Measuring: every run is a fresh process, and a case's contenders take turns."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+DATA = Path(os.environ.get("BENCHMARK_DATA", ROOT.parent / "shared" / "data"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def fresh(function, *arguments):
+    """Call a module-level function in a new Python, and return its dict of figures."""
+    code = (
+        f"import json, sys; from {function.__module__} import {function.__name__} as f; "
+        "print('\\nRESULT', json.dumps(f(*json.loads(sys.argv[1]))))"
+    )
+    command = [sys.executable, "-c", code, json.dumps(arguments, default=str)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{function.__name__} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.rpartition("RESULT")[2].splitlines()[0])
+
+
+def alternate(contenders, runs):
+    """`contenders` maps a name to a callable that returns figures. Gives each figure's median and range."""
+    found = {name: [] for name in contenders}
+    for _ in range(runs):
+        for name, measure in contenders.items():
+            found[name].append(measure())
+            print(f"  {name}: {found[name][-1]}", file=sys.stderr, flush=True)
+    return {name: {key: spread([each[key] for each in all_]) for key in all_[0]} for name, all_ in found.items()}
+
+
+def spread(values):
+    return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def machine():
+    import torch
+
+    libraries = ["packing", "ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "trl", "datasets"]
+    return {
+        "cpu": torch.cpu.get_capabilities().get("cpu_name"),
+        "cores": os.cpu_count(),
+        "python": platform.python_version(),
+        **{name: importlib.metadata.version(name) for name in libraries},
+    }
