@@ -33,8 +33,8 @@ def ours(corpus, seq_len, actors=2, data=None):
     began = time.perf_counter()
     from packing.config_file import load_config
     from packing.data.blocks import Address
+    from packing.data.open_sources import open_sources
     from packing.data.pretrained import load_pretrained
-    from packing.data.source import open_sources
     from packing.data.spec import make_spec
     from packing.storage import Location
     from packing.stream.embedded import EmbeddedRay
@@ -45,7 +45,7 @@ def ours(corpus, seq_len, actors=2, data=None):
         return load_config({"model": {"name": MODEL}, "data": {"sources": [path], "seq_len": seq_len, **(data or {})}})
 
     def prepare(path, out):
-        spec = specs[path] if path in specs else make_spec(config(path), open_sources(config(path).data.sources), model)
+        spec = specs[path] if path in specs else make_spec(config(path).data, open_sources(config(path).data), model)
         specs[path] = spec
         writer = BlockWriter(Location.of(out), spec.sources)
         counts = [written.counts[0] for written in ray_blocks(spec, Address(), 1, Pool(actors, actors), writer)]
@@ -53,7 +53,7 @@ def ours(corpus, seq_len, actors=2, data=None):
 
     with EmbeddedRay() as ray, tempfile.TemporaryDirectory() as folder:
         model = load_pretrained(config(corpus))
-        specs = {corpus: make_spec(config(corpus), open_sources(config(corpus).data.sources), model)}
+        specs = {corpus: make_spec(config(corpus).data, open_sources(config(corpus).data), model)}
         ray.start(actors)
         return _timed(prepare, corpus, folder, began)
 

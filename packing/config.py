@@ -1,8 +1,10 @@
 """The config tree. docs/config.md describes every key."""
 
+import datetime
+import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -20,6 +22,25 @@ def _pool_size(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) == 2 and counts(*value) and value[0] <= value[1]:
         return tuple(value)
     raise ValueError("should be auto, a number from 1, or [min, max]")
+
+
+def _row_function(value: Any) -> Any:
+    if value is None or isinstance(value, str) or callable(value):
+        return value
+    raise ValueError("should be module:function")
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError("should be an encoding that Python knows, such as cp1251") from None
+    return name
+
+
+def _anchored(path: str) -> str:
+    """Workers have another working directory."""
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
 
 
 def _path_as_text(value: Any) -> Any:
@@ -48,14 +69,24 @@ class ModelConfig(Section):
     from_scratch: bool = False
     attention: Literal["auto", "flash", "torch_varlen", "sdpa"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    add_tokens: tuple[Text, ...] = ()
+    init_untrained_tokens: bool = False
 
 
 class SourceConfig(Section):
     path: Text
     name: Text | None = None
     weight: Positive | None = None
-    format: Literal["auto", "text", "tokens"] = "auto"
+    format: Literal[
+        "auto", "text", "tokens", "packed", "messages", "sharegpt", "pairs", "alpaca", "prompt_completion"
+    ] = "auto"
     columns: dict[str, str] = {}
+    transform: Annotated[Any, PlainValidator(_row_function)] = None
+    split: Text | None = None
+    subset: Text | None = None
+    revision: Text | None = None
+    encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
+    text_unit: Literal["line", "paragraph", "file"] = "line"
 
 
 class DataConfig(Section):
@@ -64,6 +95,11 @@ class DataConfig(Section):
     packing: Packer = "best_fit"
     overlong: Overlong = "auto"
     bad_rows: Literal["error", "skip"] = "error"
+    chat_template: Text | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    date: datetime.date = datetime.date(2024, 7, 26)
+    targets: Literal["assistant", "last_turn", "all"] = "assistant"
+    cache_dir: Annotated[Text, AfterValidator(_anchored)] | None = None
     block_bytes: Annotated[Count, Field(le=1 << 30)] = 4 << 20
     shuffle: bool = True
     seed: Whole = 0

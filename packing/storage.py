@@ -20,6 +20,12 @@ _LOCAL = arrow_fs.LocalFileSystem()
 @functools.cache
 def _filesystem(root: str, query: str) -> tuple[arrow_fs.FileSystem, str]:
     """The client for one bucket, and the bucket's path in it. Each process makes its own."""
+    if root.startswith("hf://"):
+        from huggingface_hub import HfFileSystem
+
+        # Small reads would otherwise each fetch 5 MB.
+        hub = HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), block_size=1 << 16, skip_instance_cache=True)
+        return arrow_fs.PyFileSystem(arrow_fs.FSSpecHandler(hub)), root.removeprefix("hf://")
     try:
         return arrow_fs.FileSystem.from_uri(f"{root}?{query}" if query else root)
     except (pa.ArrowException, OSError) as error:

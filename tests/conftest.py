@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,11 @@ from tests.support import sentences, write
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 os.environ.pop("RAY_ADDRESS", None)  # tests never touch a cluster that they did not start
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _converted_files_stay_with_the_tests(tmp_path_factory):
+    tempfile.tempdir = str(tmp_path_factory.mktemp("temp"))
 
 
 @pytest.fixture(scope="session")

@@ -11,9 +11,9 @@ import pytest
 from packing.config_file import load_config
 from packing.data.blocks import Address
 from packing.data.counts import Counts
+from packing.data.open_sources import open_sources
 from packing.data.packs import Packs
 from packing.data.pretrained import load_pretrained
-from packing.data.source import open_sources
 from packing.data.spec import make_spec
 from packing.stream.cursor import Cursor
 from packing.stream.local import local_blocks
@@ -48,7 +48,7 @@ def config_of(model, *sources, train=None, run=None, **data):
 
 def spec_of(tree):
     config = load_config(tree)
-    return make_spec(config, open_sources(config.data.sources), load_pretrained(config))
+    return make_spec(config.data, open_sources(config.data), load_pretrained(config))
 
 
 def epoch_of(tree):

@@ -7,6 +7,7 @@ import numpy as np
 
 from packing.data import seeded
 from packing.data.blocks import Address, Block, even_paces
+from packing.data.cache import TokenCache
 from packing.data.counts import Counts
 from packing.data.documents import IGNORE
 from packing.data.encoder import Encoder
@@ -28,7 +29,8 @@ class PackedBlock:
 class BlockPacker:
     def __init__(self, spec: StreamSpec) -> None:
         self.config, self.sources = spec.config, spec.sources
-        self.tokenize = RowTokenizer(spec.config, spec.sources, Encoder(spec.tokenizer))
+        cache = TokenCache.at(spec.config.cache_dir) if spec.config.cache_dir else None
+        self.tokenize = RowTokenizer(spec.config, spec.sources, Encoder(spec.tokenizer), spec.templates, cache)
 
     def __call__(self, block: Block) -> PackedBlock:
         config, key = self.config, astuple(block.address)
@@ -36,7 +38,9 @@ class BlockPacker:
         order = np.arange(len(rows.kept))
         if config.shuffle:
             order = seeded.permutation(len(order), config.seed, "documents", *key)
-        layout = lay_out(rows.kept[order], config.seq_len, config.packing)
+        layout = lay_out(np.where(rows.prepacked, 0, rows.kept)[order], config.seq_len, config.packing)
+        if rows.prepacked.any():
+            layout = layout + _as_packed(rows, order)
         if config.shuffle and len(layout):
             layout = layout.reorder(seeded.permutation(len(layout), config.seed, "packs", *key))
             layout = _interleave(layout, rows.origins["source"][order], len(self.sources))
@@ -45,9 +49,9 @@ class BlockPacker:
 
     def _count(self, rows: Tokenized, packs: Packs) -> tuple[Counts, ...]:
         lengths, kept, problems = rows.documents.lengths, rows.kept, rows.documents.problems
-        bad = np.zeros(len(kept), bool)
-        bad[list(problems)] = True
-        dropped = (kept == 0) & ~bad
+        bad, unused = np.zeros((2, len(kept)), bool)
+        bad[rows.documents.bad_rows()] = unused[list(problems)] = True
+        dropped = (kept == 0) & ~unused
         # These two come from the packs themselves, so that the account can show a token that was lost.
         tokens = packs.by_source(packs.lengths, len(self.sources))
         targets = packs.by_source(packs.segment_targets, len(self.sources))
@@ -59,6 +63,9 @@ class BlockPacker:
                 Counts(
                     rows=int(own.sum()),
                     skipped_rows=len(skipped),
+                    filtered_rows=int((own & unused & ~bad).sum()),
+                    cache_hits=int((own & (rows.cached > 0)).sum()),
+                    cache_misses=int((own & (rows.cached < 0)).sum()),
                     dropped_rows=int((own & dropped).sum()),
                     truncated_rows=int((own & (kept > 0) & (kept < lengths)).sum()),
                     split_rows=int((own & (kept > self.config.seq_len)).sum()),
@@ -74,6 +81,16 @@ class BlockPacker:
                 )
             )
         return tuple(counts)
+
+
+def _as_packed(rows: Tokenized, order: np.ndarray) -> Layout:
+    """One pack for each row that was packed before, with the segments that it had."""
+    places = np.flatnonzero((rows.prepacked & (rows.kept > 0))[order])
+    packed = rows.documents.select(order[places])
+    edges = np.append(0, np.flatnonzero(packed.marks) + 1)  # type: ignore[arg-type]
+    bounds = np.searchsorted(edges, packed.offsets)
+    row = np.repeat(np.arange(len(places)), np.diff(bounds))
+    return Layout(places[row], edges[:-1] - packed.offsets[row], np.diff(edges), bounds)
 
 
 def _interleave(layout: Layout, document_sources: np.ndarray, sources: int) -> Layout:

@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing.data.files import Rows
 from packing.data.formats import is_list, is_text
 from packing.data.ragged import offsets_of, sums
+from packing.data.readers import base
+from packing.data.readers.base import Rows
 from packing.data.source import Source
 
 
@@ -36,12 +37,13 @@ class Chunk:
 
 def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
     """One group of the source numbered `index`. A chunk holds the rows that begin in one stretch of bytes."""
-    columns = list(dict.fromkeys(source.formats[file].columns.values()))
     held: list[tuple[Rows, np.ndarray]] = []
     done = stretch = 0
-    for rows in source.files[file].read(group, columns):
+    for rows in source.files[file].read(group, source.columns(file)):
         batch = _plain(rows.batch)
         sizes = sum((value_sizes(column) for column in batch.columns), np.full(len(batch), 4))
+        if (huge := sizes > base.MAX_ROW_BYTES).any():  # such a row goes on as nulls, known by its size
+            batch = batch.take(pa.array(np.arange(len(batch)), mask=huge))
         starts = done + offsets_of(sizes)
         stretches, done = starts[:-1] // chunk_bytes, int(starts[-1])
         edges = [0, *(np.flatnonzero(np.diff(stretches)) + 1).tolist(), len(batch)]
@@ -67,7 +69,9 @@ def _join(source: int, file: int, held: list[tuple[Rows, np.ndarray]]) -> Chunk:
 def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Expand the columns whose slices would carry a whole dictionary or buffer with them."""
     for i, column in enumerate(batch.columns):
-        if pa.types.is_dictionary(column.type):
+        if isinstance(column, pa.ExtensionArray):
+            batch = batch.set_column(i, batch.schema.names[i], column.storage)
+        elif pa.types.is_dictionary(column.type):
             batch = batch.set_column(i, batch.schema.names[i], column.dictionary_decode())
         elif column.type in (pa.string_view(), pa.binary_view()):
             batch = batch.set_column(i, batch.schema.names[i], column.cast(pa.large_binary()))
@@ -79,6 +83,10 @@ def value_sizes(values: pa.Array) -> np.ndarray:
     kind = values.type
     if pa.types.is_dictionary(kind):
         return value_sizes(values.dictionary_decode())
+    if isinstance(values, pa.ExtensionArray):
+        return value_sizes(values.storage)
+    if pa.types.is_map(kind):
+        return value_sizes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
     if is_text(kind):
         return integers(pc.binary_length(values.cast(pa.large_binary())))
     if is_list(kind):

@@ -13,6 +13,7 @@ class Counts:
 
     rows: int = 0
     skipped_rows: int = 0
+    filtered_rows: int = 0
     dropped_rows: int = 0
     truncated_rows: int = 0
     split_rows: int = 0
@@ -23,14 +24,19 @@ class Counts:
     target_tokens: int = 0
     skipped_by_reason: dict[str, int] = field(default_factory=dict)
     skipped_examples: list[str] = field(default_factory=list)
+    # Rows found in the token cache, and rows added to it. They are no part of the stream.
+    cache_hits: int = field(default=0, compare=False)
+    cache_misses: int = field(default=0, compare=False)
 
     def numbers(self) -> dict[str, int]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.type is int}
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.type is int and each.compare}
 
     def __add__(self, other: "Counts") -> "Counts":
         totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in self.numbers().items()}
         return Counts(
             **totals,
+            cache_hits=self.cache_hits + other.cache_hits,
+            cache_misses=self.cache_misses + other.cache_misses,
             skipped_by_reason=dict(Counter(self.skipped_by_reason) + Counter(other.skipped_by_reason)),
             skipped_examples=list(dict.fromkeys(self.skipped_examples + other.skipped_examples))[:_EXAMPLES],
         )

@@ -1,5 +1,6 @@
 """Text to ids, fast, with no need of transformers or torch."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import xxhash
+
+from packing.errors import PackingError
 
 # `tokenizers` needs over 100 bytes of memory for each character, so it gets a long text in pieces.
 _PIECE_CHARS = 1 << 20
@@ -24,8 +28,17 @@ class Tokenizer:
     prefix: tuple[int, ...]  # what the tokenizer itself puts around a text
     suffix: tuple[int, ...]
     vocab_size: int  # ids from here on are outside the model's embedding
+    added: dict[str, int]  # special and other added tokens
     split_special_tokens: bool = False
     fast: bool = True  # whether fastokens passed the check at start-up
+
+    @cached_property
+    def digest(self) -> str:
+        """Changes with anything that changes the ids, but not with how a library version spells the rest."""
+        definition = json.loads(self.definition)
+        deciding = [definition.get(key) for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
+        text = json.dumps([deciding, self.eos, self.prefix, self.suffix, self.split_special_tokens], sort_keys=True)
+        return xxhash.xxh3_128_hexdigest(text.encode())
 
 
 class Encoder:
@@ -39,7 +52,7 @@ class Encoder:
         return fastokens.Tokenizer.from_json_str(self.tokenizer.definition)
 
     @cached_property
-    def _reference(self) -> Any:
+    def reference(self) -> Any:
         import tokenizers
 
         backend = tokenizers.Tokenizer.from_str(self.tokenizer.definition)
@@ -64,11 +77,11 @@ class Encoder:
         if any(len(text) > _PIECE_CHARS for text in texts):
             arrays = [np.concatenate(list(self._pieces(text))) for text in texts]
             return np.concatenate(arrays), np.array([len(array) for array in arrays], np.int64)
-        lists = [each.ids for each in self._reference.encode_batch_fast(texts, add_special_tokens=False)]
+        lists = [each.ids for each in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
         return np.fromiter(chain.from_iterable(lists), np.int32), np.array([len(ids) for ids in lists], np.int64)
 
     def _ids(self, text: str) -> list[int]:
-        return self._reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return self.reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _pieces(self, text: str) -> Iterator[np.ndarray]:
         """Encode between word ends where the text on the right is seen not to change the ids on the left."""
@@ -91,6 +104,10 @@ class Encoder:
     def frame(self, ids: np.ndarray, lengths: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Add the tokenizer's own special tokens to each present text, then one EOS unless it ends in it."""
         prefix, suffix, eos = self.tokenizer.prefix, self.tokenizer.suffix, self.tokenizer.eos
+        if eos is None:
+            raise PackingError(
+                "The tokenizer has no EOS token to end documents with. Set model.tokenizer to one that has."
+            )
         ends = np.cumsum(lengths)
         last = np.full(len(lengths), prefix[-1] if prefix else -1)
         last[lengths > 0] = ids[ends[lengths > 0] - 1]

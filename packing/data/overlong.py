@@ -16,10 +16,14 @@ def kept_lengths(documents: Documents, capacity: int, policy: Overlong) -> np.nd
     masked = documents.masked()
     if policy == "drop":
         kept = np.where(too_long, 0, lengths)
-    elif policy == "truncate":
-        kept = np.minimum(lengths, capacity)
-    elif policy == "auto":  # splitting would leave an answer without its prompt
-        kept = np.where(too_long & masked, capacity, lengths)
+    elif policy in ("truncate", "auto") and too_long.any():
+        answers = np.zeros(0, np.int64) if documents.marks is None else np.flatnonzero(documents.marks) + 1
+        starts = documents.offsets[:-1]
+        before, fitting, held = (np.searchsorted(answers, starts + n, side="right") for n in (0, capacity, lengths))
+        # After the last whole answer that fits, and inside one only when none does.
+        cut = np.where(fitting > before, np.append(0, answers)[fitting] - starts, capacity)
+        has_prompt = masked | (held > before)  # splitting would leave an answer without it
+        kept = np.where(too_long & (has_prompt | (policy == "truncate")), cut, lengths)
     else:
         kept = lengths
     if documents.labels is None:

@@ -23,6 +23,14 @@ class Layout:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    def __add__(self, other: "Layout") -> "Layout":
+        return Layout(
+            np.append(self.document, other.document),
+            np.append(self.start, other.start),
+            np.append(self.length, other.length),
+            np.append(self.bounds, other.bounds[1:] + self.bounds[-1]),
+        )
+
     def regroup(self, segments: np.ndarray, bounds: np.ndarray) -> "Layout":
         return Layout(self.document[segments], self.start[segments], self.length[segments], bounds)
 

@@ -1,22 +1,30 @@
-"""The model's config and tokenizer, without its weights."""
+"""The model's config, tokenizer and chat template, without its weights."""
 
 import os
 from dataclasses import dataclass
 from typing import Any
 
 from packing.config import Config
+from packing.data.chat.template import Template
+from packing.data.prompt_rows import Templates
 from packing.errors import PackingError, brief
+from packing.storage import Location
+
+_RESERVED = {"messages", "tools", "add_generation_prompt", "prompt", "self", "conversation"}
 
 
 @dataclass(frozen=True)
 class Pretrained:
     name: str  # a hub id or an absolute path, which holds on any worker
     config: Any
-    tokenizer: Any
+    tokenizer: Any  # with the added tokens and the chosen template
+    templates: Templates
+    new_tokens: tuple[int, ...]  # the ids that model.add_tokens added
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+        """Of the model that will train."""
+        return max(int(self.config.get_text_config().vocab_size), max(self.new_tokens, default=0) + 1)
 
 
 def load_pretrained(config: Config) -> Pretrained:
@@ -25,14 +33,53 @@ def load_pretrained(config: Config) -> Pretrained:
     model = config.model
     name = _locate("model.name", model.name)
     model_config = _load(AutoConfig, "model.name", name)
+    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    if limit and config.data.seq_len > limit:
+        raise PackingError(f"data.seq_len={config.data.seq_len} is over the limit of {model.name}, {limit} positions.")
     key = "model.tokenizer" if model.tokenizer else "model.name"
     tokenizer = _load(AutoTokenizer, key, _locate(key, model.tokenizer or name))
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what transformers makes of a folder with no tokenizer
         raise PackingError(f"{key}: {tokenizer.name_or_path} has no tokenizer. Name one with model.tokenizer.")
-    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-    if limit and config.data.seq_len > limit:
-        raise PackingError(f"data.seq_len={config.data.seq_len} is over the limit of {model.name}, {limit} positions.")
-    return Pretrained(name, model_config, tokenizer)
+    before = len(tokenizer)
+    if model.add_tokens:
+        tokenizer.add_tokens(list(model.add_tokens), special_tokens=True)
+    if config.data.chat_template:
+        tokenizer.chat_template = _chat_template(config.data.chat_template)
+    return Pretrained(
+        name, model_config, tokenizer, _templates(tokenizer, config), tuple(range(before, len(tokenizer)))
+    )
+
+
+def _chat_template(given: str) -> str | dict[str, str]:
+    from transformers import AutoTokenizer
+
+    file = Location.of(given)
+    if file.is_file():
+        try:
+            return file.read().decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError:
+            raise PackingError(f"data.chat_template: {file} is not UTF-8.") from None
+    if given.endswith((".jinja", ".j2")) or "{" in given:
+        raise PackingError(f"data.chat_template: the file {given[:100]} does not exist.")
+    template = _load(AutoTokenizer, "data.chat_template", _locate("data.chat_template", given)).chat_template
+    if not template:
+        raise PackingError(f"data.chat_template: {given} has no chat template.")
+    return template
+
+
+def _templates(tokenizer: Any, config: Config) -> Templates:
+    for name in _RESERVED & set(config.data.chat_template_kwargs):
+        raise PackingError(f"data.chat_template_kwargs cannot set '{name}'.")
+    given = tokenizer.chat_template
+    sources = given if isinstance(given, dict) else {"default": given}
+    if not sources.get("default"):
+        return {}
+    variables = {**tokenizer.special_tokens_map, **config.data.chat_template_kwargs}
+    return {
+        name: Template(sources[name], variables, config.data.date)
+        for name in ("default", "tool_use")
+        if name in sources
+    }
 
 
 def _locate(key: str, name: str) -> str:

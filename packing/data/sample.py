@@ -14,7 +14,7 @@ from packing.data.tokenize import Tokenized
 _CHUNK_BYTES = 64 << 10
 _READ_BYTES = 64 << 20  # rows are cheap to measure ...
 _READ_GROUPS = 64
-_TOKENIZED_BYTES = 4 << 20  # ... and dear to tokenize
+_TOKENIZED_BYTES = 12 << 20  # ... and dear to tokenize
 _TOKENIZED_ROWS = 4096
 
 
@@ -59,7 +59,7 @@ def draw_sample(source: Source, index: int, seed: int) -> Sample:
     picked = [
         replace(chunk, kept=np.flatnonzero(part)) for chunk, part in zip(chunks, parts, strict=False) if part.any()
     ]
-    scale = source.size / places
+    scale = source.size / max(places, 1)
     return Sample(picked, measured * scale, rows * scale, whole=share == 1 and places == source.size)
 
 
@@ -69,5 +69,5 @@ def estimate(sample: Sample, rows: Tokenized, config: DataConfig) -> Estimate:
         scale = sample.source_rows / max(len(kept), 1)
     else:
         scale = sample.source_bytes / sum(chunk.bytes for chunk in sample.chunks)
-    packs = len(lay_out(kept, config.seq_len, config.packing))
+    packs = len(lay_out(kept[~rows.prepacked], config.seq_len, config.packing)) + int(rows.prepacked.sum())
     return Estimate(sample.source_bytes, sample.source_rows, float(kept.sum()) * scale, packs * scale)

@@ -1,19 +1,20 @@
 """A source: its files, their formats, and the order in which its rows are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from packing.config import SourceConfig
 from packing.data import seeded
-from packing.data.files import DataFile
-from packing.data.formats import RowFormat, find_format
-from packing.data.listing import open_files
+from packing.data.documents import Problem
+from packing.data.formats import RowFormat
 from packing.data.ragged import offsets_of
-from packing.errors import PackingError
-from packing.storage import Location
+from packing.data.readers.base import DataFile
+from packing.data.records import Record, records_of
+from packing.data.row_function import RowFunction
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,22 @@ class Source:
     config: SourceConfig
     files: tuple[DataFile, ...]
     formats: tuple[RowFormat, ...]  # one for each file, since shards may differ
+    function: RowFunction | None = None
+    commit: str | None = None  # of a hub dataset
+
+    def columns(self, file: int) -> list[str]:
+        """Those that have to be read."""
+        if self.function or self.files[file].holds_json:
+            return self.files[file].schema.names
+        return list(dict.fromkeys(self.formats[file].columns.values()))
+
+    def records(self, file: int, batch: pa.RecordBatch) -> list[Record | Problem]:
+        """The rows as dicts, after the row function."""
+        records = records_of(batch, self.files[file].holds_json)
+        if self.function is None:
+            return records
+        nulls = {} if self.files[file].holds_json else dict.fromkeys(batch.schema.names)
+        return [each if isinstance(each, Problem) else self.function(nulls | each) for each in records]
 
     @cached_property
     def groups(self) -> np.ndarray:
@@ -69,39 +86,3 @@ class Source:
                 )
             ]
             start = int(edges[-1])
-
-
-def open_sources(configs: Sequence[SourceConfig]) -> tuple[Source, ...]:
-    """List the files and check their footers."""
-    return tuple(_open(config, name) for config, name in zip(configs, _names(configs), strict=True))
-
-
-def _open(config: SourceConfig, name: str) -> Source:
-    path = Location.of(config.path)
-    files = tuple(file for file in open_files(path) if any(file.groups))
-    if not files:
-        raise PackingError(f"The source {path} is empty: it has no rows.")
-    return Source(name, config, files, tuple(find_format(file, config) for file in files))
-
-
-def _names(configs: Sequence[SourceConfig]) -> list[str]:
-    """The names given, else the last plain part of each path, numbered where two are alike."""
-    taken = [config.name for config in configs if config.name]
-    for name in taken:
-        if taken.count(name) > 1:
-            raise PackingError(f"Two sources have the name '{name}'.")
-    names = []
-    for config in configs:
-        name = config.name or ""
-        if not name:
-            path = Location.of(config.path)
-            while set(path.name) & set("*?"):
-                path = path.parent
-            name = stem = path.name.partition(".")[0] or "source"
-            copies = 1
-            while name in taken:
-                copies += 1
-                name = f"{stem}-{copies}"
-            taken.append(name)
-        names.append(name)
-    return names

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from packing.config import Config, DataConfig
+from packing.config import DataConfig
+from packing.console import warn
 from packing.data.counts import Counts
-from packing.data.encoder import Encoder, Tokenizer
+from packing.data.encoder import Tokenizer
 from packing.data.plan import Plan, make_plan
 from packing.data.pretrained import Pretrained
+from packing.data.prompt_rows import Templates
+from packing.data.reference import check_against_reference
 from packing.data.sample import Estimate, draw_sample, estimate
 from packing.data.source import Source
 from packing.data.tokenize import RowTokenizer
-from packing.data.tokenizer import checked_encoder, describe
 from packing.errors import PackingError
 
 
@@ -20,6 +22,9 @@ class StreamSpec:
     config: DataConfig
     sources: tuple[Source, ...]
     tokenizer: Tokenizer
+    templates: Templates
+    template_tokens: tuple[int, ...]  # the special tokens that the chat template writes; none without chats
+    stop_tokens: tuple[int, ...]  # those that end an assistant's turn
     estimates: tuple[Estimate, ...]
     plan: Plan
 
@@ -27,32 +32,45 @@ class StreamSpec:
         """Refuse an epoch in which a source gave nothing to learn from."""
         for source, own in zip(self.sources, counts, strict=True):
             if not own.target_tokens:
-                raise _no_yield(source, self.config, own.rows, own.skipped_rows, own.skipped_examples[:1])
+                raise _no_yield(source, self.config, own.rows, own.skipped_rows, own.skipped_examples)
 
 
-def make_spec(config: Config, sources: tuple[Source, ...], pretrained: Pretrained) -> StreamSpec:
-    data = config.data
+def make_spec(data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained) -> StreamSpec:
     samples = [draw_sample(source, index, data.seed) for index, source in enumerate(sources)]
-    tokenizer = describe(pretrained.tokenizer, pretrained.vocab_size)
-    unchecked = RowTokenizer(data, sources, Encoder(tokenizer))
-    texts = [
-        text
-        for sample in samples
-        for chunk in sample.chunks[:: len(sample.chunks) // 32 + 1]
-        for text in unchecked.texts(chunk)
-    ]
-    encoder = checked_encoder(tokenizer, pretrained.tokenizer, texts)
-    tokenize = RowTokenizer(data, sources, encoder)
+    encoder, styles = check_against_reference(data, sources, samples, pretrained)
+    tokenize = RowTokenizer(data, sources, encoder, pretrained.templates)
     estimates = []
     for source, sample in zip(sources, samples, strict=True):
         rows = tokenize(sample.chunks)
         # A mixture cannot be planned on a sample that yields nothing. A lone source may yet yield later on.
         if not rows.documents.targets(rows.kept).any() and (sample.whole or source.config.weight):
-            problems = rows.documents.problems
-            examples = [f"{tokenize.where(rows.origins[row])}: {problems[row]}" for row in list(problems)[:1]]
-            raise _no_yield(source, data, len(rows.kept), len(problems), examples)
+            bad = rows.documents.bad_rows()
+            examples = [f"{tokenize.where(rows.origins[row])}: {rows.documents.problems[row]}" for row in bad[:1]]
+            raise _no_yield(source, data, len(rows.kept), len(bad), examples)
         estimates.append(estimate(sample, rows, data))
-    return StreamSpec(data, sources, encoder.tokenizer, tuple(estimates), make_plan(data, sources, estimates))
+    added = encoder.tokenizer.added
+    ends = dict.fromkeys(end for style in styles for end in style.text_ends)
+    for end in ends.keys() - added.keys():
+        warn(
+            f"The template ends turns with {end}, which is not one token, so generation cannot stop on it. "
+            "Put it in model.add_tokens."
+        )
+    if styles and (data.packing == "wrap" or data.overlong == "split"):
+        warn("data.packing=wrap and data.overlong=split cut chats anywhere, so some answers will lose their prompts.")
+    return StreamSpec(
+        data,
+        sources,
+        encoder.tokenizer,
+        pretrained.templates if styles or _may_hold_chats(sources) else {},
+        tuple(sorted({added[token] for style in styles for token in style.tokens if token in added})),
+        tuple(added[end] for end in ends if end in added),
+        tuple(estimates),
+        make_plan(data, sources, estimates),
+    )
+
+
+def _may_hold_chats(sources: Sequence[Source]) -> bool:
+    return any(found.name not in ("text", "tokens", "packed") for source in sources for found in source.formats)
 
 
 def _no_yield(source: Source, config: DataConfig, rows: int, bad: int, examples: list[str]) -> PackingError:
@@ -60,8 +78,9 @@ def _no_yield(source: Source, config: DataConfig, rows: int, bad: int, examples:
     if bad:
         message += f" {bad:,} are bad, such as {examples[0]}."
     if bad < rows:
+        filtered = "filtered out, " if source.function else ""
         message += (
-            f" {rows - bad:,} are empty, have no labels, or keep no target within data.seq_len={config.seq_len} "
+            f" {rows - bad:,} are {filtered}empty, unlabelled, or keep no target within data.seq_len={config.seq_len} "
             f"under data.overlong={config.overlong}."
         )
     return PackingError(message)

@@ -25,8 +25,7 @@ def strings(values: pa.Array, column: str) -> tuple[list[str], dict[int, Problem
     return texts, problems
 
 
-def text_documents(values: pa.Array, column: str, encoder: Encoder) -> Documents:
-    texts, problems = strings(values, column)
+def text_documents(texts: list[str], problems: dict[int, Problem], encoder: Encoder) -> Documents:
     present = np.ones(len(texts), bool)
     present[list(problems)] = False
     ids, lengths = encoder.frame(*encoder.encode(texts), present)

@@ -14,6 +14,11 @@ def token_documents(batch: pa.RecordBatch, columns: dict[str, str], vocab_size: 
     problems: dict[int, Problem] = {}
     lists = {part: _flatten(batch[column], column, problems) for part, column in columns.items()}
     lengths = lists["input_ids"][1]
+    segments = lists.pop("seq_lengths", None)
+    if segments:
+        edges = offsets_of(segments[1])
+        for row in np.flatnonzero((sums(segments[0], edges) != lengths) | (sums(segments[0] < 1, edges) > 0)).tolist():
+            problems.setdefault(row, Problem(f"'{columns['seq_lengths']}' does not add up to the row's length"))
     for part, (_, others) in lists.items():
         for row in np.flatnonzero(others != lengths).tolist():
             reason = f"'{columns[part]}' has another length than '{columns['input_ids']}'"
@@ -49,7 +54,11 @@ def token_documents(batch: pa.RecordBatch, columns: dict[str, str], vocab_size: 
         real &= np.repeat(_good(len(batch), problems), lengths)
         flat, lengths = {part: values[real] for part, values in flat.items()}, sums(real, offsets)
     labels = flat["labels"].astype(np.int32) if "labels" in flat else None
-    return Documents(flat["input_ids"].astype(np.int32), lengths, labels, problems)
+    marks = None
+    if segments:
+        marks = np.zeros(lengths.sum(), bool)
+        marks[np.cumsum(segments[0][np.repeat(_good(len(batch), problems), segments[1])]) - 1] = True
+    return Documents(flat["input_ids"].astype(np.int32), lengths, labels, marks, problems)
 
 
 def _good(rows: int, problems: dict[int, Problem]) -> np.ndarray:

@@ -25,7 +25,7 @@ def describe(reference: Any, vocab_size: int) -> Tokenizer:
             f"The tokenizer of {reference.name_or_path} is not built on the `tokenizers` library. "
             "Set model.tokenizer to one that has a tokenizer.json."
         )
-    definition = json.loads(backend.to_str()) | {"truncation": None, "padding": None}
+    definition = json.loads(backend.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
     bare = reference("a", add_special_tokens=False)["input_ids"]
     framed = reference("a")["input_ids"]
     at = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
@@ -35,6 +35,7 @@ def describe(reference: Any, vocab_size: int) -> Tokenizer:
         prefix=tuple(framed[:at]),
         suffix=tuple(framed[at + len(bare) :]),
         vocab_size=vocab_size,
+        added=dict(reference.get_added_vocab()),
         split_special_tokens=bool(reference.split_special_tokens),
     )
 

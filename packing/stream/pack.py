@@ -9,8 +9,9 @@ from packing.config_file import ConfigLike, load_config
 from packing.console import notice
 from packing.data.blocks import Address
 from packing.data.counts import Counts, add_counts
+from packing.data.open_sources import open_sources
 from packing.data.pretrained import load_pretrained
-from packing.data.source import open_sources
+from packing.data.readers.listing import MANIFEST
 from packing.data.spec import StreamSpec, make_spec
 from packing.errors import PackingError
 from packing.progress import Progress
@@ -19,8 +20,6 @@ from packing.stream.account import describe_account, make_manifest
 from packing.stream.cluster import cluster_pool, embedded_pool, has_cluster, ray_session
 from packing.stream.pack_files import BlockWriter
 from packing.stream.pipeline import Pool, ray_blocks
-
-MANIFEST = "_manifest.json"
 
 
 def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str]) -> dict[str, Any]:
@@ -32,10 +31,10 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str]) -> di
     folder = Location.of(out)
     if folder.is_file() or folder.children():
         raise PackingError(f"{folder} already exists and is not empty. Delete it, or give another --out.")
-    sources = open_sources(settings.data.sources)
+    sources = open_sources(settings.data, count_rows=True)
     embedded = None if has_cluster() else embedded_pool(settings.data.actors)
     with ray_session() as start_ray:
-        spec = make_spec(settings, sources, load_pretrained(settings))
+        spec = make_spec(settings.data, sources, load_pretrained(settings))
         with writing_to(folder):
             folder.make_folder()
         start_ray(embedded.most if embedded else 0)

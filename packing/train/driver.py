@@ -5,8 +5,8 @@ from typing import Any
 
 from packing.config_file import ConfigLike, load_config
 from packing.console import notice
+from packing.data.open_sources import open_sources
 from packing.data.pretrained import load_pretrained
-from packing.data.source import open_sources
 from packing.data.spec import make_spec
 from packing.errors import PackingError
 from packing.progress import Progress
@@ -30,11 +30,11 @@ def train(config: ConfigLike, *overrides: str) -> Result:
     folder = Location.of(settings.run.dir)
     if folder.is_file() or {"metrics.jsonl", "model"} & set(folder.children()):
         raise PackingError(f"run.dir={folder} already holds a run. Delete it, or name another folder.")
-    sources = open_sources(settings.data.sources)
+    sources = open_sources(settings.data)
     embedded = None if has_cluster() else embedded_placement(settings)
     with ray_session(cpu_trainers=bool(embedded and not embedded.gpu)) as start_ray:
         pretrained = load_pretrained(settings)
-        spec = make_spec(settings, sources, pretrained)
+        spec = make_spec(settings.data, sources, pretrained)
         schedule = make_schedule(settings.train, spec.plan)
         with writing_to(folder):
             folder.make_folder()

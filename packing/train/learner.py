@@ -11,10 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from packing.config import Config
 from packing.data import seeded
-from packing.data.pretrained import Pretrained
 from packing.model.backends import autocast, compute_dtype
 from packing.model.batch import Batch, filler_batch, make_batch
-from packing.model.load import load_model
 from packing.model.packed import PackedModel
 from packing.model.prepare import prepare
 from packing.stream.deal import Share
@@ -28,11 +26,11 @@ class Outcome:
 
 
 class Learner:
-    def __init__(self, config: Config, pretrained: Pretrained, device: torch.device) -> None:
+    def __init__(self, config: Config, model: Any, device: torch.device) -> None:
         self.config, self.device = config, device
         self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
         self.dtype = compute_dtype(config.model.dtype, device)
-        self.model = load_model(pretrained.name, pretrained.config, config.model.from_scratch, config.data.seed)
+        self.model = model
         packed = PackedModel(self.model).to(device)
         self.prepared = prepare(packed, config.data.seq_len, self.dtype, config.model.attention)
         self.wrapped: Any = packed

@@ -15,6 +15,7 @@ from packing.storage import writing_to
 from packing.stream.cursor import Cursor
 from packing.stream.feeder import shares_from, start_feeder
 from packing.stream.steps import StepInfo
+from packing.train.build import build_model
 from packing.train.job import Job
 from packing.train.learner import Learner, Outcome
 from packing.train.mailbox import Finished, Notice, StepDone
@@ -44,7 +45,7 @@ def _train(job: Job, mailbox: Any) -> None:
     feeder = ray.train.collective.broadcast_from_rank_zero(
         start_feeder(job.feed, cursor, ranks, ranks) if rank == 0 else None
     )
-    learner = Learner(job.config, job.pretrained, device)
+    learner = Learner(job.config, build_model(job, lambda text: post(Notice(text))), device)
     post(Notice(f"Workers: {ranks} on {device.type}, computing in {str(learner.dtype).removeprefix('torch.')}"))
     post(Notice(f"Attention: {learner.prepared.backend}"))
     post(Notice(f"Isolation check passed: {learner.prepared.isolation}"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from packing.data.blocks import read_window
-from packing.data.parquet import ParquetFile
+from packing.data.readers.parquet import ParquetFile
 from packing.errors import PackingError
 from tests.support import ROOT, config_of, epoch_of, sentences, spec_of, steps_of, write
 
@@ -66,7 +66,7 @@ def test_one_huge_group_is_read_once_and_gives_many_even_blocks(model, tmp_path,
 
 
 def test_a_file_that_changes_during_a_run_is_an_error(model, tmp_path):
-    from packing.data.parquet import _metadata
+    from packing.data.readers.parquet import _metadata
 
     spec = spec_of(config_of(model, write(tmp_path / "a.parquet", text=sentences(20))))
     write(tmp_path / "a.parquet", text=sentences(21))

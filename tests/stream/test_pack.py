@@ -67,3 +67,15 @@ def test_a_bad_row_that_the_sample_missed_stops_the_pipeline_plainly(model, tmp_
     with pytest.raises(PackingError, match=r"^\S+a\.parquet, row 350000: 'text' is null"):
         packing.pack(config, out=tmp_path / "out")
     assert not (tmp_path / "out/_manifest.json").exists()
+
+
+def test_packed_output_is_trained_on_as_it_is(model, corpus, tmp_path):
+    config = config_of(model, corpus, block_bytes=3000)
+    packing.pack(config, out=tmp_path / "out")
+    original = epoch_of(config)[0]
+    assert epoch_of(config_of(model, tmp_path / "out", shuffle=False, block_bytes=999))[0].digest() == original.digest()
+    shuffled = epoch_of(config_of(model, tmp_path / "out", corpus, seq_len=99, packing="wrap"))[0]
+    digests = [{packs.slice(i, i + 1).digest() for i in range(len(packs))} for packs in (original, shuffled)]
+    assert digests[0] < digests[1]
+    with pytest.raises(PackingError, match="the length that the data was packed at"):
+        epoch_of(config_of(model, tmp_path / "out", seq_len=32))

@@ -6,7 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packing
 from packing.errors import PackingError
-from tests.support import config_of, spec_of, steps_of, write
+from tests.data.chats import chat_config, exchange, jsonl
+from tests.support import config_of, sentences, spec_of, steps_of, write
 from tests.train.reference import plain_loop
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -58,3 +59,14 @@ def test_ranks_without_a_pack_or_a_target_change_nothing(model, tmp_path):
 def test_a_cluster_that_is_too_small_is_an_error_not_a_hang(model, corpus, tmp_path, workers, message):
     with pytest.raises(PackingError, match=message):
         packing.train(config_of(model, corpus, train={"workers": workers}, run={"dir": str(tmp_path)}))
+
+
+def test_a_base_model_given_a_template_learns_to_stop(model, tmp_path):
+    rows = [{"messages": exchange(text, "a red bird")} for text in sentences(64, longest=4)]
+    train = {"max_steps": 60, "packs_per_step": 1, "lr": 1e-2}
+    config = chat_config(model, jsonl(tmp_path / "a.jsonl", rows), "phi3", seq_len=256)
+    result = packing.train({**config, "train": train, "run": {"dir": str(tmp_path / "run")}})
+    tokenizer = AutoTokenizer.from_pretrained(result.model_dir)
+    prompt = tokenizer.apply_chat_template(exchange("7 the cat"), add_generation_prompt=True, return_tensors="pt")
+    output = AutoModelForCausalLM.from_pretrained(result.model_dir).generate(**prompt, max_new_tokens=40)
+    assert tokenizer.decode(output[0, prompt["input_ids"].shape[1] :]) == "a red bird<|end|>"

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from packing.data.files import DataFile, Rows
+from packing.data.readers.base import DataFile, Rows
 from packing.errors import PackingError, brief
 from packing.storage import Location
 
@@ -22,8 +22,12 @@ _BUFFER_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class ParquetFile(DataFile):
+    @property
+    def metadata(self) -> pq.FileMetaData:
+        return _metadata(self.location, self.size, self.digest)
+
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
-        metadata = _metadata(self.location, self.size, self.digest)
+        metadata = self.metadata
         first = sum(self.groups[:group])
         done, batch_rows = 0, 16
         with self.location.open() as handle, _decoding(self.location, f"row group {group}"):

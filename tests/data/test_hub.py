@@ -1,0 +1,111 @@
+"""hf:// sources, against a mock of the hub on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from packing import storage
+from packing.errors import PackingError
+from tests.support import config_of, documents_of, spec_of, steps_of, write
+
+OLD, NEW = "a" * 40, "b" * 40
+CARD = {
+    "configs": [
+        {"config_name": "en", "data_files": [{"split": s, "path": f"en/{s}-*"} for s in ("fit", "held")]},
+        {"config_name": "fr", "data_files": "fr/*.jsonl"},
+    ]
+}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Gives the branches, which a test may move."""
+    branches = {"main": OLD}
+    for commit, word in ((OLD, "cat"), (NEW, "dog")):
+        write(tmp_path / commit / "en/fit-0.parquet", text=[f"the {word}"])
+        write(tmp_path / commit / "en/held-0.parquet", text=["held"])
+        (tmp_path / commit / "fr").mkdir()
+        (tmp_path / commit / "fr/a.jsonl").write_text('{"text": "le chat"}\n')
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            _, found, rest = unquote(urlsplit(self.path).path).partition("datasets/org/corpus")
+            verb, revision, inside = [*rest.strip("/").split("/", 2), "", ""][:3]
+            commit = branches.get(revision or "main", revision)
+            root = tmp_path / commit
+            if not found or not (root / inside).exists():
+                return self.send(
+                    404, b"{}", {"X-Error-Code": "EntryNotFound" if found and root.exists() else "RepoNotFound"}
+                )
+            if verb == "resolve":
+                first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+                return self.send(206, (root / inside).read_bytes()[int(first) : int(last or 10**9) + 1])
+            body = {"id": "org/corpus", "sha": commit, "cardData": CARD}
+            if verb == "tree":
+                paths = (root / inside).glob("**/*" if "recursive=true" in self.path.lower() else "*")
+                body = [
+                    {
+                        "type": "file" if p.is_file() else "directory",
+                        "path": str(p.relative_to(root)),
+                        "size": p.stat().st_size,
+                        "oid": "0",
+                    }
+                    for p in paths
+                ]
+            self.send(200, json.dumps(body).encode())
+
+        def send(self, status, body, headers=()):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = answer
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        storage._filesystem.cache_clear()
+        yield branches
+        server.shutdown()
+
+
+def source(**keys):
+    return {"path": "hf://datasets/org/corpus", **keys}
+
+
+def test_subset_split_and_revision_choose_the_files(hub, model, tokenizer):
+    def texts(**keys):
+        return [tokenizer.decode(ids[:-1]) for ids, _ in documents_of(config_of(model, source(**keys)))]
+
+    assert texts(subset="en", split="fit") == ["the cat"]
+    assert texts(subset="en", split="fit", revision=NEW) == ["the dog"]
+    assert texts(subset="fr") == ["le chat"]
+    assert texts(path=f"hf://datasets/org/corpus@{NEW}/en/fit-*.parquet") == ["the dog"]
+
+
+def test_a_run_keeps_the_commit_that_it_began_with(hub, model, tokenizer):
+    spec = spec_of(config_of(model, source(subset="en", split="fit")))
+    hub["main"] = NEW
+    assert spec.sources[0].commit == OLD
+    assert tokenizer.decode(next(steps_of(spec)).packs.ids) == "the cat</s>"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "subsets en, fr"),
+        ({"subset": "en"}, "splits fit, held"),
+        ({"path": "hf://datasets/org/gone"}, "Cannot find"),
+    ],
+)
+def test_what_is_missing_or_unclear_is_named(hub, model, keys, message):
+    with pytest.raises(PackingError, match=message):
+        spec_of(config_of(model, source(**keys)))
