@@ -11,9 +11,10 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "PackingError": "packing.errors",
+    "export": "packing.train.export",
     "pack": "packing.stream.pack",
 }
-__all__ = ["PackingError", "pack", "train"]
+__all__ = ["PackingError", "export", "pack", "train"]
 
 
 def __getattr__(name: str) -> Any:

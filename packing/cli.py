@@ -38,14 +38,25 @@ def _options(
 
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model."""
-    packing.train(config, *overrides or ())
+    """Train a model. The same command again resumes."""
+    if signal := packing.train(config, *overrides or ()).stopped_by:
+        raise typer.Exit(128 + signal)
 
 
 @app.command()
 def pack(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
     """Write one epoch of packs as parquet."""
     packing.pack(config, *overrides or (), out=out)
+
+
+@app.command()
+def export(
+    run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, or one of its checkpoints.")],
+    out: Out,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+) -> None:
+    """Turn a checkpoint into a folder for from_pretrained."""
+    packing.export(run_dir, out=out, dtype=dtype)
 
 
 def main(arguments: list[str] | None = None) -> None:

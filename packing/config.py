@@ -1,10 +1,23 @@
 """The config tree. docs/config.md describes every key."""
 
 import datetime
+import json
 import os
-from typing import Annotated, Any, Literal
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -22,6 +35,28 @@ def _pool_size(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) == 2 and counts(*value) and value[0] <= value[1]:
         return tuple(value)
     raise ValueError("should be auto, a number from 1, or [min, max]")
+
+
+@dataclass(frozen=True)
+class Interval:
+    count: int
+    unit: str  # "step" or "epoch"
+
+    def __str__(self) -> str:
+        return f"{self.count} {self.unit}s"
+
+    def name_at(self, step: int, epoch: int, ends_epoch: bool) -> str | None:
+        """A name for this step, if the interval ends with it."""
+        if self.unit == "step":
+            return f"step-{step:08}" if step % self.count == 0 else None
+        return f"epoch-{epoch:04}" if ends_epoch and epoch % self.count == 0 else None
+
+
+def _interval(value: Any) -> Interval | None:
+    found = re.fullmatch(r"([1-9]\d*)?\s*(?:(step|epoch)s?)?", str(value))
+    if value is not None and not (found and found[0]):
+        raise ValueError("should be a number of steps, or such as '2 epochs'")
+    return Interval(int(found[1] or 1), found[2] or "step") if found else None
 
 
 def _row_function(value: Any) -> Any:
@@ -146,6 +181,20 @@ class TrainConfig(Section):
 
 class RunConfig(Section):
     dir: Text = "runs/example"
+    checkpoint_every: Count = 500
+    checkpoint_every_s: Positive | None = None
+    keep_checkpoints: Count = 3
+    export_every: Annotated[Any, PlainValidator(_interval), PlainSerializer(lambda each: each and str(each))] = None
+    max_failures: Whole = 3
+    stall_timeout_s: Positive = 1800
+    branch_from: Text | None = None
+    skip_steps: Whole = 0
+
+    @model_validator(mode="after")
+    def _only_a_branch_skips(self) -> Self:
+        if self.skip_steps and not self.branch_from:
+            raise ValueError("skip_steps needs run.branch_from")
+        return self
 
 
 class Config(Section):
@@ -153,3 +202,12 @@ class Config(Section):
     data: DataConfig
     train: TrainConfig = TrainConfig()
     run: RunConfig = RunConfig()
+
+    def saved(self) -> dict[str, Any]:
+        """The whole tree as JSON values, with no password from a URI."""
+
+        def plain(value: Any) -> str:
+            return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
+
+        text = json.dumps(self.model_dump(), default=plain)
+        return json.loads(re.sub(r'(?<=://)[^/@"]*:[^/@"]*@', "", text))

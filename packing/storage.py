@@ -1,5 +1,6 @@
 """Files on a local disk or in object storage, behind one name."""
 
+import errno
 import functools
 import os
 import posixpath
@@ -85,6 +86,12 @@ class Location:
     def info(self) -> arrow_fs.FileInfo:
         return self.fs.get_file_info(self.path)
 
+    def size(self) -> int:
+        info = self.info()
+        if not info.is_file:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
+        return info.size
+
     def exists(self) -> bool:
         return self.info().type != arrow_fs.FileType.NotFound
 
@@ -151,7 +158,7 @@ class Location:
 
 
 @contextmanager
-def writing_to(place: Location) -> Iterator[None]:
+def writing_to(place: Location, comfort: str = "") -> Iterator[None]:
     """Turn a local disk's refusal into an error that names the place."""
     try:
         yield
@@ -159,4 +166,9 @@ def writing_to(place: Location) -> Iterator[None]:
         if not place.is_local or isinstance(error, ConnectionError | TimeoutError):
             raise
         reason = os.strerror(error.errno) if error.errno else brief(error)
-        raise PackingError(f"Cannot write to {place}: {reason}.") from None
+        raise PackingError(f"Cannot write to {place}: {reason}. {comfort}".rstrip()) from None
+
+
+def is_partial(name: str) -> bool:
+    """Whether a file was left by a `create` that was killed."""
+    return name.startswith(".") and name.endswith(".partial")

@@ -16,8 +16,7 @@ from packing.data.packs import Packs
 from packing.data.pretrained import load_pretrained
 from packing.data.spec import make_spec
 from packing.stream.cursor import Cursor
-from packing.stream.local import local_blocks
-from packing.stream.steps import cut_steps
+from packing.stream.local import local_blocks, local_steps
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -61,8 +60,7 @@ def epoch_of(tree):
 
 
 def steps_of(spec, packs_per_step=4, epochs=1, cursor=None):
-    cursor = cursor or Cursor.start(len(spec.sources))
-    return cut_steps(spec, local_blocks(spec, cursor.address, epochs), cursor, packs_per_step)
+    return local_steps(spec, cursor or Cursor.start(spec), packs_per_step, epochs)
 
 
 def segments_of(packs):

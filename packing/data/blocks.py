@@ -5,15 +5,15 @@ is shuffled and dealt into blocks so that each block gets the slab's share of ev
 """
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from packing.data import seeded
 from packing.data.chunks import Chunk, read_chunks
-from packing.data.plan import Plan, Window
-from packing.data.source import Source, Span
+from packing.data.plan import Plan, Track, Window
+from packing.data.source import Span
 
 _CHUNKS_PER_BLOCK = 32
 _LANES = 16  # groups of one source that are open at once
@@ -41,7 +41,7 @@ def read_window(plan: Plan, window: Window, block_bytes: int) -> Iterator[Block]
     """The window's blocks: at least one, so that every window is seen to end."""
     chunk_bytes = max(1, block_bytes // _CHUNKS_PER_BLOCK)
     streams = [
-        _source_chunks(track.source, s, window.starts[s], window.stops[s], plan.seed, chunk_bytes)
+        _source_chunks(track, s, window.starts[s], window.stops[s], plan.seed, chunk_bytes)
         for s, track in enumerate(plan.tracks)
     ]
     slab_bytes = block_bytes * min(max(_SLAB_BYTES // block_bytes, 1), _SLAB_BLOCKS)
@@ -65,7 +65,8 @@ def _side_by_side(streams: Iterable[Iterator[Paced]]) -> Iterator[Paced]:
     return heapq.merge(*streams, key=lambda paced: paced[0])
 
 
-def _source_chunks(source: Source, index: int, start: int, stop: int, seed: int | None, size: int) -> Iterator[Paced]:
+def _source_chunks(track: Track, index: int, start: int, stop: int, seed: int | None, size: int) -> Iterator[Paced]:
+    source, holes = track.source, np.array(track.remainder.holes, np.int64).ravel()
     # A tiny source may be repeated thousands of times in a window. Read it once.
     repeated = stop - start > 2 * source.size and sum(file.size for file in source.files) <= 1 << 20
     memory: dict[tuple[int, int], list[Chunk]] = {}
@@ -77,26 +78,34 @@ def _source_chunks(source: Source, index: int, start: int, stop: int, seed: int 
             memory[key] = list(chunks)
         return memory.get(key, chunks)
 
-    done = 0
+    def unread(a: int, b: int) -> int:
+        return b - a - (int(np.diff(holes.clip(a, b))[::2].sum()) if len(holes) else 0)
+
+    done, total = 0, unread(start, stop)
     for spans in source.passes(start, stop, seed):
         rounds = len(spans) if seed is None else -(-len(spans) // _LANES)
         for number in range(rounds):
             lanes = spans[number * len(spans) // rounds : (number + 1) * len(spans) // rounds]
-            places = sum(span.stop - span.start for span in lanes)
-            for pace, chunk in _side_by_side(_span_chunks(span, group(span)) for span in lanes):
-                yield (done + pace * places) / (stop - start), chunk
+            lanes = [span for span in lanes if unread(span.position + span.start, span.position + span.stop)]
+            places = sum(unread(span.position + span.start, span.position + span.stop) for span in lanes)
+            for pace, chunk in _side_by_side(_span_chunks(span, group(span), holes, unread) for span in lanes):
+                yield (done + pace * places) / total, chunk
             done += places
 
 
-def _span_chunks(span: Span, chunks: Iterable[Chunk]) -> Iterator[Paced]:
+def _span_chunks(
+    span: Span, chunks: Iterable[Chunk], holes: np.ndarray, unread: Callable[[int, int], int]
+) -> Iterator[Paced]:
+    """`holes` are the edges of what a branch's parent has read."""
+    start, stop = span.position + span.start, span.position + span.stop
     for chunk in chunks:
-        places = chunk.rows.places
-        inside = (places >= span.start) & (places < span.stop)
+        places = span.position + chunk.rows.places
+        inside = (places >= start) & (places < stop) & (np.searchsorted(holes, places, side="right") % 2 == 0)
         if inside.any():
             first, last = places[inside][[0, -1]].tolist()
-            pace = ((first + last + 1) / 2 - span.start) / (span.stop - span.start)
+            pace = (unread(start, first) + unread(start, last + 1)) / 2 / unread(start, stop)
             yield pace, replace(chunk.keeping(inside), position=span.position)
-        if places[-1] >= span.stop:
+        if places[-1] >= stop:
             return
 
 

@@ -3,6 +3,7 @@
 Where a chunk begins and ends depends on the rows alone, not on the seed or on how the file is encoded.
 """
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,9 @@ from packing.data.ragged import offsets_of, sums
 from packing.data.readers import base
 from packing.data.readers.base import Rows
 from packing.data.source import Source
+
+_READ_TRIES = 8
+_FIRST_PAUSE_S = 0.03  # doubling, so about eight seconds in all
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: 
     """One group of the source numbered `index`. A chunk holds the rows that begin in one stretch of bytes."""
     held: list[tuple[Rows, np.ndarray]] = []
     done = stretch = 0
-    for rows in source.files[file].read(group, source.columns(file)):
+    for rows in _read_with_retries(source, file, group):
         batch = _plain(rows.batch)
         sizes = sum((value_sizes(column) for column in batch.columns), np.full(len(batch), 4))
         if (huge := sizes > base.MAX_ROW_BYTES).any():  # such a row goes on as nulls, known by its size
@@ -55,6 +59,24 @@ def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: 
             held.append((Rows(batch.slice(a, b - a), rows.places[a:b], rows.numbers[a:b]), sizes[a:b]))
     if held:
         yield _join(index, file, held)
+
+
+def _read_with_retries(source: Source, file: int, group: int) -> Iterator[Rows]:
+    """A read that fails starts the group again, and passes over the rows that it has already given."""
+    place = failures = 0
+    while True:
+        try:
+            for rows in source.files[file].read(group, source.columns(file)):
+                if (new := int(np.searchsorted(rows.places, place))) < len(rows.places):
+                    place, failures = int(rows.places[-1]) + 1, 0
+                    yield Rows(rows.batch.slice(new), rows.places[new:], rows.numbers[new:])
+            return
+        except (OSError, base.Undecodable) as error:
+            failures += 1
+            # Some filesystems' failures cannot be told from damage, so damage gets a short second chance.
+            if failures >= (_READ_TRIES if isinstance(error, OSError) else 3):
+                raise
+            time.sleep(_FIRST_PAUSE_S * 2**failures)
 
 
 def _join(source: int, file: int, held: list[tuple[Rows, np.ndarray]]) -> Chunk:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np
 
 from packing.config import DataConfig
+from packing.data.origin import Origin, Remainder
 from packing.data.sample import Estimate
 from packing.data.source import Source
 
@@ -31,21 +32,27 @@ class Track:
     """How one source moves through an epoch."""
 
     source: Source
-    per_epoch: int  # positions
+    remainder: Remainder
+    first_epoch: int  # places; fewer than `per_epoch` where a branch begins inside an epoch
+    per_epoch: int
     first_window: int
     windows: int
     alone: bool  # no other source shares its windows
 
     def position(self, epoch: int, window: int, seed: int | None) -> int:
-        """Where the source stands when the window begins."""
+        """Where the source stands when the window begins. `epoch` counts from the plan's origin."""
         done = min(max(window - self.first_window, 0), self.windows)
-        start = epoch * self.per_epoch
-        exact = start + self.per_epoch * done // self.windows
+        before, length = (
+            (self.first_epoch + (epoch - 1) * self.per_epoch, self.per_epoch) if epoch else (0, self.first_epoch)
+        )
+        exact = self.remainder.position(before + length * done // self.windows)
         if done in (0, self.windows):
             return exact
         _, edges = self.source.pass_order(exact // self.source.size, seed)
         edge = int(edges[np.abs(edges - exact).argmin()])
-        return edge if self.alone or abs(edge - exact) <= _SNAP * self.per_epoch / self.windows else exact
+        if not self.alone and abs(edge - exact) > _SNAP * length / self.windows:
+            return exact
+        return min(max(edge, self.remainder.position(before)), self.remainder.position(before + length))
 
 
 @dataclass(frozen=True)
@@ -55,9 +62,11 @@ class Plan:
     seed: int | None  # None: no shuffling
     tokens: float  # in each epoch, estimated
     packs: float
+    origin: Origin = field(default_factory=Origin)
+    first_share: float = 1.0  # the first epoch's length over that of the others
 
     def positions(self, epoch: int, window: int) -> tuple[int, ...]:
-        return tuple(track.position(epoch, window, self.seed) for track in self.tracks)
+        return tuple(track.position(epoch - self.origin.epoch, window, self.seed) for track in self.tracks)
 
     def windows_from(self, epoch: int, index: int, epochs: int | None) -> Iterator[Window]:
         while epochs is None or epoch < epochs:
@@ -65,8 +74,10 @@ class Plan:
             epoch, index = divmod(epoch * self.windows + index + 1, self.windows)
 
 
-def make_plan(config: DataConfig, sources: Sequence[Source], estimates: Sequence[Estimate]) -> Plan:
-    passes = _passes_per_epoch(sources, estimates)
+def make_plan(config: DataConfig, sources: Sequence[Source], estimates: Sequence[Estimate], origin: Origin) -> Plan:
+    remainders = [origin.remainders.get(source.name, Remainder()) for source in sources]
+    left = [each.left_in_pass(source.size) / source.size for source, each in zip(sources, remainders, strict=True)]
+    first, passes = _passes(sources, estimates, left), _passes(sources, estimates, [1.0] * len(sources))
     epoch_bytes = [each.bytes * count for each, count in zip(estimates, passes, strict=True)]
     group_bytes = [_group_bytes(source, each) for source, each in zip(sources, estimates, strict=True)]
 
@@ -81,24 +92,39 @@ def make_plan(config: DataConfig, sources: Sequence[Source], estimates: Sequence
         counts = [windows(sum(epoch_bytes), sum(group_bytes))] * len(sources)
         firsts = [0] * len(sources)
     tracks = tuple(
-        Track(source, round(source.size * passes[s]), firsts[s], counts[s], one_by_one)
+        Track(
+            source,
+            remainders[s],
+            round(source.size * first[s]),
+            round(source.size * passes[s]),
+            firsts[s],
+            counts[s],
+            one_by_one,
+        )
         for s, source in enumerate(sources)
     )
+
+    def total(field: str, counts: Sequence[float]) -> float:
+        return math.fsum(getattr(each, field) * count for each, count in zip(estimates, counts, strict=True))
+
     return Plan(
         tracks,
         windows=tracks[-1].first_window + tracks[-1].windows,
         seed=config.seed if config.shuffle else None,
-        tokens=math.fsum(each.tokens * count for each, count in zip(estimates, passes, strict=True)),
-        packs=math.fsum(each.packs * count for each, count in zip(estimates, passes, strict=True)),
+        tokens=total("tokens", passes),
+        packs=total("packs", passes),
+        origin=origin,
+        first_share=total("bytes", first) / max(total("bytes", passes), 1),
     )
 
 
-def _passes_per_epoch(sources: Sequence[Source], estimates: Sequence[Estimate]) -> list[float]:
-    """With weights, an epoch lasts until the slowest source has been read once, and the others repeat."""
+def _passes(sources: Sequence[Source], estimates: Sequence[Estimate], least: list[float]) -> list[float]:
+    """With weights, an epoch lasts until the slowest source has made its `least` passes, and the others repeat."""
     if len(sources) == 1 or sources[0].config.weight is None:
-        return [1.0] * len(sources)
+        return least
     spans = [each.tokens / (source.config.weight or 1) for source, each in zip(sources, estimates, strict=True)]
-    return [max(spans) / span for span in spans]
+    length = max(span * part for span, part in zip(spans, least, strict=True))
+    return [length / span for span in spans]
 
 
 def _group_bytes(source: Source, estimate: Estimate) -> float:

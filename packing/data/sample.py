@@ -38,7 +38,7 @@ class Estimate:
 
 def draw_sample(source: Source, index: int, seed: int) -> Sample:
     """Measure the fronts of some groups, and choose rows from those."""
-    groups = source.groups[seeded.permutation(len(source.groups), seed, "sample", source.name)[:_READ_GROUPS]]
+    groups = source.groups[seeded.permutation(len(source.groups), seed, "sample", source.key)[:_READ_GROUPS]]
     chunks: list[Chunk] = []
     budget, places = _READ_BYTES, 0
     for number, (file, group, size) in enumerate(groups.tolist()):
@@ -54,7 +54,7 @@ def draw_sample(source: Source, index: int, seed: int) -> Sample:
             break
     measured, rows = sum(chunk.bytes for chunk in chunks), sum(len(chunk.kept) for chunk in chunks)
     share = min(1, _TOKENIZED_BYTES / max(measured, 1), _TOKENIZED_ROWS / max(rows, 1))
-    chosen = seeded.permutation(rows, seed, "sample rows", source.name) < max(share * rows, 1)
+    chosen = seeded.permutation(rows, seed, "sample rows", source.key) < max(share * rows, 1)
     parts = np.split(chosen, np.cumsum([len(chunk.kept) for chunk in chunks]))
     picked = [
         replace(chunk, kept=np.flatnonzero(part)) for chunk, part in zip(chunks, parts, strict=False) if part.any()

@@ -42,6 +42,15 @@ class Source:
     function: RowFunction | None = None
     commit: str | None = None  # of a hub dataset
 
+    @property
+    def has_prompts(self) -> bool:
+        return any(found.name not in ("text", "tokens", "packed") for found in self.formats)
+
+    @cached_property
+    def key(self) -> str:
+        """Seeds this source's order. Its name and its folder may change, and its encoding should not matter."""
+        return f"{len(self.groups)} groups of {self.size}"
+
     def columns(self, file: int) -> list[str]:
         """Those that have to be read."""
         if self.function or self.files[file].holds_json:
@@ -71,7 +80,7 @@ class Source:
         """The groups of one pass in reading order, and the positions of their edges. No seed: file order."""
         groups = self.groups
         if seed is not None and len(groups) > 1:
-            groups = groups[seeded.permutation(len(groups), seed, "groups", self.name, number)]
+            groups = groups[seeded.permutation(len(groups), seed, "groups", self.key, number)]
         return groups, number * self.size + offsets_of(groups[:, 2])
 
     def passes(self, start: int, stop: int, seed: int | None) -> Iterator[list[Span]]:

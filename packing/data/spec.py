@@ -7,6 +7,7 @@ from packing.config import DataConfig
 from packing.console import warn
 from packing.data.counts import Counts
 from packing.data.encoder import Tokenizer
+from packing.data.origin import Origin
 from packing.data.plan import Plan, make_plan
 from packing.data.pretrained import Pretrained
 from packing.data.prompt_rows import Templates
@@ -14,7 +15,7 @@ from packing.data.reference import check_against_reference
 from packing.data.sample import Estimate, draw_sample, estimate
 from packing.data.source import Source
 from packing.data.tokenize import RowTokenizer
-from packing.errors import PackingError
+from packing.errors import PackingError, brief
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,13 @@ class StreamSpec:
                 raise _no_yield(source, self.config, own.rows, own.skipped_rows, own.skipped_examples)
 
 
-def make_spec(data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained) -> StreamSpec:
-    samples = [draw_sample(source, index, data.seed) for index, source in enumerate(sources)]
+def make_spec(
+    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, origin: Origin | None = None
+) -> StreamSpec:
+    try:
+        samples = [draw_sample(source, index, data.seed) for index, source in enumerate(sources)]
+    except OSError as error:
+        raise PackingError(f"Cannot read the data: {brief(error)}") from None
     encoder, styles = check_against_reference(data, sources, samples, pretrained)
     tokenize = RowTokenizer(data, sources, encoder, pretrained.templates)
     estimates = []
@@ -61,16 +67,12 @@ def make_spec(data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrai
         data,
         sources,
         encoder.tokenizer,
-        pretrained.templates if styles or _may_hold_chats(sources) else {},
+        pretrained.templates if any(source.has_prompts for source in sources) else {},
         tuple(sorted({added[token] for style in styles for token in style.tokens if token in added})),
         tuple(added[end] for end in ends if end in added),
         tuple(estimates),
-        make_plan(data, sources, estimates),
+        make_plan(data, sources, estimates, origin or Origin()),
     )
-
-
-def _may_hold_chats(sources: Sequence[Source]) -> bool:
-    return any(found.name not in ("text", "tokens", "packed") for source in sources for found in source.formats)
 
 
 def _no_yield(source: Source, config: DataConfig, rows: int, bad: int, examples: list[str]) -> PackingError:

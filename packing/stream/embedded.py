@@ -12,6 +12,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -93,6 +94,8 @@ class EmbeddedRay(ExitStack):
         with (
             _environment(self.variables),
             _replaced(Node, start_raylet=with_launcher, **changes),
+            # A signal to the command's process group is for the command, which needs Ray in order to save.
+            _replaced(ray._private.services, ConsolePopen=partial(subprocess.Popen, start_new_session=psutil.LINUX)),
             _replaced(ray._private.worker, listen_error_messages=skip),
         ):
             ray.init(

@@ -6,6 +6,8 @@ from packing.data.block_packer import BlockPacker, PackedBlock
 from packing.data.blocks import Address, Block, read_window
 from packing.data.plan import Window
 from packing.data.spec import StreamSpec
+from packing.stream.cursor import Cursor
+from packing.stream.steps import Step, cut_steps
 
 
 def blocks_of(spec: StreamSpec, window: Window, start: Address) -> Iterator[Block]:
@@ -17,3 +19,7 @@ def local_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Iterat
     pack = BlockPacker(spec)
     for window in spec.plan.windows_from(start.epoch, start.window, epochs):
         yield from map(pack, blocks_of(spec, window, start))
+
+
+def local_steps(spec: StreamSpec, cursor: Cursor, packs_per_step: int, epochs: int | None) -> Iterator[Step]:
+    return cut_steps(spec, local_blocks(spec, cursor.address, epochs), cursor, packs_per_step)

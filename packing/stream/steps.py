@@ -47,7 +47,9 @@ def cut_steps(spec: StreamSpec, blocks: Iterable[PackedBlock], cursor: Cursor, p
         nonlocal cursor, held, room
         packs = Packs.join(held)
         targets = int(packs.segment_targets.sum())
-        by_source = packs.by_source(packs.lengths, len(counts))
+        by_source = dict(cursor.source_tokens)
+        for source, tokens in zip(spec.sources, packs.by_source(packs.lengths, len(counts)), strict=True):
+            by_source[source.name] += tokens
         cursor = Cursor(
             address=address,
             pack=offset,
@@ -55,7 +57,7 @@ def cut_steps(spec: StreamSpec, blocks: Iterable[PackedBlock], cursor: Cursor, p
             packs=cursor.packs + len(packs),
             documents=cursor.documents + len(packs.lengths),
             target_tokens=cursor.target_tokens + targets,
-            source_tokens=tuple(a + b for a, b in zip(cursor.source_tokens, by_source, strict=True)),
+            source_tokens=by_source,
             counts=counts,
         )
         held, room = [], packs_per_step

@@ -9,7 +9,7 @@ from packing.train.job import Job
 
 
 def build_model(job: Job, say: Callable[[str], Any]) -> Any:
-    config, pretrained, spec = job.config.model, job.pretrained, job.feed.spec
+    config, pretrained, spec = job.config.model, job.pretrained, job.spec
     model = load_model(pretrained.name, pretrained.config, config.from_scratch, job.config.data.seed)
     old_tokens = [token for token in spec.template_tokens if token not in pretrained.new_tokens]
     if untrained := untrained_tokens(model, old_tokens):

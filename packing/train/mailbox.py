@@ -1,38 +1,38 @@
-"""The workers' line to the driver, which does all the talking to the user."""
+"""The workers' way to the driver, which does all the talking to the user."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import ray
-
-from packing.stream.cursor import Cursor
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-
-
-@dataclass(frozen=True)
-class StepDone:
-    record: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Finished:
-    cursor: Cursor
 
 
 class _Mailbox:
     def __init__(self) -> None:
         self.events: list[Any] = []
+        self.ticked = self.stopping = False
+        self.controller: Any = None
 
     def post(self, event: Any) -> None:
         self.events.append(event)
 
-    def collect(self) -> list[Any]:
-        events, self.events = self.events, []
-        return events
+    def poll(self, ticked: bool) -> bool:
+        """For workers: whether to stop."""
+        self.ticked |= ticked
+        return self.stopping
+
+    def collect(self, stopping: bool) -> tuple[list[Any], bool]:
+        """For the driver: the events since it last asked, and whether anything has moved."""
+        events, moved = self.events, self.ticked or bool(self.events)
+        self.events, self.ticked, self.stopping = [], False, stopping
+        return events, moved
+
+    def set_controller(self, controller: Any) -> None:
+        self.controller = controller
+
+    def abort(self) -> bool:
+        """End Ray Train's controller and its workers, if it has started."""
+        if self.controller:
+            self.controller.abort.remote()
+        return self.controller is not None
 
 
 def start_mailbox(node: str) -> Any:

@@ -1,6 +1,6 @@
 """What `packing.train` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from packing.storage import Location
@@ -10,12 +10,13 @@ from packing.train.metrics import read_metrics
 @dataclass(frozen=True)
 class Result:
     run_dir: str
-    model_dir: str
+    model_dir: str | None  # None if the run was stopped
     steps: int
     tokens: int
-    _folder: Location
+    stopped_by: int | None  # a signal's number. The same call resumes the run.
+    _folder: Location = field(repr=False)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl."""
-        return read_metrics(self._folder)
+        return list(read_metrics(self._folder))

@@ -34,13 +34,21 @@ class Schedule:
 
 
 def make_schedule(config: TrainConfig, plan: Plan) -> Schedule:
-    per_epoch = max(1, math.ceil(round(plan.packs, 6) / config.packs_per_step))
+    origin = plan.origin
+
+    def steps_in(epochs: float) -> int:
+        return max(1, math.ceil(round(plan.packs * epochs, 6) / config.packs_per_step))
+
     estimates = []
     if config.epoch_limit:
-        estimates.append(config.epoch_limit * per_epoch)
+        estimates.append(
+            origin.step + steps_in(plan.first_share) + (config.epoch_limit - origin.epoch - 1) * steps_in(1)
+        )
     if config.max_tokens:
-        estimates.append(math.ceil(config.max_tokens * per_epoch / max(plan.tokens, 1)))
-    steps = min(estimates + ([config.max_steps] if config.max_steps else []))
+        estimates.append(
+            origin.step + math.ceil((config.max_tokens - origin.tokens) * steps_in(1) / max(plan.tokens, 1))
+        )
+    steps = max(1, min(estimates + ([config.max_steps] if config.max_steps else [])))
     return Schedule(config, steps, steps != config.max_steps, _in_steps(config.warmup, steps))
 
 

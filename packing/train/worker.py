@@ -1,7 +1,8 @@
-"""What each Ray Train worker runs."""
+"""What each Ray Train worker runs: the loop, with Ray at the other end of its line."""
 
-import math
-import time
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -11,86 +12,78 @@ import torch
 import torch.distributed as dist
 
 from packing.errors import PackingError
-from packing.storage import writing_to
 from packing.stream.cursor import Cursor
-from packing.stream.feeder import shares_from, start_feeder
-from packing.stream.steps import StepInfo
-from packing.train.build import build_model
+from packing.stream.deal import Share
+from packing.stream.feeder import Feed, shares_from, start_feeder
+from packing.train import loop
+from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
-from packing.train.learner import Learner, Outcome
-from packing.train.mailbox import Finished, Notice, StepDone
-from packing.train.metrics import MetricsLog
-from packing.train.schedule import limit_reached
+from packing.train.line import Finished, Saved
+from packing.train.placement import Placement
+
+_POLL_S = 0.2  # on the first rank; the others only report progress, and less often
 
 
-def work(job: Job, mailbox: Any) -> None:
-    try:
-        _train(job, mailbox)
-    except PackingError as error:
-        ray.get(mailbox.post.remote(error))  # the other ranks' errors will only be echoes of this one
-        raise
-
-
-def _train(job: Job, mailbox: Any) -> None:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+def work(job: Job, placement: Placement, node: str, mailbox: Any) -> None:
     device = ray.train.torch.get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    torch.set_num_threads(job.placement.cpus)
-
-    def post(event: Any) -> Any:
-        return mailbox.post.remote(event) if rank == 0 else ray.put(None)
-
-    cursor = Cursor.start(len(job.feed.spec.sources))
-    feeder = ray.train.collective.broadcast_from_rank_zero(
-        start_feeder(job.feed, cursor, ranks, ranks) if rank == 0 else None
-    )
-    learner = Learner(job.config, build_model(job, lambda text: post(Notice(text))), device)
-    post(Notice(f"Workers: {ranks} on {device.type}, computing in {str(learner.dtype).removeprefix('torch.')}"))
-    post(Notice(f"Attention: {learner.prepared.backend}"))
-    post(Notice(f"Isolation check passed: {learner.prepared.isolation}"))
-
-    log = MetricsLog(job.folder)
-    began = time.perf_counter()
-    for share in shares_from(feeder, rank):
-        waited = time.perf_counter() - began
-        cursor = share.info.cursor
-        rate = job.schedule.rate(cursor.step)
-        outcome = learner.step(share, rate)
-        if rank == 0:
-            record = _record(job, share.info, outcome, rate, waited, time.perf_counter() - began)
-            log.append(record)
-            post(StepDone(record))
-        if not math.isfinite((outcome.loss or 0) + outcome.grad_norm):
-            raise PackingError(f"Step {cursor.step} has a loss or gradient that is not finite. Try a lower train.lr.")
-        if limit_reached(job.config.train, cursor):
-            break
-        began = time.perf_counter()
-
-    if rank == 0:
-        with writing_to(job.folder):
-            learner.model.save_pretrained((job.folder / "model").path)
-            job.pretrained.tokenizer.save_pretrained((job.folder / "model").path)
-    ray.get(post(Finished(cursor)))
+    torch.set_num_threads(placement.cpus)
+    train = job.config.train
+    line = _RayLine(Feed(job.spec, train.packs_per_step, train.epoch_limit, placement.pool, node), mailbox)
+    try:
+        loop.run(job, line, device)
+    except PackingError as error:
+        ray.get(mailbox.post.remote(error))  # the other ranks' errors will only be echoes of this one
+        raise
+    finally:
+        line.closed.set()
 
 
-def _record(job: Job, info: StepInfo, outcome: Outcome, rate: float, waited: float, took: float) -> dict[str, Any]:
-    names = [source.name for source in job.feed.spec.sources]
-    return {
-        "step": info.number,
-        "epoch": info.epoch,
-        "loss": outcome.loss,
-        "grad_norm": outcome.grad_norm,
-        "lr": rate,
-        "packs": info.packs,
-        "documents": info.documents,
-        "tokens": info.tokens,
-        "target_tokens": info.target_tokens,
-        "consumed_tokens": info.cursor.tokens,
-        "source_tokens": dict(zip(names, info.cursor.source_tokens, strict=True)),
-        "fill": info.tokens / (info.packs * job.config.data.seq_len),
-        "tokens_per_s": info.tokens / took,
-        "step_s": took,
-        "data_wait_s": waited,
-        "batch_digest": info.digest,
-    }
+class _RayLine:
+    def __init__(self, feed: Feed, mailbox: Any) -> None:
+        self.feed, self.mailbox, self.first = feed, mailbox, dist.get_rank() == 0
+        self.ticked = self.stopping = False
+        self.draining: set[str] = set()
+        self.closed = threading.Event()
+        threading.Thread(target=self._poll, daemon=True).start()
+
+    def _poll(self) -> None:
+        with suppress(ray.exceptions.RayError):  # the driver has gone, and this process is about to
+            while not self.closed.wait(_POLL_S if self.first else 10 * _POLL_S):
+                ticked, self.ticked = self.ticked, False
+                self.stopping = ray.get(self.mailbox.poll.remote(ticked))
+
+    def post(self, event: Any) -> None:
+        if self.first:
+            sent = self.mailbox.post.remote(event)
+            if isinstance(event, Finished):
+                ray.get(sent)
+
+    def tick(self) -> None:
+        self.ticked = True
+
+    def wants_stop(self) -> bool:
+        return self.stopping
+
+    def wants_checkpoint(self) -> bool:
+        notice = ray.train.get_preemption_info()
+        nodes = set(notice.preempted_node_ids if notice else ()) - self.draining
+        self.draining |= nodes
+        return bool(nodes)
+
+    def shares(self, cursor: Cursor, rank: int, ranks: int) -> Iterator[Share]:
+        # The first rank owns the feeder, so that each new group of workers gets a new one, at its own cursor.
+        feeder = start_feeder(self.feed, cursor, ranks, dist.get_world_size()) if self.first else None
+        return shares_from(ray.train.collective.broadcast_from_rank_zero(feeder), rank)
+
+    def report(self, checkpoint: Checkpoint) -> None:
+        self.post(Saved(checkpoint))
+        ray.train.report(
+            {"step": checkpoint.step},
+            ray.train.Checkpoint(checkpoint.folder.path, ray.train.get_context().get_storage().storage_filesystem)
+            if self.first
+            else None,
+            checkpoint_dir_name=checkpoint.folder.name,
+            checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+        )

@@ -98,7 +98,7 @@ def test_every_other_template_is_located_or_refused(reference):
         ), file.stem
     # GLM has no end token; the others take only lists of images and text.
     assert {name[:3] for name in refused} == {"glm", "ide", "lla", "smo"}
-    assert (len(stock) - len(refused), len(refused)) == (92, 14)
+    assert (len(stock) - len(refused), len(refused)) == (94, 14)
 
 
 def test_a_tokenizer_whose_tokens_do_not_spell_the_text_gets_the_same_targets(model, tmp_path):

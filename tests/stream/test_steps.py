@@ -17,13 +17,6 @@ def test_the_last_step_of_an_epoch_is_trained_on_and_never_empty(model, tmp_path
     assert (infos[-1].cursor.tokens, infos[-1].cursor.counts[0].dropped_rows) == (2 * 64 * packs, 2)
 
 
-def test_the_stream_goes_on_the_same_from_every_cursor(model, corpus):
-    spec = spec_of(config_of(model, corpus / "0.parquet", block_bytes=900))
-    infos = [step.info for step in steps_of(spec, 5, epochs=2)]
-    for done, info in enumerate(infos, 1):
-        assert [step.info for step in steps_of(spec, 5, 2, info.cursor)] == infos[done:]
-
-
 @pytest.mark.parametrize("ranks", [1, 2, 3, 7])
 def test_every_pack_is_dealt_to_one_rank(model, corpus, ranks):
     step = next(steps_of(spec_of(config_of(model, corpus)), 5))

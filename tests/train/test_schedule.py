@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 
 from packing.config import TrainConfig
@@ -48,7 +46,7 @@ def test_the_first_limit_decides_the_length():
 
 
 def test_a_run_ends_at_whichever_limit_comes_first():
-    cursor = replace(Cursor.start(1), step=7, source_tokens=(500,), address=Address(epoch=1))
+    cursor = Cursor(Address(epoch=1), 0, 7, 0, 0, 0, {"a": 500}, ())
     assert limit_reached(TrainConfig(), cursor) == "train.epochs=1"
     assert limit_reached(TrainConfig(max_steps=8), cursor) is None
     assert limit_reached(TrainConfig(max_steps=8, max_tokens=500), cursor) == "train.max_tokens=500"

@@ -70,3 +70,10 @@ def test_a_base_model_given_a_template_learns_to_stop(model, tmp_path):
     prompt = tokenizer.apply_chat_template(exchange("7 the cat"), add_generation_prompt=True, return_tensors="pt")
     output = AutoModelForCausalLM.from_pretrained(result.model_dir).generate(**prompt, max_new_tokens=40)
     assert tokenizer.decode(output[0, prompt["input_ids"].shape[1] :]) == "a red bird<|end|>"
+
+
+def test_an_elastic_run_takes_the_workers_that_fit(model, corpus, tmp_path, capsys):
+    train = {"workers": [1, 9], "cpus_per_worker": 3, "max_steps": 2}
+    result = packing.train(config_of(model, corpus, train=train, run={"dir": str(tmp_path)}))
+    assert "Workers: 2 on cpu" in capsys.readouterr().err and result.steps == 2
+    assert "step-00000002" in (tmp_path / "checkpoints/checkpoint_manager_snapshot.json").read_text()

@@ -8,12 +8,17 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from packing.errors import PackingError
 from packing.storage import Location
 
 MAX_ROW_BYTES = 300_000_000
 JSON = "json"  # the one column of a file whose rows are JSON objects
 BAD_ROW = b"\0"  # in that column, this byte and a reason stand for a row that could not be read
 END_BYTES = 64 << 10
+
+
+class Undecodable(PackingError):
+    """What was read is not what the format allows."""
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ class LineFile(DataFile):
 
     def _lines(self, start: int, stop: int) -> Iterator[tuple[list[bytes], np.ndarray]]:
         """The lines that begin in `start:stop` and are not blank, and their offsets."""
-        if self.location.info().size != self.size:
-            raise PackingError(f"{self.location} has changed or gone since the run began.")
+        if self.location.size() != self.size:
+            raise PackingError(f"{self.location} has changed since the run began.")
         at = max(start - 1, 0)  # the line that holds the byte before `start` is the previous group's
         begun: list[bytes] = []
         begun_size = 0

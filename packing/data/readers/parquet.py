@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from packing.data.readers.base import DataFile, Rows
+from packing.data.readers.base import DataFile, Rows, Undecodable
 from packing.errors import PackingError, brief
 from packing.storage import Location
 
@@ -73,11 +73,11 @@ def _footer(location: Location, size: int) -> tuple[pq.FileMetaData, str]:
 
 @functools.lru_cache(maxsize=64)
 def _metadata(location: Location, size: int, digest: str) -> pq.FileMetaData:
-    if location.info().size == size:
+    if location.size() == size:
         metadata, found = _footer(location, size)
         if found == digest:
             return metadata
-    raise PackingError(f"{location} has changed or gone since the run began.")
+    raise PackingError(f"{location} has changed since the run began.")
 
 
 @contextmanager
@@ -88,4 +88,4 @@ def _decoding(location: Location, part: str) -> Iterator[None]:
         # Arrow reports bad pages as OSError too. A failed read has an errno or comes from a remote client.
         if isinstance(error, MemoryError) or getattr(error, "errno", None) or "AWS Error" in str(error):
             raise
-        raise PackingError(f"{location} is damaged in {part}: {brief(error)}") from None
+        raise Undecodable(f"{location} is damaged in {part}: {brief(error)}") from None

@@ -1,0 +1,94 @@
+"""One live job to a folder. A job that was killed holds nothing."""
+
+import fcntl
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+
+from packing.console import notice
+from packing.errors import PackingError
+from packing.storage import Location, writing_to
+
+LOCK = ".lock"
+_BEAT_S = 3.0
+_BEATS_MISSED = 5
+
+
+def exclusive(folder: Location) -> AbstractContextManager[None]:
+    holder = f"process {os.getpid()} on {socket.gethostname()}"
+    return (_file_lock if folder.is_local else _lease)(folder / LOCK, holder)
+
+
+def _in_use(file: Location, holder: bytes) -> PackingError:
+    name = holder.decode(errors="replace").partition("\n")[0] or "another process"
+    return PackingError(f"{file.parent} is in use by a job that is still running: {name}.")
+
+
+@contextmanager
+def _file_lock(file: Location, holder: str) -> Iterator[None]:
+    """The kernel frees it when its process ends, however that happens."""
+    while True:
+        with writing_to(file.parent):
+            file.parent.make_folder()
+            handle = open(file.path, "a+b", buffering=0)  # noqa: SIM115
+        with handle:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise _in_use(file, file.read()) from None
+            except OSError:  # a mount without locks
+                break
+            if not os.fstat(handle.fileno()).st_nlink:
+                continue  # its last holder removed it while it was being opened
+            with suppress(OSError):  # the name only helps a message, and the disk may be full
+                handle.truncate(0)
+                handle.write(holder.encode())
+            try:
+                yield
+            finally:
+                file.delete()
+            return
+    with _lease(file, holder):
+        yield
+
+
+@contextmanager
+def _lease(file: Location, holder: str) -> Iterator[None]:
+    """Object stores have no locks, so the holder keeps rewriting a file. No clocks are compared."""
+
+    def read() -> bytes:
+        try:
+            return file.read()
+        except FileNotFoundError:
+            return b""
+
+    if seen := read():
+        notice(f"Another job has used {file.parent}. Watching for {_BEAT_S * _BEATS_MISSED:g} s whether it still runs.")
+        for _ in range(_BEATS_MISSED):
+            time.sleep(_BEAT_S)
+            if (now := read()) and now != seen:
+                raise _in_use(file, now)
+    mine = f"{holder}\n{uuid.uuid4()}\n"
+    file.write(mine)
+    time.sleep(_BEAT_S / 6)
+    if not (now := read()).startswith(mine.encode()):  # two began at once, and the later write wins
+        raise _in_use(file, now)
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(_BEAT_S):
+            with suppress(OSError):
+                file.write(f"{mine}{time.time()}")
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        file.delete()

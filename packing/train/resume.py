@@ -1,0 +1,138 @@
+"""Working out a job from the config and from what the run folder already holds."""
+
+from dataclasses import replace
+
+from packing.config import Config, DataConfig
+from packing.config_file import load_config
+from packing.console import notice
+from packing.data.open_sources import open_sources
+from packing.data.origin import Origin
+from packing.data.pretrained import Pretrained, load_pretrained
+from packing.data.source import Source
+from packing.data.spec import StreamSpec, make_spec
+from packing.errors import PackingError
+from packing.storage import Location
+from packing.stream.branch import cursor_at_origin, origin_at, skip_steps
+from packing.stream.cursor import Cursor
+from packing.stream.fingerprint import differences, pinned, source_differences, source_fingerprint
+from packing.train import checkpoints
+from packing.train.checkpoints import Checkpoint
+from packing.train.job import Job, run_fingerprint
+from packing.train.schedule import Schedule, limit_reached, make_schedule
+
+
+def open_run_sources(config: Config, latest: Checkpoint | None) -> tuple[Source, ...]:
+    """A run keeps the hub commits that it began with, and the names that it gave its sources."""
+    if latest is None:
+        return open_sources(config.data)
+    return open_sources(_as_begun(config.data, latest))
+
+
+def _as_begun(data: DataConfig, checkpoint: Checkpoint) -> DataConfig:
+    revisions = [each["revision"] for each in checkpoint.record["config"]["data"]["sources"]]
+    return pinned(data, checkpoint.record["stream"], revisions)
+
+
+def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | None) -> Job:
+    folder, pretrained = Location.of(config.run.dir), load_pretrained(config)
+    parent = None
+    if latest:
+        spec = make_spec(config.data, sources, pretrained, Origin.from_json(latest.record["origin"]))
+        changed = differences(latest.record["stream"], run_fingerprint(config, spec))
+        changed += [
+            f"data.sources.{index}.name was {was['name']} and is now {source.name}"
+            for index, (was, source) in enumerate(zip(latest.record["stream"]["sources"], sources, strict=False))
+            if was["name"] != source.name
+        ]
+        if changed:
+            raise PackingError(
+                f"The run in {folder} cannot resume, because its stream has changed: {'; '.join(changed)}. "
+                f"To change it on purpose, give another run.dir and set run.branch_from={folder}."
+            )
+        start = Cursor.start(spec)
+    elif config.run.branch_from:
+        parent = checkpoints.named(config.run.branch_from, "run.branch_from")
+        spec, start = _branch(config, sources, pretrained, parent)
+        notice(f"Branching from {parent.folder}")
+    else:
+        spec = make_spec(config.data, sources, pretrained)
+        start = Cursor.start(spec)
+    schedule = _continued(make_schedule(config.train, spec.plan), latest or parent)
+    if parent and (limit := limit_reached(config.train, start)):
+        raise PackingError(f"The branch would have no step: its parent has already reached {limit}. Raise the limit.")
+    return Job(config, pretrained, spec, schedule, folder, start, parent)
+
+
+def _continued(schedule: Schedule, checkpoint: Checkpoint | None) -> Schedule:
+    """A warm-up given as a share of the run stays as long as it was, when the run is made longer."""
+    if checkpoint is None:
+        return schedule
+    saved, cursor = checkpoint.record["schedule"], checkpoint.cursor
+    if checkpoint.record["config"]["train"]["warmup"] == schedule.config.warmup:
+        schedule = replace(schedule, warmup=saved["warmup"])
+    rate = schedule.rate(cursor.step + 1)
+    if (rate != saved["next_rate"] or schedule.steps != saved["steps"]) and not limit_reached(schedule.config, cursor):
+        notice(
+            f"The schedule was {saved['steps']:,} steps long and is now {schedule.steps:,}. "
+            f"The learning rate of step {cursor.step + 1:,} changes from {saved['next_rate']:.3g} to {rate:.3g}."
+        )
+    return schedule
+
+
+def _branch(
+    config: Config, sources: tuple[Source, ...], pretrained: Pretrained, parent: Checkpoint
+) -> tuple[StreamSpec, Cursor]:
+    stream = parent.record["stream"]
+    sources = _named_as_before(sources, stream["sources"])
+    before, old_spec = _parent_stream(config, sources, parent)
+    cursor = skip_steps(old_spec, parent.cursor, before.train.packs_per_step, config.run.skip_steps)
+    spec = make_spec(config.data, sources, pretrained, old_spec.plan.origin)
+    now = run_fingerprint(config, spec)
+    if not differences(stream, now) and [each.name for each in sources] == [each.name for each in old_spec.sources]:
+        return spec, cursor
+    fixed = [key for key in ("data.seed", "data.shuffle") if stream["keys"][key] != now["keys"][key]]
+    if fixed or stream["tokenizer"] != now["tokenizer"]:
+        raise PackingError(
+            f"A branch cannot change {fixed[0] if fixed else 'the tokenizer'}: it would lose its place in the data."
+        )
+    spec = make_spec(config.data, sources, pretrained, origin_at(old_spec, cursor))
+    return spec, cursor_at_origin(spec, old_spec, cursor)
+
+
+def _named_as_before(sources: tuple[Source, ...], earlier: list[dict]) -> tuple[Source, ...]:
+    """A source with no name of its own is known by its files, wherever they are now."""
+    unclaimed = [was for was in earlier if was["name"] not in [source.name for source in sources]]
+    named = []
+    for source in sources:
+        own = source_fingerprint(source)
+        same = [was for was in unclaimed if not source_differences(was, own)]
+        if same and not source.config.name and source.name not in [was["name"] for was in earlier]:
+            unclaimed.remove(same[0])
+            source = replace(source, name=same[0]["name"])
+        named.append(source)
+    return tuple(named)
+
+
+def _parent_stream(config: Config, sources: tuple[Source, ...], parent: Checkpoint) -> tuple[Config, StreamSpec]:
+    """The parent's stream again, from the branch's copy of each source that it kept."""
+    saved = parent.record["config"]
+    before = load_config(
+        {**saved, "model": config.model, "data": {**saved["data"], "cache_dir": config.data.cache_dir}}
+    )
+    kept = {source.name: source for source in sources}
+    old_sources = []
+    for entry in _as_begun(before.data, parent).sources:
+        if entry.name in kept:
+            source = kept[entry.name]
+            old_sources.append(replace(source, config=source.config.model_copy(update={"weight": entry.weight})))
+        else:
+            old_sources += open_sources(before.data, [entry])
+    spec = make_spec(
+        before.data, tuple(old_sources), load_pretrained(before), Origin.from_json(parent.record["origin"])
+    )
+    if changed := differences(parent.record["stream"], run_fingerprint(before, spec)):
+        raise PackingError(
+            f"The place of {parent.folder} in its data cannot be found, because {'; '.join(changed)}. "
+            "To add data, add it as a source with another name."
+        )
+    return before, spec

@@ -1,0 +1,37 @@
+"""Claiming a run's folder, and the record of what was run in it."""
+
+import importlib.metadata
+import json
+import platform
+
+import yaml
+
+import packing
+from packing.config import Config
+from packing.errors import PackingError
+from packing.storage import Location, writing_to
+
+RUN = "run.json"
+RUN_FORMAT_VERSION = 1
+_OUTPUTS = {"metrics.jsonl", "model", "checkpoints", "snapshots", "resolved.yaml"}
+_LIBRARIES = ("ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy", "flash-attn", "peft")
+
+
+def check_run_folder(folder: Location) -> None:
+    names = set() if folder.is_file() else set(folder.children())
+    if folder.is_file() or (RUN not in names and names & _OUTPUTS):
+        raise PackingError(
+            f"run.dir={folder} holds files that are not a run's, and would be overwritten. Name another folder."
+        )
+
+
+def describe_run(folder: Location, config: Config) -> None:
+    versions = {"packing": packing.__version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    with writing_to(folder):
+        (folder / RUN).write(json.dumps({"format_version": RUN_FORMAT_VERSION, "versions": versions}, indent=2) + "\n")
+        (folder / "resolved.yaml").write(yaml.safe_dump(config.saved(), sort_keys=False, allow_unicode=True))

@@ -1,0 +1,129 @@
+"""Watching a job from the driver: progress, signals, hangs and retries."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import ray
+
+from packing.console import notice, warn
+from packing.errors import PackingError, brief
+from packing.progress import Progress
+from packing.train.job import Job
+from packing.train.line import Finished, Notice, Ready, Saved, StepDone
+from packing.train.mailbox import start_mailbox
+from packing.train.placement import Placement
+
+_ABORT_WAIT_S = 10
+
+
+class Supervisor:
+    def __init__(self, job: Job, placement: Placement) -> None:
+        self.job, self.placement = job, placement
+        self.node = ray.get_runtime_context().get_node_id()
+        self.signal: int | None = None  # that asked the run to stop
+        self.ready = self.finished = False
+        self.failures = 0  # since the last checkpoint
+        self.said: set[str] = set()
+
+    def run(self) -> None:
+        """Returns once the workers have reached a limit, or have saved after a signal."""
+        with self._catching_signals(), Progress() as progress:
+            while cause := self._attempt(progress):
+                self.failures += 1
+                most = self.job.config.run.max_failures
+                if self.signal:
+                    raise PackingError(f"The run failed while it was stopping, and keeps its last checkpoint: {cause}")
+                if self.failures > most:
+                    raise PackingError(
+                        f"Training failed more than run.max_failures={most} times with no new checkpoint: {cause}"
+                    )
+                warn(
+                    f"Training failed ({self.failures} of {most} allowed), and goes back to its last checkpoint: {cause}"
+                )
+
+    def _attempt(self, progress: Progress) -> str | None:
+        """Why it failed, if it did."""
+        from packing.train.fit import start_fit
+
+        self.ready = False
+        mailbox = start_mailbox(self.node)
+        fit = start_fit(self.job, self.placement, self.node, mailbox)
+        moved_at, limit = time.monotonic(), self.job.config.run.stall_timeout_s
+        try:
+            while True:
+                over = bool(wait([fit], timeout=0.1).done)
+                events, moved = ray.get(mailbox.collect.remote(self.signal is not None))
+                for event in events:
+                    self._handle(event, progress)
+                if over:
+                    return None if self.finished else _cause(fit.exception())
+                if moved or not self.ready:
+                    moved_at = time.monotonic()
+                elif time.monotonic() - moved_at > limit:
+                    return f"no worker has made progress for run.stall_timeout_s={limit:g}, so one of them hangs"
+        except ray.exceptions.RayActorError as error:
+            return _cause(error)
+        finally:
+            self.ready = False
+            _abort(fit, mailbox)
+
+    def _handle(self, event: Any, progress: Progress) -> None:
+        if isinstance(event, PackingError):
+            raise event
+        if isinstance(event, Notice) and event.text not in self.said:
+            self.said.add(event.text)
+            notice(event.text)
+        elif isinstance(event, StepDone):
+            progress.show(_progress_line(event.record), event.record["step"] / self.job.schedule.steps)
+        elif isinstance(event, Saved):
+            self.failures = 0
+        self.ready |= isinstance(event, Ready)
+        self.finished |= isinstance(event, Finished)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        def caught(number: int, _frame: Any) -> None:
+            if not self.ready or (self.signal and number == signal.SIGINT):  # nothing to save, or no patience
+                raise KeyboardInterrupt
+            if not self.signal:
+                notice("Stopping: finishing the step and saving. Press Ctrl-C again to exit at once.")
+            self.signal = number
+
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, caught))
+            yield
+
+
+def _abort(fit: Future[Any], mailbox: Any) -> None:
+    """Leave no worker behind, to go on writing to the run's folder."""
+    deadline = time.monotonic() + _ABORT_WAIT_S
+    with suppress(ray.exceptions.RayError):
+        while not fit.done() and time.monotonic() < deadline:
+            started = ray.get(mailbox.abort.remote(), timeout=_ABORT_WAIT_S)
+            wait([fit], timeout=_ABORT_WAIT_S if started else 0.1)
+    ray.kill(mailbox)
+
+
+def _cause(error: Any) -> str:
+    """One worker's death makes the others fail too, so prefer an error that is no broken connection."""
+    texts = [str(each).strip() for each in getattr(error, "worker_failures", {}).values()] or [str(error)]
+    text = min(texts, key=lambda each: "gloo" in each or "NCCL" in each)
+    if "died" in text or "unavailable" in text:
+        name = "the feeder" if "_Feeder" in text else "a training worker" if "TrainWorker" in text else "an actor"
+        return f"{name} died, or its node did."
+    return brief(Exception("\n".join(text.splitlines()[-4:])[-300:]))
+
+
+def _progress_line(record: dict[str, Any]) -> str:
+    loss = "none" if record["loss"] is None else f"{record['loss']:.4f}"
+    return (
+        f"step {record['step']}  epoch {record['epoch']}  loss {loss}  {record['tokens_per_s']:,.0f} tokens/s  "
+        f"fill {record['fill']:.1%}  data wait {record['data_wait_s']:.2f}s"
+    )
