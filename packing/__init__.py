@@ -10,11 +10,15 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Batches": "packing.train.own_loop",
     "PackingError": "packing.errors",
+    "dataset": "packing.stream.dataset",
     "export": "packing.train.export",
+    "load_config": "packing.config_file",
     "pack": "packing.stream.pack",
+    "prepare_model": "packing.model.prepare",
 }
-__all__ = ["PackingError", "export", "pack", "train"]
+__all__ = [*_HOMES, "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -54,9 +54,10 @@ def export(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, or one of its checkpoints.")],
     out: Out,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+    adapter: Annotated[bool, typer.Option("--adapter", help="For a LoRA run: the adapter alone, not merged.")] = False,
 ) -> None:
     """Turn a checkpoint into a folder for from_pretrained."""
-    packing.export(run_dir, out=out, dtype=dtype)
+    packing.export(run_dir, out=out, dtype=dtype, adapter=adapter)
 
 
 def main(arguments: list[str] | None = None) -> None:

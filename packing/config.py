@@ -98,6 +98,14 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
+class LoraConfig(Section):
+    rank: Count = 16
+    alpha: Positive | None = None
+    dropout: Annotated[Amount, Field(lt=1)] = 0.0
+    targets: tuple[Text, ...] = ()
+    merge: bool = True
+
+
 class ModelConfig(Section):
     name: Text
     tokenizer: Text | None = None
@@ -106,6 +114,17 @@ class ModelConfig(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     add_tokens: tuple[Text, ...] = ()
     init_untrained_tokens: bool = False
+    revision: Text | None = None
+    trust_remote_code: bool = False
+    module: Text | None = None
+    overrides: dict[str, Any] = {}
+    lora: LoraConfig | None = None
+
+    @model_validator(mode="after")
+    def _lora_needs_weights(self) -> Self:
+        if self.lora and self.from_scratch:
+            raise ValueError("lora cannot be combined with from_scratch: it would freeze random weights")
+        return self
 
 
 class SourceConfig(Section):
@@ -126,6 +145,8 @@ class SourceConfig(Section):
 
 class DataConfig(Section):
     sources: list[SourceConfig] = Field(min_length=1)
+    eval: list[SourceConfig] = []
+    holdout: Annotated[Amount, Field(lt=1)] = 0.0
     seq_len: Annotated[Count, Field(ge=2)] = 2048
     packing: Packer = "best_fit"
     overlong: Overlong = "auto"
@@ -140,10 +161,10 @@ class DataConfig(Section):
     seed: Whole = 0
     actors: PoolSize = "auto"
 
-    @field_validator("sources", mode="before")
+    @field_validator("sources", "eval", mode="before")
     @classmethod
     def _paths_are_sources(cls, given: Any) -> Any:
-        entries = given if isinstance(given, list | tuple) else [given]
+        entries = given if isinstance(given, list | tuple) else [] if given is None else [given]
         return [entry if isinstance(entry, dict | SourceConfig) else {"path": entry} for entry in entries]
 
     @field_validator("sources")
@@ -171,6 +192,18 @@ class TrainConfig(Section):
     eps: Positive = 1e-8
     weight_decay: Amount = 0.01
     max_grad_norm: Positive | None = 1.0
+    loss_weighting: Literal["token", "document"] = "token"
+    unpacked_steps: Whole = 0
+    max_skipped_steps: Count = 5
+    eval_every: Count | None = None
+    eval_steps: Count | None = None
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    shard_group: Count | None = None
+    sequence_parallel: Count = 1
+    activation_checkpointing: bool = False
+    forward_tokens: Count | None = None
+    compile: bool = False
+    peak_flops: Positive | None = None
 
     @property
     def epoch_limit(self) -> int | None:
@@ -184,6 +217,8 @@ class RunConfig(Section):
     checkpoint_every: Count = 500
     checkpoint_every_s: Positive | None = None
     keep_checkpoints: Count = 3
+    keep_best: bool = False
+    trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ("tensorboard",)
     export_every: Annotated[Any, PlainValidator(_interval), PlainSerializer(lambda each: each and str(each))] = None
     max_failures: Whole = 3
     stall_timeout_s: Positive = 1800
@@ -203,11 +238,29 @@ class Config(Section):
     train: TrainConfig = TrainConfig()
     run: RunConfig = RunConfig()
 
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        train, evaluates = self.train, self.data.eval or self.data.holdout
+        for key, value in (("train.eval_every", train.eval_every), ("run.keep_best", self.run.keep_best)):
+            if value and not evaluates:
+                raise ValueError(f"{key} needs data.eval or data.holdout")
+        if train.shard_group and train.sharding != "fsdp":
+            raise ValueError("train.shard_group needs train.sharding=fsdp")
+        if train.forward_tokens and train.forward_tokens < self.data.seq_len:
+            raise ValueError("train.forward_tokens is below data.seq_len, and a pack is never split between passes")
+        return self
+
     def saved(self) -> dict[str, Any]:
-        """The whole tree as JSON values, with no password from a URI."""
+        """The whole tree as JSON values, with absolute paths and with no password from a URI."""
 
         def plain(value: Any) -> str:
             return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
 
-        text = json.dumps(self.model_dump(), default=plain)
+        tree = self.model_dump()
+        places = [(each, "path") for each in tree["data"]["sources"] + tree["data"]["eval"]]
+        for owner, key in [(tree["model"], "name"), (tree["model"], "tokenizer"), (tree["data"], "chat_template")]:
+            places += [(owner, key)] if owner[key] and os.path.exists(owner[key]) else []  # else a hub id
+        for owner, key in places:
+            owner[key] = _anchored(owner[key])
+        text = json.dumps(tree, default=plain)
         return json.loads(re.sub(r'(?<=://)[^/@"]*:[^/@"]*@', "", text))

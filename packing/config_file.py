@@ -114,7 +114,7 @@ def _explain(fault: Any) -> str:
         return f"Unknown key '{key}'.{hint or ' The keys there are: ' + ', '.join(siblings) + '.'}"
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     shown = "" if isinstance(fault["input"], dict | list) else f" (got {fault['input']!r:.80})"
-    return f"{key}: {message}{shown}."
+    return f"{key}: {message}{shown}." if key else f"{message}."
 
 
 def config_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:

@@ -54,7 +54,7 @@ class Location:
         return cls(f"{scheme}://{bucket}", "/" + key.strip("/"), query)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.root, posixpath.join(self.key, name), self.query)
+        return Location(self.root, posixpath.join(self.key, name) if name else self.key, self.query)
 
     def __str__(self) -> str:
         scheme, _, bucket = self.root.partition("://")

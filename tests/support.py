@@ -16,7 +16,7 @@ from packing.data.packs import Packs
 from packing.data.pretrained import load_pretrained
 from packing.data.spec import make_spec
 from packing.stream.cursor import Cursor
-from packing.stream.local import local_blocks, local_steps
+from packing.stream.local import local_blocks, steps_from
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
@@ -60,7 +60,7 @@ def epoch_of(tree):
 
 
 def steps_of(spec, packs_per_step=4, epochs=1, cursor=None):
-    return local_steps(spec, cursor or Cursor.start(spec), packs_per_step, epochs)
+    return steps_from(spec, cursor or Cursor.start(spec), packs_per_step, epochs)
 
 
 def segments_of(packs):

@@ -1,7 +1,7 @@
 """Tokenizing and packing one block. Nothing carries over, so a retried block gives the same bytes."""
 
 from collections import Counter
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from packing.data.cache import TokenCache
 from packing.data.counts import Counts
 from packing.data.documents import IGNORE
 from packing.data.encoder import Encoder
-from packing.data.packers import Layout, lay_out
+from packing.data.packers import Layout, lay_out, split
 from packing.data.packs import Packs
 from packing.data.ragged import gather, offsets_of
 from packing.data.spec import StreamSpec
@@ -24,6 +24,8 @@ class PackedBlock:
     following: Address
     packs: Packs
     counts: tuple[Counts, ...]  # for each source
+    singles: int = 0  # how many packs of one document were still due when it began
+    singles_after: int = 0
 
 
 class BlockPacker:
@@ -32,20 +34,29 @@ class BlockPacker:
         cache = TokenCache.at(spec.config.cache_dir) if spec.config.cache_dir else None
         self.tokenize = RowTokenizer(spec.config, spec.sources, Encoder(spec.tokenizer), spec.templates, cache)
 
-    def __call__(self, block: Block) -> PackedBlock:
+    def __call__(self, block: Block, singles: int = 0) -> PackedBlock:
+        """The first `singles` segments of the seeded order get a pack each, and the rest are packed."""
         config, key = self.config, astuple(block.address)
         rows = self.tokenize(block.chunks)
         order = np.arange(len(rows.kept))
         if config.shuffle:
             order = seeded.permutation(len(order), config.seed, "documents", *key)
-        layout = lay_out(np.where(rows.prepacked, 0, rows.kept)[order], config.seq_len, config.packing)
+        lengths = np.where(rows.prepacked, 0, rows.kept)[order]
+        alone = split(lengths if singles else lengths[:0], config.seq_len)
+        alone = alone.reorder(np.arange(min(singles, len(alone))))
+        taken = np.bincount(alone.document, alone.length, len(lengths)).astype(np.int64)
+        layout = lay_out(lengths - taken, config.seq_len, config.packing)
+        layout = replace(layout, start=layout.start + taken[layout.document])
         if rows.prepacked.any():
             layout = layout + _as_packed(rows, order)
         if config.shuffle and len(layout):
             layout = layout.reorder(seeded.permutation(len(layout), config.seed, "packs", *key))
             layout = _interleave(layout, rows.origins["source"][order], len(self.sources))
+        layout = alone + layout
         packs = _fill(layout, order[layout.document], rows)
-        return PackedBlock(block.address, block.following, packs, self._count(rows, packs))
+        return PackedBlock(
+            block.address, block.following, packs, self._count(rows, packs), singles, singles - len(alone)
+        )
 
     def _count(self, rows: Tokenized, packs: Packs) -> tuple[Counts, ...]:
         lengths, kept, problems = rows.documents.lengths, rows.kept, rows.documents.problems

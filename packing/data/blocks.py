@@ -101,7 +101,7 @@ def _span_chunks(
     for chunk in chunks:
         places = span.position + chunk.rows.places
         inside = (places >= start) & (places < stop) & (np.searchsorted(holes, places, side="right") % 2 == 0)
-        if inside.any():
+        if inside[chunk.kept].any():
             first, last = places[inside][[0, -1]].tolist()
             pace = (unread(start, first) + unread(start, last + 1)) / 2 / unread(start, stop)
             yield pace, replace(chunk.keeping(inside), position=span.position)

@@ -43,7 +43,9 @@ class TokenCache:
             batch = pa.ipc.open_stream(data).read_next_batch()
         except (OSError, pa.ArrowException):
             return None
-        arrays = {name: np.frombuffer(batch[name][0].as_buffer(), _ARRAYS[name]) for name in batch.schema.names}
+        arrays: dict[str, np.ndarray] = {
+            name: np.frombuffer(batch[name][0].as_buffer(), _ARRAYS[name]) for name in batch.schema.names
+        }
         problems = {row: Problem(*each) for row, each in json.loads(batch.schema.metadata[b"problems"])}
         return Documents(arrays["ids"], arrays["lengths"], arrays.get("labels"), arrays.get("marks"), problems)
 

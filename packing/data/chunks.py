@@ -41,6 +41,12 @@ class Chunk:
 
 def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
     """One group of the source numbered `index`. A chunk holds the rows that begin in one stretch of bytes."""
+    for chunk in _cut(source, index, file, group, chunk_bytes):
+        holdout = source.holdout
+        yield chunk.keeping(holdout.wanted(source.files[file], group, chunk.rows.places)) if holdout else chunk
+
+
+def _cut(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
     held: list[tuple[Rows, np.ndarray]] = []
     done = stretch = 0
     for rows in _read_with_retries(source, file, group):

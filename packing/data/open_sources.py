@@ -16,7 +16,7 @@ from packing.data.readers.listing import Listing, list_files
 from packing.data.readers.opening import Opener
 from packing.data.records import Record
 from packing.data.row_function import load_row_function
-from packing.data.source import Source
+from packing.data.source import Holdout, Source
 from packing.errors import PackingError, brief
 from packing.storage import Location
 
@@ -29,14 +29,24 @@ def open_sources(
 ) -> tuple[Source, ...]:
     """`count_rows`: read large files of lines once, so that every row knows its number."""
     configs = data.sources if configs is None else configs
+    holdout = Holdout(data.holdout, data.seed, held=False) if data.holdout else None
     scratch = Location.of(data.cache_dir or f"{tempfile.gettempdir()}/packing-of-{getpass.getuser()}") / "converted"
     sources = []
     for config, name in zip(configs, _names(configs), strict=True):
         try:
-            sources.append(_open(config, name, scratch, count_rows))
+            sources.append(replace(_open(config, name, scratch, count_rows), holdout=holdout))
         except OSError as error:
             raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
     return tuple(sources)
+
+
+def evaluation_sources(data: DataConfig, training: Sequence[Source]) -> tuple[Source, ...]:
+    """data.eval and the held-out rows of each training source. Every row counts once, so they have no weights."""
+    held = [replace(each, holdout=replace(each.holdout, held=True)) for each in training if each.holdout]
+    own = [replace(each, holdout=None) for each in open_sources(data, data.eval)]
+    names = [each.name for each in own]
+    held = [replace(each, name=f"{each.name}-holdout") if each.name in names else each for each in held]
+    return tuple(replace(each, config=each.config.model_copy(update={"weight": None})) for each in own + held)
 
 
 def _open(config: SourceConfig, name: str, scratch: Location, count_rows: bool) -> Source:

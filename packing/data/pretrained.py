@@ -1,13 +1,13 @@
 """The model's config, tokenizer and chat template, without its weights."""
 
-import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packing.config import Config
 from packing.data.chat.template import Template
+from packing.data.model_source import ModelSource, load, locate
 from packing.data.prompt_rows import Templates
-from packing.errors import PackingError, brief
+from packing.errors import PackingError
 from packing.storage import Location
 
 _RESERVED = {"messages", "tools", "add_generation_prompt", "prompt", "self", "conversation"}
@@ -15,7 +15,7 @@ _RESERVED = {"messages", "tools", "add_generation_prompt", "prompt", "self", "co
 
 @dataclass(frozen=True)
 class Pretrained:
-    name: str  # a hub id or an absolute path, which holds on any worker
+    source: ModelSource
     config: Any
     tokenizer: Any  # with the added tokens and the chosen template
     templates: Templates
@@ -28,16 +28,22 @@ class Pretrained:
 
 
 def load_pretrained(config: Config) -> Pretrained:
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
     model = config.model
-    name = _locate("model.name", model.name)
-    model_config = _load(AutoConfig, "model.name", name)
-    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    source = ModelSource.of(model)
+    model_config = source.load_config()
+    # Workers load what the driver saw, whatever is pushed to the hub meanwhile.
+    source = replace(source, revision=getattr(model_config, "_commit_hash", None) or source.revision)
+    limit = _length_limit(model_config.get_text_config(), scaled=bool(model.overrides))
     if limit and config.data.seq_len > limit:
-        raise PackingError(f"data.seq_len={config.data.seq_len} is over the limit of {model.name}, {limit} positions.")
+        raise PackingError(
+            f"data.seq_len={config.data.seq_len} is over the limit of {model.name}, {limit} positions. "
+            "Lower it, or extend the model with model.overrides."
+        )
     key = "model.tokenizer" if model.tokenizer else "model.name"
-    tokenizer = _load(AutoTokenizer, key, _locate(key, model.tokenizer or name))
+    options = {"trust_remote_code": model.trust_remote_code} if model.tokenizer else source.options
+    tokenizer = load(AutoTokenizer, key, locate(key, model.tokenizer or source.name), **options)
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):  # what transformers makes of a folder with no tokenizer
         raise PackingError(f"{key}: {tokenizer.name_or_path} has no tokenizer. Name one with model.tokenizer.")
     before = len(tokenizer)
@@ -46,8 +52,15 @@ def load_pretrained(config: Config) -> Pretrained:
     if config.data.chat_template:
         tokenizer.chat_template = _chat_template(config.data.chat_template)
     return Pretrained(
-        name, model_config, tokenizer, _templates(tokenizer, config), tuple(range(before, len(tokenizer)))
+        source, model_config, tokenizer, _templates(tokenizer, config), tuple(range(before, len(tokenizer)))
     )
+
+
+def _length_limit(config: Any, scaled: bool) -> int | None:
+    limit, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    if limit and scaled and rope.get("rope_type") in ("yarn", "linear"):
+        return max(limit, int(rope.get("original_max_position_embeddings", limit) * (rope.get("factor") or 1)))
+    return limit
 
 
 def _chat_template(given: str) -> str | dict[str, str]:
@@ -61,7 +74,7 @@ def _chat_template(given: str) -> str | dict[str, str]:
             raise PackingError(f"data.chat_template: {file} is not UTF-8.") from None
     if given.endswith((".jinja", ".j2")) or "{" in given:
         raise PackingError(f"data.chat_template: the file {given[:100]} does not exist.")
-    template = _load(AutoTokenizer, "data.chat_template", _locate("data.chat_template", given)).chat_template
+    template = load(AutoTokenizer, "data.chat_template", locate("data.chat_template", given)).chat_template
     if not template:
         raise PackingError(f"data.chat_template: {given} has no chat template.")
     return template
@@ -80,19 +93,3 @@ def _templates(tokenizer: Any, config: Config) -> Templates:
         for name in ("default", "tool_use")
         if name in sources
     }
-
-
-def _locate(key: str, name: str) -> str:
-    path = os.path.expanduser(name)
-    if os.path.exists(path):
-        return os.path.abspath(path)
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise PackingError(f"{key}: the folder {name} does not exist.")
-    return name
-
-
-def _load(auto: Any, key: str, name: str) -> Any:
-    try:
-        return auto.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # transformers and the hub client raise many kinds
-        raise PackingError(f"{key}: cannot load {name}: {brief(error)}") from None

@@ -1,7 +1,6 @@
 """A user's function that maps or filters rows."""
 
 import hashlib
-import importlib
 import inspect
 import os
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from packing.data.documents import FILTERED, Problem
+from packing.data.model_source import import_from
 from packing.data.records import Record
 from packing.errors import PackingError, brief
 
@@ -62,20 +62,10 @@ def load_row_function(given: str | Callable[..., Any]) -> RowFunction:
     return RowFunction(name, pickled, hashlib.sha256(_describe(function, set()).encode()).hexdigest())
 
 
-def import_from_here(name: str) -> types.ModuleType:
-    """Import a module that may lie in the working directory."""
-    sys.path.insert(0, os.getcwd())
-    try:
-        importlib.invalidate_caches()
-        return importlib.import_module(name)
-    finally:
-        sys.path.remove(os.getcwd())
-
-
 def _imported(path: str) -> Callable[..., Any]:
     module, _, name = path.rpartition(":" if ":" in path else ".")
     try:
-        function = getattr(import_from_here(module), name)
+        function = getattr(import_from(os.getcwd(), module), name)
     except Exception as error:  # the user's own code
         raise PackingError(f"Cannot import the row function '{path}' (module:function): {brief(error)}") from None
     if not callable(function):

@@ -47,8 +47,9 @@ def draw_sample(source: Source, index: int, seed: int) -> Sample:
             if read >= allowance:
                 size = int(chunk.rows.places[0])
                 break
-            chunks.append(chunk)
-            read += chunk.bytes
+            if len(chunk.kept):
+                chunks.append(chunk)
+            read += int(chunk.sizes.sum())
         places, budget = places + size, budget - read
         if budget < _READ_BYTES // 16:
             break
@@ -56,9 +57,7 @@ def draw_sample(source: Source, index: int, seed: int) -> Sample:
     share = min(1, _TOKENIZED_BYTES / max(measured, 1), _TOKENIZED_ROWS / max(rows, 1))
     chosen = seeded.permutation(rows, seed, "sample rows", source.key) < max(share * rows, 1)
     parts = np.split(chosen, np.cumsum([len(chunk.kept) for chunk in chunks]))
-    picked = [
-        replace(chunk, kept=np.flatnonzero(part)) for chunk, part in zip(chunks, parts, strict=False) if part.any()
-    ]
+    picked = [replace(chunk, kept=chunk.kept[part]) for chunk, part in zip(chunks, parts, strict=False) if part.any()]
     scale = source.size / max(places, 1)
     return Sample(picked, measured * scale, rows * scale, whole=share == 1 and places == source.size)
 

@@ -29,6 +29,16 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Holdout:
+    share: float
+    seed: int
+    held: bool  # whether the source gives the held-out rows, or the rest
+
+    def wanted(self, file: DataFile, group: int, places: np.ndarray) -> np.ndarray:
+        return (seeded.fractions(places, self.seed, "holdout", file.name, group) < self.share) == self.held
+
+
+@dataclass(frozen=True)
 class Source:
     """A source is read as an endless line of passes, each a seeded order of its groups.
 
@@ -41,6 +51,7 @@ class Source:
     formats: tuple[RowFormat, ...]  # one for each file, since shards may differ
     function: RowFunction | None = None
     commit: str | None = None  # of a hub dataset
+    holdout: Holdout | None = None
 
     @property
     def has_prompts(self) -> bool:

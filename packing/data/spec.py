@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from packing.config import DataConfig
 from packing.console import warn
@@ -28,6 +29,9 @@ class StreamSpec:
     stop_tokens: tuple[int, ...]  # those that end an assistant's turn
     estimates: tuple[Estimate, ...]
     plan: Plan
+
+    def name_origin(self, source: int, file: int, row: int) -> dict[str, Any]:
+        return {"source": self.sources[source].name, "file": self.sources[source].files[file].name, "row": row}
 
     def require_yield(self, counts: Sequence[Counts]) -> None:
         """Refuse an epoch in which a source gave nothing to learn from."""
@@ -77,6 +81,8 @@ def make_spec(
 
 def _no_yield(source: Source, config: DataConfig, rows: int, bad: int, examples: list[str]) -> PackingError:
     message = f"The source '{source.name}' ({source.config.path}) yields no target tokens in {rows:,} rows."
+    if source.holdout and source.holdout.held:
+        message += f" They are its held-out rows: raise data.holdout from {config.holdout}."
     if bad:
         message += f" {bad:,} are bad, such as {examples[0]}."
     if bad < rows:

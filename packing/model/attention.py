@@ -1,5 +1,6 @@
 """The one attention function that transformers calls."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from packing.errors import PackingError
 from packing.model.backends import KERNELS
 from packing.model.batch import Segments
 from packing.model.kernels import Options
+from packing.model.ulysses import across_ranks
 
 # transformers treats a name that holds "flash", "sdpa" or "/" specially. No mask function is registered
 # under this one, so transformers builds no mask.
@@ -53,7 +55,14 @@ def varlen_attention(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
     options = Options(scaling, dropout, setting.window, softcap, s_aux)
-    return KERNELS[setting.backend](query, key, value, segments, options)[None], None
+    kernel = KERNELS[setting.backend]
+    attend = functools.partial(across_ranks, kernel) if segments.group else kernel
+    return attend(query, key, value, segments, options)[None], None
+
+
+def keep_out_of_compiler() -> None:
+    """Traced, the boundaries would be constants, and every batch would compile anew."""
+    AttentionInterface.register(NAME, torch.compiler.disable(varlen_attention))
 
 
 AttentionInterface.register(NAME, varlen_attention)

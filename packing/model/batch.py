@@ -1,6 +1,7 @@
 """The tensors of one forward pass."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ class Segments:
     cu_seqlens: torch.Tensor  # int32 [segments + 1], on the device
     lengths: tuple[int, ...]  # the same on the host, so that no layer waits for the device
     longest: int
+    group: Any = None  # under sequence parallelism, the ranks that each hold a slice of these tokens
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Batch:
     predictors: torch.Tensor  # [targets], the token before each target
     targets: torch.Tensor  # [targets]
     weights: torch.Tensor  # float32 [targets], each target's part in the loss
+    tags: torch.Tensor  # [targets], a number that the caller gave each segment, such as its source
 
     def inputs(self) -> dict[str, object]:
         """The arguments of a transformers model's forward."""
@@ -37,28 +40,45 @@ class Batch:
 
 
 def make_batch(
-    ids: np.ndarray, labels: np.ndarray, lengths: np.ndarray, device: torch.device, weight: float = 1.0
+    ids: np.ndarray,
+    labels: np.ndarray,
+    lengths: np.ndarray,
+    device: torch.device,
+    weight: float | np.ndarray = 1.0,
+    tag: int | np.ndarray = 0,
+    group: Any = None,
 ) -> Batch:
-    """`labels` are unshifted. A segment's first token is never a target: nothing of its own precedes it."""
+    """`labels` are unshifted; `weight` and `tag` may differ by segment. With a `group`, gives this rank's slice.
+
+    A segment's first token is never a target: nothing of its own precedes it.
+    """
+    ranks, rank = (group.size(), group.rank()) if group else (1, 0)
+    weights, tags = np.broadcast_to(weight, len(lengths)), np.broadcast_to(tag, len(lengths))
+    if padding := -len(ids) % ranks:  # one more segment, with no target
+        ids, labels = np.pad(ids, (0, padding)), np.pad(labels, (0, padding), constant_values=IGNORE)
+        lengths = np.append(lengths, padding)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     positions = np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)
+    start, stop = len(ids) // ranks * rank, len(ids) // ranks * (rank + 1)
     targets = np.flatnonzero((labels != IGNORE) & (positions > 0))
+    targets = targets[(targets > start) & (targets <= stop)]  # a target belongs where its predictor is
+    owners = np.searchsorted(offsets, targets, side="right") - 1
 
     def tensor(array: np.ndarray, dtype: type) -> torch.Tensor:
         host = torch.from_numpy(array.astype(dtype))
         return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
     return Batch(
-        input_ids=tensor(ids[None], np.int64),
-        position_ids=tensor(positions[None], np.int64),
-        segments=Segments(tensor(offsets, np.int32), tuple(lengths.tolist()), int(lengths.max())),
-        predictors=tensor(targets - 1, np.int64),
+        input_ids=tensor(ids[None, start:stop], np.int64),
+        position_ids=tensor(positions[None, start:stop], np.int64),
+        segments=Segments(tensor(offsets, np.int32), tuple(lengths.tolist()), int(lengths.max()), group),
+        predictors=tensor(targets - 1 - start, np.int64),
         targets=tensor(labels[targets], np.int64),
-        weights=tensor(np.full(len(targets), weight), np.float32),
+        weights=tensor(weights[owners], np.float32),
+        tags=tensor(tags[owners], np.int64),
     )
 
 
-def filler_batch(device: torch.device) -> Batch:
-    """A batch with no weight, for a rank that has no pack but must join the collectives."""
-    ids = np.ones(2, np.int64)
-    return make_batch(ids, ids, np.array([2]), device, weight=0.0)
+def filler_batch(device: torch.device, group: Any = None) -> Batch:
+    """A batch with no target, for a rank that has no pack but must join the collectives."""
+    return make_batch(np.ones(2, np.int64), np.full(2, IGNORE), np.array([2]), device, group=group)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from packing.errors import PackingError
 from packing.model import attention
 from packing.model.backends import autocast
 from packing.model.batch import Batch, make_batch
@@ -36,8 +37,7 @@ class Isolation:
 
 def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int) -> Isolation:
     model = packed.model
-    lengths = np.minimum(_LENGTHS, seq_len)
-    ids = np.random.default_rng(0).integers(3, model.config.get_text_config().vocab_size, lengths.sum())
+    ids, lengths = _documents(model, seq_len)
     batch = make_batch(ids, ids, lengths, device)
     packed.eval()
     with autocast(device, dtype), torch.no_grad():
@@ -62,6 +62,27 @@ def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtyp
     return Isolation(difference, tolerance, unused)
 
 
+@torch.no_grad()
+def check_sequence_parallel(
+    packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int, group: Any
+) -> None:
+    ids, lengths = _documents(packed.model, seq_len)
+    packed.eval()
+    with autocast(device, dtype):
+        whole, own = (packed(make_batch(ids, ids, lengths, device, group=each)).total for each in (None, group))
+    packed.train()
+    torch.distributed.all_reduce(own, group=group)
+    if not torch.isclose(own, whole, rtol=TOLERANCE[dtype] / 10):
+        raise PackingError(
+            f"{type(packed.model).__name__} gives another loss under train.sequence_parallel, so it cannot use it."
+        )
+
+
+def _documents(model: Any, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.minimum(_LENGTHS, seq_len)
+    return np.random.default_rng(0).integers(3, model.config.get_text_config().vocab_size, lengths.sum()), lengths
+
+
 def relative_difference(found: Tensor, expected: Tensor) -> float:
     spread = (expected - expected.mean(-1, keepdim=True)).norm()
     return ((found - expected).norm() / spread.clamp_min(1e-30)).item()
@@ -82,7 +103,7 @@ def _trace_gradient(packed: PackedModel, batch: Batch, lengths: np.ndarray, dtyp
         packed.model.get_input_embeddings().register_forward_hook(watch),
         autocast(batch.input_ids.device, dtype),
     ):
-        loss, losses = packed(batch)
+        loss, losses, _ = packed(batch)
     loss.backward()
     if not reach or not reach[0].isfinite().all():
         raise Refused("its gradient is not finite, or does not reach its embeddings")

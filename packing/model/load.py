@@ -8,14 +8,11 @@ from transformers import AutoModelForCausalLM
 from packing.errors import PackingError, brief
 
 
-def load_model(name: str, config: Any, from_scratch: bool, seed: int) -> Any:
-    """The model on the CPU in float32, whatever precision it is stored or computed in."""
-    torch.manual_seed(seed)
+def load_model(name: str, config: Any, dtype: torch.dtype | str, **options: Any) -> Any:
+    """The model on the CPU. In the precision that it is stored in ("auto"), its files are only mapped."""
     try:
-        if from_scratch:
-            return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         model, found = AutoModelForCausalLM.from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True
+            name, config=config, dtype=dtype, output_loading_info=True, **options
         )
     except MemoryError:
         raise
@@ -27,3 +24,12 @@ def load_model(name: str, config: Any, from_scratch: bool, seed: int) -> Any:
             "To start from random weights, set model.from_scratch=true."
         )
     return model
+
+
+def new_model(config: Any, device: str = "cpu", trust_remote_code: bool = False) -> Any:
+    """Random weights in float32; or on the "meta" device, none."""
+    try:
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    except (ValueError, KeyError, TypeError) as error:
+        raise PackingError(f"model.name: its config does not make a causal language model: {brief(error)}") from None

@@ -34,6 +34,9 @@ def head_loss(
     def chunk_losses(states: Tensor, wanted: Tensor) -> Tensor:
         return F.cross_entropy(logit_map(head(states).float()), wanted, reduction="none")
 
+    if not torch.is_grad_enabled():
+        losses = torch.cat([chunk_losses(*each) for each in zip(hidden.split(rows), targets.split(rows), strict=True)])
+        return (losses * weights).sum(), losses
     chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
     losses = torch.cat([checkpoint(chunk_losses, *chunk, use_reentrant=False) for chunk in chunks])
     return (losses * weights).sum(), losses.detach()

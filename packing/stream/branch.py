@@ -12,14 +12,14 @@ from packing.data.counts import Counts
 from packing.data.origin import Origin
 from packing.data.spec import StreamSpec
 from packing.stream.cursor import Cursor
-from packing.stream.local import local_steps
+from packing.stream.local import steps_from
 
 
 def skip_steps(spec: StreamSpec, cursor: Cursor, packs_per_step: int, steps: int) -> Cursor:
     """Move on in the data. The meters count what was trained on, so they stay."""
-    for step in islice(local_steps(spec, cursor, packs_per_step, None), steps):
+    for step in islice(steps_from(spec, cursor, packs_per_step, None), steps):
         after = step.info.cursor
-        cursor = replace(cursor, address=after.address, pack=after.pack, counts=after.counts)
+        cursor = replace(cursor, address=after.address, pack=after.pack, counts=after.counts, singles=after.singles)
     return cursor
 
 
@@ -34,7 +34,7 @@ def origin_at(spec: StreamSpec, cursor: Cursor) -> Origin:
     for block in islice(read_window(spec.plan, window, spec.config.block_bytes), address.block + bool(cursor.pack)):
         chunks = block.chunks
         if block.address == address:
-            origins = BlockPacker(spec)(block).packs.slice(0, cursor.pack).origins
+            origins = BlockPacker(spec)(block, cursor.singles).packs.slice(0, cursor.pack).origins
             chunks = [chunk.keeping(np.isin(chunk.rows.numbers, _rows_of(origins, chunk))) for chunk in chunks]
         for chunk in chunks:
             read[chunk.source] += _positions(chunk)
@@ -45,13 +45,14 @@ def origin_at(spec: StreamSpec, cursor: Cursor) -> Origin:
     return Origin(address.epoch, cursor.step, cursor.tokens, remainders)
 
 
-def cursor_at_origin(spec: StreamSpec, parent: StreamSpec, cursor: Cursor) -> Cursor:
+def cursor_at_origin(spec: StreamSpec, parent: StreamSpec, cursor: Cursor, singles: int = 0) -> Cursor:
     """The beginning of `spec`, with the meters of the parent's cursor."""
     counts = {source.name: own for source, own in zip(parent.sources, cursor.counts, strict=True)}
     return replace(
         cursor,
         address=Address(spec.plan.origin.epoch),
         pack=0,
+        singles=singles,
         source_tokens=Cursor.start(spec).source_tokens | cursor.source_tokens,
         counts=tuple(counts.get(source.name, Counts()) for source in spec.sources),
     )

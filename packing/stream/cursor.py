@@ -1,11 +1,13 @@
 """The cursor: a place in the stream, and the account of everything before it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from packing.config import Config
 from packing.data.blocks import Address
 from packing.data.counts import Counts
 from packing.data.spec import StreamSpec
+from packing.errors import PackingError
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Cursor:
     target_tokens: int
     source_tokens: dict[str, int]  # a branch also keeps those of the sources that it dropped
     counts: tuple[Counts, ...]  # for each source, of every block that has been begun
+    singles: int = 0  # packs of one document that were still due when the block at `address` began
 
     @classmethod
     def start(cls, spec: StreamSpec) -> "Cursor":
@@ -33,5 +36,15 @@ class Cursor:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Cursor":
-        parts = {"address": Address(**saved["address"]), "counts": tuple(Counts(**each) for each in saved["counts"])}
+        parts: dict[str, Any] = {
+            "address": Address(**saved["address"]),
+            "counts": tuple(Counts(**each) for each in saved["counts"]),
+        }
         return cls(**saved | parts)
+
+
+def first_cursor(config: Config, spec: StreamSpec) -> Cursor:
+    train = config.train
+    if train.unpacked_steps and any(found.name == "packed" for source in spec.sources for found in source.formats):
+        raise PackingError("train.unpacked_steps cannot be used with data that is already packed.")
+    return replace(Cursor.start(spec), singles=train.unpacked_steps * train.packs_per_step)

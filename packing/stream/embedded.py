@@ -106,6 +106,13 @@ class EmbeddedRay(ExitStack):
                 logging_level=logging.ERROR,
                 _temp_dir=str(self.folder),
             )
+        # Each of these leads a session of its own.
+        started = [
+            each.process.pid for kind in ray._private.worker._global_node.all_processes.values() for each in kind
+        ]
+        for server in self.servers:
+            with suppress(OSError):  # without the server, workers start in the usual way
+                os.write(server.stdin.fileno(), " ".join(map(str, started)).encode())  # type: ignore[union-attr]
 
     def _start_fork_server(self, role: str, modules: list[str]) -> None:
         with socket.socket(socket.AF_UNIX) as listener:

@@ -1,6 +1,7 @@
 """The feeder: one actor that cuts the stream into steps and serves each rank its share, ahead of need."""
 
 import asyncio
+import functools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +12,10 @@ import ray
 from packing.data.spec import StreamSpec
 from packing.errors import PackingError
 from packing.stream.cursor import Cursor
-from packing.stream.deal import Share, deal
+from packing.stream.deal import Dealer, Share
 from packing.stream.fork_server import ROLE_VARIABLE
+from packing.stream.local import steps_from
 from packing.stream.pipeline import Pool, ray_blocks
-from packing.stream.steps import cut_steps
 
 _DELIVERY_TOKENS = 1 << 17  # for each rank; a call to an actor costs about the same whatever it carries
 _DELIVERY_STEPS = 32
@@ -26,10 +27,12 @@ class Feed:
     """What a feeder is to serve."""
 
     spec: StreamSpec
+    cursor: Cursor
     packs_per_step: int
     epochs: int | None
-    pool: Pool
-    node: str  # where it runs: the driver's node, which is not a spot instance
+    dealer: Dealer
+    ranks: int  # data-parallel ones
+    pool: Pool | None  # None: the feeder tokenizes by itself, and so needs no CPU that training's actors may hold
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,11 @@ class _Delivery:
 
 
 class _Feeder:
-    def __init__(self, feed: Feed, cursor: Cursor, ranks: int, readers: int) -> None:
-        blocks = ray_blocks(feed.spec, cursor.address, feed.epochs, feed.pool)
-        self.steps = cut_steps(feed.spec, blocks, cursor, feed.packs_per_step)
-        self.ranks, self.readers = ranks, readers
-        rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // ranks)
+    def __init__(self, feed: Feed, readers: int) -> None:
+        pipeline = functools.partial(ray_blocks, feed.spec, epochs=feed.epochs, pool=feed.pool) if feed.pool else None
+        self.steps = steps_from(feed.spec, feed.cursor, feed.packs_per_step, feed.epochs, pipeline)
+        self.deal, self.ranks, self.readers = feed.dealer, feed.ranks, readers
+        rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // feed.ranks)
         self.steps_per_delivery = min(max(_DELIVERY_TOKENS // rank_tokens, 1), _DELIVERY_STEPS)
         self.made = 0
         self.ready: dict[int, list[_Delivery]] = {}
@@ -72,7 +75,7 @@ class _Feeder:
         last, error = False, None
         try:
             while len(dealt) < self.steps_per_delivery:
-                dealt.append(deal(next(self.steps), self.ranks))
+                dealt.append(self.deal(next(self.steps), self.ranks))
         except StopIteration:
             last = True
         except PackingError as found:
@@ -80,18 +83,18 @@ class _Feeder:
         return [_Delivery([shares[rank] for shares in dealt], last, error) for rank in range(self.ranks)]
 
 
-def start_feeder(feed: Feed, cursor: Cursor, ranks: int, readers: int) -> Any:
+def start_feeder(feed: Feed, node: str, readers: int) -> Any:
     """`readers` is the number of processes that will ask; those that give the same rank get the same shares."""
     feeder = (
         ray.remote(_Feeder)
         .options(
             num_cpus=0,
             max_concurrency=readers * (_DELIVERIES_AHEAD + 1) + 1,
-            label_selector={"ray.io/node-id": feed.node},
+            label_selector={"ray.io/node-id": node},
             runtime_env={"env_vars": {ROLE_VARIABLE: ""}},
             scheduling_strategy="DEFAULT",  # outside the workers' placement group
         )
-        .remote(feed, cursor, ranks, readers)
+        .remote(feed, readers)
     )
     feeder.prepare.remote(0)  # the pipeline starts while the model loads
     return feeder
@@ -110,3 +113,12 @@ def shares_from(feeder: Any, rank: int) -> Iterator[Share]:
             raise delivery.error
         if delivery.last:
             return
+
+
+def feed_train_workers(feed: Feed, node: str, rank: int) -> Iterator[Share]:
+    """Every worker of a Ray Train function calls this. The first owns the feeder, so a new group gets a new one."""
+    import ray.train.collective
+
+    context = ray.train.get_context()
+    feeder = start_feeder(feed, node, context.get_world_size()) if context.get_world_rank() == 0 else None
+    return shares_from(ray.train.collective.broadcast_from_rank_zero(feeder), rank)

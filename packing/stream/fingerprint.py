@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from packing.config import DataConfig
+from packing.config import Config, DataConfig
 from packing.data.readers.base import digest_of
 from packing.data.source import Source
 from packing.data.spec import StreamSpec
 
 STREAM_VERSION = 1  # goes up with any change to this library that changes the packs of a given config
-_KEYS = ("seq_len", "packing", "overlong", "block_bytes", "shuffle", "seed")
+_KEYS = ("seq_len", "packing", "overlong", "block_bytes", "shuffle", "seed", "holdout")
 _CHAT_KEYS = ("targets", "date", "chat_template_kwargs")
 Fingerprint = dict[str, Any]
 
@@ -27,6 +27,10 @@ def fingerprint(spec: StreamSpec, **train_keys: int) -> Fingerprint:
         "plan": [[track.first_epoch, track.per_epoch, track.windows] for track in spec.plan.tracks],
     }
     return json.loads(json.dumps(found, default=str))
+
+
+def run_fingerprint(config: Config, spec: StreamSpec) -> Fingerprint:
+    return fingerprint(spec, packs_per_step=config.train.packs_per_step, unpacked_steps=config.train.unpacked_steps)
 
 
 def source_fingerprint(source: Source) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _CONTEXT = "--serialized-runtime-env-context="
 
 
 def serve(listener_fd: int, modules: list[str]) -> None:
-    """Fork a worker for each launcher, until standard input closes."""
+    """Fork a worker for each launcher, until standard input closes. It brings the session ids of Ray's processes."""
     import gc
     import importlib
     import select
@@ -31,13 +31,33 @@ def serve(listener_fd: int, modules: list[str]) -> None:
     gc.freeze()  # the collector would touch, and so copy, every page that the workers share
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     listener = socket.socket(fileno=listener_fd)
-    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+    sessions = b""
+    while True:
+        if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
+            if not (more := os.read(0, 4096)):
+                return _clean_up({*map(int, sessions.split()), os.getsid(0)})
+            sessions += more
+            continue
         launcher, _ = listener.accept()
         if os.fork() == 0:
             listener.close()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             return _become_worker(launcher)
         launcher.close()
+
+
+def _clean_up(sessions: set[int]) -> None:
+    """The command has been killed, or it would have ended this server first. End its Ray, and remove its files."""
+    import shutil
+    from contextlib import suppress
+
+    import psutil
+
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if process.pid != os.getpid() and os.getsid(process.pid) in sessions:
+                process.kill()
+    shutil.rmtree(os.path.dirname(os.environ[SOCKET_VARIABLE]), ignore_errors=True)
     os._exit(0)
 
 

@@ -20,6 +20,9 @@ class StepInfo:
     documents: int
     tokens: int
     target_tokens: int
+    target_documents: int  # segments that have a target
+    source_targets: tuple[int, ...]
+    squared_lengths: int  # summed over the segments, for the cost of attention
     digest: str
     cursor: Cursor  # after the step
 
@@ -43,7 +46,7 @@ def cut_steps(spec: StreamSpec, blocks: Iterable[PackedBlock], cursor: Cursor, p
     held: list[Packs] = []
     counts, offset, room = cursor.counts, cursor.pack, packs_per_step
 
-    def finish(epoch: int, address: Address) -> Step:
+    def finish(epoch: int, address: Address, singles: int) -> Step:
         nonlocal cursor, held, room
         packs = Packs.join(held)
         targets = int(packs.segment_targets.sum())
@@ -59,19 +62,29 @@ def cut_steps(spec: StreamSpec, blocks: Iterable[PackedBlock], cursor: Cursor, p
             target_tokens=cursor.target_tokens + targets,
             source_tokens=by_source,
             counts=counts,
+            singles=singles,
         )
         held, room = [], packs_per_step
-        return Step(
-            StepInfo(epoch + 1, len(packs), len(packs.lengths), len(packs.ids), targets, packs.digest(), cursor),
-            packs,
+        info = StepInfo(
+            epoch=epoch + 1,
+            packs=len(packs),
+            documents=len(packs.lengths),
+            tokens=len(packs.ids),
+            target_tokens=targets,
+            target_documents=int((packs.segment_targets > 0).sum()),
+            source_targets=tuple(packs.by_source(packs.segment_targets, len(counts))),
+            squared_lengths=int(packs.lengths @ packs.lengths),
+            digest=packs.digest(),
+            cursor=cursor,
         )
+        return Step(info, packs)
 
     for block in blocks:
         epoch = block.address.epoch
         while True:
             # A full step is held until the next pack is seen: only then is it known not to end the epoch.
             if not room and offset < len(block.packs):
-                yield finish(epoch, block.address)
+                yield finish(epoch, block.address, block.singles)
             if offset == 0:
                 counts = add_counts(counts, block.counts)
             taken = min(room, len(block.packs) - offset)
@@ -84,4 +97,4 @@ def cut_steps(spec: StreamSpec, blocks: Iterable[PackedBlock], cursor: Cursor, p
         if block.following.epoch > epoch:
             spec.require_yield(counts)
             if held:
-                yield finish(epoch, block.following)
+                yield finish(epoch, block.following, block.singles_after)

@@ -1,23 +1,9 @@
-"""The Ray Train job, the training loop and its metrics.
+"""packing.train(config, *overrides) trains a model, or resumes, and returns a `Result`.
 
-`packing.train` names both this package and the function that trains, so the package can be called.
+`config` is a YAML file or a dict, and each override is a "key=value". As a package, this holds the Ray Train
+job, the loop, checkpoints, evaluation and metrics.
 """
 
-import sys
-from types import ModuleType
-from typing import TYPE_CHECKING
+from packing.callable_package import make_callable
 
-if TYPE_CHECKING:
-    from packing.config_file import ConfigLike
-    from packing.train.result import Result
-
-
-class _Train(ModuleType):
-    def __call__(self, config: "ConfigLike", *overrides: str) -> "Result":
-        """Train a model. `config` is a YAML file or a dict, and each override is a "key=value"."""
-        from packing.train.driver import train
-
-        return train(config, *overrides)
-
-
-sys.modules[__name__].__class__ = _Train
+make_callable(__name__, "driver")

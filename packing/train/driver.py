@@ -15,12 +15,14 @@ from packing.train.resume import make_job, open_run_sources
 from packing.train.run_folder import check_run_folder, describe_run
 from packing.train.schedule import limit_reached
 from packing.train.supervisor import Supervisor
+from packing.train.tracking import Trackers, check_trackers
 
 
 def train(config: ConfigLike, *overrides: str) -> Result:
     settings = load_config(config, overrides)
     folder = Location.of(settings.run.dir)
     check_run_folder(folder)
+    check_trackers(settings)
     embedded = None if has_cluster() else embedded_placement(settings)
     with exclusive(folder):
         latest = checkpoints.newest(folder)
@@ -30,11 +32,12 @@ def train(config: ConfigLike, *overrides: str) -> Result:
             if latest and limit_reached(settings.train, latest.cursor) and _can_finish(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, None)
-            describe_run(folder, settings)
+            run_id = describe_run(folder, settings)
             notice(f"Schedule: {job.schedule}")
             start_ray(embedded.total_cpus if embedded else 0)
-            supervisor = Supervisor(job, embedded or cluster_placement(settings))
-            supervisor.run()
+            with Trackers(settings, folder, run_id) as trackers:
+                supervisor = Supervisor(job, embedded or cluster_placement(settings), trackers.log)
+                supervisor.run()
         last = checkpoints.newest(folder)
         assert last
         return _conclude(job, last, supervisor.signal)
@@ -54,13 +57,21 @@ def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
     cursor, model = last.cursor, job.folder / "model"
     limit = limit_reached(job.config.train, cursor)
     if limit and exported_step(model) != cursor.step:  # here, once the GPUs have been given back
-        write_model(TensorStore(last.folder), last.record, model)
+        lora, store = job.config.model.lora, TensorStore(last.folder)
+        if lora and lora.merge:
+            write_model(store, last.record, job.folder / "adapter", adapter=True)
+        write_model(store, last.record, model, adapter=bool(lora and not lora.merge))
     notice(
         f"{f'Reached {limit}' if limit else 'Stopped'} after {cursor.step:,} steps: {cursor.documents:,} documents, "
         f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, "
         f"packs {cursor.tokens / (cursor.packs * job.config.data.seq_len):.2%} full."
     )
     notice(describe_account(job.spec, cursor.counts))
+    history = last.record["history"]
+    if history["skipped"]:
+        notice(f"  {history['skipped']:,} steps were not finite, and were skipped.")
+    if history["best_step"]:
+        notice(f"  The best evaluation loss was {history['best_loss']:.4f}, at step {history['best_step']:,}.")
     notice(f"The model is in {model}" if limit else f"Saved in {last.folder}. The same command resumes.")
     return Result(
         str(job.folder),

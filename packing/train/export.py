@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -14,90 +14,127 @@ import torch
 from pyarrow import fs as arrow_fs
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from packing.console import notice
+from packing.data.model_source import ModelSource
 from packing.errors import PackingError
+from packing.model.load import new_model
 from packing.storage import Location, writing_to
 from packing.train.checkpoints import named
+from packing.train.job import files_in
+from packing.train.lora import adapter_files, merged_weights
 from packing.train.state import MODEL
 from packing.train.tensor_store import TensorStore
 
 PRETRAINED = "pretrained"  # in a checkpoint: the config, the generation config and the tokenizer
 STAMP = "packing.json"
+_LAST_FILES = ("config.json", "adapter_config.json")
 _SHARD_BYTES = 1 << 30
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
-def export(run_dir: str | os.PathLike[str], *, out: str | os.PathLike[str], dtype: str = "float32") -> str:
-    """Write a run's newest checkpoint, or the checkpoint folder given, to the folder `out`, and return that."""
+def export(
+    run_dir: str | os.PathLike[str], *, out: str | os.PathLike[str], dtype: str = "float32", adapter: bool = False
+) -> str:
+    """Write a run's newest checkpoint, or the checkpoint folder given, to the folder `out`, and return that.
+
+    A LoRA run is merged into its base model, unless `adapter` is set.
+    """
     folder = Location.of(out)
     if dtype not in _DTYPES:
         raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")
     if folder.is_file() or folder.children():
         raise PackingError(f"{folder} already exists and is not empty. Delete it, or give another --out.")
     checkpoint = named(os.fspath(run_dir), "RUN_DIR")
-    write_model(TensorStore(checkpoint.folder), checkpoint.record, folder, dtype)
+    if adapter and not checkpoint.record["config"]["model"]["lora"]:
+        raise PackingError(f"--adapter needs a run with model.lora, and {checkpoint.folder} has none.")
+    write_model(TensorStore(checkpoint.folder), checkpoint.record, folder, dtype, adapter)
     notice(f"The model of step {checkpoint.cursor.step:,} is in {folder}")
     return str(folder)
 
 
-def pretrained_files(model: Any, tokenizer: Any) -> dict[str, bytes]:
+def pretrained_files(model: Any) -> dict[str, bytes]:
+    """All of a saved model but its weights and tokenizer."""
     with tempfile.TemporaryDirectory() as folder:
-        model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        model.config.architectures = [type(model).__name__]
+        if getattr(model, "_auto_class", None):  # remote code
+            custom_object_save(model, folder, config=model.config)
         model.config.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        files = {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
-    # Not `save_pretrained`, which refuses the sampling settings that some published models have.
-    return files | {"generation_config.json": model.generation_config.to_json_string().encode()}
+        # Not `save_pretrained`, which refuses the sampling settings that some published models have.
+        return files_in(folder) | {"generation_config.json": model.generation_config.to_json_string().encode()}
 
 
 def exported_step(folder: Location) -> int | None:
     """The step of the model in `folder`, if it is whole."""
-    whole = (folder / STAMP).exists() and (folder / "config.json").exists()
+    whole = (folder / STAMP).exists() and any((folder / name).exists() for name in _LAST_FILES)
     return json.loads((folder / STAMP).read())["step"] if whole else None
 
 
-def write_model(store: TensorStore, record: dict[str, Any], out: Location, dtype: str = "float32") -> None:
-    """config.json is written last, so a folder that was cut short does not load."""
+def write_model(
+    store: TensorStore, record: dict[str, Any], out: Location, dtype: str = "float32", adapter: bool = False
+) -> None:
+    """The config is written last, so a folder that was cut short does not load."""
     files = {name: (store.folder / PRETRAINED / name).read() for name in (store.folder / PRETRAINED).files()}
-    skeleton = _skeleton(files)
-    config = json.loads(files.pop("config.json")) | {"dtype": dtype}
+    source = ModelSource(**record["model"]["source"])
+    skeleton = _skeleton(files, source)
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"dtype": dtype}, indent=2).encode()
+    files[STAMP] = json.dumps({"step": record["cursor"]["step"]}).encode()
     shapes = {name.removeprefix(MODEL): each for name, each in store.shapes().items() if name.startswith(MODEL)}
-    shards = list(_shards(shapes))
-    weight_map, total = {}, 0
+
+    def stored(names: list[str]) -> dict[str, torch.Tensor]:
+        tensors = {name: _empty(shapes[name], dtype) for name in names}
+        store.load({MODEL + name: each for name, each in tensors.items()}, alone=True)
+        return tensors
+
     with writing_to(out):
-        (out / "config.json").delete()
-        out.delete()
-        for number, names in enumerate(shards, 1):
-            tensors = {name: _empty(shapes[name], dtype) for name in names}
-            store.load({MODEL + name: each for name, each in tensors.items()}, alone=True)
-            tensors = revert_weight_conversion(skeleton, tensors)  # to the names that the model is published under
-            file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-            with _local_file(out / file) as path:
-                save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
-            weight_map |= dict.fromkeys(tensors, file)
-            total += sum(each.nbytes for each in tensors.values())
-        if len(shards) > 1:
-            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-            (out / "model.safetensors.index.json").write(json.dumps(index, indent=2))
-        for name, data in files.items():
-            (out / name).write(data)
-        (out / STAMP).write(json.dumps({"step": record["cursor"]["step"]}))
-        (out / "config.json").write(json.dumps(config, indent=2) + "\n")
+        for name in (*_LAST_FILES, ""):
+            (out / name).delete()
+        if not record["config"]["model"]["lora"]:
+            _write_shards(skeleton, {name: each.size for name, each in shapes.items()}, stored, out)
+        elif adapter:
+            del files["config.json"]  # with it, transformers would look for whole weights here
+            files |= adapter_files(skeleton, source, record, stored(list(shapes)))
+        else:
+            merged = merged_weights(skeleton, source, record, stored(list(shapes)), getattr(torch, dtype))
+            sizes = {name: each.shape for name, each in merged.items()}
+            _write_shards(skeleton, sizes, lambda names: {name: merged[name] for name in names}, out)
+        for name in sorted(files, key=lambda name: name in _LAST_FILES):
+            (out / name).write(files[name])
 
 
-def _skeleton(files: dict[str, bytes]) -> Any:
+def _write_shards(
+    skeleton: Any, sizes: dict[str, Any], load: Callable[[list[str]], dict[str, torch.Tensor]], out: Location
+) -> None:
+    shards = list(_shards(sizes))
+    weight_map: dict[str, str] = {}
+    total = 0
+    for number, names in enumerate(shards, 1):
+        tensors = revert_weight_conversion(skeleton, load(names))  # to the names that the model is published under
+        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        with _local_file(out / file) as path:
+            save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+        total += sum(each.nbytes for each in tensors.values())
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        (out / "model.safetensors.index.json").write(json.dumps(index, indent=2))
+
+
+def _skeleton(files: dict[str, bytes], source: ModelSource) -> Any:
     """The model with no weights, which knows how its tensors are named on the hub."""
+    source.register()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_bytes(files["config.json"])
-        config = AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config)
+        for name, data in files.items():
+            if name == "config.json" or name.endswith(".py"):
+                Path(folder, name).write_bytes(data)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        return new_model(config, "meta", source.trust_remote_code)
 
 
-def _shards(shapes: dict[str, Any]) -> Iterator[list[str]]:
+def _shards(sizes: dict[str, Any]) -> Iterator[list[str]]:
     """A layer stays in one shard, since renaming may join or split its tensors."""
 
     def layer(name: str) -> str:
@@ -106,9 +143,9 @@ def _shards(shapes: dict[str, Any]) -> Iterator[list[str]]:
 
     shard: list[str] = []
     held = 0
-    for _, group in groupby(sorted(shapes, key=layer), layer):
+    for _, group in groupby(sorted(sizes, key=layer), layer):
         names = list(group)
-        size = sum(4 * shapes[name].size.numel() for name in names)
+        size = sum(4 * sizes[name].numel() for name in names)
         if shard and held + size > _SHARD_BYTES:
             yield shard
             shard, held = [], 0

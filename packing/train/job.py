@@ -1,45 +1,79 @@
 """What the driver hands to every worker."""
 
-from dataclasses import dataclass
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from packing.config import Config
+from packing.data.model_source import ModelSource
 from packing.data.pretrained import Pretrained
 from packing.data.spec import StreamSpec
 from packing.storage import Location
 from packing.stream.cursor import Cursor
-from packing.stream.fingerprint import Fingerprint, fingerprint
+from packing.stream.deal import Dealer
+from packing.stream.fingerprint import run_fingerprint
 from packing.train.checkpoints import Checkpoint
 from packing.train.schedule import Schedule
 
 
 @dataclass(frozen=True)
+class History:
+    """What a run remembers beside its cursor."""
+
+    skipped: int = 0  # steps that were not finite
+    skipped_in_a_row: int = 0
+    best_loss: float | None = None  # in evaluation
+    best_step: int | None = None
+
+
+@dataclass(frozen=True)
+class JobModel:
+    """Plain data, since a custom config or tokenizer cannot be unpickled before its code is loaded."""
+
+    source: ModelSource
+    vocab_size: int
+    new_tokens: tuple[int, ...]
+    tokenizer_files: dict[str, bytes]
+
+    @classmethod
+    def of(cls, pretrained: Pretrained) -> "JobModel":
+        with tempfile.TemporaryDirectory() as folder:
+            pretrained.tokenizer.save_pretrained(folder)
+            return cls(pretrained.source, pretrained.vocab_size, pretrained.new_tokens, files_in(folder))
+
+
+def files_in(folder: str) -> dict[str, bytes]:
+    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+@dataclass(frozen=True)
 class Job:
     config: Config
-    pretrained: Pretrained
+    model: JobModel
     spec: StreamSpec
+    evaluation: StreamSpec | None
+    dealer: Dealer
     schedule: Schedule
     folder: Location
     start: Cursor  # where the run begins if it has no checkpoint of its own
-    parent: Checkpoint | None = None  # what a branch begins with
+    parent: Checkpoint | None  # what a branch begins with
 
-    def record(self, cursor: Cursor) -> dict[str, Any]:
+    def record(self, cursor: Cursor, history: History, fresh_tokens: list[int]) -> dict[str, Any]:
         """All of a checkpoint but its tensors. Dropout is seeded by the step, so no random state is needed."""
-        plan = self.spec.plan
+        plan, schedule = self.spec.plan, self.schedule
         positions = plan.positions(cursor.address.epoch, cursor.address.window)
         return {
             "cursor": cursor.to_json(),
+            "history": asdict(history),
             "positions": {source.name: at for source, at in zip(self.spec.sources, positions, strict=True)},
             "origin": plan.origin.to_json(),
             "stream": run_fingerprint(self.config, self.spec),
             "schedule": {
-                "steps": self.schedule.steps,
-                "warmup": self.schedule.warmup,
-                "next_rate": self.schedule.rate(cursor.step + 1),
+                "steps": schedule.steps,
+                "warmup": schedule.warmup,
+                "next_rate": schedule.rate(cursor.step + 1),
             },
+            "model": {"source": asdict(self.model.source), "fresh_tokens": fresh_tokens},
             "config": self.config.saved(),
         }
-
-
-def run_fingerprint(config: Config, spec: StreamSpec) -> Fingerprint:
-    return fingerprint(spec, packs_per_step=config.train.packs_per_step)

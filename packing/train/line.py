@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from packing.data.spec import StreamSpec
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
 from packing.train.checkpoints import Checkpoint
@@ -48,7 +49,7 @@ class Line(Protocol):
     def wants_checkpoint(self) -> bool:
         """True once after a node has been given notice."""
 
-    def shares(self, cursor: Cursor, rank: int, ranks: int) -> Iterator[Share]:
-        """The stream from `cursor`, for one of `ranks` data-parallel ranks. It starts at once, in the background."""
+    def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None) -> Iterator[Share]:
+        """This rank's part of a stream, which starts at once, in the background. Every rank must call it."""
 
     def report(self, checkpoint: Checkpoint) -> None: ...

@@ -2,21 +2,27 @@
 
 import math
 import time
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from packing.errors import PackingError
-from packing.stream.steps import StepInfo
+from packing.model.backends import compute_dtype
+from packing.stream.cursor import Cursor
+from packing.stream.deal import Share
 from packing.train import checkpoints
-from packing.train.build import build_model
+from packing.train.build import build
 from packing.train.checkpoints import Checkpoint
 from packing.train.export import pretrained_files
-from packing.train.job import Job
-from packing.train.learner import Learner, Outcome
+from packing.train.hardware import OUT_OF_MEMORY, describe_memory
+from packing.train.job import History, Job
+from packing.train.learner import Learner
 from packing.train.line import Finished, Line, Notice, Ready, StepDone
 from packing.train.metrics import MetricsLog
+from packing.train.records import evaluation_record, origins_of, step_record
 from packing.train.saver import Saver
 from packing.train.schedule import limit_reached
 from packing.train.state import restore, training_tensors
@@ -24,62 +30,111 @@ from packing.train.tensor_store import TensorStore
 
 
 def run(job: Job, line: Line, device: torch.device) -> None:
-    rank, ranks, settings = dist.get_rank(), dist.get_world_size(), job.config.run
     own = _newest_intact(job, line)
     if own is None and job.config.run.branch_from and job.parent is None:
         raise PackingError(f"Every checkpoint in {job.folder} is damaged. The same command will now branch again.")
-    cursor = own.cursor if own else job.start
-    if limit_reached(job.config.train, cursor):
-        return line.post(Finished())
-    shares = line.shares(cursor, rank, ranks)
-    learner = Learner(job.config, build_model(job, lambda text: line.post(Notice(text))), device, line.tick)
-    for text in learner.describe():
-        line.post(Notice(text))
-    if origin := own or job.parent:
-        restore(learner.model, learner.optimizer, TensorStore(origin.folder, line.tick))
-        line.post(Notice(f"Resuming after step {cursor.step:,}, from {origin.folder}"))
-    saver = Saver(job, line, pretrained_files(learner.model, job.pretrained.tokenizer) if rank == 0 else {})
-    log = (
-        MetricsLog(job.folder, origin.folder.parent.parent if origin else job.folder, cursor.step)
-        if rank == 0
-        else None
-    )
-    line.post(Ready())
-
-    began = saved_at = time.monotonic()
-
-    def signals() -> list[bool]:
-        overdue = settings.checkpoint_every_s is not None and time.monotonic() - saved_at >= settings.checkpoint_every_s
-        return [line.wants_stop(), line.wants_checkpoint() or (overdue and not saver.busy), saver.busy]
-
-    for share in shares:
-        waited = time.monotonic() - began
-        info, cursor = share.info, share.info.cursor
-        rate = job.schedule.rate(info.number)
-        outcome = learner.step(share, rate, signals)
-        stopping, asked_to_save, still_saving = outcome.signals
-        record = _record(job, info, outcome, rate, waited, time.monotonic() - began)
-        if log:
-            log.append(record)
-        line.post(StepDone(record))
-        if not math.isfinite((outcome.loss or 0) + outcome.grad_norm):
-            saver.finish()
-            raise PackingError(f"Step {cursor.step} has a loss or gradient that is not finite. Try a lower train.lr.")
-
-        if not still_saving:
-            saver.finish()
-        ending = stopping or limit_reached(job.config.train, cursor)
-        snapshot = settings.export_every and settings.export_every.name_at(info.number, info.epoch, info.ends_epoch)
-        if ending or snapshot or asked_to_save or info.number % settings.checkpoint_every == 0:
-            if log:
-                log.secure()
-            saver.start(training_tensors(learner.model, learner.optimizer), job.record(cursor), snapshot or None)
-            saved_at = time.monotonic()
-        if ending:
-            break
-        began = time.monotonic()
-    saver.finish()
+    if not (own and limit_reached(job.config.train, own.cursor)):
+        try:
+            _Loop(job, line, device, own).run()
+        except torch.OutOfMemoryError:
+            raise PackingError(OUT_OF_MEMORY) from None
     line.post(Finished())
+
+
+class _Loop:
+    def __init__(self, job: Job, line: Line, device: torch.device, own: Checkpoint | None) -> None:
+        self.job, self.line, self.device = job, line, device
+        config, origin, first = job.config, own or job.parent, dist.get_rank() == 0
+        self.cursor = own.cursor if own else job.start
+        self.history = History(**own.record["history"]) if own else History()
+        self.shares = line.shares(job.spec, self.cursor, config.train.epoch_limit)
+        dtype = compute_dtype(config.model.dtype, device)
+        built = build(job, device, dtype, self.say)
+        self.model, self.fresh_tokens = built.packed.model, built.fresh_tokens
+        self.say(f"Workers: {dist.get_world_size()} on {device.type}, computing in {str(dtype).removeprefix('torch.')}")
+        self.say(describe_memory(config, self.model, device, dtype))
+        self.learner = Learner(config, built.packed, device, dtype, line.tick)
+        self.say(f"Attention: {self.learner.prepared.backend}")
+        self.say(f"Isolation check passed: {self.learner.prepared.isolation}")
+        if origin:
+            restore(self.model, self.learner.optimizer, TensorStore(origin.folder, line.tick), bool(config.model.lora))
+            self.say(f"Resuming after step {self.cursor.step:,}, from {origin.folder}")
+        self.saver = Saver(job, line, pretrained_files(self.model) | job.model.tokenizer_files if first else {})
+        earlier = origin.folder.parent.parent if origin else job.folder
+        self.log = MetricsLog(job.folder, earlier, self.cursor.step) if first else None
+        self.saved_at = time.monotonic()
+
+    def say(self, text: str) -> None:
+        self.line.post(Notice(text))
+
+    def run(self) -> None:
+        job, train, settings = self.job, self.job.config.train, self.job.config.run
+        self.line.post(Ready())
+        began = time.monotonic()
+        for share in self.shares:
+            info, waited = share.info, time.monotonic() - began
+            outcome = self.learner.step(share, job.schedule.rate(info.number), self._signals)
+            stopping, asked_to_save, still_saving = outcome.signals
+            record = step_record(job, self.cursor, share, outcome, self.device, waited, time.monotonic() - began)
+            self.cursor = info.cursor
+            record |= self._count_skips(share, outcome.finite)
+            done = limit_reached(train, self.cursor)
+            if job.evaluation and (done or (train.eval_every and info.number % train.eval_every == 0)):
+                record |= self._evaluate()
+            if self.log:
+                self.log.append(record)
+            self.line.post(StepDone(record))
+
+            if self.history.skipped_in_a_row >= train.max_skipped_steps:
+                self.saver.finish()
+                raise PackingError(
+                    f"{train.max_skipped_steps} steps in a row, up to step {info.number:,}, had a loss or gradient "
+                    "that is not finite (train.max_skipped_steps). None changed a weight, and the checkpoints are "
+                    "intact. Their rows are in metrics.jsonl. Try a lower train.lr, or train.unpacked_steps."
+                )
+            if not still_saving:
+                self.saver.finish()
+            snapshot = settings.export_every and settings.export_every.name_at(info.number, info.epoch, info.ends_epoch)
+            best = settings.keep_best and self.history.best_step == info.number
+            due = outcome.finite and info.number % settings.checkpoint_every == 0
+            if done or stopping or asked_to_save or snapshot or best or due:
+                self._save(snapshot or None)
+            if done or stopping:
+                break
+            began = time.monotonic()
+        self.saver.finish()
+
+    def _signals(self) -> list[bool]:
+        every = self.job.config.run.checkpoint_every_s
+        overdue = every is not None and time.monotonic() - self.saved_at >= every and not self.saver.busy
+        return [self.line.wants_stop(), self.line.wants_checkpoint() or overdue, self.saver.busy]
+
+    def _count_skips(self, share: Share, finite: bool) -> dict[str, Any]:
+        past = self.history
+        if finite:
+            self.history = replace(past, skipped_in_a_row=0)
+            return {"skipped_steps": past.skipped}
+        self.history = replace(past, skipped=past.skipped + 1, skipped_in_a_row=past.skipped_in_a_row + 1)
+        origins = origins_of(self.job.spec, share)
+        shown = "; ".join(f"{each['source']} {each['file']} row {each['row']}" for each in origins[:3])
+        self.say(f"Warning: step {share.info.number:,} is not finite, and is skipped. Its rows include {shown}.")
+        return {"skipped_steps": self.history.skipped, "skipped": True, "origins": origins}
+
+    def _evaluate(self) -> dict[str, Any]:
+        spec = self.job.evaluation
+        assert spec
+        shares = islice(self.line.shares(spec, Cursor.start(spec), 1), self.job.config.train.eval_steps)
+        record = evaluation_record(spec, *self.learner.evaluate(shares, len(spec.sources)))
+        if record["eval_loss"] < (math.inf if self.history.best_loss is None else self.history.best_loss):
+            self.history = replace(self.history, best_loss=record["eval_loss"], best_step=self.cursor.step)
+        return record
+
+    def _save(self, snapshot: str | None) -> None:
+        if self.log:
+            self.log.secure()
+        tensors = training_tensors(self.model, self.learner.optimizer, bool(self.job.config.model.lora))
+        self.saver.start(tensors, self.job.record(self.cursor, self.history, self.fresh_tokens), snapshot)
+        self.saved_at = time.monotonic()
 
 
 def _newest_intact(job: Job, line: Line) -> Checkpoint | None:
@@ -97,24 +152,3 @@ def _newest_intact(job: Job, line: Line) -> Checkpoint | None:
         if rank == 0:
             line.post(Notice(checkpoint.set_aside(next(filter(None, faults)))))
     return None
-
-
-def _record(job: Job, info: StepInfo, outcome: Outcome, rate: float, waited: float, took: float) -> dict[str, Any]:
-    return {
-        "step": info.number,
-        "epoch": info.epoch,
-        "loss": outcome.loss,
-        "grad_norm": outcome.grad_norm,
-        "lr": rate,
-        "packs": info.packs,
-        "documents": info.documents,
-        "tokens": info.tokens,
-        "target_tokens": info.target_tokens,
-        "consumed_tokens": info.cursor.tokens,
-        "source_tokens": info.cursor.source_tokens,
-        "fill": info.tokens / (info.packs * job.config.data.seq_len),
-        "tokens_per_s": info.tokens / took,
-        "step_s": took,
-        "data_wait_s": waited,
-        "batch_digest": info.digest,
-    }

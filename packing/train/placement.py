@@ -60,6 +60,13 @@ def cluster_placement(config: Config) -> Placement:
 
 def _workers(config: Config, gpus: int, room: float, where: str) -> tuple[int, int]:
     least, most = limits(gpus or 1 if config.train.workers == "auto" else config.train.workers)
+    for key, size in (
+        ("sequence_parallel", config.train.sequence_parallel),
+        ("shard_group", config.train.shard_group or 1),
+    ):
+        if size > 1 and (least != most or least % size):
+            given = least if least == most else [least, most]
+            raise PackingError(f"train.{key}={size} needs a fixed train.workers that divides by it, not {given}.")
     if least > room:
         each = "a GPU" if gpus else "train.cpus_per_worker CPUs"
         raise PackingError(f"train.workers={least} is more than {where} can ever hold: {room:g}, with {each} for each.")

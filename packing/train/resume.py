@@ -5,7 +5,8 @@ from dataclasses import replace
 from packing.config import Config, DataConfig
 from packing.config_file import load_config
 from packing.console import notice
-from packing.data.open_sources import open_sources
+from packing.data.cost import Cost
+from packing.data.open_sources import evaluation_sources, open_sources
 from packing.data.origin import Origin
 from packing.data.pretrained import Pretrained, load_pretrained
 from packing.data.source import Source
@@ -13,11 +14,12 @@ from packing.data.spec import StreamSpec, make_spec
 from packing.errors import PackingError
 from packing.storage import Location
 from packing.stream.branch import cursor_at_origin, origin_at, skip_steps
-from packing.stream.cursor import Cursor
-from packing.stream.fingerprint import differences, pinned, source_differences, source_fingerprint
+from packing.stream.cursor import Cursor, first_cursor
+from packing.stream.deal import Dealer
+from packing.stream.fingerprint import differences, pinned, run_fingerprint, source_differences, source_fingerprint
 from packing.train import checkpoints
 from packing.train.checkpoints import Checkpoint
-from packing.train.job import Job, run_fingerprint
+from packing.train.job import Job, JobModel
 from packing.train.schedule import Schedule, limit_reached, make_schedule
 
 
@@ -49,18 +51,21 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
                 f"The run in {folder} cannot resume, because its stream has changed: {'; '.join(changed)}. "
                 f"To change it on purpose, give another run.dir and set run.branch_from={folder}."
             )
-        start = Cursor.start(spec)
+        start = first_cursor(config, spec)
     elif config.run.branch_from:
         parent = checkpoints.named(config.run.branch_from, "run.branch_from")
         spec, start = _branch(config, sources, pretrained, parent)
         notice(f"Branching from {parent.folder}")
     else:
         spec = make_spec(config.data, sources, pretrained)
-        start = Cursor.start(spec)
+        start = first_cursor(config, spec)
     schedule = _continued(make_schedule(config.train, spec.plan), latest or parent)
     if parent and (limit := limit_reached(config.train, start)):
         raise PackingError(f"The branch would have no step: its parent has already reached {limit}. Raise the limit.")
-    return Job(config, pretrained, spec, schedule, folder, start, parent)
+    held = evaluation_sources(config.data, sources)
+    evaluation = make_spec(config.data, held, pretrained) if held else None
+    dealer = Dealer(Cost.of_model(pretrained.config), config.train.forward_tokens)
+    return Job(config, JobModel.of(pretrained), spec, evaluation, dealer, schedule, folder, start, parent)
 
 
 def _continued(schedule: Schedule, checkpoint: Checkpoint | None) -> Schedule:
@@ -83,6 +88,9 @@ def _branch(
     config: Config, sources: tuple[Source, ...], pretrained: Pretrained, parent: Checkpoint
 ) -> tuple[StreamSpec, Cursor]:
     stream = parent.record["stream"]
+    for key in ("seed", "shuffle", "holdout"):
+        if stream["keys"][f"data.{key}"] != getattr(config.data, key):
+            raise PackingError(f"A branch cannot change data.{key}: it would lose its place in the data.")
     sources = _named_as_before(sources, stream["sources"])
     before, old_spec = _parent_stream(config, sources, parent)
     cursor = skip_steps(old_spec, parent.cursor, before.train.packs_per_step, config.run.skip_steps)
@@ -90,13 +98,9 @@ def _branch(
     now = run_fingerprint(config, spec)
     if not differences(stream, now) and [each.name for each in sources] == [each.name for each in old_spec.sources]:
         return spec, cursor
-    fixed = [key for key in ("data.seed", "data.shuffle") if stream["keys"][key] != now["keys"][key]]
-    if fixed or stream["tokenizer"] != now["tokenizer"]:
-        raise PackingError(
-            f"A branch cannot change {fixed[0] if fixed else 'the tokenizer'}: it would lose its place in the data."
-        )
     spec = make_spec(config.data, sources, pretrained, origin_at(old_spec, cursor))
-    return spec, cursor_at_origin(spec, old_spec, cursor)
+    singles = max(config.train.unpacked_steps - cursor.step, 0) * config.train.packs_per_step
+    return spec, cursor_at_origin(spec, old_spec, cursor, singles)
 
 
 def _named_as_before(sources: tuple[Source, ...], earlier: list[dict]) -> tuple[Source, ...]:

@@ -3,6 +3,8 @@
 import importlib.metadata
 import json
 import platform
+import uuid
+from contextlib import suppress
 
 import yaml
 
@@ -13,7 +15,7 @@ from packing.storage import Location, writing_to
 
 RUN = "run.json"
 RUN_FORMAT_VERSION = 1
-_OUTPUTS = {"metrics.jsonl", "model", "checkpoints", "snapshots", "resolved.yaml"}
+_OUTPUTS = {"metrics.jsonl", "model", "checkpoints", "snapshots", "adapter", "resolved.yaml"}
 _LIBRARIES = ("ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy", "flash-attn", "peft")
 
 
@@ -25,7 +27,11 @@ def check_run_folder(folder: Location) -> None:
         )
 
 
-def describe_run(folder: Location, config: Config) -> None:
+def describe_run(folder: Location, config: Config) -> str:
+    """Returns an id that the run keeps when it resumes."""
+    run_id = uuid.uuid4().hex[:12]
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        run_id = json.loads((folder / RUN).read())["id"]
     versions = {"packing": packing.__version__, "python": platform.python_version()}
     for name in _LIBRARIES:
         try:
@@ -33,5 +39,8 @@ def describe_run(folder: Location, config: Config) -> None:
         except importlib.metadata.PackageNotFoundError:
             continue
     with writing_to(folder):
-        (folder / RUN).write(json.dumps({"format_version": RUN_FORMAT_VERSION, "versions": versions}, indent=2) + "\n")
+        (folder / RUN).write(
+            json.dumps({"format_version": RUN_FORMAT_VERSION, "id": run_id, "versions": versions}, indent=2) + "\n"
+        )
         (folder / "resolved.yaml").write(yaml.safe_dump(config.saved(), sort_keys=False, allow_unicode=True))
+    return run_id

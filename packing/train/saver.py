@@ -87,6 +87,11 @@ class Saver:
             with store.create_stream(f"{PRETRAINED}/{name}", "wb") as file:
                 file.write(data)
         if snapshot:  # first, so that a run which resumes from this checkpoint has it
-            write_model(store, record, self.job.folder / "snapshots" / snapshot)
+            write_model(
+                store, record, self.job.folder / "snapshots" / snapshot, adapter=bool(self.job.config.model.lora)
+            )
         checkpoint.commit({**record, "files": store.written})
-        checkpoints.prune(self.job.folder, self.job.config.run.keep_checkpoints)
+        run = self.job.config.run
+        checkpoints.prune(
+            self.job.folder, run.keep_checkpoints, record["history"]["best_step"] if run.keep_best else None
+        )

@@ -12,26 +12,29 @@ MODEL, OPTIMIZER = "model/", "optimizer/"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+def model_tensors(model: nn.Module, adapter_only: bool) -> dict[str, Tensor]:
     """A tied weight appears once, under its first name."""
-    stored = model.state_dict().keys()
-    buffers = {name: each for name, each in model.named_buffers() if name in stored}
-    return {MODEL + name: each.detach() for name, each in (dict(model.named_parameters()) | buffers).items()}
+    tensors: dict[str, Tensor] = {
+        name: each for name, each in model.named_parameters() if each.requires_grad or not adapter_only
+    }
+    stored = () if adapter_only else model.state_dict().keys()
+    tensors |= {name: each for name, each in model.named_buffers() if name in stored}
+    return {MODEL + name: each.detach() for name, each in tensors.items()}
 
 
-def training_tensors(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+def training_tensors(model: nn.Module, optimizer: torch.optim.Optimizer, adapter_only: bool) -> dict[str, Tensor]:
     moments = {
         f"{OPTIMIZER}{name}/{key}": value
         for name, parameter in model.named_parameters()
         for key, value in optimizer.state.get(parameter, {}).items()
     }
-    return model_tensors(model) | moments
+    return model_tensors(model, adapter_only) | moments
 
 
-def restore(model: nn.Module, optimizer: torch.optim.Optimizer, store: TensorStore) -> None:
+def restore(model: nn.Module, optimizer: torch.optim.Optimizer, store: TensorStore, adapter_only: bool) -> None:
     """The optimizer's settings come from the config, not from the checkpoint."""
     stored: dict[str, Any] = store.shapes()
-    own = model_tensors(model)
+    own = model_tensors(model, adapter_only)
     for name in own.keys() | {name for name in stored if name.startswith(MODEL)}:
         if name not in own or name not in stored or stored[name].size != own[name].shape:
             raise PackingError(
@@ -41,4 +44,4 @@ def restore(model: nn.Module, optimizer: torch.optim.Optimizer, store: TensorSto
         if f"{OPTIMIZER}{name}/step" in stored:
             step = torch.zeros((), dtype=torch.float32, device=parameter.device)
             optimizer.state[parameter] = {"step": step, **{key: torch.zeros_like(parameter) for key in _MOMENTS}}
-    store.load(training_tensors(model, optimizer))
+    store.load(training_tensors(model, optimizer, adapter_only))

@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -22,8 +22,8 @@ _ABORT_WAIT_S = 10
 
 
 class Supervisor:
-    def __init__(self, job: Job, placement: Placement) -> None:
-        self.job, self.placement = job, placement
+    def __init__(self, job: Job, placement: Placement, track: Callable[[dict[str, Any]], None]) -> None:
+        self.job, self.placement, self.track = job, placement, track
         self.node = ray.get_runtime_context().get_node_id()
         self.signal: int | None = None  # that asked the run to stop
         self.ready = self.finished = False
@@ -43,7 +43,7 @@ class Supervisor:
                         f"Training failed more than run.max_failures={most} times with no new checkpoint: {cause}"
                     )
                 warn(
-                    f"Training failed ({self.failures} of {most} allowed), and goes back to its last checkpoint: {cause}"
+                    f"Training failed ({self.failures} of {most} allowed), and returns to its last checkpoint: {cause}"
                 )
 
     def _attempt(self, progress: Progress) -> str | None:
@@ -80,6 +80,9 @@ class Supervisor:
             notice(event.text)
         elif isinstance(event, StepDone):
             progress.show(_progress_line(event.record), event.record["step"] / self.job.schedule.steps)
+            if "eval_loss" in (record := event.record):
+                notice("step {step}  eval loss {eval_loss:.4f}  perplexity {eval_perplexity:.2f}".format(**record))
+            self.track(record)
         elif isinstance(event, Saved):
             self.failures = 0
         self.ready |= isinstance(event, Ready)

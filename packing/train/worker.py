@@ -6,15 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-import ray.train.collective
 import ray.train.torch
 import torch
 import torch.distributed as dist
 
+from packing.data.spec import StreamSpec
 from packing.errors import PackingError
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
-from packing.stream.feeder import Feed, shares_from, start_feeder
+from packing.stream.feeder import Feed, feed_train_workers
+from packing.stream.pipeline import Pool
 from packing.train import loop
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
@@ -29,8 +30,7 @@ def work(job: Job, placement: Placement, node: str, mailbox: Any) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.set_num_threads(placement.cpus)
-    train = job.config.train
-    line = _RayLine(Feed(job.spec, train.packs_per_step, train.epoch_limit, placement.pool, node), mailbox)
+    line = _RayLine(job, placement.pool, node, mailbox)
     try:
         loop.run(job, line, device)
     except PackingError as error:
@@ -41,8 +41,8 @@ def work(job: Job, placement: Placement, node: str, mailbox: Any) -> None:
 
 
 class _RayLine:
-    def __init__(self, feed: Feed, mailbox: Any) -> None:
-        self.feed, self.mailbox, self.first = feed, mailbox, dist.get_rank() == 0
+    def __init__(self, job: Job, pool: Pool, node: str, mailbox: Any) -> None:
+        self.job, self.pool, self.node, self.mailbox, self.first = job, pool, node, mailbox, dist.get_rank() == 0
         self.ticked = self.stopping = False
         self.draining: set[str] = set()
         self.closed = threading.Event()
@@ -72,10 +72,12 @@ class _RayLine:
         self.draining |= nodes
         return bool(nodes)
 
-    def shares(self, cursor: Cursor, rank: int, ranks: int) -> Iterator[Share]:
-        # The first rank owns the feeder, so that each new group of workers gets a new one, at its own cursor.
-        feeder = start_feeder(self.feed, cursor, ranks, dist.get_world_size()) if self.first else None
-        return shares_from(ray.train.collective.broadcast_from_rank_zero(feeder), rank)
+    def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None) -> Iterator[Share]:
+        train, pool = self.job.config.train, self.pool if spec is self.job.spec else None
+        ranks, rank = (each // train.sequence_parallel for each in (dist.get_world_size(), dist.get_rank()))
+        return feed_train_workers(
+            Feed(spec, cursor, train.packs_per_step, epochs, self.job.dealer, ranks, pool), self.node, rank
+        )
 
     def report(self, checkpoint: Checkpoint) -> None:
         self.post(Saved(checkpoint))

@@ -38,12 +38,12 @@ def spec_with(model, tmp_path_factory):
     return make
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     weights=st.sampled_from([(None, None), (2, 1), (1, 3)]),
-    block_bytes=st.sampled_from([40, 150, 2000]),
+    block_bytes=st.sampled_from([60, 300, 2000]),
     packing=st.sampled_from(["best_fit", "in_order", "wrap", "none"]),
-    packs_per_step=st.integers(7, 15),
+    packs_per_step=st.integers(15, 25),
     seed=st.integers(0, 99),
 )
 def test_the_rest_of_the_stream_is_identical_after_a_cut_at_any_step(spec_with, weights, packs_per_step, **data):

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
-from packing.stream.deal import deal
-from tests.support import config_of, segments_of, spec_of, steps_of, write
+from packing.data.cost import Cost
+from packing.stream.cursor import Cursor
+from packing.stream.deal import Dealer
+from tests.support import config_of, needs_shared, segments_of, spec_of, steps_of, write
 
 
 @pytest.mark.parametrize(("packs", "sizes"), [(8, [4, 4]), (9, [4, 4, 1]), (1, [1])])
@@ -20,8 +24,45 @@ def test_the_last_step_of_an_epoch_is_trained_on_and_never_empty(model, tmp_path
 @pytest.mark.parametrize("ranks", [1, 2, 3, 7])
 def test_every_pack_is_dealt_to_one_rank(model, corpus, ranks):
     step = next(steps_of(spec_of(config_of(model, corpus)), 5))
-    shares = deal(step, ranks)
+    shares = Dealer(Cost(1, 1))(step, ranks)
     assert len(shares) == ranks
-    assert sorted(segment for share in shares for segment in segments_of(share.packs)) == sorted(
+    assert sorted(segment for share in shares for packs in share.batches for segment in segments_of(packs)) == sorted(
         segments_of(step.packs)
     )
+
+
+def test_a_token_budget_joins_packs_into_forward_passes(model, corpus):
+    step = next(steps_of(spec_of(config_of(model, corpus)), 5))
+    assert [len(batch) for batch in Dealer(Cost(1, 1), 140)(step, 1)[0].batches] == [2, 2, 1]
+
+
+def test_the_cost_of_an_8b_model():
+    from transformers import LlamaConfig
+
+    cost = Cost.of_model(LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8))
+    assert (cost.linear, cost.quadratic) == (pytest.approx(4.5e10, rel=0.01), 786_432)
+
+
+@needs_shared
+def test_ranks_are_balanced_on_long_and_short_documents(smollm):
+    from benchmarks.balance import measure
+
+    found = measure()
+    assert found["by cost"] <= 1.03 < found["round-robin"]
+
+
+@pytest.mark.parametrize("packer", ["best_fit", "wrap"])
+@pytest.mark.parametrize(("block_bytes", "unpacked"), [(500, 9), (1 << 20, 3), (4000, 45)])
+def test_unpacked_steps_lose_nothing_and_resume_anywhere(model, corpus, packer, block_bytes, unpacked):
+    config = config_of(model, corpus / "0.parquet", block_bytes=block_bytes, packing=packer)
+    spec = spec_of(config)
+    steps = list(steps_of(spec, 3, 2, replace(Cursor.start(spec), singles=3 * unpacked)))
+    assert all(step.info.documents == step.info.packs for step in steps[:unpacked])
+    assert any(step.info.documents > step.info.packs for step in steps[unpacked : unpacked + 2])
+
+    def tokens(some):
+        return sorted((origin, token) for step in some for origin, ids, _ in segments_of(step.packs) for token in ids)
+
+    assert tokens(steps) == tokens(steps_of(spec, 3, 2))
+    for done, step in enumerate(steps[: unpacked + 3], 1):
+        assert [each.info for each in steps_of(spec, 3, 2, step.info.cursor)] == [each.info for each in steps[done:]]

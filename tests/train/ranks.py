@@ -12,8 +12,7 @@ import torch.distributed as dist
 from packing.config_file import load_config
 from packing.errors import PackingError
 from packing.storage import Location
-from packing.stream.deal import deal
-from packing.stream.local import local_steps
+from packing.stream.local import steps_from
 from packing.train import checkpoints, loop
 from packing.train.line import Notice
 from packing.train.metrics import read_metrics
@@ -32,11 +31,14 @@ class LocalLine:
         if isinstance(event, Notice):
             self.notices.append(event.text)
 
-    def shares(self, cursor, rank, ranks):
+    def shares(self, spec, cursor, epochs):
         train = self.job.config.train
-        for step in local_steps(self.job.spec, cursor, train.packs_per_step, train.epoch_limit):
-            self.step = step.info.number
-            yield deal(step, ranks)[rank]
+        for step in steps_from(spec, cursor, train.packs_per_step, epochs):
+            if spec is self.job.spec:
+                self.step = step.info.number
+            yield self.job.dealer(step, dist.get_world_size() // train.sequence_parallel)[
+                dist.get_rank() // train.sequence_parallel
+            ]
 
     def wants_stop(self):
         return self.step == self.stop_at and dist.get_rank() == 0

@@ -41,8 +41,8 @@ def assert_same_stream(run, other):
 
 
 def test_the_last_checkpoints_and_every_snapshot_are_kept(unbroken):
-    assert unbroken.kept() == ["step-00000012", "step-00000016", "step-00000020"]
-    assert unbroken["epoch"][-1] == 2
+    assert unbroken.kept() == ["step-00000013", "step-00000016", "step-00000020"]
+    assert unbroken["epoch"][12:14] == [1, 2]
     assert len(list((unbroken.folder / "checkpoints/step-00000020").glob("*.distcp"))) == 2
     AutoModelForCausalLM.from_pretrained(unbroken.folder / "snapshots/epoch-0001")
 
@@ -153,11 +153,11 @@ def test_another_model_is_refused(config, model, copy, tmp_path):
 
 
 def test_a_branch_keeps_the_optimizer_and_may_skip_steps(config, unbroken, tmp_path):
-    parent = f"run.branch_from={unbroken.folder / 'checkpoints/step-00000012'}"
+    parent = f"run.branch_from={unbroken.folder / 'checkpoints/step-00000013'}"
     Run(config, tmp_path / "same", parent, ranks=2)
     assert_identical(tmp_path / "same", unbroken.folder)
     skipped = Run(config, tmp_path / "skipped", parent, "run.skip_steps=3", "train.max_steps=17")
-    assert skipped["batch_digest"] == unbroken["batch_digest"][:12] + unbroken["batch_digest"][15:]
+    assert skipped["batch_digest"] == unbroken["batch_digest"][:13] + unbroken["batch_digest"][16:]
     assert skipped["consumed_tokens"][-1] == sum(skipped["tokens"])
 
 

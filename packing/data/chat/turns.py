@@ -110,9 +110,8 @@ class TurnFinder:
         for index in run:
             limit = following = high
             if index != run[-1]:
-                (gap,) = style.headers.get("assistant") or [None]
-                at = text.find(gap, start, high) if gap else -1
-                if gap is None or at < 0:
+                gap = "".join(style.headers.get("assistant", ()))
+                if not gap or (at := text.find(gap, start, high)) < 0:
                     raise BadRow(_LOST, "two assistant messages follow each other")
                 limit = following = at + len(gap)
             ends = style.call_ends if "tool_calls" in messages[index] else style.text_ends

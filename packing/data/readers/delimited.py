@@ -23,7 +23,7 @@ class Dialect:
 
     def reader(self, text: TextIO) -> Any:
         csv.field_size_limit(base.MAX_ROW_BYTES)
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(text, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
 
 

@@ -1,0 +1,35 @@
+"""How evenly the ranks are loaded: long text mixed with GSM8K at 32,768, 8 ranks, 64 packs a step, an 8B model."""
+
+import numpy as np
+
+from benchmarks.common import DATA, MODEL, spread
+from packing.config_file import load_config
+from packing.data.cost import Cost
+from packing.data.open_sources import open_sources
+from packing.data.pretrained import load_pretrained
+from packing.data.spec import make_spec
+from packing.stream.cursor import Cursor
+from packing.stream.deal import Dealer
+from packing.stream.local import steps_from
+
+COST = Cost(4.5e10, 786_432)
+
+
+def measure(seed=0):
+    maths = {"path": DATA / "sft/gsm8k_train.jsonl", "columns": {"prompt": "question", "completion": "answer"}}
+    model = {"name": MODEL, "overrides": {"max_position_embeddings": 32768}}
+    config = load_config({"model": model, "data": {"sources": [DATA / "text", maths], "seq_len": 32768, "seed": seed}})
+    spec = make_spec(config.data, open_sources(config.data), load_pretrained(config))
+    ours, plain = [], []
+    for step in steps_from(spec, Cursor.start(spec), 64, 1):
+        if step.info.packs == 64:
+            loads = [sum(COST.of(packs.lengths).sum() for packs in share.batches) for share in Dealer(COST)(step, 8)]
+            in_turn = np.add.reduceat(COST.of(step.packs.lengths), step.packs.bounds[:-1]).reshape(8, 8).sum(axis=0)
+            ours.append(max(loads) / np.mean(loads))
+            plain.append(in_turn.max() / in_turn.mean())
+    return {"by cost": float(np.mean(ours)), "round-robin": float(np.mean(plain))}
+
+
+def balance(runs, _scratch):
+    found = [measure(seed) for seed in range(runs)]
+    return {name: {"slowest_over_mean": spread([each[name] for each in found])} for name in found[0]}

@@ -1,0 +1,20 @@
+# Extending an 8B model to 131,072 tokens. Eight GPUs share each pack.
+model:
+  name: Qwen/Qwen3-8B
+  overrides:
+    max_position_embeddings: 131072
+    rope_parameters: {rope_type: yarn, factor: 4.0, original_max_position_embeddings: 32768}
+data:
+  sources: [data/books]
+  seq_len: 131072
+  block_bytes: 33554432  # a block should hold many packs
+train:
+  sharding: fsdp
+  sequence_parallel: 8
+  activation_checkpointing: true
+  packs_per_step: 8
+  max_tokens: 1000000000
+  lr: 1.0e-5
+run:
+  dir: runs/long-context
+  checkpoint_every: 50

@@ -1,0 +1,37 @@
+"""The floating-point work of training on a segment."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Cost:
+    """A segment of L tokens costs `linear`·L + `quadratic`·L², forward and backward."""
+
+    linear: float
+    quadratic: float
+
+    def of(self, lengths: np.ndarray) -> np.ndarray:
+        return lengths * (self.linear + self.quadratic * lengths)
+
+    @classmethod
+    def of_model(cls, config: Any) -> "Cost":
+        """From a transformers config. It takes the usual layer, and full causal attention in each."""
+        config = config.get_text_config()
+
+        def setting(*names: str, default: int) -> int:
+            return next(
+                (value for name in names if isinstance(value := getattr(config, name, None), int) and value), default
+            )
+
+        width, layers = setting("hidden_size", default=1), setting("num_hidden_layers", default=1)
+        heads = setting("num_attention_heads", default=1)
+        head_size, kv_heads = setting("head_dim", default=width // heads), setting("num_key_value_heads", default=heads)
+        inner = setting("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
+        gated = getattr(config, "num_key_value_heads", None) is not None  # the two came in together
+        layer = 2 * width * head_size * (heads + kv_heads) + (2 + gated) * width * inner * setting(
+            "num_experts_per_tok", default=1
+        )
+        return cls(6.0 * (layers * layer + width * config.vocab_size), 6.0 * layers * heads * head_size)

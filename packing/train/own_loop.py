@@ -1,0 +1,110 @@
+"""The stream as ready batches, for people who keep their own training loop."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+import torch
+
+from packing.config_file import ConfigLike, load_config
+from packing.data.cost import Cost
+from packing.data.open_sources import open_sources
+from packing.data.pretrained import load_pretrained
+from packing.data.spec import make_spec
+from packing.errors import PackingError
+from packing.model.batch import IGNORE, Batch, filler_batch, make_batch
+from packing.stream.cursor import Cursor, first_cursor
+from packing.stream.deal import Dealer, Share
+from packing.stream.fingerprint import differences, pinned, run_fingerprint
+from packing.stream.local import steps_from
+from packing.train.schedule import limit_reached
+
+_STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int  # from 1
+    epoch: int  # from 1
+    batches: list[dict[str, Any]]  # each for `model(**batch)`; every rank has as many
+    target_tokens: int  # over all ranks
+    digest: str
+
+
+class Batches:
+    """Iterate over it for the steps of one of `size` data-parallel ranks, until a limit in the config's `train`.
+
+    Processes that give the same `rank`, such as tensor- or pipeline-parallel peers, get identical batches. In a Ray
+    Train function, every worker must iterate, and all are fed by one pipeline. Elsewhere each process makes the
+    stream for itself.
+    """
+
+    def __init__(self, config: ConfigLike, *overrides: str, rank: int = 0, size: int = 1, device: Any = "cpu") -> None:
+        if not 0 <= rank < size:
+            raise PackingError(f"rank={rank} should be from 0 to size - 1, which is {size - 1}.")
+        self._config, self._rank, self._size = load_config(config, overrides), rank, size
+        self._device, self._pretrained = torch.device(device), load_pretrained(self._config)
+        self._spec = make_spec(self._config.data, open_sources(self._config.data), self._pretrained)
+        self._cursor = first_cursor(self._config, self._spec)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last step given out, as JSON values. It is the same on every rank, for any `size`."""
+        return {
+            "format_version": _STATE_VERSION,
+            "cursor": self._cursor.to_json(),
+            "stream": run_fingerprint(self._config, self._spec),
+            "revisions": [source.revision for source in self._config.data.sources],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Call it before iterating."""
+        if state.get("format_version") != _STATE_VERSION:
+            raise PackingError(f"This state has format version {state.get('format_version')}, not {_STATE_VERSION}.")
+        data = pinned(self._config.data, state["stream"], state["revisions"])
+        same = [(each.name, each.commit) for each in self._spec.sources] == [
+            (each["name"], each["commit"]) for each in state["stream"]["sources"]
+        ]
+        spec = self._spec if same else make_spec(data, open_sources(data), self._pretrained)
+        if changed := differences(state["stream"], run_fingerprint(self._config, spec)):
+            raise PackingError(f"This state is of another stream: {'; '.join(changed)}.")
+        self._spec, self._cursor = spec, Cursor.from_json(state["cursor"])
+
+    def __iter__(self) -> Iterator[Step]:
+        if limit_reached(self._config.train, self._cursor):
+            return
+        for share in self._shares():
+            info = share.info
+            self._cursor = info.cursor
+            own = (make_batch(packs.ids, packs.labels, packs.lengths, self._device) for packs in share.batches)
+            batches = chain(own, repeat(filler_batch(self._device), share.rounds - len(share.batches)))
+            # transformers divides the summed loss by this, and DDP then averages over the ranks.
+            items = max(info.target_tokens, 1) / self._size
+            yield Step(
+                info.number, info.epoch, [_arguments(each, items) for each in batches], info.target_tokens, info.digest
+            )
+            if limit_reached(self._config.train, info.cursor):
+                return
+
+    def _shares(self) -> Iterator[Share]:
+        import ray.train
+
+        train = self._config.train
+        dealer = Dealer(Cost.of_model(self._pretrained.config), train.forward_tokens)
+        try:
+            ray.train.get_context().get_world_rank()
+        except RuntimeError:  # not in a Ray Train worker
+            steps = steps_from(self._spec, self._cursor, train.packs_per_step, train.epoch_limit)
+            return (dealer(step, self._size)[self._rank] for step in steps)
+        from packing.stream.cluster import cluster_pool
+        from packing.stream.feeder import Feed, feed_train_workers
+
+        pool, node = cluster_pool(self._config.data.actors), ray.get_runtime_context().get_node_id()
+        feed = Feed(self._spec, self._cursor, train.packs_per_step, train.epoch_limit, dealer, self._size, pool)
+        return feed_train_workers(feed, node, self._rank)
+
+
+def _arguments(batch: Batch, items: float) -> dict[str, Any]:
+    labels = torch.full_like(batch.input_ids, IGNORE)
+    labels[0].index_copy_(0, batch.predictors + 1, batch.targets)
+    return {**batch.inputs(), "labels": labels, "num_items_in_batch": items}
