@@ -14,16 +14,19 @@ _HOMES = {
     "PackingError": "packing.errors",
     "dataset": "packing.stream.dataset",
     "export": "packing.train.export",
+    "inspect": "packing.report.inspection",
     "load_config": "packing.config_file",
     "pack": "packing.stream.pack",
     "prepare_model": "packing.model.prepare",
+    "trace": "packing.report.tracing",
+    "verify": "packing.report.verification",
 }
-__all__ = [*_HOMES, "train"]
+__all__ = [*_HOMES, "report", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "train":
-        return importlib.import_module("packing.train")  # a package that can be called
+    if name in ("report", "train"):
+        return importlib.import_module(f"packing.{name}")  # a package that can be called
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'packing' has no attribute {name!r}")

@@ -1,8 +1,11 @@
 """The `packing` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
+import json
 import os
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Annotated, Any
 
 import typer
 
@@ -21,6 +24,9 @@ app = typer.Typer(
 ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as data.seq_len=4096.")]
 Out = Annotated[str, typer.Option(metavar="DIR", help="A folder or URI to write to.")]
+RunDir = Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run's folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Write only JSON to standard output.")]
+Html = Annotated[str | None, typer.Option(metavar="FILE", help="Also write a page that works offline.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -60,11 +66,57 @@ def export(
     packing.export(run_dir, out=out, dtype=dtype, adapter=adapter)
 
 
+@app.command()
+def inspect(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    html: Html = None,
+    full: Annotated[bool, typer.Option("--full", help="Count a large corpus exactly, not from a sample.")] = False,
+) -> None:
+    """Show what the config does to its data. Needs no weights and no cluster."""
+    _show(lambda: packing.inspect(config, *overrides or (), full=full, html=html), as_json)
+
+
+@app.command()
+def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Compare packed with separate documents, on your own model and data."""
+    from packing.report.verification import measure
+
+    if _show(lambda: measure(config, *overrides or ()), as_json)["failures"]:
+        raise typer.Exit(1)
+
+
+@app.command()
+def trace(run_dir: RunDir, step: int, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Show the documents of one step, with their files and rows."""
+    _show(lambda: packing.trace(run_dir, step, *overrides or ()), as_json)
+
+
+@app.command()
+def report(run_dir: RunDir, as_json: AsJson = False, html: Html = None) -> None:
+    """Say whether a run's data kept up. With --html, plot the run."""
+    _show(lambda: packing.report(run_dir, html=html), as_json)
+
+
+def _show(make: Callable[[], Any], as_json: bool) -> Any:
+    with redirect_stdout(sys.stderr):  # a row function may print
+        found = make()
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        from packing.report.terminal import show
+
+        show(found.page, found)
+    return found
+
+
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(arguments, prog_name="packing")
     except PackingError as error:

@@ -11,8 +11,9 @@ from pydantic import ValidationError
 from packing.config import Config, Section
 from packing.errors import PackingError, brief, suggestion
 from packing.storage import Location
+from packing.tables_in_memory import write_tables
 
-ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | Location
 
 
 class _Loader(yaml.SafeLoader):
@@ -32,17 +33,19 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 
 
 def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """Validate a YAML file or a dict, after applying each "key=value"."""
     if isinstance(config, Config):
         tree = config.model_dump(exclude_unset=True)
     elif isinstance(config, Mapping):
         tree = _copy(config)
     else:
-        tree = _read(Location.of(config))
+        tree = _read(config if isinstance(config, Location) else Location.of(config))
     for override in overrides:
         _apply(tree, override)
     for section in Config.model_fields:
         if tree.get(section) is None:
             tree[section] = {}
+    write_tables(tree)
     try:
         return Config.model_validate(tree)
     except ValidationError as error:

@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import posixpath
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -59,6 +60,11 @@ class Location:
     def __str__(self) -> str:
         scheme, _, bucket = self.root.partition("://")
         return f"{scheme}://{bucket.rpartition('@')[2]}{self.key}" if self.root else self.key
+
+    @property
+    def uri(self) -> str:
+        """What `of` takes. Unlike `str`, it keeps the options and any password."""
+        return self.root + self.key + f"?{self.query}" * bool(self.query)
 
     @property
     def is_local(self) -> bool:
@@ -172,3 +178,8 @@ def writing_to(place: Location, comfort: str = "") -> Iterator[None]:
 def is_partial(name: str) -> bool:
     """Whether a file was left by a `create` that was killed."""
     return name.startswith(".") and name.endswith(".partial")
+
+
+def scratch_folder(given: str | None) -> Location:
+    """For files that can be made again: the given folder, or else this user's temporary one."""
+    return Location.of(given or f"{tempfile.gettempdir()}/packing-of-{os.getuid()}")

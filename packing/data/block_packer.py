@@ -35,9 +35,11 @@ class BlockPacker:
         self.tokenize = RowTokenizer(spec.config, spec.sources, Encoder(spec.tokenizer), spec.templates, cache)
 
     def __call__(self, block: Block, singles: int = 0) -> PackedBlock:
+        return self.pack(block, self.tokenize(block.chunks), singles)
+
+    def pack(self, block: Block, rows: Tokenized, singles: int = 0) -> PackedBlock:
         """The first `singles` segments of the seeded order get a pack each, and the rest are packed."""
         config, key = self.config, astuple(block.address)
-        rows = self.tokenize(block.chunks)
         order = np.arange(len(rows.kept))
         if config.shuffle:
             order = seeded.permutation(len(order), config.seed, "documents", *key)

@@ -1,7 +1,5 @@
 """From the config's sources to their files and formats, reading only footers and first rows."""
 
-import getpass
-import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,7 +16,7 @@ from packing.data.records import Record
 from packing.data.row_function import load_row_function
 from packing.data.source import Holdout, Source
 from packing.errors import PackingError, brief
-from packing.storage import Location
+from packing.storage import Location, scratch_folder
 
 _FIRST_ROWS = 100  # good rows whose keys stand for the columns of a file that has no schema
 _SEARCHED_ROWS = 100_000
@@ -30,7 +28,7 @@ def open_sources(
     """`count_rows`: read large files of lines once, so that every row knows its number."""
     configs = data.sources if configs is None else configs
     holdout = Holdout(data.holdout, data.seed, held=False) if data.holdout else None
-    scratch = Location.of(data.cache_dir or f"{tempfile.gettempdir()}/packing-of-{getpass.getuser()}") / "converted"
+    scratch = scratch_folder(data.cache_dir) / "converted"
     sources = []
     for config, name in zip(configs, _names(configs), strict=True):
         try:

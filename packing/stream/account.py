@@ -7,6 +7,11 @@ from packing.data.cache import TokenCache
 from packing.data.counts import Counts
 from packing.data.readers.listing import PACK_FORMAT_VERSION
 from packing.data.spec import StreamSpec
+from packing.display import Shown
+
+
+class Manifest(Shown):
+    page = "manifest"
 
 
 def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dict[str, Any]:

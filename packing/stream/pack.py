@@ -18,7 +18,7 @@ from packing.errors import PackingError, brief
 from packing.lock import LOCK, exclusive
 from packing.progress import Progress
 from packing.storage import Location, is_partial, writing_to
-from packing.stream.account import describe_account, make_manifest
+from packing.stream.account import Manifest, describe_account, make_manifest
 from packing.stream.cluster import cluster_pool, embedded_pool, has_cluster, ray_session
 from packing.stream.cursor import Cursor
 from packing.stream.fingerprint import differences, fingerprint, pinned
@@ -53,7 +53,7 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str]) -> di
     notice(f"Packed {manifest['tokens']:,} tokens into {manifest['packs']:,} packs, {manifest['fill']:.2%} full.")
     notice(describe_account(spec, output.cursor.counts))
     notice(f"The packs are in {folder}")
-    return manifest
+    return Manifest(manifest)
 
 
 def _unfinished(folder: Location) -> dict[str, Any] | None:

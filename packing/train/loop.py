@@ -70,14 +70,14 @@ class _Loop:
     def run(self) -> None:
         job, train, settings = self.job, self.job.config.train, self.job.config.run
         self.line.post(Ready())
-        began = time.monotonic()
+        began, first = time.monotonic(), self.cursor.step + 1
         for share in self.shares:
             info, waited = share.info, time.monotonic() - began
             outcome = self.learner.step(share, job.schedule.rate(info.number), self._signals)
             stopping, asked_to_save, still_saving = outcome.signals
             record = step_record(job, self.cursor, share, outcome, self.device, waited, time.monotonic() - began)
             self.cursor = info.cursor
-            record |= self._count_skips(share, outcome.finite)
+            record |= self._count_skips(share, outcome.finite) | ({"first": True} if info.number == first else {})
             done = limit_reached(train, self.cursor)
             if job.evaluation and (done or (train.eval_every and info.number % train.eval_every == 0)):
                 record |= self._evaluate()

@@ -20,3 +20,8 @@ class Result:
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl."""
         return list(read_metrics(self._folder))
+
+    def _repr_html_(self) -> str:
+        from packing.report.run import report
+
+        return report(self._folder.uri)._repr_html_()

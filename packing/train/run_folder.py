@@ -14,8 +14,9 @@ from packing.errors import PackingError
 from packing.storage import Location, writing_to
 
 RUN = "run.json"
+RESOLVED = "resolved.yaml"
 RUN_FORMAT_VERSION = 1
-_OUTPUTS = {"metrics.jsonl", "model", "checkpoints", "snapshots", "adapter", "resolved.yaml"}
+_OUTPUTS = {"metrics.jsonl", "model", "checkpoints", "snapshots", "adapter", RESOLVED}
 _LIBRARIES = ("ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy", "flash-attn", "peft")
 
 
@@ -42,5 +43,5 @@ def describe_run(folder: Location, config: Config) -> str:
         (folder / RUN).write(
             json.dumps({"format_version": RUN_FORMAT_VERSION, "id": run_id, "versions": versions}, indent=2) + "\n"
         )
-        (folder / "resolved.yaml").write(yaml.safe_dump(config.saved(), sort_keys=False, allow_unicode=True))
+        (folder / RESOLVED).write(yaml.safe_dump(config.saved(), sort_keys=False, allow_unicode=True))
     return run_id

@@ -49,6 +49,14 @@ class DataFile(ABC):
         """A row's name in a message. `exact` allows a scan of the file to find it."""
         return f"{self.location}, row {number}"
 
+    def row_number(self, number: int) -> int:
+        """The true number of a row, which may take a scan of the file."""
+        return number
+
+    def stored_sizes(self) -> tuple[int, ...]:
+        """A measure of each group's bytes that needs no reading. It depends on the encoding."""
+        return self.groups
+
     @property
     def stored_at(self) -> Location:
         """What the read tasks open."""

@@ -28,6 +28,9 @@ class ConvertedFile(DataFile):
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
         return self.copy.read(group, columns)
 
+    def stored_sizes(self) -> tuple[int, ...]:
+        return self.copy.stored_sizes()
+
     @property
     def stored_at(self) -> Location:
         return self.copy.location

@@ -43,7 +43,10 @@ class LineFile(DataFile):
     def where(self, number: int, exact: bool = False) -> str:
         if number < 0 and not exact:
             return f"{self.location}, the row at byte {-1 - number}"
-        return super().where(self._count(0, -1 - number) if number < 0 else number)
+        return super().where(self.row_number(number))
+
+    def row_number(self, number: int) -> int:
+        return self._count(0, -1 - number) if number < 0 else number
 
     def _count(self, start: int, stop: int) -> int:
         return sum(len(lines) for lines, _ in self._lines(start, stop))

@@ -22,9 +22,14 @@ _BUFFER_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class ParquetFile(DataFile):
+    byte_sizes: tuple[int, ...]  # of each group, uncompressed
+
     @property
     def metadata(self) -> pq.FileMetaData:
         return _metadata(self.location, self.size, self.digest)
+
+    def stored_sizes(self) -> tuple[int, ...]:
+        return self.byte_sizes
 
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
         metadata = self.metadata
@@ -56,8 +61,9 @@ def open_parquet(location: Location, name: str, size: int) -> ParquetFile:
     metadata, digest = _footer(location, size)
     with _decoding(location, "its schema"):
         schema = metadata.schema.to_arrow_schema().remove_metadata()
-    groups = tuple(metadata.row_group(i).num_rows for i in range(metadata.num_row_groups))
-    return ParquetFile(location, name, size, digest, schema, groups)
+    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
+    rows, sizes = tuple(each.num_rows for each in groups), tuple(max(each.total_byte_size, 1) for each in groups)
+    return ParquetFile(location, name, size, digest, schema, rows, sizes)
 
 
 def _footer(location: Location, size: int) -> tuple[pq.FileMetaData, str]:

@@ -1,0 +1,220 @@
+"""`packing verify`: the user's own model, back end, precision and data, packed and separate."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from packing.config_file import ConfigLike, load_config
+from packing.console import notice
+from packing.data.documents import IGNORE
+from packing.data.open_sources import open_sources
+from packing.data.packs import Packs
+from packing.display import Shown
+from packing.errors import PackingError
+from packing.model import attention
+from packing.model.backends import autocast, compute_dtype
+from packing.model.batch import make_batch
+from packing.model.isolation import relative_difference
+from packing.model.packed import PackedModel
+from packing.model.prepare import prepare
+from packing.stream.cursor import Cursor
+from packing.stream.local import steps_from
+from packing.train.build import build
+from packing.train.resume import make_job
+from packing.train.sharding import layers_of
+
+# Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
+TOLERANCES = {
+    torch.float32: {"logits": 1e-3, "loss": 1e-4, "gradient": 1e-3},
+    torch.bfloat16: {"logits": 1e-1, "loss": 3e-2, "gradient": 2e-1},
+}
+_MOST_TOKENS = {"cuda": 4096, "cpu": 512}
+_WHOLE_GRADIENT = 2e9  # parameters; above this, two gradients would not fit on one device
+Document = tuple[np.ndarray, np.ndarray]  # ids and labels
+
+
+class Verification(Shown):
+    page = "verification"
+
+
+@dataclass(frozen=True)
+class _Pass:
+    logits: Tensor
+    loss: float
+    gradient: list[Tensor]
+
+
+def verify(config: ConfigLike, *overrides: str) -> Verification:
+    """Compare a pack with its documents one by one, on this machine. Raises `PackingError` on a failure."""
+    found = measure(config, *overrides)
+    if found["failures"]:
+        raise PackingError("Verification failed: " + "; ".join(found["failures"]) + ".")
+    return found
+
+
+def measure(config: ConfigLike, *overrides: str) -> Verification:
+    alone = ("train.sharding=ddp", "train.shard_group=null", "run.branch_from=null", "run.skip_steps=0")
+    settings = load_config(config, (*overrides, *alone))
+    job = make_job(settings, open_sources(settings.data), None)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    dtype = compute_dtype(settings.model.dtype, device)
+    packed = build(job, device, dtype, notice).packed
+    partial = sum(each.numel() for each in packed.parameters() if each.requires_grad) > _WHOLE_GRADIENT
+    if partial:
+        watched = {
+            id(each)
+            for layer in (layers_of(packed.model)[0], layers_of(packed.model)[-1])
+            for each in layer.parameters()
+        }
+        for each in packed.parameters():
+            each.requires_grad_(each.requires_grad and id(each) in watched)
+    prepared = prepare(packed, settings.data.seq_len, dtype, settings.model.attention)
+    packs = Packs.join([step.packs for step in islice(steps_from(job.spec, Cursor.start(job.spec), 8, 1), 8)])
+    documents, shortened = _documents(packs, min(settings.data.seq_len, _MOST_TOKENS[device.type]))
+
+    runner = _Runner(packed.eval(), documents, device, dtype)
+    separate = runner.separate()
+    differences, control = (_differences(runner.together(boundaries), separate) for boundaries in (True, False))
+    limits = TOLERANCES[dtype]
+    failures = [
+        f"the difference in {name} is {differences[name]:.1e}, over {limits[name]:.0e}"
+        for name in limits
+        if not differences[name] <= limits[name]
+    ]
+    # Untrained weights hardly look at their context, so there the control need only stand far above the rounding.
+    if not any(control[name] > min(limits[name], 10 * differences[name]) for name in ("logits", "gradient")):
+        failures.append("the control, with no boundaries, did not differ, so the comparison proves nothing")
+    return Verification(
+        model=settings.model.name,
+        device=device.type,
+        dtype=str(dtype).removeprefix("torch."),
+        attention=str(prepared.backend),
+        isolation=str(prepared.isolation),
+        lengths=[len(ids) for ids, _ in documents],
+        shortened=shortened,
+        gradient_of="the first and last layers" if partial else "every weight that trains",
+        tolerances=limits,
+        differences=differences,
+        control=control,
+        tokens_per_s=runner.speeds(),
+        failures=failures,
+    )
+
+
+def _documents(packs: Packs, budget: int) -> tuple[list[Document], bool]:
+    """Those of the pack that has the most. To fit the budget they lose their ends, or their prompts' beginnings."""
+    order = np.argsort(-np.diff(packs.bounds), kind="stable")
+    chosen = packs.take(order[: 1 if len(packs.slice(order[0], order[0] + 1).lengths) > 1 else 3])
+    edges = chosen.segment_offsets.tolist()
+    documents = [(chosen.ids[a:b], chosen.labels[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    fitting = int(np.searchsorted(edges, budget, side="right")) - 1
+    if fitting >= 2 and (chosen.labels[: edges[fitting]] != IGNORE).any():
+        return documents[:fitting], False
+    documents = [each for each in documents if (each[1] != IGNORE).any()][:4]
+    if len(documents) < 2:
+        raise PackingError("Verifying needs two documents that have targets, and the data's first packs have fewer.")
+    scale, cut = min(1, budget / sum(len(ids) for ids, _ in documents)), []
+    for ids, labels in documents:
+        size = max(2, int(len(ids) * scale))
+        start = max(0, int((labels != IGNORE).argmax()) - size // 2)
+        cut.append((ids[start : start + size], np.append(IGNORE, labels[start + 1 : start + size])))
+    return cut, True
+
+
+def _differences(found: _Pass, expected: _Pass) -> dict[str, float]:
+    def norm(tensors: Any) -> float:
+        return float(torch.stack([each.norm() for each in tensors]).norm())
+
+    return {
+        "logits": relative_difference(found.logits, expected.logits),
+        "largest_logit": (found.logits - expected.logits).abs().max().item(),
+        "loss": abs(found.loss - expected.loss),
+        "gradient": norm(a - b for a, b in zip(found.gradient, expected.gradient, strict=True))
+        / norm(expected.gradient),
+    }
+
+
+class _Runner:
+    def __init__(
+        self, packed: PackedModel, documents: list[Document], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self.packed, self.model, self.device, self.dtype = packed, packed.model, device, dtype
+        self.ids, self.labels = (np.concatenate(each) for each in zip(*documents, strict=True))
+        self.lengths, self.targets = np.array([len(ids) for ids, _ in documents]), int((self.labels != IGNORE).sum())
+        self.tensors = [
+            [torch.tensor(each, dtype=torch.long, device=device) for each in document] for document in documents
+        ]
+
+    def together(self, boundaries: bool) -> _Pass:
+        self.model.set_attn_implementation(attention.NAME)
+        batch = make_batch(
+            self.ids,
+            self.labels,
+            self.lengths if boundaries else self.lengths.sum(keepdims=True),
+            self.device,
+            1 / self.targets,
+        )
+        with autocast(self.device, self.dtype), torch.no_grad():
+            logits = self.packed(**batch.inputs()).logits[0]
+        return self._result([logits], self._backward(lambda: self.packed(batch).total))
+
+    def separate(self) -> _Pass:
+        """Plain transformers, with eager attention and its own logits."""
+        self.model.set_attn_implementation("eager")
+        logits = []
+
+        def loss_of(ids: Tensor, labels: Tensor) -> Tensor:
+            own = self.model(input_ids=ids[None], use_cache=False).logits[0]
+            logits.append(own.detach())
+            return F.cross_entropy(own[:-1].float(), labels[1:], reduction="sum") / self.targets
+
+        return self._result(logits, sum(self._backward(lambda each=each: loss_of(*each)) for each in self.tensors))  # type: ignore[misc]
+
+    def speeds(self) -> dict[str, float]:
+        """Real tokens a second, forward and backward: the pack, and its documents as one padded batch."""
+        ids, labels = (
+            pad_sequence([each[part] for each in self.tensors], True, fill) for part, fill in ((0, 0), (1, IGNORE))
+        )
+        mask = pad_sequence([torch.ones_like(each[0]) for each in self.tensors], True)
+        batch = make_batch(self.ids, self.labels, self.lengths, self.device)
+        ways = {
+            "packed": (attention.NAME, lambda: self.packed(batch).total),
+            "padded": (
+                "sdpa" if self.model._supports_sdpa else "eager",
+                lambda: self.model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss,
+            ),
+        }
+        speeds = {}
+        for name, (implementation, forward) in ways.items():
+            self.model.set_attn_implementation(implementation)
+            times: list[float] = []
+            while not times or (len(times) < 10 and sum(times) < 3):
+                self.packed.zero_grad()
+                began = time.perf_counter()
+                self._backward(forward)
+                times.append(time.perf_counter() - began)
+            speeds[name] = len(self.ids) / min(times)
+        return speeds
+
+    def _backward(self, forward: Callable[[], Tensor]) -> float:
+        with autocast(self.device, self.dtype):
+            loss = forward()
+        loss.backward()
+        return loss.item()
+
+    def _result(self, logits: list[Tensor], loss: float) -> _Pass:
+        gradient = [
+            torch.zeros_like(each) if each.grad is None else each.grad
+            for each in self.packed.parameters()
+            if each.requires_grad
+        ]
+        self.packed.zero_grad(set_to_none=True)
+        return _Pass(torch.cat(logits).float(), loss, gradient)

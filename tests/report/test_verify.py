@@ -1,0 +1,49 @@
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import packing
+from packing.cli import app
+from packing.errors import PackingError
+from packing.model import kernels
+from packing.model.backends import KERNELS
+from packing.report import verification
+from tests.data.chats import chat_config, exchange, jsonl
+from tests.model.tiny import random_batch, tiny_model
+from tests.support import config_of, sentences
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_sound_model_passes_and_its_control_differs(model, corpus, dtype):
+    found = packing.verify(config_of(model, corpus), f"model.dtype={dtype}")
+    assert found["dtype"] == dtype and len(found["lengths"]) > 1 and min(found["tokens_per_s"].values()) > 0
+    for name in ("logits", "gradient"):
+        assert found["differences"][name] < found["tolerances"][name] < found["control"][name]
+    assert "control" in found._repr_html_()
+
+
+def test_long_chats_are_shortened_around_their_targets(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(verification._MOST_TOKENS, "cpu", 40)
+    chats = jsonl(tmp_path / "a.jsonl", [{"messages": exchange(text * 9, "a dog")} for text in sentences(9)])
+    found = packing.verify(chat_config(model, chats, packing="none"))
+    assert found["shortened"] and sum(found["lengths"]) <= 42
+
+
+def test_a_leak_that_only_real_lengths_show_fails_the_command(model, corpus, tmp_path, monkeypatch):
+    def leaky(query, key, value, segments, options):
+        return kernels.sdpa(
+            query, key, value, random_batch([len(query)]).segments if len(query) > 40 else segments, options
+        )
+
+    monkeypatch.setitem(KERNELS, "sdpa", leaky)
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config_of(model, corpus)))
+    result = CliRunner().invoke(app, ["verify", str(tmp_path / "config.yaml")])
+    assert result.exit_code == 1 and "FAILED: the difference in logits" in result.stdout
+    with pytest.raises(PackingError, match="Verification failed"):
+        packing.verify(tmp_path / "config.yaml")
+
+
+def test_a_model_that_carries_state_fails(model, corpus, tmp_path):
+    tiny_model("lfm2", vocab_size=320).save_pretrained(tmp_path)
+    with pytest.raises(PackingError, match="carries state"):
+        packing.verify(config_of(tmp_path, corpus), f"model.tokenizer={model}")

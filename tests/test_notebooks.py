@@ -1,0 +1,14 @@
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.support import ROOT
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+def test_a_notebook_runs_from_top_to_bottom(model, tmp_path, monkeypatch, file):
+    monkeypatch.setenv("PACKING_MODEL", str(model))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    notebook = nbformat.read(file, as_version=4)
+    NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
+    assert 'class="packing' in notebook.cells[-1].outputs[-1].data["text/html"]
