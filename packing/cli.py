@@ -1,5 +1,7 @@
 """The `packing` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
+import functools
+import importlib.resources
 import json
 import os
 import sys
@@ -43,9 +45,23 @@ def _options(
 
 
 @app.command()
+def init(file: Annotated[str, typer.Argument(metavar="[FILE]")] = "packing.yaml") -> None:
+    """Write a commented starter config."""
+    try:
+        with open(file, "x") as config:
+            config.write(importlib.resources.files("packing").joinpath("starter.yaml").read_text())
+    except OSError as error:
+        reason = "it already exists" if isinstance(error, FileExistsError) else error.strerror
+        raise PackingError(f"Cannot write {file}: {reason}.") from None
+    notice(f"Wrote {file}. Point data.sources at your data, then run: packing inspect {file}")
+
+
+@app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model. The same command again resumes."""
-    if signal := packing.train(config, *overrides or ()).stopped_by:
+    from packing.train import driver
+
+    if signal := driver.train(config, *overrides or ()).stopped_by:
         raise typer.Exit(128 + signal)
 
 
@@ -79,11 +95,17 @@ def inspect(
 
 
 @app.command()
-def verify(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def verify(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Instead, check every worker of the cluster.")] = False,
+) -> None:
     """Compare packed with separate documents, on your own model and data."""
     from packing.report.verification import measure
 
-    if _show(lambda: measure(config, *overrides or ()), as_json)["failures"]:
+    check = functools.partial(packing.verify, cluster=True) if cluster else measure
+    if _show(lambda: check(config, *overrides or ()), as_json)["failures"]:
         raise typer.Exit(1)
 
 
@@ -96,7 +118,9 @@ def trace(run_dir: RunDir, step: int, overrides: Overrides = None, as_json: AsJs
 @app.command()
 def report(run_dir: RunDir, as_json: AsJson = False, html: Html = None) -> None:
     """Say whether a run's data kept up. With --html, plot the run."""
-    _show(lambda: packing.report(run_dir, html=html), as_json)
+    from packing.report import run
+
+    _show(lambda: run.report(run_dir, html=html), as_json)
 
 
 def _show(make: Callable[[], Any], as_json: bool) -> Any:

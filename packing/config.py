@@ -60,8 +60,12 @@ def _interval(value: Any) -> Interval | None:
 
 
 def _row_function(value: Any) -> Any:
-    if value is None or isinstance(value, str) or callable(value):
+    if value is None or isinstance(value, str):
         return value
+    if callable(value):  # taken with its code at once, so that the config can be sent anywhere
+        from packing.data.row_function import load_row_function
+
+        return load_row_function(value)
     raise ValueError("should be module:function")
 
 
@@ -178,6 +182,7 @@ class DataConfig(Section):
 
 class TrainConfig(Section):
     workers: PoolSize = "auto"
+    use_gpu: Literal["auto"] | bool = "auto"
     cpus_per_worker: Count | None = None
     packs_per_step: Count = 8
     epochs: Count | None = None
@@ -222,6 +227,7 @@ class RunConfig(Section):
     export_every: Annotated[Any, PlainValidator(_interval), PlainSerializer(lambda each: each and str(each))] = None
     max_failures: Whole = 3
     stall_timeout_s: Positive = 1800
+    wait_for_nodes_s: Positive = 1800
     branch_from: Text | None = None
     skip_steps: Whole = 0
 
@@ -253,14 +259,11 @@ class Config(Section):
     def saved(self) -> dict[str, Any]:
         """The whole tree as JSON values, with absolute paths and with no password from a URI."""
 
-        def plain(value: Any) -> str:
-            return f"{value.__module__}:{value.__qualname__}" if hasattr(value, "__qualname__") else str(value)
-
         tree = self.model_dump()
         places = [(each, "path") for each in tree["data"]["sources"] + tree["data"]["eval"]]
         for owner, key in [(tree["model"], "name"), (tree["model"], "tokenizer"), (tree["data"], "chat_template")]:
             places += [(owner, key)] if owner[key] and os.path.exists(owner[key]) else []  # else a hub id
         for owner, key in places:
             owner[key] = _anchored(owner[key])
-        text = json.dumps(tree, default=plain)
+        text = json.dumps(tree, default=str)
         return json.loads(re.sub(r'(?<=://)[^/@"]*:[^/@"]*@', "", text))

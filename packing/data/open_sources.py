@@ -69,7 +69,7 @@ def _open(config: SourceConfig, name: str, scratch: Location, count_rows: bool) 
 
 
 def _open_files(listing: Listing, opener: Opener) -> list[DataFile]:
-    with ThreadPoolExecutor(4 if listing.folder.is_local else 64) as pool:
+    with ThreadPoolExecutor(16 if listing.folder.is_local else 64) as pool:
         files = pool.map(lambda name: opener(listing.folder / name, name, listing.sizes[name]), listing.sizes)
         return [file for file in files if any(file.groups)]
 

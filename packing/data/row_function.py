@@ -7,7 +7,6 @@ import sys
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,18 +18,22 @@ from packing.data.records import Record
 from packing.errors import PackingError, brief
 
 
-@dataclass(frozen=True)
 class RowFunction:
-    name: str
-    pickled: bytes
-    digest: str  # changes with the function's code
+    """Not a dataclass: a config holds one, and pydantic would take it apart."""
+
+    def __init__(self, name: str, path: str, pickled: bytes, digest: str) -> None:
+        self.name, self.path, self.pickled = name, path, pickled
+        self.digest = digest  # changes with the function's code
+
+    def __str__(self) -> str:
+        return self.path
 
     @cached_property
     def _function(self) -> Callable[[Record], Any]:
         return cloudpickle.loads(self.pickled)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"name": self.name, "pickled": self.pickled, "digest": self.digest}
+        return {key: value for key, value in vars(self).items() if key != "_function"}
 
     def __call__(self, record: Record) -> Record | Problem:
         try:
@@ -46,6 +49,8 @@ class RowFunction:
 
 def load_row_function(given: str | Callable[..., Any]) -> RowFunction:
     """The function is pickled with its code, so that nodes which cannot import its module can still run it."""
+    if isinstance(given, RowFunction):
+        return given
     function = _imported(given) if isinstance(given, str) else given
     name = given if isinstance(given, str) else getattr(function, "__name__", type(function).__name__)
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -59,7 +64,8 @@ def load_row_function(given: str | Callable[..., Any]) -> RowFunction:
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)
-    return RowFunction(name, pickled, hashlib.sha256(_describe(function, set()).encode()).hexdigest())
+    path = given if isinstance(given, str) else f"{getattr(function, '__module__', '')}:{name}"
+    return RowFunction(name, path, pickled, hashlib.sha256(_describe(function, set()).encode()).hexdigest())
 
 
 def _imported(path: str) -> Callable[..., Any]:

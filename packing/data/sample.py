@@ -14,6 +14,7 @@ from packing.data.tokenize import Tokenized
 _CHUNK_BYTES = 64 << 10
 _READ_BYTES = 64 << 20  # rows are cheap to measure ...
 _READ_GROUPS = 64
+_GROUP_BYTES = 16 << 20  # of one group: in object storage, what the sample reads is fetched twice
 _TOKENIZED_BYTES = 12 << 20  # ... and dear to tokenize
 _TOKENIZED_ROWS = 4096
 
@@ -42,7 +43,7 @@ def draw_sample(source: Source, index: int, seed: int) -> Sample:
     chunks: list[Chunk] = []
     budget, places = _READ_BYTES, 0
     for number, (file, group, size) in enumerate(groups.tolist()):
-        allowance, read = budget // min(len(groups) - number, 16), 0
+        allowance, read = min(budget // min(len(groups) - number, 16), _GROUP_BYTES), 0
         for chunk in read_chunks(source, index, file, group, _CHUNK_BYTES):
             if read >= allowance:
                 size = int(chunk.rows.places[0])

@@ -6,6 +6,7 @@ from typing import Any
 
 from packing.config import DataConfig
 from packing.console import warn
+from packing.credentials import Credentials
 from packing.data.counts import Counts
 from packing.data.encoder import Tokenizer
 from packing.data.origin import Origin
@@ -29,6 +30,7 @@ class StreamSpec:
     stop_tokens: tuple[int, ...]  # those that end an assistant's turn
     estimates: tuple[Estimate, ...]
     plan: Plan
+    credentials: Credentials
 
     def name_origin(self, source: int, file: int, row: int) -> dict[str, Any]:
         return {"source": self.sources[source].name, "file": self.sources[source].files[file].name, "row": row}
@@ -76,6 +78,7 @@ def make_spec(
         tuple(added[end] for end in ends if end in added),
         tuple(estimates),
         make_plan(data, sources, estimates, origin or Origin()),
+        Credentials.of_this_process(),
     )
 
 

@@ -85,7 +85,9 @@ class _Sampler:
         stored = [file.stored_sizes() for file in source.files]
         sizes = np.array([[places, stored[file][group]] for file, group, places in source.groups.tolist()], float)
         order = seeded.permutation(len(sizes), self.spec.config.seed, "survey", source.key)
-        totals, variances, left = [], [], budget
+        totals: list[np.ndarray] = []
+        variances: list[np.ndarray] = []
+        left = budget
         for group in order.tolist():
             total, variance, work = self._group(group, budget / min(len(sizes), _LEAST_GROUPS))
             totals, variances, left = [*totals, total], [*variances, variance], left - work

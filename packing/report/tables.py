@@ -143,3 +143,20 @@ def run_summary(found: Found) -> str:
 def origin(document: Found) -> str:
     row = f"row {document['row']}" if document["row"] >= 0 else f"byte {-1 - document['row']}"
     return f"{document['source']}: {document['file']}, {row}"
+
+
+def workers(found: Found) -> Table:
+    rows = [
+        [str(rank), each["host"], each["device"], each["dtype"], each["attention"], f"{each['difference']:.1e}"]
+        for rank, each in enumerate(found["workers"])
+    ]
+    return Table(
+        "The isolation check on each worker", ["rank", "host", "device", "precision", "attention", "difference"], rows
+    )
+
+
+def cluster_note(found: Found) -> str:
+    speed = found["all_reduce_bytes_per_s"]
+    return f"Passed. Every worker can write to {found['run_dir']}." + (
+        f" All-reduce bus bandwidth: {speed / 1e9:.2f} GB/s." if speed else ""
+    )

@@ -49,6 +49,9 @@ def show(page: str, found: dict[str, Any]) -> None:
     elif page == "verification":
         table(tables.verification(found))
         say("\n" + "\n".join(tables.verification_notes(found)))
+    elif page == "cluster":
+        table(tables.workers(found))
+        say(f"\n{tables.cluster_note(found)}")
     elif page == "trace":
         say(f"Step {found['step']:,}, epoch {found['epoch']}, loss {found['loss']}. Targets are in ⟦ ⟧.", "bold")
         for each in found["documents"]:

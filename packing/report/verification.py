@@ -52,8 +52,15 @@ class _Pass:
     gradient: list[Tensor]
 
 
-def verify(config: ConfigLike, *overrides: str) -> Verification:
-    """Compare a pack with its documents one by one, on this machine. Raises `PackingError` on a failure."""
+def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
+    """Compare a pack with its documents one by one, on this machine. Raises `PackingError` on a failure.
+
+    With `cluster`, instead try the attention kernel, the network and run.dir on every worker.
+    """
+    if cluster:
+        from packing.train.cluster_check import check_cluster
+
+        return check_cluster(config, *overrides)
     found = measure(config, *overrides)
     if found["failures"]:
         raise PackingError("Verification failed: " + "; ".join(found["failures"]) + ".")

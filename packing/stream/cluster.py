@@ -1,25 +1,17 @@
 """Finding a Ray cluster, and what it can ever hold."""
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from packing.errors import PackingError, brief
+from packing.stream.capacity import capacity
 from packing.stream.embedded import EmbeddedRay, cores
 from packing.stream.pipeline import Pool
 
 _AUTO_ACTORS = 32
-
-
-@dataclass(frozen=True)
-class NodeKind:
-    cpus: float
-    gpus: float
-    count: float  # the most there can be; infinite if the autoscaler has no limit
 
 
 def has_cluster() -> bool:
@@ -56,27 +48,6 @@ def ray_session(cpu_trainers: bool = False) -> Iterator[Callable[[int], None]]:
             yield embedded.start
 
 
-def node_kinds() -> list[NodeKind]:
-    """The nodes that the cluster has, or that its autoscaler may start."""
-    import ray
-
-    config = ray._private.state.state.get_cluster_config()
-    groups = [group for group in config.node_group_configs if group.resources] if config else []
-    kinds = [
-        NodeKind(
-            group.resources.get("CPU", 0),
-            group.resources.get("GPU", 0),
-            math.inf if group.max_count < 0 else group.max_count,
-        )
-        for group in groups
-    ]
-    return kinds or [
-        NodeKind(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0), 1)
-        for node in ray.nodes()
-        if node["Alive"]
-    ]
-
-
 def limits(size: Any) -> tuple[int, int]:
     """The least and the most of a size given as N or [min, max]."""
     return (size, size) if isinstance(size, int) else size
@@ -90,9 +61,9 @@ def embedded_pool(actors: Any) -> Pool:
     return Pool(pool.least, min(pool.most, most))
 
 
-def cluster_pool(actors: Any, taken_cpus: float = 0) -> Pool:
+def cluster_pool(actors: Any, taken_cpus: float = 0, total: float | None = None) -> Pool:
     """The pool that fits beside the CPUs which training takes."""
-    total = sum(kind.cpus * kind.count for kind in node_kinds() if kind.cpus)
+    total = capacity().cpus if total is None else total
     pool = Pool(1, _AUTO_ACTORS) if actors == "auto" else Pool(*limits(actors))
     free = total - taken_cpus
     if free < pool.least:

@@ -34,7 +34,12 @@ _SETTINGS = {
 }
 TRAINER = "trainer"
 _PRELOADED = ["ray.data", "ray.train", "packing.stream.feeder"]
-_PRELOADED_FOR_TRAINERS = ["packing.train.worker", "transformers.modeling_utils", "transformers.modeling_layers"]
+_PRELOADED_FOR_TRAINERS = [
+    "packing.train.worker",
+    "packing.train.loop",
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+]
 _MARK = "PACKING_EMBEDDED_RAY"
 _SOCKET_ROOM = 40  # Ray's sockets lie deep in its folder, and a socket's path is limited to about 104 bytes
 

@@ -13,6 +13,7 @@ from packing.stream.steps import Step, cut_steps
 
 def blocks_of(spec: StreamSpec, window: Window, start: Address) -> Iterator[Block]:
     """Blocks before `start` are read, since parquet cannot seek, but go no further."""
+    spec.credentials.apply()
     return (block for block in read_window(spec.plan, window, spec.config.block_bytes) if block.address >= start)
 
 

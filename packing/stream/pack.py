@@ -24,6 +24,7 @@ from packing.stream.cursor import Cursor
 from packing.stream.fingerprint import differences, fingerprint, pinned
 from packing.stream.pack_files import BlockWriter
 from packing.stream.pipeline import Pool, ray_blocks
+from packing.stream.visibility import Visibility, data_paths, marked, refuse_job_folder
 
 _RECORD_EVERY_S = 0.5
 
@@ -35,6 +36,7 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str]) -> di
     """
     settings = load_config(config, overrides)
     folder = Location.of(out)
+    refuse_job_folder(folder, "--out")
     record = _unfinished(folder)
     data = pinned(settings.data, record["stream"], record["revisions"]) if record else settings.data
     sources = open_sources(data, count_rows=True)
@@ -80,7 +82,8 @@ class _Output:
     def __init__(self, config: Config, spec: StreamSpec, folder: Location) -> None:
         self.config, self.spec, self.folder = config, spec, folder
         self.stream, self.cursor = fingerprint(spec), Cursor.start(spec)
-        if record := _unfinished(folder):
+        record = _unfinished(folder)
+        if record and any(name.endswith(".parquet") for name in folder.children()):  # else there is nothing to keep
             if changed := differences(record["stream"], self.stream):
                 raise PackingError(
                     f"{folder} holds an unfinished output of another stream: {'; '.join(changed)}. "
@@ -105,7 +108,9 @@ class _Output:
         import ray
 
         failures = 0
-        with Progress() as progress:
+        with Progress() as progress, marked(self.folder, "--out") as needed:
+            self.visibility = Visibility(needed + data_paths(self.spec))
+            self.visibility.check(wait_s=30)
             while self.cursor.address.epoch == 0:
                 before = self.cursor.address
                 try:
@@ -128,6 +133,7 @@ class _Output:
                 tokens = sum(each.tokens for each in counts)
                 progress.show(f"{self.cursor.packs:,} packs  {tokens:,} tokens", tokens / max(self.spec.plan.tokens, 1))
                 if time.monotonic() - self.recorded_at > _RECORD_EVERY_S:
+                    self.visibility.check()
                     self.record()
         finally:
             self.record()

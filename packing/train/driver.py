@@ -6,6 +6,7 @@ from packing.lock import exclusive
 from packing.storage import Location
 from packing.stream.account import describe_account
 from packing.stream.cluster import has_cluster, ray_session
+from packing.stream.visibility import refuse_job_folder
 from packing.train import checkpoints
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
@@ -21,6 +22,7 @@ from packing.train.tracking import Trackers, check_trackers
 def train(config: ConfigLike, *overrides: str) -> Result:
     settings = load_config(config, overrides)
     folder = Location.of(settings.run.dir)
+    refuse_job_folder(folder, "run.dir")
     check_run_folder(folder)
     check_trackers(settings)
     embedded = None if has_cluster() else embedded_placement(settings)
@@ -36,7 +38,9 @@ def train(config: ConfigLike, *overrides: str) -> Result:
             notice(f"Schedule: {job.schedule}")
             start_ray(embedded.total_cpus if embedded else 0)
             with Trackers(settings, folder, run_id) as trackers:
-                supervisor = Supervisor(job, embedded or cluster_placement(settings), trackers.log)
+                supervisor = Supervisor(
+                    job, embedded or cluster_placement(settings), "packing.train.loop:run", trackers.log
+                )
                 supervisor.run()
         last = checkpoints.newest(folder)
         assert last

@@ -30,7 +30,7 @@ class _Introduce(ControllerCallback):
         self.mailbox.set_controller.remote(ray.get_runtime_context().current_actor)
 
 
-def start_fit(job: Job, placement: Placement, node: str, mailbox: Any) -> Future[Any]:
+def start_fit(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> Future[Any]:
     """In a thread: on the main one, `fit` would take over Ctrl-C. Retries are the driver's, so it makes none."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
@@ -46,7 +46,7 @@ def start_fit(job: Job, placement: Placement, node: str, mailbox: Any) -> Future
     # Ray's index raises if it is cut off or names a pruned checkpoint. Our own records decide what to resume.
     (job.folder / CHECKPOINTS / _RAY_INDEX).delete()
     trainer = Trainer(
-        functools.partial(_work, pickle.dumps(job), placement, node, mailbox),
+        functools.partial(_work, pickle.dumps(job), placement, node, mailbox, entry),
         torch_config=torch_config(placement.gpu, int(max(job.config.run.stall_timeout_s, 1800))),
         scaling_config=ScalingConfig(
             num_workers=placement.least if placement.least == placement.most else (placement.least, placement.most),
@@ -76,8 +76,8 @@ def start_fit(job: Job, placement: Placement, node: str, mailbox: Any) -> Future
     return future
 
 
-def _work(job: bytes, placement: Placement, node: str, mailbox: Any) -> None:
+def _work(job: bytes, placement: Placement, node: str, mailbox: Any, entry: str) -> None:
     """The job is pickled so that Ray Train's controller can pass it on without importing transformers."""
     from packing.train.worker import work
 
-    work(pickle.loads(job), placement, node, mailbox)
+    work(pickle.loads(job), placement, node, mailbox, entry)

@@ -16,6 +16,11 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Placed:
+    """The workers have their nodes."""
+
+
+@dataclass(frozen=True)
 class Ready:
     """From here on, the run can be stopped cleanly, and silence means a hang."""
 

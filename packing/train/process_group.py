@@ -10,12 +10,14 @@ from typing import Any
 import ray
 from ray.train.backend import Backend, BackendConfig
 
+GPU_BACKEND = "nccl"
+
 
 def torch_config(gpu: bool, timeout_s: int) -> Any:
     from ray.train.torch import TorchConfig
 
     loopback = all(node["NodeManagerAddress"].startswith("127.") for node in ray.nodes())
-    return (_LoopbackConfig if loopback else TorchConfig)(backend="nccl" if gpu else "gloo", timeout_s=timeout_s)
+    return (_LoopbackConfig if loopback else TorchConfig)(backend=GPU_BACKEND if gpu else "gloo", timeout_s=timeout_s)
 
 
 @dataclass

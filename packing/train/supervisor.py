@@ -1,5 +1,6 @@
 """Watching a job from the driver: progress, signals, hangs and retries."""
 
+import os
 import signal
 import threading
 import time
@@ -13,27 +14,35 @@ import ray
 from packing.console import notice, warn
 from packing.errors import PackingError, brief
 from packing.progress import Progress
+from packing.stream.capacity import launch_failures
+from packing.stream.visibility import Needed, Visibility, data_paths, marked
 from packing.train.job import Job
-from packing.train.line import Finished, Notice, Ready, Saved, StepDone
+from packing.train.line import Finished, Notice, Placed, Ready, Saved, StepDone
 from packing.train.mailbox import start_mailbox
 from packing.train.placement import Placement
 
 _ABORT_WAIT_S = 10
+_FIRST_LOOK_S, _LOOK_EVERY_S, _TELL_EVERY_S = 30, 2, 60
 
 
 class Supervisor:
-    def __init__(self, job: Job, placement: Placement, track: Callable[[dict[str, Any]], None]) -> None:
-        self.job, self.placement, self.track = job, placement, track
+    def __init__(
+        self, job: Job, placement: Placement, entry: str, track: Callable[[Any], None] = lambda _: None
+    ) -> None:
+        self.job, self.placement, self.entry, self.track = job, placement, entry, track
+        self.results: list[Any] = []  # events that are the entry's own
         self.node = ray.get_runtime_context().get_node_id()
         self.signal: int | None = None  # that asked the run to stop
-        self.ready = self.finished = False
+        self.placed = self.ready = self.finished = False
         self.failures = 0  # since the last checkpoint
         self.said: set[str] = set()
 
     def run(self) -> None:
         """Returns once the workers have reached a limit, or have saved after a signal."""
-        with self._catching_signals(), Progress() as progress:
-            while cause := self._attempt(progress):
+        with self._catching_signals(), Progress() as progress, marked(self.job.folder, "run.dir") as needed:
+            visibility = Visibility(needed + _shared_paths(self.job))
+            visibility.check(_FIRST_LOOK_S)
+            while cause := self._attempt(progress, visibility):
                 self.failures += 1
                 most = self.job.config.run.max_failures
                 if self.signal:
@@ -46,14 +55,15 @@ class Supervisor:
                     f"Training failed ({self.failures} of {most} allowed), and returns to its last checkpoint: {cause}"
                 )
 
-    def _attempt(self, progress: Progress) -> str | None:
+    def _attempt(self, progress: Progress, visibility: Visibility) -> str | None:
         """Why it failed, if it did."""
         from packing.train.fit import start_fit
 
-        self.ready = False
+        self.placed = self.ready = False
         mailbox = start_mailbox(self.node)
-        fit = start_fit(self.job, self.placement, self.node, mailbox)
+        fit = start_fit(self.job, self.placement, self.node, mailbox, self.entry)
         moved_at, limit = time.monotonic(), self.job.config.run.stall_timeout_s
+        began = looked_at = told_at = moved_at
         try:
             while True:
                 over = bool(wait([fit], timeout=0.1).done)
@@ -62,6 +72,15 @@ class Supervisor:
                     self._handle(event, progress)
                 if over:
                     return None if self.finished else _cause(fit.exception())
+                if time.monotonic() - looked_at > _LOOK_EVERY_S:
+                    visibility.check()
+                    looked_at = time.monotonic()
+                    if not self.placed and (told_at == began or looked_at - told_at > _TELL_EVERY_S):
+                        told_at = looked_at if self._tell_of_waiting() else told_at
+                    if not self.placed and looked_at - began > self.job.config.run.wait_for_nodes_s:
+                        raise PackingError(
+                            f"After run.wait_for_nodes_s there is no room for {self.placement}.{launch_failures()}"
+                        )
                 if moved or not self.ready:
                     moved_at = time.monotonic()
                 elif time.monotonic() - moved_at > limit:
@@ -71,6 +90,15 @@ class Supervisor:
         finally:
             self.ready = False
             _abort(fit, mailbox)
+
+    def _tell_of_waiting(self) -> bool:
+        """Say what for, unless the nodes are there and the workers are merely starting."""
+        total, kind = ray.cluster_resources(), "GPU" if self.placement.gpu else "CPU"
+        if total.get(kind, 0) >= self.placement.least * (1 if self.placement.gpu else self.placement.cpus):
+            return False
+        held = f"{total.get('GPU', 0):g} GPUs and {total.get('CPU', 0):g} CPUs"
+        notice(f"Waiting for {self.placement}. The cluster has {held} so far.{launch_failures()}")
+        return True
 
     def _handle(self, event: Any, progress: Progress) -> None:
         if isinstance(event, PackingError):
@@ -85,6 +113,9 @@ class Supervisor:
             self.track(record)
         elif isinstance(event, Saved):
             self.failures = 0
+        elif not isinstance(event, Notice | Placed | Ready | Finished):
+            self.results.append(event)
+        self.placed |= isinstance(event, Placed)
         self.ready |= isinstance(event, Ready)
         self.finished |= isinstance(event, Finished)
 
@@ -104,6 +135,12 @@ class Supervisor:
             yield
 
 
+def _shared_paths(job: Job) -> list[Needed]:
+    name = job.model.source.name
+    model = [Needed(name, f"the model folder {name}", "Copy it to that path on every node, or name a hub model")]
+    return data_paths(job.spec) + model * os.path.isabs(name)
+
+
 def _abort(fit: Future[Any], mailbox: Any) -> None:
     """Leave no worker behind, to go on writing to the run's folder."""
     deadline = time.monotonic() + _ABORT_WAIT_S
@@ -121,7 +158,7 @@ def _cause(error: Any) -> str:
     if "died" in text or "unavailable" in text:
         name = "the feeder" if "_Feeder" in text else "a training worker" if "TrainWorker" in text else "an actor"
         return f"{name} died, or its node did."
-    return brief(Exception("\n".join(text.splitlines()[-4:])[-300:]))
+    return brief(Exception(" ".join(text.splitlines()[-3:])[-290:]))
 
 
 def _progress_line(record: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """What each Ray Train worker runs: the loop, with Ray at the other end of its line."""
 
+import pkgutil
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +10,7 @@ import ray
 import ray.train.torch
 import torch
 import torch.distributed as dist
+from ray.train.v2._internal.execution.context import get_train_context
 
 from packing.data.spec import StreamSpec
 from packing.errors import PackingError
@@ -16,23 +18,25 @@ from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
 from packing.stream.feeder import Feed, feed_train_workers
 from packing.stream.pipeline import Pool
-from packing.train import loop
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
-from packing.train.line import Finished, Saved
+from packing.train.line import Finished, Placed, Saved
 from packing.train.placement import Placement
 
 _POLL_S = 0.2  # on the first rank; the others only report progress, and less often
 
 
-def work(job: Job, placement: Placement, node: str, mailbox: Any) -> None:
+def work(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> None:
+    """`entry` is the "module:function" to run, with the job, the line and the device."""
+    job.spec.credentials.apply()
     device = ray.train.torch.get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.set_num_threads(placement.cpus)
     line = _RayLine(job, placement.pool, node, mailbox)
     try:
-        loop.run(job, line, device)
+        line.post(Placed())
+        pkgutil.resolve_name(entry)(job, line, device)
     except PackingError as error:
         ray.get(mailbox.post.remote(error))  # the other ranks' errors will only be echoes of this one
         raise
@@ -67,7 +71,8 @@ class _RayLine:
         return self.stopping
 
     def wants_checkpoint(self) -> bool:
-        notice = ray.train.get_preemption_info()
+        # Not ray.train.get_preemption_info, which would have every step wait on an actor.
+        notice = get_train_context().preemption_context.preemption_info
         nodes = set(notice.preempted_node_ids if notice else ()) - self.draining
         self.draining |= nodes
         return bool(nodes)

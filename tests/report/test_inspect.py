@@ -78,7 +78,7 @@ def test_it_marks_targets_and_warns_with_the_key_to_change(model, corpus, tmp_pa
     config = chat_config(model, {"path": chats, "weight": 1}, "phi3", seq_len=40)
     config["data"]["sources"].append({"path": str(corpus), "weight": 1})
     text = invoke(tmp_path, config)
-    assert "<|assistant|>\n⟦a dog a dog <|end|>⟧" in text and "messages" in text
+    assert "<|assistant|>\n⟦a dog <|end|>⟧" in text and "messages" in text
     assert "rows of 'chats' are cut off" in text and "Raise data.seq_len" in text and "'chats' is repeated" in text
 
 
@@ -119,7 +119,8 @@ def test_data_stays_text_in_a_notebook(hostile):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")
 def test_data_stays_text_in_a_real_browser(hostile, tmp_path):
     invoke(tmp_path, hostile, "--html", str(tmp_path / "page.html"))
-    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    quiet = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    quiet += " disable-component-update disable-sync"
     flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
     flags += [f"--user-data-dir={tmp_path / 'profile'}", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
     shown = subprocess.run(

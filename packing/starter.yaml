@@ -1,0 +1,22 @@
+# packing inspect THIS_FILE   shows what it will do to your data
+# packing train THIS_FILE     trains; the same command again resumes
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  # lora: {rank: 16}
+data:
+  sources:
+    - path: data/  # a file, folder, glob or URI: text, chats, or prompts and completions
+      # columns: {prompt: question, completion: answer}
+      # weight: 0.7  # its share of tokens; give one to every source or to none
+  seq_len: 2048  # the most tokens in a pack
+  # holdout: 0.01  # rows set aside for evaluation
+  # cache_dir: cache/  # keeps tokens for later epochs and runs
+train:
+  workers: auto  # one for each GPU, else 1
+  packs_per_step: 8  # over all workers
+  epochs: 1  # or max_steps, or max_tokens
+  lr: 2.0e-5
+  # sharding: fsdp  # for a model that does not fit on one GPU
+run:
+  dir: runs/example  # on a cluster: a URI, or a folder that every node can see
+  checkpoint_every: 500
