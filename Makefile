@@ -24,7 +24,7 @@ demo: $(VENV)/.installed
 	$(BIN)/packing train jobs/demo.yaml
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --durations=10
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -68,7 +68,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 @app.command()
 def pack(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
     """Write one epoch of packs as parquet."""
-    packing.pack(config, *overrides or (), out=out)
+    packing.pack(_spare_torch(config, overrides), out=out)
 
 
 @app.command()
@@ -91,7 +91,7 @@ def inspect(
     full: Annotated[bool, typer.Option("--full", help="Count a large corpus exactly, not from a sample.")] = False,
 ) -> None:
     """Show what the config does to its data. Needs no weights and no cluster."""
-    _show(lambda: packing.inspect(config, *overrides or (), full=full, html=html), as_json)
+    _show(lambda: packing.inspect(_spare_torch(config, overrides), full=full, html=html), as_json)
 
 
 @app.command()
@@ -121,6 +121,21 @@ def report(run_dir: RunDir, as_json: AsJson = False, html: Html = None) -> None:
     from packing.report import run
 
     _show(lambda: run.report(run_dir, html=html), as_json)
+
+
+def _spare_torch(file: str, overrides: list[str] | None) -> Any:
+    """The config. transformers imports torch if it finds it, which costs seconds that a tokenizer does not need."""
+    config = packing.load_config(file, overrides or ())
+    own_code = (
+        config.model.trust_remote_code or config.model.module or any(each.transform for each in config.data.sources)
+    )
+    if not own_code and not {"torch", "transformers"} & set(sys.modules):
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("transformers")
+        finally:
+            del sys.modules["torch"]
+    return config
 
 
 def _show(make: Callable[[], Any], as_json: bool) -> Any:

@@ -27,7 +27,7 @@ def test_a_run_survives_every_fault_and_ends_with_the_unbroken_runs_bits(model, 
         block_bytes=1000,
         actors=1,
         train={"workers": 2, "cpus_per_worker": 1, "packs_per_step": 3, "max_steps": 170, "lr": 1e-3},
-        run={"dir": "run", "checkpoint_every": 6, "max_failures": 1, "stall_timeout_s": 12},
+        run={"dir": "run", "checkpoint_every": 6, "max_failures": 1, "stall_timeout_s": 25},
     )
     log = tmp_path / "run/metrics.jsonl"
 

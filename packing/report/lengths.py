@@ -9,7 +9,7 @@ from packing.data.overlong import kept_lengths
 from packing.data.spec import StreamSpec
 from packing.data.tokenize import Tokenized
 
-_MOST_DOCUMENTS = 200_000  # of each source
+_MOST_DOCUMENTS = 100_000  # of each source
 
 
 @dataclass(frozen=True)

@@ -53,8 +53,8 @@ def describe_memory(config: Config, model: Any, device: torch.device, dtype: tor
     )
     activations = tokens * kept * dtype.itemsize + head
     text = (
-        f"Memory for each worker: about {(state + activations) / 1e9:.2f} GB (an estimate: {state / 1e9:.2f} for "
-        f"weights, gradients and optimizer, {activations / 1e9:.2f} for activations)"
+        f"Memory for each worker: about {(state + activations) / 1e9:.3g} GB (an estimate: {state / 1e9:.3g} for "
+        f"weights, gradients and optimizer, {activations / 1e9:.3g} for activations)"
     )
     return text + (
         f", of {torch.cuda.get_device_properties(device).total_memory / 1e9:.0f}" if device.type == "cuda" else ""

@@ -1,6 +1,7 @@
 """What each Ray Train worker runs: the loop, with Ray at the other end of its line."""
 
 import pkgutil
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,19 +30,29 @@ _POLL_S = 0.2  # on the first rank; the others only report progress, and less of
 def work(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> None:
     """`entry` is the "module:function" to run, with the job, the line and the device."""
     job.spec.credentials.apply()
-    device = ray.train.torch.get_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     torch.set_num_threads(placement.cpus)
     line = _RayLine(job, placement.pool, node, mailbox)
     try:
         line.post(Placed())
-        pkgutil.resolve_name(entry)(job, line, device)
+        pkgutil.resolve_name(entry)(job, line, _device(placement))
     except PackingError as error:
         ray.get(mailbox.post.remote(error))  # the other ranks' errors will only be echoes of this one
         raise
     finally:
         line.closed.set()
+
+
+def _device(placement: Placement) -> torch.device:
+    if not placement.gpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise PackingError(
+            f"Ray gave a worker on {socket.gethostname()} a GPU, but torch {torch.__version__} sees none there. "
+            "Install a CUDA build of torch that fits the node's driver."
+        )
+    device = ray.train.torch.get_device()
+    torch.cuda.set_device(device)
+    return device
 
 
 class _RayLine:

@@ -18,7 +18,16 @@ from tests.support import ROOT
 
 RAY = str(Path(sys.executable).with_name("ray"))
 SMALL = ["--object-store-memory=200000000", "--disable-usage-stats", "--block"]
-WORKER = [*SMALL, "--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
+# `ray start --address` refuses the setting that keeps a node on loopback, taking it to mean Windows or macOS.
+# This is the same command, with that one check answered.
+JOIN = [
+    sys.executable,
+    "-c",
+    "import types; from ray.scripts import scripts; "
+    "scripts.ray_constants = types.SimpleNamespace(**vars(scripts.ray_constants) | {'ENABLE_RAY_CLUSTER': True}); "
+    "scripts.main()",
+    *("start", *SMALL, "--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"),
+]
 
 # Run by every Python on the cluster.
 SITE = """
@@ -66,15 +75,18 @@ class Cluster:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        for file in (
+            [*self.folder.glob("node-*.log"), *self.folder.glob("ray/session_latest/logs/monitor.*")] if failure else ()
+        ):
+            print(f"{file.name}:", file.read_text()[-2500:])
         for process in self.processes:
             kill_tree(process)
             process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start(self, *arguments, **env):
+    def _start(self, *command, **env):
         with (self.folder / f"node-{len(self.processes)}.log").open("w") as log:
-            command = [RAY, "start", *arguments]
             self.processes.append(
                 psutil.Popen(
                     command, env=self.env | env, cwd=self.folder, stdout=log, stderr=log, start_new_session=True
@@ -88,12 +100,19 @@ class Cluster:
             f"--dashboard-port={self.dashboard}",
             f"--dashboard-agent-listen-port={free_port()}",
         ]
-        self._start("--head", "--num-cpus=0", f"--temp-dir={self.folder}/ray", *ports, *SMALL, *arguments, **env)
+        self._start(
+            RAY, "start", "--head", "--num-cpus=0", f"--temp-dir={self.folder}/ray", *ports, *SMALL, *arguments, **env
+        )
         self.until(lambda: "Ray runtime started" in (self.folder / "node-0.log").read_text())
+        self.until(self._takes_jobs, timeout=60)
+
+    def _takes_jobs(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.dashboard)) == 0
 
     def start_node(self, cpus):
         number = len(self.processes)
-        process = self._start(f"--address={self.address}", f"--num-cpus={cpus}", *WORKER)
+        process = self._start(*JOIN, f"--address={self.address}", f"--num-cpus={cpus}")
         self.until(lambda: "Ray runtime started" in (self.folder / f"node-{number}.log").read_text())
         return process
 
@@ -128,11 +147,10 @@ class Cluster:
         )
         return json.loads(done.stdout.splitlines()[-1])
 
-    def until(self, condition, job=None, timeout=240):
+    def until(self, condition, job=None, timeout=180):
         deadline = time.monotonic() + timeout
         while not condition():
             log = self.log(job) if job else "".join(file.read_text() for file in self.folder.glob("node-*.log"))
-            assert time.monotonic() < deadline and not (
-                job and ("Error:" in log or "Traceback" in log) and not condition()
-            ), log
+            failed = "Error:" in log or "Traceback" in log or "[Errno" in log
+            assert (time.monotonic() < deadline and not failed) or condition(), log
             time.sleep(0.2)

@@ -8,10 +8,11 @@ from pathlib import Path
 import jsonschema
 import ray
 import yaml
+from ray.autoscaler._private.util import prepare_config
 
 from packing.storage import Location
 from packing.train.metrics import read_metrics
-from tests.cluster.nodes import RAY, WORKER, Cluster, kill_tree
+from tests.cluster.nodes import JOIN, Cluster, kill_tree
 from tests.support import ROOT, config_of, spec_of, steps_of
 
 TOKEN = "hf_" + "secret" * 5
@@ -75,16 +76,21 @@ def test_a_job_spans_nodes_outlives_one_and_resumes_after_a_stop(model, corpus, 
     assert assert_unbroken(config, tmp_path / "run") == goal
 
 
-# The nodes only claim to have GPUs, so their workers must talk over gloo.
-NO_NCCL = """
+# The nodes only claim to have GPUs, so their workers must use the CPU and talk over gloo.
+NO_CUDA = """
 import importlib.abc, importlib.util
+
+STAND_INS = {
+    "packing.train.process_group": {"GPU_BACKEND": "gloo"},
+    "packing.train.worker": {"_device": lambda _: sys.modules["torch"].device("cpu")},
+}
 
 class Patch(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
-        if name == "packing.train.process_group":
+        if name in STAND_INS:
             spec = importlib.machinery.PathFinder.find_spec(name, path)
             run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), setattr(module, "GPU_BACKEND", "gloo"))
+            spec.loader.exec_module = lambda module: (run(module), vars(module).update(STAND_INS[name]))
             return spec
 
 sys.meta_path.insert(0, Patch())
@@ -102,18 +108,21 @@ def test_the_autoscaler_goes_from_zero_to_what_the_job_needs_and_back(model, cor
             "module": "local_provider.LocalProvider",
             "disable_node_updaters": True,
             "disable_launch_config_check": True,
-            "command": [RAY, "start", f"--address={cluster.address}", *WORKER],
+            "command": [*JOIN, f"--address={cluster.address}"],
             "history": str(history),
         }
         # The same groups, at a size that fits here. A GPU node's one CPU goes to its worker.
         settings["available_node_types"]["gpu"] |= {"resources": {"CPU": 1, "GPU": 1}, "max_workers": 1}
         settings["available_node_types"]["cpu"] |= {"resources": {"CPU": 2}, "max_workers": 1}
         settings |= {"idle_timeout_minutes": 0.25, "file_mounts": {}}
-        (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(settings))
+        settings |= {key: [] for key in ("head_setup_commands", "worker_setup_commands", "initialization_commands")}
+        settings |= {"cluster_synced_files": [], "file_mounts_sync_continuously": False}
+        (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(prepare_config(settings)))  # with the launcher's defaults
         shutil.copy(Path(__file__).with_name("local_provider.py"), cluster.folder)
         with (cluster.folder / "sitecustomize.py").open("a") as file:
-            file.write(NO_NCCL)
+            file.write(NO_CUDA)
         head = {"RAY_CLOUD_INSTANCE_ID": "head", "RAY_NODE_TYPE_NAME": "head", "AUTOSCALER_UPDATE_INTERVAL_S": "1"}
+        cluster.env["RAY_enable_autoscaler_v2"] = "1"
         cluster.start_head(f"--autoscaling-config={tmp_path / 'cluster.yaml'}", **head)
         assert not history.exists()
         cluster.submit("job", "python", "jobs/train.py", tmp_path / "config.yaml")

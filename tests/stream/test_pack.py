@@ -79,3 +79,24 @@ def test_packed_output_is_trained_on_as_it_is(model, corpus, tmp_path):
     assert digests[0] < digests[1]
     with pytest.raises(PackingError, match="the length that the data was packed at"):
         epoch_of(config_of(model, tmp_path / "out", seq_len=32))
+
+
+def test_a_consumer_that_pauses_stops_the_reading_and_the_scheduler(model, tmp_path, monkeypatch):
+    from packing.stream.pacing import Pacing
+
+    turns, step = [], Pacing.on_execution_step
+    monkeypatch.setattr(Pacing, "on_execution_step", lambda *each: turns.append(1) or step(*each))
+    spec = spec_of(config_of(model, write(tmp_path / "a.parquet", 500, text=sentences(5000) * 40), block_bytes=1 << 16))
+    (tmp_path / "made").mkdir()
+
+    def mark(block):
+        (tmp_path / "made" / str(block.address)).touch()
+        return block
+
+    blocks = ray_blocks(spec, Address(), 1, Pool(1, 1), mark)
+    next(blocks)
+    time.sleep(6)
+    before = len(turns)
+    time.sleep(2)
+    assert len(turns) - before < 40  # unpaced, it makes hundreds
+    assert len(os.listdir(tmp_path / "made")) < 60 < 1 + sum(1 for _ in blocks) / 3
