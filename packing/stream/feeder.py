@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from packing.data.spec import StreamSpec
-from packing.errors import PackingError
+from packing.errors import PackingError, brief
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Dealer, Share
 from packing.stream.fork_server import ROLE_VARIABLE
@@ -39,7 +39,7 @@ class Feed:
 class _Delivery:
     shares: list[Share]
     last: bool
-    error: PackingError | None  # what follows these shares
+    error: Exception | None  # what follows these shares
 
 
 class _Feeder:
@@ -50,6 +50,7 @@ class _Feeder:
         rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // feed.ranks)
         self.steps_per_delivery = min(max(_DELIVERY_TOKENS // rank_tokens, 1), _DELIVERY_STEPS)
         self.made = 0
+        self.error: Exception | None = None  # kept, since a generator that has raised would then seem to have ended
         self.ready: dict[int, list[_Delivery]] = {}
         self.unread: dict[int, int] = {}
         self.making = asyncio.Lock()
@@ -72,15 +73,17 @@ class _Feeder:
 
     def _make(self) -> list[_Delivery]:
         dealt: list[list[Share]] = []
-        last, error = False, None
+        last = False
         try:
-            while len(dealt) < self.steps_per_delivery:
+            while not self.error and len(dealt) < self.steps_per_delivery:
                 dealt.append(self.deal(next(self.steps), self.ranks))
         except StopIteration:
             last = True
-        except PackingError as found:
-            error = found
-        return [_Delivery([shares[rank] for shares in dealt], last, error) for rank in range(self.ranks)]
+        except PackingError as error:
+            self.error = error
+        except Exception as error:  # as plain text, which is sure to reach the ranks
+            self.error = RuntimeError(f"The data pipeline failed: {brief(getattr(error, 'cause', None) or error)}")
+        return [_Delivery([shares[rank] for shares in dealt], last, self.error) for rank in range(self.ranks)]
 
 
 def start_feeder(feed: Feed, node: str, readers: int) -> Any:

@@ -102,6 +102,8 @@ class _Loop:
             if done or stopping:
                 break
             began = time.monotonic()
+        else:
+            raise RuntimeError(f"The stream ended after step {self.cursor.step:,}, before any limit was reached.")
         self.saver.finish()
 
     def _signals(self) -> list[bool]:

@@ -208,3 +208,17 @@ def test_public_parquet_files_give_pyarrows_own_values(model, tokenizer, file):
         else:
             with pytest.raises(PackingError):
                 epoch_of(config)
+
+
+def test_data_that_is_named_like_a_note_is_still_data(model, tmp_path):
+    for name in ("license_texts.parquet", "readme.parquet", "a.parquet"):
+        write(tmp_path / name, text=["a b"])
+    assert len(spec_of(config_of(model, tmp_path)).sources[0].files) == 3
+
+
+def test_an_unfinished_output_below_a_source_is_refused(model, tmp_path):
+    write(tmp_path / "out/part-000000-000000.parquet", input_ids=[[5, 6]], seq_lengths=[[2]])
+    (tmp_path / "out/_unfinished.json").write_text("{}")
+    for source in (tmp_path, tmp_path / "*/*.parquet"):
+        with pytest.raises(PackingError, match="out is an unfinished output"):
+            spec_of(config_of(model, source))

@@ -19,9 +19,10 @@ PACK_PROGRESS = "_unfinished.json"
 PACK_FORMAT_VERSION = 1
 
 _WILDCARD = re.compile(r"[*?\[]")
+_PACKED_PART = re.compile(r"part-\d{6}-\d{6}\.parquet$")
 _HIDDEN = re.compile(r"(^|/)([._]|~\$)")  # .crc, _SUCCESS, _temporary/, a spreadsheet's lock file
 _NOT_DATA = re.compile(
-    r"(^|/)((readme|licen[cs]e|notice|changelog)([-_.][^/]*)?"
+    r"(^|/)((readme|licen[cs]e|notice|changelog)(([-_.][^/]*)?\.(md|txt|rst))?"
     r"|(dataset_infos?|dataset_dict|state|manifest|metadata|config|stats)\.json|cache-\w+\.arrow)$",
     re.IGNORECASE,
 )
@@ -42,7 +43,9 @@ def list_files(source: SourceConfig) -> Listing:
     if source.subset and not subsets:
         path = path / source.subset
     folder, found = _find(path)
-    _check_packed_output(folder)
+    outputs = {name.rpartition("/")[0] for name in found if _PACKED_PART.search(name)}
+    for name in sorted(outputs):
+        _check_packed_output(folder / name)
     if subsets:
         splits = {
             name: split or split_of(name)
@@ -61,6 +64,7 @@ def _find(path: Location) -> tuple[Location, dict[str, int]]:
     if path.is_file():
         return path.parent, {path.name: path.info().size}
     if path.exists():
+        _check_packed_output(path)  # it may have no part yet
         return path, _data_files(path, {name: size for name, size in path.files().items() if not _HIDDEN.search(name)})
     if not _WILDCARD.search(path.key):
         raise PackingError(f"The source {path} does not exist.")

@@ -1,0 +1,29 @@
+import asyncio
+from itertools import islice
+
+import pytest
+
+from packing.data.cost import Cost
+from packing.stream.cursor import Cursor
+from packing.stream.deal import Dealer
+from packing.stream.feeder import Feed, _Feeder
+from tests.support import config_of, spec_of
+
+
+@pytest.mark.parametrize("good_steps", [0, 3])
+def test_a_failed_pipeline_is_never_taken_for_the_end_of_the_data(model, corpus, good_steps):
+    spec = spec_of(config_of(model, corpus))
+    feeder = _Feeder(Feed(spec, Cursor.start(spec), 4, 1, Dealer(Cost(1, 1)), 2, None), readers=2)
+
+    def failing(steps):
+        yield from islice(steps, good_steps)
+        raise OSError("the disk has gone")
+
+    async def ask():
+        await feeder.prepare(0)
+        return [await feeder.deliver(number, rank) for number in (0, 1) for rank in (0, 1)]
+
+    feeder.steps = failing(feeder.steps)
+    deliveries = asyncio.run(ask())
+    assert [len(each.shares) for each in deliveries] == [good_steps, good_steps, 0, 0]
+    assert all("the disk has gone" in str(each.error) and not each.last for each in deliveries)
