@@ -40,8 +40,9 @@ def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         tree = _copy(config)
     else:
         tree = _read(config if isinstance(config, Location) else Location.of(config))
-    for override in overrides:
-        _apply(tree, override)
+    for given in overrides:
+        for override in given if isinstance(given, list | tuple) else [given]:
+            _apply(tree, str(override))
     for section in Config.model_fields:
         if tree.get(section) is None:
             tree[section] = {}

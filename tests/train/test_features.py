@@ -337,3 +337,9 @@ def test_trackers_get_each_step_offline(config, tmp_path, monkeypatch, capsys):
         b"source_loss/a_b" in file.read_bytes()
         for file in [*tmp_path.glob("wandb/offline-run-*/run-abc.wandb")] or [tmp_path]
     )
+
+
+def test_lora_under_fsdp_in_bfloat16_follows_float32(config, tmp_path):
+    common = ("model.lora.rank=4", "train.activation_checkpointing=true")
+    low = Run(config, tmp_path / "low", *common, "train.sharding=fsdp", "model.dtype=bfloat16", ranks=2)
+    assert low["loss"] == pytest.approx(Run(config, tmp_path / "full", *common)["loss"], abs=2e-2)
