@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # PyPI's torch has CUDA. "===" keeps pip from preferring a "+cpu" build from another index on a GPU host.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,torch==2.13.0)
 
-.PHONY: install demo test lint test-gpu
+.PHONY: install demo test lint test-cluster test-gpu
 
 install: $(VENV)/.installed
 
@@ -24,7 +24,10 @@ demo: $(VENV)/.installed
 	$(BIN)/packing train jobs/demo.yaml
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --durations=10
+	$(BIN)/pytest -q -n 2 --dist loadfile --durations=10 -m 'not slow'
+
+test-cluster: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

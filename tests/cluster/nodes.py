@@ -147,7 +147,7 @@ class Cluster:
         )
         return json.loads(done.stdout.splitlines()[-1])
 
-    def until(self, condition, job=None, timeout=180):
+    def until(self, condition, job=None, timeout=300):
         deadline = time.monotonic() + timeout
         while not condition():
             log = self.log(job) if job else "".join(file.read_text() for file in self.folder.glob("node-*.log"))

@@ -6,6 +6,7 @@ import tomllib
 from pathlib import Path
 
 import jsonschema
+import pytest
 import ray
 import yaml
 from ray.autoscaler._private.util import prepare_config
@@ -27,6 +28,8 @@ def assert_unbroken(config, folder):
     return len(lines)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_job_spans_nodes_outlives_one_and_resumes_after_a_stop(model, corpus, tmp_path):
     train = {"workers": 2, "cpus_per_worker": 2, "packs_per_step": 3, "max_steps": 10**6}
     config = config_of(
@@ -76,11 +79,17 @@ def test_a_job_spans_nodes_outlives_one_and_resumes_after_a_stop(model, corpus, 
     assert assert_unbroken(config, tmp_path / "run") == goal
 
 
-# The nodes only claim to have GPUs, so their workers must use the CPU and talk over gloo.
+# The nodes only claim to have GPUs, so their workers must use the CPU and talk over gloo. They also share one disk, on
+# which a new node would unpack the upload again and so delete the folder that the driver is running in.
 NO_CUDA = """
 import importlib.abc, importlib.util
 
+def unpack_once(*args, **options):
+    packaging = sys.modules["ray._private.runtime_env.packaging"]
+    return packaging.download_and_unpack_package(*args, **options | {"overwrite": False})
+
 STAND_INS = {
+    "ray._private.runtime_env.working_dir": {"download_and_unpack_package": unpack_once},
     "packing.train.process_group": {"GPU_BACKEND": "gloo"},
     "packing.train.worker": {"_device": lambda _: sys.modules["torch"].device("cpu")},
 }
@@ -97,6 +106,8 @@ sys.meta_path.insert(0, Patch())
 """
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_the_autoscaler_goes_from_zero_to_what_the_job_needs_and_back(model, corpus, tmp_path):
     config = config_of(model, corpus, train={"packs_per_step": 3, "max_steps": 4}, run={"dir": str(tmp_path / "run")})
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
