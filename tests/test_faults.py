@@ -26,7 +26,8 @@ def test_a_run_survives_every_fault_and_ends_with_the_unbroken_runs_bits(model, 
         *sources,
         block_bytes=1000,
         actors=1,
-        train={"workers": 2, "cpus_per_worker": 1, "packs_per_step": 3, "max_steps": 170, "lr": 1e-3},
+        # How many steps pass before a fault shows depends on the machine, so the limit is set once all have healed.
+        train={"workers": 2, "packs_per_step": 3, "max_steps": 10**6, "lr": 1e-3, "schedule": "constant", "warmup": 6},
         run={"dir": "run", "checkpoint_every": 6, "max_failures": 1, "stall_timeout_s": 25},
     )
     log = tmp_path / "run/metrics.jsonl"
@@ -79,6 +80,7 @@ def test_a_run_survives_every_fault_and_ends_with_the_unbroken_runs_bits(model, 
         assert not second.alive() and "damaged" not in second.output
     assert (tmp_path / f"run/checkpoints/step-{steps():08}/checkpoint.json").exists()
 
+    config["train"]["max_steps"] = steps() + 5
     with Command(tmp_path, "train", config) as third:
         assert third.wait() == 0, third.output
     unbroken = Run(config, tmp_path / "unbroken", "run.checkpoint_every=999", ranks=2)
