@@ -51,7 +51,9 @@ def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtyp
     losses = _trace_gradient(packed, batch, lengths, dtype)
     unused = any(each.requires_grad and each.grad is None for each in packed.parameters())
     packed.zero_grad(set_to_none=True)
-    difference, tolerance = relative_difference(together, separate), TOLERANCE[dtype]
+    # Most of bfloat16's rounding moves all of a token's logits alike, which changes no probability. Counted, it
+    # would bring a sound model to the edge of refusal.
+    difference, tolerance = relative_difference(_centred(together), _centred(separate)), TOLERANCE[dtype]
     if not difference <= tolerance:
         raise Refused(
             f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
@@ -84,8 +86,11 @@ def _documents(model: Any, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def relative_difference(found: Tensor, expected: Tensor) -> float:
-    spread = (expected - expected.mean(-1, keepdim=True)).norm()
-    return ((found - expected).norm() / spread.clamp_min(1e-30)).item()
+    return ((found - expected).norm() / _centred(expected).norm().clamp_min(1e-30)).item()
+
+
+def _centred(logits: Tensor) -> Tensor:
+    return logits - logits.mean(-1, keepdim=True)
 
 
 def _trace_gradient(packed: PackedModel, batch: Batch, lengths: np.ndarray, dtype: torch.dtype) -> Tensor:

@@ -22,6 +22,7 @@ from packing.errors import PackingError
 from packing.model import attention
 from packing.model.backends import autocast, compute_dtype
 from packing.model.batch import make_batch
+from packing.model.emulation import emulated
 from packing.model.isolation import relative_difference
 from packing.model.packed import PackedModel
 from packing.model.prepare import prepare
@@ -83,13 +84,15 @@ def measure(config: ConfigLike, *overrides: str) -> Verification:
         }
         for each in packed.parameters():
             each.requires_grad_(each.requires_grad and id(each) in watched)
-    prepared = prepare(packed, settings.data.seq_len, dtype, settings.model.attention)
     packs = Packs.join([step.packs for step in islice(steps_from(job.spec, Cursor.start(job.spec), 8, 1), 8)])
     documents, shortened = _documents(packs, min(settings.data.seq_len, _MOST_TOKENS[device.type]))
 
-    runner = _Runner(packed.eval(), documents, device, dtype)
-    separate = runner.separate()
-    differences, control = (_differences(runner.together(boundaries), separate) for boundaries in (True, False))
+    with emulated(device, dtype):
+        prepared = prepare(packed, settings.data.seq_len, dtype, settings.model.attention)
+        runner = _Runner(packed.eval(), documents, device, dtype)
+        separate = runner.separate()
+        differences, control = (_differences(runner.together(boundaries), separate) for boundaries in (True, False))
+        speeds = runner.speeds()
     limits = TOLERANCES[dtype]
     failures = [
         f"the difference in {name} is {differences[name]:.1e}, over {limits[name]:.0e}"
@@ -111,7 +114,7 @@ def measure(config: ConfigLike, *overrides: str) -> Verification:
         tolerances=limits,
         differences=differences,
         control=control,
-        tokens_per_s=runner.speeds(),
+        tokens_per_s=speeds,
         failures=failures,
     )
 

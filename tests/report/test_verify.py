@@ -1,15 +1,16 @@
 import pytest
+import torch
 import yaml
 from typer.testing import CliRunner
 
 import packing
 from packing.cli import app
 from packing.errors import PackingError
-from packing.model import kernels
+from packing.model import emulation, kernels
 from packing.model.backends import KERNELS
 from packing.report import verification
 from tests.data.chats import chat_config, exchange, jsonl
-from tests.model.tiny import random_batch, tiny_model
+from tests.model.tiny import CPU, random_batch, tiny_model
 from tests.support import config_of, sentences
 
 
@@ -47,3 +48,12 @@ def test_a_model_that_carries_state_fails(model, corpus, tmp_path):
     tiny_model("lfm2", vocab_size=320).save_pretrained(tmp_path)
     with pytest.raises(PackingError, match="carries state"):
         packing.verify(config_of(tmp_path, corpus), f"model.tokenizer={model}")
+
+
+def test_emulated_products_are_rounded_once_to_bfloat16(monkeypatch):
+    monkeypatch.setattr(emulation, "compute_dtype", lambda *_: torch.float32)
+    left, right = torch.randint(-60, 60, (2, 40, 40), generator=torch.Generator().manual_seed(0)).bfloat16()
+    with emulation.emulated(CPU, torch.bfloat16):
+        found = left @ right
+    exact = left.double() @ right.double()
+    assert found.dtype == torch.bfloat16 and torch.equal(found, exact.bfloat16()) and (found != exact).any()
