@@ -1,6 +1,7 @@
 """The `packing` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import functools
+import gc
 import importlib.resources
 import json
 import os
@@ -61,7 +62,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model. The same command again resumes."""
     from packing.train import driver
 
-    if signal := driver.train(config, *overrides or ()).stopped_by:
+    if signal := driver.train(_spare_torch(config, overrides)).stopped_by:
         raise typer.Exit(128 + signal)
 
 
@@ -124,17 +125,10 @@ def report(run_dir: RunDir, as_json: AsJson = False, html: Html = None) -> None:
 
 
 def _spare_torch(file: str, overrides: list[str] | None) -> Any:
-    """The config. transformers imports torch if it finds it, which costs seconds that a tokenizer does not need."""
+    from packing.torchless import hide_torch
+
     config = packing.load_config(file, overrides or ())
-    own_code = (
-        config.model.trust_remote_code or config.model.module or any(each.transform for each in config.data.sources)
-    )
-    if not own_code and not {"torch", "transformers"} & set(sys.modules):
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            importlib.import_module("transformers")
-        finally:
-            del sys.modules["torch"]
+    hide_torch(config)
     return config
 
 
@@ -151,6 +145,7 @@ def _show(make: Callable[[], Any], as_json: bool) -> Any:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(100_000)  # at the default, a quarter of the time of the imports goes to the collector
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

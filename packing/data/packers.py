@@ -1,6 +1,7 @@
 """The four packers. Each is a pure function of the documents' lengths."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,55 +86,60 @@ def _in_order(lengths: np.ndarray, capacity: int) -> np.ndarray:
 
 def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
     """Pack the histogram of lengths, then give its slots to the segments in their own order."""
-    values, counts = np.unique(lengths, return_counts=True)
-    stock = dict(zip(values.tolist(), counts.tolist(), strict=True))
-    in_stock = values.tolist()
+    counts = np.bincount(lengths)
+    stock, in_stock = counts.tolist(), np.flatnonzero(counts).tolist()
     slots: list[int] = []
     sizes: list[int] = []
     while in_stock:
-        pattern = _fill(stock, in_stock, capacity)
-        # While the stock lasts, the search would only find the same pattern again.
-        repeats = min([stock[length] // count for length, count in pattern.items()])
-        pack: list[int] = []
-        for length, count in pattern.items():
-            pack += [length] * count
-            stock[length] -= count * repeats
+        pack = _take_pack(stock, in_stock, capacity)
+        # While the stock lasts, the search would only find the same pack again.
+        again = min([stock[length] for length in pack])
+        if again:
+            again = min([stock[length] // count for length, count in Counter(pack).items()])
+        for length in pack:
+            stock[length] -= again
+        for length in set(pack):
             if not stock[length]:
                 del in_stock[bisect_left(in_stock, length)]
-        slots += pack * repeats
-        sizes += [len(pack)] * repeats
+        slots += pack * (1 + again)
+        sizes += [len(pack)] * (1 + again)
     segments = np.empty(len(lengths), np.int64)
     narrow = np.min_scalar_type(capacity)  # 16-bit keys get NumPy's radix sort
     segments[np.argsort(np.array(slots, narrow), kind="stable")] = np.argsort(lengths.astype(narrow), kind="stable")
     return segments, offsets_of(np.array(sizes))
 
 
-def _fill(stock: dict[int, int], in_stock: list[int], capacity: int) -> dict[int, int]:
-    """One pack, as a count for each length: the longest first, the remainder by subset-sum."""
+def _take_pack(stock: list[int], in_stock: list[int], capacity: int) -> list[int]:
+    """Take one pack's lengths out of the stock: the longest first, the remainder by subset-sum."""
     top = len(in_stock) - 1
-    pattern = {in_stock[top]: 1}
-    room = capacity - in_stock[top]
+    pack, room = [in_stock[top]], capacity - in_stock[top]
+    stock[in_stock[top]] -= 1
     # Stop while a few segments still fit, so that the subset-sum has choices.
     while top >= 0 and room >= 4 * in_stock[top]:
         length = in_stock[top]
-        held = pattern.get(length, 0)
-        pattern[length] = held + min(stock[length] - held, room // length - 3)
-        room -= (pattern[length] - held) * length
-        if pattern[length] == stock[length]:
+        count = min(stock[length], room // length - 3)
+        pack += [length] * count
+        stock[length] -= count
+        room -= count * length
+        if not stock[length]:
             top -= 1
     fitting = bisect_right(in_stock, room, hi=top + 1)
-    reachable, goal = 1, 1 << room  # bit n of `reachable`: some subset sums to n
+    gaps = 1 << room  # bit n: some subset leaves a gap of n
     tried: list[tuple[int, int]] = []
     for index in range(fitting - 1, -1, -(fitting // _SUBSET_SUM_LENGTHS + 1)):
         length = in_stock[index]
-        for _ in range(min(stock[length] - pattern.get(length, 0), room // length)):
-            tried.append((length, reachable))
-            reachable = (reachable | reachable << length) & (2 * goal - 1)
-        if reachable >= goal:
+        copies, left = stock[length], room
+        while copies and left >= length:
+            tried.append((length, gaps))
+            gaps |= gaps >> length
+            copies, left = copies - 1, left - length
+        if gaps & 1:
             break
-    total = reachable.bit_length() - 1
+    gap = gaps & -gaps  # the least, as its bit
+    rest: list[int] = []
     for length, before in reversed(tried):
-        if not before >> total & 1:
-            pattern[length] = pattern.get(length, 0) + 1
-            total -= length
-    return pattern
+        if not before & gap:
+            (pack if length == pack[-1] else rest).append(length)  # equal lengths stay side by side
+            stock[length] -= 1
+            gap <<= length
+    return pack + rest

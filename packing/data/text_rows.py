@@ -10,7 +10,7 @@ from packing.data.encoder import Encoder
 def strings(values: pa.Array, column: str) -> tuple[list[str], dict[int, Problem]]:
     """The column's texts, with an empty one in the place of each that is bad."""
     try:
-        texts = values.cast(pa.large_string()).to_pylist()
+        texts = (values if values.type == pa.string() else values.cast(pa.large_string())).to_pylist()
     except (pa.ArrowInvalid, UnicodeDecodeError):
         texts = values.cast(pa.large_binary()).to_pylist()
     problems = {}

@@ -16,7 +16,8 @@ from packing.data.spec import make_spec
 from packing.stream.cluster import cluster_pool, ray_session
 from packing.stream.embedded import cores
 from packing.stream.pack_files import packs_table
-from packing.stream.pipeline import block_dataset, unwrap
+from packing.stream.parcels import unwrap
+from packing.stream.pipeline import block_dataset
 
 _SPARE_CPUS = 4  # logical ones, so that a few training workers do not starve the pipeline
 

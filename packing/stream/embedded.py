@@ -1,5 +1,6 @@
 """A private Ray on this machine: on loopback, silent towards the outside, and gone without a trace."""
 
+import json
 import logging
 import os
 import secrets
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -29,17 +31,24 @@ _SETTINGS = {
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",  # these three feed a dashboard, and there is none
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_kill_idle_workers_interval_ms": "0",  # or a reader is ended between two windows, and started again
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which spares CPU training most of its page faults
+    "GOMP_SPINCOUNT": "2000",  # a thread that spins for longer takes the core from the one that it waits for
     "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
 TRAINER = "trainer"
-_PRELOADED = ["ray.data", "ray.train", "packing.stream.feeder"]
-_PRELOADED_FOR_TRAINERS = [
-    "packing.train.worker",
-    "packing.train.loop",
-    "transformers.modeling_utils",
-    "transformers.modeling_layers",
+_PRELOADED = [
+    "ray.data",
+    "ray.data._internal.issue_detection",
+    "ray.data._internal.planner.planner",
+    "ray.train.v2._internal.execution.controller",
+    "pydantic.v1",
+    "packing.stream.feeder",
+    "packing.stream.pack_files",
 ]
+_PRELOADED_FOR_TRAINERS = ["packing.train.worker", "packing.train.loop", "transformers.modeling_layers"]
+_AGENT_PORTS = ("METRICS_AGENT_PORT_NAME", "METRICS_EXPORT_PORT_NAME", "DASHBOARD_AGENT_LISTEN_PORT_NAME")
 _MARK = "PACKING_EMBEDDED_RAY"
 _SOCKET_ROOM = 40  # Ray's sockets lie deep in its folder, and a socket's path is limited to about 104 bytes
 
@@ -55,9 +64,9 @@ class EmbeddedRay(ExitStack):
 
     def __init__(self, cpu_trainers: bool = False) -> None:
         super().__init__()
-        self.servers: list[subprocess.Popen[bytes]] = []
+        self.server: subprocess.Popen[bytes] | None = None
         # Tokenizer actors must never see torch, and a process that has touched CUDA cannot be forked.
-        self.roles = {"": _PRELOADED, **({TRAINER: _PRELOADED + _PRELOADED_FOR_TRAINERS} if cpu_trainers else {})}
+        self.roles = {"": _PRELOADED, **({TRAINER: _PRELOADED_FOR_TRAINERS} if cpu_trainers else {})}
 
     def __enter__(self) -> Self:
         short = len(tempfile.gettempdir()) + len("/packing-12345678") <= _SOCKET_ROOM
@@ -70,11 +79,10 @@ class EmbeddedRay(ExitStack):
             _MARK: str(self.folder),
             fork_server.SOCKET_VARIABLE: str(self.folder / "fork"),
         }
-        self.callback(lambda: [server.communicate() for server in self.servers])
+        self.callback(lambda: self.server and self.server.communicate())
         self.callback(_shut_down, str(self.folder))
         if psutil.LINUX:  # elsewhere, system libraries do not survive a fork
-            for role, modules in self.roles.items():
-                self._start_fork_server(role, modules)
+            self._start_fork_server()
         return self
 
     def start(self, cpus: int) -> None:
@@ -90,7 +98,18 @@ class EmbeddedRay(ExitStack):
 
         def with_launcher(node: Any, *args: Any, **kwargs: Any) -> None:
             node._ray_params.setup_worker_path = fork_server.__file__
+            for port in _AGENT_PORTS:  # the raylet waits for these; -1 is "not in use"
+                ray._raylet.persist_port(node.get_session_dir_path(), node.node_id, getattr(ray._raylet, port), -1)
             start_raylet(node, *args, **kwargs)
+            # Ray's own wait for the node looks only once a second, and says what went wrong if this one ends.
+            deadline = time.monotonic() + 10
+            while not node.get_gcs_client().get_all_node_info() and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+        def agent_command(kind: str, _session: str) -> list[str]:
+            """The raylet must have a dashboard agent, so it gets a process that waits for its input to close."""
+            idle = [sys.executable, "-ISc", "import sys; sys.stdin.read()"]
+            return idle if kind == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT else [sys.executable, "-u"]
 
         def skip(*_: Any, **__: Any) -> None:
             """`ray.init` has no switch for three processes that only slow the start, or for the raylet's remarks."""
@@ -101,6 +120,8 @@ class EmbeddedRay(ExitStack):
             _replaced(Node, start_raylet=with_launcher, **changes),
             # A signal to the command's process group is for the command, which needs Ray in order to save.
             _replaced(ray._private.services, ConsolePopen=partial(subprocess.Popen, start_new_session=psutil.LINUX)),
+            _replaced(ray._private.services, _build_python_executable_command_memory_profileable=agent_command),
+            _replaced(ray._private.utils, get_dashboard_dependency_error=ImportError),  # it imports the dashboard
             _replaced(ray._private.worker, listen_error_messages=skip),
         ):
             ray.init(
@@ -115,29 +136,32 @@ class EmbeddedRay(ExitStack):
         started = [
             each.process.pid for kind in ray._private.worker._global_node.all_processes.values() for each in kind
         ]
-        for server in self.servers:
+        if self.server:
             with suppress(OSError):  # without the server, workers start in the usual way
-                os.write(server.stdin.fileno(), " ".join(map(str, started)).encode())  # type: ignore[union-attr]
+                os.write(self.server.stdin.fileno(), " ".join(map(str, started)).encode())  # type: ignore[union-attr]
 
-    def _start_fork_server(self, role: str, modules: list[str]) -> None:
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(self.variables[fork_server.SOCKET_VARIABLE] + role)
-            listener.listen(256)
-            server = subprocess.Popen(
-                [sys.executable, "-P", fork_server.__file__, "--serve", str(listener.fileno())],
+    def _start_fork_server(self) -> None:
+        with ExitStack() as listeners:
+            roles = {}
+            for role, modules in self.roles.items():
+                listener = listeners.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(self.variables[fork_server.SOCKET_VARIABLE] + role)
+                listener.listen(256)
+                roles[listener.fileno()] = modules
+            self.server = subprocess.Popen(
+                [sys.executable, "-P", fork_server.__file__, "--serve"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
+                pass_fds=list(roles),
                 env={
                     "OMP_NUM_THREADS": "1",
                     **os.environ,
                     **self.variables,
-                    "PACKING_FORK_MODULES": " ".join(modules),
+                    "PACKING_FORK_ROLES": json.dumps(list(roles.items())),
                 },
                 start_new_session=True,
             )
-        self.servers.append(server)
 
 
 @contextmanager

@@ -18,22 +18,35 @@ ROLE_VARIABLE = "PACKING_FORK_ROLE"  # in an actor's runtime environment: which 
 _CONTEXT = "--serialized-runtime-env-context="
 
 
-def serve(listener_fd: int, modules: list[str]) -> None:
-    """Fork a worker for each launcher, until standard input closes. It brings the session ids of Ray's processes."""
+def serve(roles: list[tuple[int, list[str]]]) -> None:
+    """Fork a worker for each launcher, until standard input closes. It brings the session ids of Ray's processes.
+
+    A role is a listening socket and the modules to import for it. Each role after the first has a server of its own,
+    forked from the one before, so that nothing is imported twice.
+    """
     import gc
     import importlib
     import select
     import signal
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()  # the collector would touch, and so copy, every page that the workers share
+    gc.disable()
+    for number, (listener_fd, modules) in enumerate(roles, 1):
+        listener = socket.socket(fileno=listener_fd)
+        for module in modules:
+            importlib.import_module(module)
+        gc.freeze()  # the collector would touch, and so copy, every page that the workers share
+        if number == len(roles) or os.fork():
+            break
+        listener.close()
+    for later_fd, _ in roles[number:]:
+        os.close(later_fd)
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    listener = socket.socket(fileno=listener_fd)
+    watched = [listener, sys.stdin] if number == 1 else [listener]
     sessions = b""
     while True:
-        if sys.stdin in select.select([listener, sys.stdin], [], [])[0]:
+        if sys.stdin in select.select(watched, [], [])[0]:
             if not (more := os.read(0, 4096)):
                 return _clean_up({*map(int, sessions.split()), os.getsid(0)})
             sessions += more
@@ -104,6 +117,6 @@ def launch(arguments: list[str]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "--serve":
-        serve(int(sys.argv[2]), os.environ["PACKING_FORK_MODULES"].split())
+        serve(json.loads(os.environ["PACKING_FORK_ROLES"]))
     else:
         launch(sys.argv[1:])

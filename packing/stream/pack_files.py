@@ -39,6 +39,7 @@ class BlockWriter:
                     # Half of each id's bytes are zero. Set apart, they compress at almost no cost.
                     column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
                     use_dictionary=["sources.list.element", "files.list.element"],
+                    write_batch_size=1 << 16,
                     write_statistics=False,
                     write_page_checksum=True,
                 )

@@ -1,12 +1,8 @@
-"""The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them.
+"""The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them."""
 
-Each Ray block is one row that holds one of our blocks, pickled, so Ray can neither merge nor split
-them. A user's error travels as a value: it arrives in stream order, with no traceback, and is not retried.
-"""
-
+import gc
 import logging
 import os
-import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +17,7 @@ from packing.data.plan import Window
 from packing.data.spec import StreamSpec
 from packing.errors import PackingError
 from packing.stream.local import blocks_of
+from packing.stream.parcels import unwrap, wrap
 
 # The two differ, or Ray would fuse the stages and give one actor a whole window. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
@@ -58,7 +55,7 @@ def block_dataset(
 ) -> Any:
     import ray.data
 
-    dataset = ray.data.from_arrow([_wrap(window) for window in windows])
+    dataset = ray.data.from_arrow([wrap(window) for window in windows])
     _configure(dataset.context, spec.config.block_bytes, pool)
     blocks = dataset.map_batches(
         _read,
@@ -69,6 +66,7 @@ def block_dataset(
         compute=ray.data.TaskPoolStrategy(size=min(_READERS, len(windows))),
     )
     warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # it counts windows, not blocks
     return blocks.map_batches(
         _Packer,
         fn_constructor_args=(spec, finish),
@@ -98,38 +96,25 @@ def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
-def _wrap(value: Any) -> pa.Table:
-    data = pa.py_buffer(pickle.dumps(value, protocol=5))
-    offsets = pa.py_buffer((0).to_bytes(8, "little") + data.size.to_bytes(8, "little"))
-    return pa.table({"block": pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, data])})
-
-
-def unwrap(table: pa.Table) -> Iterator[Any]:
-    for cell in table["block"] if table.num_rows else ():
-        value = pickle.loads(cell.as_buffer())
-        if isinstance(value, PackingError):
-            raise value
-        yield value
-
-
 def _read(table: pa.Table, spec: StreamSpec, start: Address) -> Iterator[pa.Table]:
     try:
         for window in unwrap(table):
-            yield from map(_wrap, blocks_of(spec, window, start))
+            yield from map(wrap, blocks_of(spec, window, start))
     except PackingError as error:
-        yield _wrap(error)
+        yield wrap(error)
 
 
 class _Packer:
     def __init__(self, spec: StreamSpec, finish: Finish | None) -> None:
         # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
         os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        gc.set_threshold(100_000)  # chats make many small objects, and almost no cycles
         self.pack, self.finish = BlockPacker(spec), finish
         self.pack.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         try:
             for block in map(self.pack, unwrap(table)):
-                yield _wrap(self.finish(block) if self.finish else block)
+                yield wrap(self.finish(block) if self.finish else block)
         except PackingError as error:
-            yield _wrap(error)
+            yield wrap(error)

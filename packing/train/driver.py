@@ -7,6 +7,7 @@ from packing.storage import Location
 from packing.stream.account import describe_account
 from packing.stream.cluster import has_cluster, ray_session
 from packing.stream.visibility import refuse_job_folder
+from packing.torchless import reveal_torch
 from packing.train import checkpoints
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
@@ -31,6 +32,7 @@ def train(config: ConfigLike, *overrides: str) -> Result:
         sources = open_run_sources(settings, latest)
         with ray_session(cpu_trainers=bool(embedded and not embedded.gpu)) as start_ray:
             job = make_job(settings, sources, latest)
+            reveal_torch()  # for the export
             if latest and limit_reached(settings.train, latest.cursor) and _can_finish(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, None)

@@ -33,10 +33,10 @@ class _Introduce(ControllerCallback):
 def start_fit(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> Future[Any]:
     """In a thread: on the main one, `fit` would take over Ctrl-C. Retries are the driver's, so it makes none."""
     from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
     from ray.train.v2.api.config import LoggingConfig
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    class Trainer(TorchTrainer):
+    class Trainer(DataParallelTrainer):  # TorchTrainer adds nothing to it but an import of torch
         def _create_default_callbacks(self) -> list[Any]:
             # This one polls the dashboard, and where there is none it holds up the end by ten seconds.
             # Ray frees a placement group anyway when the actor that made it dies.
@@ -47,7 +47,7 @@ def start_fit(job: Job, placement: Placement, node: str, mailbox: Any, entry: st
     (job.folder / CHECKPOINTS / _RAY_INDEX).delete()
     trainer = Trainer(
         functools.partial(_work, pickle.dumps(job), placement, node, mailbox, entry),
-        torch_config=torch_config(placement.gpu, int(max(job.config.run.stall_timeout_s, 1800))),
+        backend_config=torch_config(placement.gpu, int(max(job.config.run.stall_timeout_s, 1800))),
         scaling_config=ScalingConfig(
             num_workers=placement.least if placement.least == placement.most else (placement.least, placement.most),
             use_gpu=placement.gpu,

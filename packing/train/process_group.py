@@ -14,10 +14,12 @@ GPU_BACKEND = "nccl"
 
 
 def torch_config(gpu: bool, timeout_s: int) -> Any:
+    backend = GPU_BACKEND if gpu else "gloo"
+    if all(node["NodeManagerAddress"].startswith("127.") for node in ray.nodes()):
+        return _LoopbackConfig(backend, timeout_s)
     from ray.train.torch import TorchConfig
 
-    loopback = all(node["NodeManagerAddress"].startswith("127.") for node in ray.nodes())
-    return (_LoopbackConfig if loopback else TorchConfig)(backend=GPU_BACKEND if gpu else "gloo", timeout_s=timeout_s)
+    return TorchConfig(backend=backend, timeout_s=timeout_s)
 
 
 @dataclass

@@ -9,10 +9,13 @@ from typing import Any, ClassVar
 
 import jinja2
 import jinja2.ext
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from packing.data.chat.messages import Message
 from packing.errors import PackingError
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))  # these come before the keys
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,24 @@ class Template:
         values.update(self.variables, **variables)
         values.update(messages=messages, tools=tools, add_generation_prompt=prompt)
         # `Template.render` spends longer on copying its globals than a short chat takes to render.
-        return "".join(compiled.root_render_func(compiled.new_context(values, shared=True)))
+        return "".join(compiled.root_render_func(Context(compiled.environment, values, None, compiled.blocks)))
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The same answers, sooner: most of a chat's rendering is `message.role` and `loop.first`."""
+
+    _safe: ClassVar[dict[tuple[type, str], bool]] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = (type(obj), attr)  # all that Jinja's rules look at
+        if key not in self._safe:
+            self._safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._safe[key]
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -60,9 +80,7 @@ def _to_json(
 
 @functools.lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse
     try:
