@@ -1,13 +1,18 @@
 """The four packers. Each is a pure function of the documents' lengths."""
 
+from __future__ import annotations
+
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from packing.config import Packer
 from packing.data.ragged import offsets_of, ranges
+
+if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
+    from packing.config import Packer
 
 _SUBSET_SUM_LENGTHS = 256  # distinct lengths tried for one pack's remainder
 
@@ -128,17 +133,16 @@ def _take_pack(stock: list[int], in_stock: list[int], capacity: int) -> list[int
     tried: list[tuple[int, int]] = []
     for index in range(fitting - 1, -1, -(fitting // _SUBSET_SUM_LENGTHS + 1)):
         length = in_stock[index]
-        copies, left = stock[length], room
-        while copies and left >= length:
-            tried.append((length, gaps))
-            gaps |= gaps >> length
-            copies, left = copies - 1, left - length
+        tried.append((length, gaps))
+        copies = stock[length]
+        while copies and (more := gaps | gaps >> length) != gaps:
+            gaps, copies = more, copies - 1
         if gaps & 1:
             break
     gap = gaps & -gaps  # the least, as its bit
     rest: list[int] = []
     for length, before in reversed(tried):
-        if not before & gap:
+        while not before & gap:
             (pack if length == pack[-1] else rest).append(length)  # equal lengths stay side by side
             stock[length] -= 1
             gap <<= length

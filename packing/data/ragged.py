@@ -19,7 +19,9 @@ def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.nd
     """`values[ranges(starts, lengths)]`, without an index per value where runs are long."""
     if lengths.sum() <= 64 * len(lengths):
         return values[ranges(starts, lengths)]
-    return np.concatenate([values[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)])
+    view = np.ascontiguousarray(values).data  # slicing this is twice as fast as slicing an array
+    runs = [view[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
+    return np.frombuffer(bytearray().join(runs), values.dtype)
 
 
 def sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The tensors of one forward pass."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +67,7 @@ def make_batch(
 
     def tensor(array: np.ndarray, dtype: type) -> torch.Tensor:
         host = torch.from_numpy(array.astype(dtype))
-        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+        return _upload(host, device) if device.type == "cuda" else host
 
     return Batch(
         input_ids=tensor(ids[None, start:stop], np.int64),
@@ -77,6 +78,21 @@ def make_batch(
         weights=tensor(weights[owners], np.float32),
         tags=tensor(tags[owners], np.int64),
     )
+
+
+def _upload(host: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The host does not wait, and the copy runs beside the kernels of the pass before."""
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        copy = host.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    copy.record_stream(computing)
+    return copy
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def filler_batch(device: torch.device, group: Any = None) -> Batch:

@@ -1,7 +1,9 @@
 """Dealing a step's packs to the ranks, so that all finish at about the same time."""
 
 import heapq
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -24,44 +26,73 @@ class Share:
 
 
 @dataclass(frozen=True)
+class Hand:
+    """One rank's shares of several steps. Sending costs by the array, so all their packs lie in one set."""
+
+    packs: Packs
+    steps: list[tuple[StepInfo, list[int], int, float]]  # as in `Share`, with the number of packs in each batch
+
+    def __iter__(self) -> Iterator[Share]:
+        done = 0
+        for info, sizes, rounds, imbalance in self.steps:
+            edges = list(accumulate(sizes, initial=done))
+            yield Share(info, [self.packs.slice(a, b) for a, b in pairwise(edges)], rounds, imbalance)
+            done = edges[-1]
+
+
+@dataclass(frozen=True)
 class Dealer:
     cost: Cost
     forward_tokens: int | None = None  # None: one pack in each forward pass
 
     def __call__(self, step: Step, ranks: int) -> list[Share]:
-        packs = step.packs
-        costs = np.add.reduceat(self.cost.of(packs.lengths), packs.bounds[:-1])
-        owners = balance(costs, ranks)
-        hands: list[list[Packs]] = [[] for _ in range(ranks)]
-        for index, owner in enumerate(owners.tolist()):
-            hands[owner].append(packs.slice(index, index + 1))
-        hands = [self._batches(hand) for hand in hands]
-        imbalance = float(np.bincount(owners, costs).max() * ranks / costs.sum())
-        return [Share(step.info, hand, max(map(len, hands)), imbalance) for hand in hands]
+        return [share for hand in self.hands([step], ranks) for share in hand]
 
-    def _batches(self, packs: list[Packs]) -> list[Packs]:
+    def hands(self, steps: Sequence[Step], ranks: int) -> list[Hand]:
+        packs = Packs.join([step.packs for step in steps])
+        all_costs = np.add.reduceat(self.cost.of(packs.lengths), packs.bounds[:-1])
+        tokens = np.diff(packs.pack_offsets).tolist()
+        taken: list[list[int]] = [[] for _ in range(ranks)]
+        plans: list[list[tuple[StepInfo, list[int], int, float]]] = [[] for _ in range(ranks)]
+        first = 0
+        for step in steps:
+            costs = all_costs[first : first + len(step.packs)]
+            owners = balance(costs, ranks)
+            held: list[list[int]] = [[] for _ in range(ranks)]
+            for index, owner in enumerate(owners.tolist(), first):
+                taken[owner].append(index)
+                held[owner].append(tokens[index])
+            sizes = [self._batch_sizes(each) for each in held]
+            rounds, imbalance = max(map(len, sizes)), float(np.bincount(owners, costs).max() * ranks / costs.sum())
+            for plan, own in zip(plans, sizes, strict=True):
+                plan.append((step.info, own, rounds, imbalance))
+            first += len(costs)
+        return [Hand(packs.take(np.array(own, np.int64)), plan) for own, plan in zip(taken, plans, strict=True)]
+
+    def _batch_sizes(self, pack_tokens: list[int]) -> list[int]:
         if self.forward_tokens is None:
-            return packs
-        batches: list[list[Packs]] = []
+            return [1] * len(pack_tokens)
+        sizes: list[int] = []
         room = 0
-        for pack in packs:
-            if len(pack.ids) > room:
-                batches.append([])
+        for tokens in pack_tokens:
+            if tokens > room:
+                sizes.append(0)
                 room = self.forward_tokens
-            batches[-1].append(pack)
-            room -= len(pack.ids)
-        return [Packs.join(batch) for batch in batches]
+            sizes[-1] += 1
+            room -= tokens
+        return sizes
 
 
 def balance(costs: np.ndarray, ranks: int) -> np.ndarray:
     """Each pack's rank: the dearest first to the least loaded, then swaps that relieve the most loaded."""
     if ranks == 1 or len(costs) <= ranks:
         return np.arange(len(costs)) % ranks
-    owners = np.zeros(len(costs), np.int64)
+    chosen, each = [0] * len(costs), costs.tolist()
     heap = [(0.0, rank) for rank in range(ranks)]
     for pack in np.argsort(-costs, kind="stable").tolist():
-        load, owners[pack] = heap[0]
-        heapq.heapreplace(heap, (load + costs[pack], heap[0][1]))
+        load, chosen[pack] = heap[0]
+        heapq.heapreplace(heap, (load + each[pack], chosen[pack]))
+    owners = np.array(chosen)
     for _ in range(_SWAPS):
         loads = np.bincount(owners, costs, ranks)
         slowest = loads.argmax()

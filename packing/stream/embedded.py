@@ -33,7 +33,6 @@ _SETTINGS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_kill_idle_workers_interval_ms": "0",  # or a reader is ended between two windows, and started again
     "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, which spares CPU training most of its page faults
-    "GOMP_SPINCOUNT": "2000",  # a thread that spins for longer takes the core from the one that it waits for
     "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }

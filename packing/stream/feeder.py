@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ from packing.stream.deal import Dealer, Share
 from packing.stream.fork_server import ROLE_VARIABLE
 from packing.stream.local import steps_from
 from packing.stream.pipeline import Pool, ray_blocks
+from packing.stream.steps import Step
 
-_DELIVERY_TOKENS = 1 << 17  # for each rank; a call to an actor costs about the same whatever it carries
+_DELIVERY_TOKENS = 1 << 18  # for each rank; a call to an actor costs about the same whatever it carries
 _DELIVERY_STEPS = 32
 _DELIVERIES_AHEAD = 3
 
@@ -37,7 +38,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class _Delivery:
-    shares: list[Share]
+    shares: Iterable[Share]
     last: bool
     error: Exception | None  # what follows these shares
 
@@ -46,7 +47,7 @@ class _Feeder:
     def __init__(self, feed: Feed, readers: int) -> None:
         pipeline = functools.partial(ray_blocks, feed.spec, epochs=feed.epochs, pool=feed.pool) if feed.pool else None
         self.steps = steps_from(feed.spec, feed.cursor, feed.packs_per_step, feed.epochs, pipeline)
-        self.deal, self.ranks, self.readers = feed.dealer, feed.ranks, readers
+        self.dealer, self.ranks, self.readers = feed.dealer, feed.ranks, readers
         rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // feed.ranks)
         self.steps_per_delivery = min(max(_DELIVERY_TOKENS // rank_tokens, 1), _DELIVERY_STEPS)
         self.made = 0
@@ -72,18 +73,19 @@ class _Feeder:
                     self.made += 1
 
     def _make(self) -> list[_Delivery]:
-        dealt: list[list[Share]] = []
+        steps: list[Step] = []
         last = False
         try:
-            while not self.error and len(dealt) < self.steps_per_delivery:
-                dealt.append(self.deal(next(self.steps), self.ranks))
+            while not self.error and len(steps) < self.steps_per_delivery:
+                steps.append(next(self.steps))
         except StopIteration:
             last = True
         except PackingError as error:
             self.error = error
         except Exception as error:  # as plain text, which is sure to reach the ranks
             self.error = RuntimeError(f"The data pipeline failed: {brief(getattr(error, 'cause', None) or error)}")
-        return [_Delivery([shares[rank] for shares in dealt], last, self.error) for rank in range(self.ranks)]
+        hands: Iterable[Iterable[Share]] = self.dealer.hands(steps, self.ranks) if steps else [()] * self.ranks
+        return [_Delivery(hand, last, self.error) for hand in hands]
 
 
 def start_feeder(feed: Feed, node: str, readers: int) -> Any:

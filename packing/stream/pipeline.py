@@ -1,6 +1,5 @@
 """The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them."""
 
-import gc
 import logging
 import os
 import warnings
@@ -16,6 +15,7 @@ from packing.data.blocks import Address
 from packing.data.plan import Window
 from packing.data.spec import StreamSpec
 from packing.errors import PackingError
+from packing.stream.allocator import reuse_memory
 from packing.stream.local import blocks_of
 from packing.stream.parcels import unwrap, wrap
 
@@ -86,8 +86,9 @@ def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
 
     context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, Pacing]
     context.execution_options.preserve_order = True
-    # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full.
-    ahead = max(block_bytes, 1 << 16) * (12 + 6 * pool.most)
+    # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full. With less than
+    # this, the actors run dry while a reader gathers its next slab.
+    ahead = max(block_bytes, 1 << 16) * (48 + 8 * pool.most)
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
     context.target_max_block_size = 1
     context._max_num_blocks_in_streaming_gen_buffer = 8  # the scheduler collects them only ten times a second
@@ -97,6 +98,7 @@ def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
 
 
 def _read(table: pa.Table, spec: StreamSpec, start: Address) -> Iterator[pa.Table]:
+    reuse_memory()
     try:
         for window in unwrap(table):
             yield from map(wrap, blocks_of(spec, window, start))
@@ -108,7 +110,7 @@ class _Packer:
     def __init__(self, spec: StreamSpec, finish: Finish | None) -> None:
         # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
         os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
-        gc.set_threshold(100_000)  # chats make many small objects, and almost no cycles
+        reuse_memory()
         self.pack, self.finish = BlockPacker(spec), finish
         self.pack.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
 

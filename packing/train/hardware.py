@@ -1,13 +1,17 @@
 """Memory and speed, against what the device has."""
 
+from __future__ import annotations
+
 import resource
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from packing.config import Config
+if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
+    from packing.config import Config
+
 
 # Dense bfloat16 operations a second, from the makers' data sheets. The first name that matches wins.
 _PEAK_FLOPS = {

@@ -1,17 +1,18 @@
 """One optimizer step, or one evaluation, over all ranks and micro-batches."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from packing.config import Config
 from packing.data import seeded
 from packing.data.packs import Packs
 from packing.model.attention import keep_out_of_compiler
@@ -20,9 +21,12 @@ from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.isolation import check_sequence_parallel
 from packing.model.packed import PackedModel
 from packing.model.prepare import prepare
-from packing.stream.deal import Share
 from packing.train.optimizer import make_optimizer
 from packing.train.sharding import layers_of, sequence_group
+
+if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
+    from packing.config import Config
+    from packing.stream.deal import Share
 
 
 @dataclass(frozen=True)
@@ -79,8 +83,7 @@ class Learner:
 
         sums = torch.zeros(2 + len(info.source_targets), dtype=torch.float64, device=self.device)
         for batch, tokens, last in self._batches(share, weights):
-            # Under DDP gradients are reduced once a step. FSDP reduces each time, so as not to hold them whole.
-            with self.wrapped.no_sync() if self.wrapped is not self.packed and not last else nullcontext():
+            with self._reducing(last):
                 with autocast(self.device, self.dtype):
                     loss, each, router = self.wrapped(batch)
                 sums[0] += loss.detach()
@@ -139,6 +142,12 @@ class Learner:
                     packs.ids, packs.labels, packs.lengths, self.device, weights(packs), tags, self.group
                 )
                 yield batch, len(packs.ids), number == count
+
+    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+        """Copies of the model exchange gradients once a step. Shards do after each pass, so as not to hold them whole."""
+        if self.sharded:
+            self.wrapped.set_requires_all_reduce(last)
+        return self.wrapped.no_sync() if self.wrapped is not self.packed and not last else nullcontext()
 
     def _reshard(self) -> None:
         """After a forward pass with no backward, FSDP's root still holds its weights whole."""

@@ -1,9 +1,14 @@
 """AdamW."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import nn
 
-from packing.config import TrainConfig
+if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
+    from packing.config import TrainConfig
 
 
 def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:

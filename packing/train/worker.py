@@ -18,10 +18,9 @@ from packing.errors import PackingError
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
 from packing.stream.feeder import Feed, feed_train_workers
-from packing.stream.pipeline import Pool
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
-from packing.train.line import Finished, Placed, Saved
+from packing.train.line import Finished, Placed, Ready, Saved
 from packing.train.placement import Placement
 
 _POLL_S = 0.2  # on the first rank; the others only report progress, and less often
@@ -30,8 +29,9 @@ _POLL_S = 0.2  # on the first rank; the others only report progress, and less of
 def work(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> None:
     """`entry` is the "module:function" to run, with the job, the line and the device."""
     job.spec.credentials.apply()
-    torch.set_num_threads(placement.cpus)
-    line = _RayLine(job, placement.pool, node, mailbox)
+    # Until training begins, the pipeline is busy filling up, and threads that lose their core to it stall the others.
+    torch.set_num_threads(max(placement.cpus - 1, 1))
+    line = _RayLine(job, placement, node, mailbox)
     try:
         line.post(Placed())
         pkgutil.resolve_name(entry)(job, line, _device(placement))
@@ -56,8 +56,9 @@ def _device(placement: Placement) -> torch.device:
 
 
 class _RayLine:
-    def __init__(self, job: Job, pool: Pool, node: str, mailbox: Any) -> None:
-        self.job, self.pool, self.node, self.mailbox, self.first = job, pool, node, mailbox, dist.get_rank() == 0
+    def __init__(self, job: Job, placement: Placement, node: str, mailbox: Any) -> None:
+        self.job, self.placement, self.node, self.mailbox = job, placement, node, mailbox
+        self.first = dist.get_rank() == 0
         self.ticked = self.stopping = False
         self.draining: set[str] = set()
         self.closed = threading.Event()
@@ -70,6 +71,8 @@ class _RayLine:
                 self.stopping = ray.get(self.mailbox.poll.remote(ticked))
 
     def post(self, event: Any) -> None:
+        if isinstance(event, Ready):
+            torch.set_num_threads(self.placement.cpus)
         if self.first:
             sent = self.mailbox.post.remote(event)
             if isinstance(event, Finished):
@@ -89,7 +92,7 @@ class _RayLine:
         return bool(nodes)
 
     def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None) -> Iterator[Share]:
-        train, pool = self.job.config.train, self.pool if spec is self.job.spec else None
+        train, pool = self.job.config.train, self.placement.pool if spec is self.job.spec else None
         ranks, rank = (each // train.sequence_parallel for each in (dist.get_world_size(), dist.get_rank()))
         return feed_train_workers(
             Feed(spec, cursor, train.packs_per_step, epochs, self.job.dealer, ranks, pool), self.node, rank

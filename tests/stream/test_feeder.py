@@ -25,5 +25,5 @@ def test_a_failed_pipeline_is_never_taken_for_the_end_of_the_data(model, corpus,
 
     feeder.steps = failing(feeder.steps)
     deliveries = asyncio.run(ask())
-    assert [len(each.shares) for each in deliveries] == [good_steps, good_steps, 0, 0]
+    assert [len(list(each.shares)) for each in deliveries] == [good_steps, good_steps, 0, 0]
     assert all("the disk has gone" in str(each.error) and not each.last for each in deliveries)
