@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # PyPI's torch has CUDA. "===" keeps pip from preferring a "+cpu" build from another index on a GPU host.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,torch==2.13.0)
 
-.PHONY: install demo test lint test-cluster test-gpu
+.PHONY: install demo test lint test-cluster test-gpu benchmark benchmark-gpu
 
 install: $(VENV)/.installed
 
@@ -34,7 +34,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Uses the host's own Python, which needs torch, transformers and pytest, and neither Ray nor a network.
+benchmark: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks $(CASES)
+
+# These use the host's own Python, which needs torch, transformers, xxhash and pytest, and neither Ray nor a network.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	$(PYTHON) -m pytest -q --noconftest tests/model/test_gpu.py
+
+benchmark-gpu:
+	$(PYTHON) -m benchmarks.gpu

@@ -5,11 +5,21 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, faults, prepare, quality
-from benchmarks.common import machine
+from benchmarks import balance, faults, feeder, memory, packer, prepare, quality, training
+from benchmarks.common import machine, show
 
 CASES = {
     "text": prepare.text,
+    "text-once": prepare.text_once,
+    "command": prepare.whole_command,
+    "chats": prepare.chats,
+    "chats-once": prepare.chats_once,
+    "packer": packer.packer,
+    "cache": prepare.cache,
+    "feeder": feeder.feeder,
+    "memory": memory.memory,
+    "start": training.start,
+    "training": training.training,
     "balance": balance.balance,
     "quality": quality.quality,
     "seek": faults.seek,
@@ -28,17 +38,11 @@ def main():
 
     results = {"machine": machine()}
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    for case in options.cases or CASES:
-        print(case, flush=True)
-        with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:  # cases share the corpora that they make there
+        for case in options.cases or CASES:
             results[case] = CASES[case](options.runs, Path(scratch))
-        for contender, figures in results[case].items():
-            for name, each in figures.items():
-                print(
-                    f"  {contender:24} {name:20} {each['median']:12.5g}  ({each['min']:.5g} to {each['max']:.5g})",
-                    flush=True,
-                )
-        options.out.write_text(json.dumps(results, indent=2) + "\n")
+            show(case, results[case])
+            options.out.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

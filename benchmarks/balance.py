@@ -2,12 +2,8 @@
 
 import numpy as np
 
-from benchmarks.common import DATA, MODEL, spread
-from packing.config_file import load_config
+from benchmarks.common import DATA, spec_for, spread
 from packing.data.cost import Cost
-from packing.data.open_sources import open_sources
-from packing.data.pretrained import load_pretrained
-from packing.data.spec import make_spec
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Dealer
 from packing.stream.local import steps_from
@@ -17,9 +13,8 @@ COST = Cost(4.5e10, 786_432)
 
 def measure(seed=0):
     maths = {"path": DATA / "sft/gsm8k_train.jsonl", "columns": {"prompt": "question", "completion": "answer"}}
-    model = {"name": MODEL, "overrides": {"max_position_embeddings": 32768}}
-    config = load_config({"model": model, "data": {"sources": [DATA / "text", maths], "seq_len": 32768, "seed": seed}})
-    spec = make_spec(config.data, open_sources(config.data), load_pretrained(config))
+    model = {"overrides": {"max_position_embeddings": 32768}}
+    spec = spec_for(DATA / "text", maths, model=model, seq_len=32768, seed=seed)
     ours, plain = [], []
     for step in steps_from(spec, Cursor.start(spec), 64, 1):
         if step.info.packs == 64:

@@ -20,11 +20,34 @@ def fresh(function, *arguments):
         f"import json, sys; from {function.__module__} import {function.__name__} as f; "
         "print('\\nRESULT', json.dumps(f(*json.loads(sys.argv[1]))))"
     )
-    command = [sys.executable, "-c", code, json.dumps(arguments, default=str)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    printed = run([sys.executable, "-c", code, json.dumps(arguments, default=str)])
+    return json.loads(printed.rpartition("RESULT")[2].splitlines()[0])
+
+
+def run(words):
+    done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
-        raise RuntimeError(f"{function.__name__} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.rpartition("RESULT")[2].splitlines()[0])
+        raise RuntimeError(f"{words} failed:\n{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def command(verb, config, folder):
+    """The words of a `packing` command, with its config written to `folder`."""
+    file = Path(folder, "config.yaml")
+    file.write_text(json.dumps(config, default=str))
+    return [sys.executable, "-m", "packing", verb, str(file)]
+
+
+def spec_for(*sources, model=None, **data):
+    from packing.config_file import load_config
+    from packing.data.open_sources import open_sources
+    from packing.data.pretrained import load_pretrained
+    from packing.data.spec import make_spec
+    from packing.torchless import hide_torch
+
+    config = load_config({"model": {"name": MODEL, **(model or {})}, "data": {"sources": list(sources), **data}})
+    hide_torch(config)
+    return make_spec(config.data, open_sources(config.data), load_pretrained(config))
 
 
 def alternate(contenders, runs):
@@ -39,6 +62,16 @@ def alternate(contenders, runs):
 
 def spread(values):
     return {"median": statistics.median(values), "min": min(values), "max": max(values)}
+
+
+def show(case, results):
+    print(case)
+    for contender, figures in results.items():
+        for name, each in figures.items():
+            print(
+                f"  {contender:32} {name:20} {each['median']:12.5g}  ({each['min']:.5g} to {each['max']:.5g})",
+                flush=True,
+            )
 
 
 def machine():

@@ -7,12 +7,10 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from benchmarks.common import DATA, MODEL, alternate, spread
+from benchmarks.corpora import large_text
 from benchmarks.tiny import tiny_model
 from packing.data.blocks import Address
 from packing.stream.cursor import Cursor
@@ -69,22 +67,9 @@ def soak(_runs, scratch):
     return {"survived": {name: spread([count]) for name, count in {**killed, "steps": steps}.items()}}
 
 
-def large_corpus(folder, megabytes):
-    """Documents that do not repeat, made of paragraphs that do, which flatters a tokenizer's cache of words."""
-    texts = pq.read_table(DATA / "text")["text"].to_pylist()
-    paragraphs = np.array([each for text in texts for each in text.split("\n\n") if len(each) < 4000], object)
-    rng, per_document = np.random.default_rng(0), 20
-    rows = int(32e6 / per_document / np.mean([len(each) for each in paragraphs]))
-    folder.mkdir()
-    for number in range(megabytes // 32):
-        documents = ["\n\n".join(each) for each in rng.choice(paragraphs, (rows, per_document))]
-        pq.write_table(pa.table({"text": documents}), folder / f"{number:04}.parquet", row_group_size=rows // 4)
-    return folder
-
-
 def seek(runs, scratch):
     """From a cursor to its first step, through the pipeline. The rest of a restart does not depend on the place."""
-    spec = spec_of(config_of(MODEL, large_corpus(scratch / "corpus", 1024), seq_len=2048))
+    spec = spec_of(config_of(MODEL, large_text(scratch, 32), seq_len=2048))
 
     def first_step(window):
         cursor = replace(Cursor.start(spec), address=Address(0, window, 5), pack=3)

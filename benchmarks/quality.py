@@ -47,6 +47,8 @@ def _write(file, rows):
 
 
 def quality(runs, scratch):
+    scratch /= "quality"
+    scratch.mkdir()
     rows, held = (
         [json.loads(line) for line in (DATA / f"sft/gsm8k_{name}.jsonl").open()] for name in ("train", "test")
     )

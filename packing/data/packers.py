@@ -29,7 +29,7 @@ class Layout:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def __add__(self, other: "Layout") -> "Layout":
+    def __add__(self, other: Layout) -> Layout:
         return Layout(
             np.append(self.document, other.document),
             np.append(self.start, other.start),
@@ -37,10 +37,10 @@ class Layout:
             np.append(self.bounds, other.bounds[1:] + self.bounds[-1]),
         )
 
-    def regroup(self, segments: np.ndarray, bounds: np.ndarray) -> "Layout":
+    def regroup(self, segments: np.ndarray, bounds: np.ndarray) -> Layout:
         return Layout(self.document[segments], self.start[segments], self.length[segments], bounds)
 
-    def reorder(self, packs: np.ndarray) -> "Layout":
+    def reorder(self, packs: np.ndarray) -> Layout:
         sizes = np.diff(self.bounds)[packs]
         return self.regroup(ranges(self.bounds[packs], sizes), offsets_of(sizes))
 

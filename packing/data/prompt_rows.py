@@ -20,7 +20,7 @@ Templates = dict[str, Template]  # "default", and "tool_use" where a tokenizer h
 
 def is_joined(form: str, row: Record) -> bool:
     """Whether the row is two strings to be joined, with no template."""
-    return form == "prompt_completion" and not any(isinstance(row[part], list) for part in ("prompt", "completion"))
+    return form == "prompt_completion" and list not in (type(row["prompt"]), type(row["completion"]))
 
 
 class PromptRows:

@@ -222,7 +222,9 @@ def _shut_down(mark: str) -> None:
         for process in ours:
             with suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs([process for process in ours if _is_alive(process)], timeout=5)
+        deadline = time.monotonic() + 5  # not psutil.wait_procs, which also waits for init to reap them
+        while any(map(_is_alive, ours)) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def _is_alive(process: psutil.Process) -> bool:

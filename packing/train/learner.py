@@ -144,7 +144,7 @@ class Learner:
                 yield batch, len(packs.ids), number == count
 
     def _reducing(self, last: bool) -> AbstractContextManager[Any]:
-        """Copies of the model exchange gradients once a step. Shards do after each pass, so as not to hold them whole."""
+        """Copies of the model exchange gradients once a step. Shards do after each pass, so as to stay shards."""
         if self.sharded:
             self.wrapped.set_requires_all_reduce(last)
         return self.wrapped.no_sync() if self.wrapped is not self.packed and not last else nullcontext()

@@ -4,6 +4,7 @@ import json
 import types
 
 import pytest
+from jinja2.exceptions import SecurityError
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -346,3 +347,10 @@ def test_public_tool_chats_lose_no_call(smollm, name):
         assert len(found) == len(answers) or len(ids) > 4096  # a long chat is cut after a whole turn
         calls = [len(each.get("tool_calls") or []) + ("function_call" in each) for each in answers]
         assert [turn.count("<tool_call>") for turn in found] == calls[: len(found)]
+
+
+@pytest.mark.parametrize("reach", ["m.clear()", "m.__class__.__mro__", "loop._iterator.__class__"])
+def test_a_template_stays_in_its_sandbox(reach):
+    template = Template("{% for m in messages %}{{ " + reach + " }}{% endfor %}", {}, datetime.date(2024, 1, 1))
+    with pytest.raises(SecurityError):
+        template.render([say("user", "a") | {"clear": "a key"}])

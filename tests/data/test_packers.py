@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from packing.data import seeded
 from packing.data.packers import lay_out
 from tests.support import SHARED, needs_shared
 
@@ -58,3 +60,12 @@ def test_best_fit_fills_gsm8k(smollm, capacity):
     ids = AutoTokenizer.from_pretrained(smollm)([row["question"] + row["answer"] for row in rows])["input_ids"]
     filled = sizes(lay_out(np.array([len(each) + 1 for each in ids]), capacity, "best_fit"))
     assert filled[:-1].mean() / capacity >= 0.999
+
+
+def test_best_fit_gives_the_layout_that_stored_runs_rely_on():
+    state = xxhash.xxh3_64()
+    for capacity, longest in ((64, 9), (64, 200), (2048, 400), (2048, 3000), (32768, 9000)):
+        lengths = (seeded.fractions(np.arange(2000), capacity, longest) ** 2 * longest).astype(np.int64)
+        layout = lay_out(lengths, capacity, "best_fit")
+        state.update(np.concatenate([layout.document, layout.start, layout.bounds]).astype("<i8").tobytes())
+    assert state.hexdigest() == "9b6c2b55674b9483"

@@ -1,10 +1,11 @@
-"""The real kernels. `make test-gpu` runs these on a host that has only torch, transformers and pytest."""
+"""The real kernels. `make test-gpu` runs these on a host that has only torch, transformers, xxhash and pytest."""
 
 import importlib.util
 
 import pytest
 import torch
 
+from benchmarks import gpu
 from packing.model.backends import autocast
 from tests.model.tiny import ACCEPTED, assert_same, packed_and_separate, prepared, random_batch
 
@@ -39,3 +40,19 @@ def test_a_micro_batch_never_waits_for_the_device(backend):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+def test_the_step_waits_for_the_device_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        learner = gpu.make_learner({key: toy for key, (_, toy) in gpu.SHAPES.items()}, 1024, GPU, compiled=False)
+        take = gpu.our_step(learner, gpu.make_steps("chats", 1, 1024, 256)[0])
+        take(1e-5)
+        torch.cuda.set_sync_debug_mode("warn")
+        with pytest.warns(UserWarning, match="synchroniz") as waits:
+            take(1e-5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        torch.distributed.destroy_process_group()
+    assert sum("called a synchronizing" in str(each.message) for each in waits) == 1

@@ -31,6 +31,16 @@ def test_every_pack_is_dealt_to_one_rank(model, corpus, ranks):
     )
 
 
+@pytest.mark.parametrize(("ranks", "budget"), [(2, None), (2, 140), (7, None)])
+def test_steps_that_travel_together_are_dealt_as_they_are_alone(model, corpus, ranks, budget):
+    def contents(share):
+        return share.info.number, share.rounds, share.imbalance, [batch.digest() for batch in share.batches]
+
+    dealer, steps = Dealer(Cost(1, 1), budget), list(steps_of(spec_of(config_of(model, corpus)), 5))[-4:]
+    for rank, hand in enumerate(dealer.hands(steps, ranks)):
+        assert list(map(contents, hand)) == [contents(dealer(step, ranks)[rank]) for step in steps]
+
+
 def test_a_token_budget_joins_packs_into_forward_passes(model, corpus):
     step = next(steps_of(spec_of(config_of(model, corpus)), 5))
     assert [len(batch) for batch in Dealer(Cost(1, 1), 140)(step, 1)[0].batches] == [2, 2, 1]

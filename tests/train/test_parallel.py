@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from packing.train.learner import Learner
 from tests.model.tiny import tiny_model
 from tests.support import config_of, epoch_of, sentences, write
 from tests.train.ranks import Run, weights_of
@@ -104,3 +105,29 @@ def test_under_fsdp_only_the_first_rank_loads_weights_and_bfloat16_keeps_them_fl
     run = Run(config, tmp_path, "train.sharding=fsdp", "model.dtype=bfloat16", ranks=2, stop_at=3, before=forbid)
     assert run["loss"] == pytest.approx(single["loss"][:3], abs=2e-2) and run["loss"] != single["loss"][:3]
     assert {each.dtype for each in weights_of(tmp_path).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("name", ["ddp", "shard group"])
+def test_copies_of_the_model_exchange_gradients_once_a_step(config, tmp_path, name):
+    ranks, *settings = LAYOUTS[name]
+
+    def reductions(packs):
+        log = tmp_path / f"{packs}.txt"
+
+        def watch():
+            step = Learner.step
+
+            def watched(*arguments):
+                with torch.profiler.profile() as profile:
+                    outcome = step(*arguments)
+                if torch.distributed.get_rank() == 0:
+                    log.write_text(str(sum(event.name == "c10d::allreduce_" for event in profile.events())))
+                return outcome
+
+            Learner.step = watched
+
+        sizes = (f"train.packs_per_step={packs}", "train.max_steps=1")
+        Run(config, tmp_path / str(packs), *settings, *sizes, ranks=ranks, before=watch)
+        return int(log.read_text())
+
+    assert reductions(3 * ranks) == reductions(ranks) > 1

@@ -9,8 +9,9 @@ from packing.data.records import BadRow, Record, parse_json
 
 Message = dict[str, Any]
 
+_OWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **{role: role for role in _OWN_ROLES},
     "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["function", "observation", "ipython", "function_response", "tool_response"], "tool"),
@@ -64,6 +65,10 @@ def chat_of(form: str, row: Record) -> Chat:
 
 def _add_turns(chat: Chat, turns: Any, part: str) -> None:
     for given in _list(turns, part):
+        if _is_plain(given):
+            chat.messages.append({"role": given["role"], "content": given["content"]})
+            chat.trained.append(True)
+            continue
         turn = {str(key).lower(): value for key, value in _object(given, "a message").items() if value is not None}
         if "role" in turn or "from" in turn:
             chat.messages.append(_message(turn))
@@ -78,6 +83,11 @@ def _add_turns(chat: Chat, turns: Any, part: str) -> None:
             chat.add("assistant", turn["output"], "output")
         else:
             raise BadRow("a message has neither role, from, nor input and output", f"it has {', '.join(turn)}")
+
+
+def _is_plain(turn: Any) -> bool:
+    """Most messages are, and need none of the work below."""
+    return type(turn) is dict and len(turn) == 2 and turn.get("role") in _OWN_ROLES and type(turn.get("content")) is str
 
 
 def _message(turn: Message) -> Message:

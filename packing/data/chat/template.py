@@ -9,13 +9,14 @@ from typing import Any, ClassVar
 
 import jinja2
 import jinja2.ext
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from packing.data.chat.messages import Message
 from packing.errors import PackingError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))  # these come before the keys
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 
 
 @dataclass(frozen=True)
@@ -44,18 +45,12 @@ class Template:
 class _Sandbox(ImmutableSandboxedEnvironment):
     """The same answers, sooner: most of a chat's rendering is `message.role` and `loop.first`."""
 
-    _safe: ClassVar[dict[tuple[type, str], bool]] = {}
-
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        key = (type(obj), attr)  # all that Jinja's rules look at
-        if key not in self._safe:
-            self._safe[key] = super().is_safe_attribute(obj, attr, value)
-        return self._safe[key]
 
 
 class _GenerationTag(jinja2.ext.Extension):

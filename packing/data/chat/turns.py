@@ -39,7 +39,7 @@ class TurnFinder:
         messages = self.adapted(chat)
         text = self._render(messages, chat)
         found = self._bounds(messages, chat, text)
-        edges = sorted(edge for edge, _ in found.values())
+        edges = sorted([edge for edge, _ in found.values()])
         for index, message in enumerate(messages):
             if message["role"] == "tool" and index not in found:
                 raise refusal("it leaves out a tool's result")
@@ -55,7 +55,8 @@ class TurnFinder:
                 following = bisect_right(edges, low - (not run[0]))
                 high = edges[following] if following < len(edges) else len(text)
                 spans |= self._locate(text, low, high, run, messages)
-        self._check_tools(text, spans, messages, chat)
+        if chat.tools or messages is not chat.messages:  # `adapted` copies those that have calls
+            self._check_tools(text, spans, messages, chat)
         turns = [span for index, span in spans.items() if chat.trained[index]]
         last = spans.get(len(messages) - 1)
         eos = self.template.variables.get("eos_token")

@@ -1,0 +1,70 @@
+"""The feeder, serving eight ranks that do no work. The ranks are Ray actors on the same cores."""
+
+import time
+from dataclasses import replace
+from itertools import count, islice
+
+from benchmarks import corpora
+from benchmarks.common import alternate, fresh, spec_for
+
+RANKS = 8
+_WARM_UP = 20e6  # tokens
+
+
+def _drain(feeder, rank, tokens):
+    from packing.stream.feeder import shares_from
+
+    began = None
+    for share in shares_from(feeder, rank):
+        done = share.info.cursor.tokens
+        began = began or (done > _WARM_UP and (time.monotonic(), done))
+        if done > tokens:
+            return (done - began[1]) / (time.monotonic() - began[0])
+    raise RuntimeError("The corpus is too small.")
+
+
+def _replay(feeder, feed):
+    """Gives the feeder the same few blocks over and over, from its memory."""
+    from packing.data.blocks import Address
+    from packing.stream.local import local_blocks
+    from packing.stream.steps import cut_steps
+
+    made = list(islice(local_blocks(feed.spec, Address(), 1), 8))
+    blocks = (replace(made[i % len(made)], packs=replace(made[i % len(made)].packs)) for i in count())
+    feeder.steps = cut_steps(feed.spec, blocks, feed.cursor, feed.packs_per_step)
+
+
+def serve(corpus, seq_len, packs_per_step, alone):
+    import ray
+
+    from packing.data.cost import Cost
+    from packing.stream.cursor import Cursor
+    from packing.stream.deal import Dealer
+    from packing.stream.embedded import EmbeddedRay
+    from packing.stream.feeder import Feed, start_feeder
+    from packing.stream.pipeline import Pool
+
+    with EmbeddedRay() as embedded:
+        spec = spec_for(corpus, seq_len=seq_len)
+        embedded.start(2)
+        feed = Feed(spec, Cursor.start(spec), packs_per_step, 1, Dealer(Cost(4.5e10, 786_432)), RANKS, Pool(2, 2))
+        node = ray.get_runtime_context().get_node_id()
+        feeder = start_feeder(replace(feed, pool=None) if alone else feed, node, RANKS)
+        if alone:
+            ray.get(feeder.prepare.remote(0))
+            ray.get(feeder.__ray_call__.remote(_replay, feed))
+        drain = ray.remote(num_cpus=0)(_drain)
+        tokens = 0.95 * spec.plan.tokens
+        return {"tokens_per_s": min(ray.get([drain.remote(feeder, rank, tokens) for rank in range(RANKS)]))}
+
+
+def feeder(runs, scratch):
+    corpus = corpora.large_text(scratch, 32)
+    return alternate(
+        {
+            "alone, 64 packs of 2,048": lambda: fresh(serve, corpus, 2048, 64, True),
+            "alone, 8 packs of 8,192": lambda: fresh(serve, corpus, 8192, 8, True),
+            "from parquet, 64 of 2,048": lambda: fresh(serve, corpus, 2048, 64, False),
+        },
+        runs,
+    )

@@ -1,0 +1,86 @@
+"""Training SmolLM2-135M on GSM8K, in float32 on the CPU."""
+
+import json
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks import corpora, peer
+from benchmarks.common import MODEL, ROOT, alternate, command, fresh, run
+
+ROWS = 17  # four steps: of a pack of 1,024, or of five rows
+_LEAN = {
+    "activation_checkpointing": False
+}  # TRL's default recomputes activations, to save memory that is not short here
+TRL_MODES = {
+    "TRL, packed": {"packing": True, "per_device_train_batch_size": 1, **_LEAN},
+    "TRL, padded": {"per_device_train_batch_size": 5, **_LEAN},
+    "TRL, one row a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5, **_LEAN},
+    "TRL, packed, recomputing": {"packing": True, "per_device_train_batch_size": 1},
+}
+
+
+def _config(corpus, folder, seq_len, **train):
+    model = {"name": MODEL, "dtype": "float32"}
+    return {"model": model, "data": {"sources": [corpus], "seq_len": seq_len}, "train": train, "run": {"dir": folder}}
+
+
+def ours(corpus, scratch):
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        run(command("train", _config(corpus, folder, 1024, packs_per_step=1), scratch))
+        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    tokens = sum(line["tokens"] for line in lines[1:])
+    seconds = sum(line["step_s"] for line in lines[1:])
+    wait = sum(line["data_wait_s"] for line in lines[1:]) / seconds
+    return {"tokens": lines[-1]["consumed_tokens"], "tokens_per_s": tokens / seconds, "data_wait_share": wait}
+
+
+def trl(corpus, options):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(MODEL),
+    )
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            ends.append((time.perf_counter(), trainer._total_train_tokens))
+
+    with tempfile.TemporaryDirectory() as out:
+        trainer = peer.trainer(model, tokenizer, peer.rows_of(corpus, out), out, num_train_epochs=1, **options)
+        trainer.add_callback(Clock())
+        trainer.train()
+    (began, before), (ended, tokens) = ends[0], ends[-1]
+    return {"tokens": tokens, "tokens_per_s": (tokens - before) / (ended - began)}
+
+
+def training(runs, scratch):
+    """One epoch of the same rows. The first step is left out."""
+    corpus = corpora.gsm8k(scratch, ROWS)
+    peers = {name: partial(fresh, trl, corpus, options) for name, options in TRL_MODES.items()}
+    return alternate({"packing": lambda: ours(corpus, scratch), **peers}, runs)
+
+
+def start(runs, scratch):
+    """From the command to the end of a first step of one short pack, on all of GSM8K."""
+    corpus = corpora.gsm8k(scratch)
+
+    def measure():
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            words = command("train", _config(corpus, folder, 256, packs_per_step=1, max_steps=1), scratch)
+            log, began = Path(folder, "metrics.jsonl"), time.perf_counter()
+            with subprocess.Popen(words, cwd=ROOT, stderr=subprocess.DEVNULL) as process:
+                while not (log.exists() and log.stat().st_size):
+                    assert process.poll() is None, f"{words} failed"
+                    time.sleep(0.05)
+                seconds = time.perf_counter() - began
+            line = json.loads(log.read_text())
+        computing = line["step_s"] - line["data_wait_s"]
+        return {"step_begins_s": seconds - computing, "step_ends_s": seconds}
+
+    return alternate({"packing": measure}, runs)
