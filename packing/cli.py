@@ -145,7 +145,7 @@ def _show(make: Callable[[], Any], as_json: bool) -> Any:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    gc.set_threshold(100_000)  # at the default, a quarter of the time of the imports goes to the collector
+    gc.set_threshold(10_000)  # at the default, a quarter of the time of the imports goes to the collector
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():

@@ -45,17 +45,22 @@ def read_window(plan: Plan, window: Window, block_bytes: int) -> Iterator[Block]
         for s, track in enumerate(plan.tracks)
     ]
     slab_bytes = block_bytes * min(max(_SLAB_BYTES // block_bytes, 1), _SLAB_BLOCKS)
-    blocks = (
-        block
-        for number, slab in enumerate(_slabs(_side_by_side(streams), slab_bytes))
-        for block in _deal(slab, plan, (window.epoch, window.index, number), block_bytes)
-    )
+    blocks = _blocks(_slabs(_side_by_side(streams), slab_bytes), plan, window, block_bytes)
     address, chunks = Address(window.epoch, window.index), next(blocks, [])
     for upcoming in blocks:
         following = replace(address, block=address.block + 1)
         yield Block(address, following, chunks)
         address, chunks = following, upcoming
     yield Block(address, Address(*divmod(window.epoch * plan.windows + window.index + 1, plan.windows)), chunks)
+
+
+def _blocks(slabs: Iterator[list[Chunk]], plan: Plan, window: Window, block_bytes: int) -> Iterator[list[Chunk]]:
+    """Each block is let go of as it leaves, so that one slab is held and not two."""
+    for number, slab in enumerate(slabs):
+        blocks = _deal(slab, plan, (window.epoch, window.index, number), block_bytes)
+        slab.clear()
+        while blocks:
+            yield blocks.pop(0)
 
 
 Paced = tuple[float, Chunk]  # a chunk, and how far through its stream it lies, from 0 to 1

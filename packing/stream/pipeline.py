@@ -21,7 +21,6 @@ from packing.stream.parcels import unwrap, wrap
 
 # The two differ, or Ray would fuse the stages and give one actor a whole window. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
-_READERS = 2  # the second window's blocks wait in memory for the first's
 _MOST_WINDOWS = 512  # in one dataset: Ray holds all of a dataset's inputs from its start
 
 
@@ -57,13 +56,14 @@ def block_dataset(
 
     dataset = ray.data.from_arrow([wrap(window) for window in windows])
     _configure(dataset.context, spec.config.block_bytes, pool)
+    readers = 1 if pool.most <= 2 else 2  # the second window's blocks wait in memory for the first's
     blocks = dataset.map_batches(
         _read,
         fn_args=(spec, start),
         batch_size=None,
         batch_format="pyarrow",
         num_cpus=_READ_CPUS,
-        compute=ray.data.TaskPoolStrategy(size=min(_READERS, len(windows))),
+        compute=ray.data.TaskPoolStrategy(size=min(readers, len(windows))),
     )
     warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts
     warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # it counts windows, not blocks

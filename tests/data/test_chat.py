@@ -349,7 +349,7 @@ def test_public_tool_chats_lose_no_call(smollm, name):
         assert [turn.count("<tool_call>") for turn in found] == calls[: len(found)]
 
 
-@pytest.mark.parametrize("reach", ["m.clear()", "m.__class__.__mro__", "loop._iterator.__class__"])
+@pytest.mark.parametrize("reach", ["m.clear()", "m.__class__.__mro__", "loop._iterator.close()"])
 def test_a_template_stays_in_its_sandbox(reach):
     template = Template("{% for m in messages %}{{ " + reach + " }}{% endfor %}", {}, datetime.date(2024, 1, 1))
     with pytest.raises(SecurityError):
