@@ -16,6 +16,7 @@ CASES = {
     "chats-once": prepare.chats_once,
     "packer": packer.packer,
     "cache": prepare.cache,
+    "reader": prepare.reader,
     "feeder": feeder.feeder,
     "memory": memory.memory,
     "start": training.start,

@@ -6,6 +6,7 @@ the gradient and takes a fused AdamW step, on the same documents.
 """
 
 import argparse
+import copy
 import importlib.util
 import json
 import os
@@ -37,6 +38,7 @@ from packing.train.learner import Learner
 
 # Llama 3.2 1B's shape, and one that a CPU runs in seconds.
 SHAPES = {
+    "max_position_embeddings": (8192, 1024),
     "vocab_size": (128256, 256),
     "hidden_size": (2048, 32),
     "intermediate_size": (8192, 64),
@@ -47,13 +49,13 @@ SHAPES = {
 PACKS_PER_STEP = 4
 
 
-def make_steps(kind, steps, seq_len, vocab_size):
+def make_steps(kind, steps, config):
     """Lists of packs, drawn from a block of a realistic size."""
     rng = np.random.default_rng(0)
-    layout = lay_out(draw_lengths(kind, 7000 if kind == "chats" else 400), seq_len, "best_fit")
+    layout = lay_out(draw_lengths(kind, 7000 if kind == "chats" else 400), config.max_position_embeddings, "best_fit")
     layout = layout.reorder(rng.permutation(len(layout))[: steps * PACKS_PER_STEP])
     lengths = layout.length
-    ids = rng.integers(0, vocab_size, lengths.sum(), np.int32)
+    ids = rng.integers(0, config.vocab_size, lengths.sum(), np.int32)
     labels = ids.copy()
     labels[ranges(offsets_of(lengths)[:-1], np.maximum(lengths * PROMPT_SHARE[kind], 1).astype(np.int64))] = IGNORE
     packs = Packs(ids, labels, lengths, np.zeros(len(lengths), ORIGIN), layout.bounds)
@@ -61,8 +63,15 @@ def make_steps(kind, steps, seq_len, vocab_size):
     return [each[i : i + PACKS_PER_STEP] for i in range(0, len(each), PACKS_PER_STEP)]
 
 
-def make_learner(shape, seq_len, device, compiled):
+def make_model(toy, device):
+    shape = {key: sizes[toy] for key, sizes in SHAPES.items()}
+    torch.manual_seed(0)
+    return new_model(transformers.LlamaConfig(**shape, tie_word_embeddings=True), str(device))
+
+
+def make_learner(model, compiled=False):
     """The product's own step. Its config is spelt out, since a bare GPU host has no pydantic."""
+    seq_len, device = model.config.max_position_embeddings, model.device
     train = SimpleNamespace(
         **{"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "max_grad_norm": 1.0},
         **{"sharding": "ddp", "sequence_parallel": 1, "forward_tokens": None, "loss_weighting": "token"},
@@ -72,9 +81,7 @@ def make_learner(shape, seq_len, device, compiled):
     config = SimpleNamespace(
         train=train, data=SimpleNamespace(seq_len=seq_len, seed=0), model=SimpleNamespace(attention="auto")
     )
-    torch.manual_seed(0)
-    model = PackedModel(new_model(transformers.LlamaConfig(**shape, tie_word_embeddings=True), str(device)))
-    return Learner(config, model, device, compute_dtype("auto", device), lambda: None)
+    return Learner(config, PackedModel(model), device, compute_dtype("auto", device), lambda: None)
 
 
 def _targets(step):
@@ -88,24 +95,26 @@ def our_step(learner, step):
     return lambda rate: learner.step(share, rate, list).loss
 
 
+def _documents(pack):
+    ids, labels = (np.split(each, pack.segment_offsets[1:-1]) for each in (pack.ids, pack.labels))
+    return [{"input_ids": a.tolist(), "labels": b.tolist()} for a, b in zip(ids, labels, strict=True)]
+
+
 def padded(pack):
-    """The pack's documents as one batch, so that a pass holds as many real tokens."""
-    ids, labels = (torch.from_numpy(each).long().split(pack.lengths.tolist()) for each in (pack.ids, pack.labels))
-    return {
-        "input_ids": pad_sequence(ids, True),
-        "labels": pad_sequence(labels, True, IGNORE),
-        "attention_mask": pad_sequence([torch.ones_like(each) for each in ids], True),
-    }
+    """Two batches, each padded to its longest: with the padding, each is about as large as the pack."""
+    documents, batches = _documents(pack), []
+    np.random.default_rng(0).shuffle(documents)  # the packer sorted them
+    for half in filter(None, (documents[::2], documents[1::2])):
+        ids, labels = ([torch.tensor(each[key]) for each in half] for key in ("input_ids", "labels"))
+        mask = pad_sequence([torch.ones_like(each) for each in ids], True)
+        batches.append(
+            {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, IGNORE), "attention_mask": mask}
+        )
+    return batches
 
 
 def flattened(pack, flash=False):
-    documents = [
-        {"input_ids": ids.tolist(), "labels": labels.tolist()}
-        for ids, labels in zip(
-            *(np.split(each, pack.segment_offsets[1:-1]) for each in (pack.ids, pack.labels)), strict=True
-        )
-    ]
-    return transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash)(documents)
+    return [transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash)(_documents(pack))]
 
 
 def peer_step(learner, implementation, collate, step):
@@ -113,8 +122,9 @@ def peer_step(learner, implementation, collate, step):
     model, device, targets = learner.packed.model, learner.device, _targets(step)
     model.set_attn_implementation(implementation)
     batches = [
-        {name: each.to(device) if torch.is_tensor(each) else each for name, each in collate(pack).items()}
+        {name: each.to(device) if torch.is_tensor(each) else each for name, each in batch.items()}
         for pack in step
+        for batch in collate(pack)
     ]
 
     def take(rate):
@@ -148,23 +158,37 @@ def measure(make_step, steps, cost, device):
     return figures | ({"mfu": cost.of(lengths).sum() / seconds / peak} if (peak := peak_flops(device)) else {})
 
 
+def _works(name, make_step, step):
+    """A peer's path may be missing or too large on this GPU, which should not cost the other figures."""
+    try:
+        make_step(step)(0.0)
+    except Exception as error:
+        print(f"{name} failed, and is left out: {error!r:.300}", flush=True)
+        return False
+    return True
+
+
 def benchmark(device, toy, runs, compiled):
-    seq_len, shape = 1024 if toy else 8192, {key: sizes[toy] for key, sizes in SHAPES.items()}
-    shape["max_position_embeddings"] = seq_len
-    learner = make_learner(shape, seq_len, device, compiled=False)
+    model = make_model(toy, device)
+    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})  # the same weights, to compile
+    learner = make_learner(model)
     print(f"Attention: {learner.prepared.backend}", flush=True)
-    contenders = {"packing": partial(our_step, learner)}
+    ours = {"packing": partial(our_step, learner)}
     if compiled:
-        contenders["packing, compiled"] = partial(our_step, make_learner(shape, seq_len, device, compiled=True))
+        other = make_learner(twin, compiled=True)
+        other.optimizer = learner.optimizer
+        ours["packing, compiled"] = partial(our_step, other)
     if device.type == "cuda" and importlib.util.find_spec("flash_attn"):
         paths = {"flash_attention_2": partial(flattened, flash=True)}
     else:
         paths = dict.fromkeys(["sdpa", "flex_attention"] if device.type == "cuda" else ["sdpa"], flattened)
-    contenders |= {f"transformers, {name}": partial(peer_step, learner, name, each) for name, each in paths.items()}
-    cost, results = Cost.of_model(learner.packed.model.config), {}
+    peers = {f"transformers, {name}": partial(peer_step, learner, name, each) for name, each in paths.items()}
+    cost, results = Cost.of_model(model.config), {}
     for kind, more in (("chats", {"padded": partial(peer_step, learner, "sdpa", padded)}), ("text", {})):
-        steps = make_steps(kind, 2 if toy else 5, seq_len, shape["vocab_size"])
-        turns = {name: partial(measure, each, steps, cost, device) for name, each in (contenders | more).items()}
+        steps = make_steps(kind, 2 if toy else 5, model.config)
+        working = {name: each for name, each in (peers | more).items() if _works(name, each, steps[0])}
+        learner.optimizer.zero_grad()  # of one that failed
+        turns = {name: partial(measure, each, steps, cost, device) for name, each in (ours | working).items()}
         results[kind] = alternate(turns, runs)
         show(kind, results[kind])
     return results
@@ -173,7 +197,7 @@ def benchmark(device, toy, runs, compiled):
 def main():
     parser = argparse.ArgumentParser(description="Benchmark the training step on one GPU.")
     parser.add_argument("--toy", action="store_true", help="a tiny model and short packs, for a CPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out train.compile, and its second model")
+    parser.add_argument("--no-compile", action="store_true", help="leave out train.compile")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/gpu.json"))
     options = parser.parse_args()

@@ -49,12 +49,5 @@ def trl(buffer):
 
 
 def packer(runs, _scratch):
-    """A block of 4 MiB holds about 7,000 of these documents. TRL's buffer is 1,000 by default."""
-    return alternate(
-        {
-            "packing": lambda: fresh(ours, 7000),
-            "TRL": lambda: fresh(trl, 1000),
-            "TRL, buffer of 7,000": lambda: fresh(trl, 7000),
-        },
-        runs,
-    )
+    """A block of 4 MiB holds about 7,000 of these documents, and TRL does better with that than with its default."""
+    return alternate({"packing": lambda: fresh(ours, 7000), "TRL": lambda: fresh(trl, 7000)}, runs)

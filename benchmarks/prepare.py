@@ -83,17 +83,38 @@ def text_once(runs, _scratch):
 
 
 def chats(runs, scratch):
-    return _at_scale(runs, corpora.large_chats(scratch, 32), corpora.large_chats(scratch, 2))
+    return _at_scale(runs, corpora.large_chats(scratch, 24), corpora.large_chats(scratch, 2))
 
 
 def chats_once(runs, scratch):
     return _once(runs, corpora.gsm8k(scratch))
 
 
+def read(corpus):
+    from packing.data.blocks import Address
+    from packing.stream.allocator import reuse_memory
+    from packing.stream.local import blocks_of
+    from packing.stream.parcels import wrap
+
+    spec = spec_for(corpus)
+    reuse_memory()
+    began = time.perf_counter()
+    for window in spec.plan.windows_from(0, 0, 1):
+        for block in blocks_of(spec, window, Address()):
+            wrap(block)
+    return {"tokens_per_s": spec.plan.tokens / (time.perf_counter() - began)}
+
+
+def reader(runs, scratch):
+    """The work of one read task, without Ray. Its tokens are the plan's estimate."""
+    corpus = corpora.large_text(scratch, 32)
+    return alternate({"packing": partial(fresh, read, corpus)}, runs)
+
+
 def cache(runs, scratch):
     """The packs come to the driver, as they would to the feeder, and are not written."""
     found = {}
-    for kind, corpus in (("text", corpora.large_text(scratch, 32)), ("chats", corpora.large_chats(scratch, 32))):
+    for kind, corpus in (("text", corpora.large_text(scratch, 32)), ("chats", corpora.large_chats(scratch, 24))):
         cold, warm = (partial(fresh, ours, corpus, 2, False, folder) for folder in (None, scratch / "cache"))
         warm()
         found |= alternate({f"{kind}, no cache": cold, f"{kind}, warm cache": warm}, runs)

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import corpora, peer
 from benchmarks.common import MODEL, ROOT, alternate, command, fresh, run
 
-ROWS = 17  # four steps: of a pack of 1,024, or of five rows
+ROWS = 13  # three steps: of a pack of 1,024, or of five rows
 _LEAN = {
     "activation_checkpointing": False
 }  # TRL's default recomputes activations, to save memory that is not short here
@@ -18,7 +18,6 @@ TRL_MODES = {
     "TRL, packed": {"packing": True, "per_device_train_batch_size": 1, **_LEAN},
     "TRL, padded": {"per_device_train_batch_size": 5, **_LEAN},
     "TRL, one row a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5, **_LEAN},
-    "TRL, packed, recomputing": {"packing": True, "per_device_train_batch_size": 1},
 }
 
 

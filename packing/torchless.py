@@ -15,7 +15,8 @@ def hide_torch(config: Config) -> None:
     global _hidden
     sources = config.data.sources + config.data.eval
     own_code = config.model.trust_remote_code or config.model.module or any(each.transform for each in sources)
-    if not own_code and not {"torch", "transformers"} & set(sys.modules):
+    # A branch may run its parent's row functions.
+    if not (own_code or config.run.branch_from) and not {"torch", "transformers"} & set(sys.modules):
         sys.modules["torch"] = None  # type: ignore[assignment]
         try:
             importlib.import_module("transformers")

@@ -19,6 +19,7 @@ from packing.stream.pipeline import Pool, ray_blocks
 from packing.stream.steps import Step
 
 _DELIVERY_TOKENS = 1 << 18  # for each rank; a call to an actor costs about the same whatever it carries
+_ALL_RANKS_TOKENS = 1 << 28  # 2 GiB
 _DELIVERY_STEPS = 32
 _DELIVERIES_AHEAD = 3
 
@@ -49,7 +50,8 @@ class _Feeder:
         self.steps = steps_from(feed.spec, feed.cursor, feed.packs_per_step, feed.epochs, pipeline)
         self.dealer, self.ranks, self.readers = feed.dealer, feed.ranks, readers
         rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // feed.ranks)
-        self.steps_per_delivery = min(max(_DELIVERY_TOKENS // rank_tokens, 1), _DELIVERY_STEPS)
+        wanted = min(_DELIVERY_TOKENS, _ALL_RANKS_TOKENS // feed.ranks)
+        self.steps_per_delivery = min(max(wanted // rank_tokens, 1), _DELIVERY_STEPS)
         self.made = 0
         self.error: Exception | None = None  # kept, since a generator that has raised would then seem to have ended
         self.ready: dict[int, list[_Delivery]] = {}

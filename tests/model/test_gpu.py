@@ -46,8 +46,8 @@ def test_the_step_waits_for_the_device_once(tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
-        learner = gpu.make_learner({key: toy for key, (_, toy) in gpu.SHAPES.items()}, 1024, GPU, compiled=False)
-        take = gpu.our_step(learner, gpu.make_steps("chats", 1, 1024, 256)[0])
+        model = gpu.make_model(True, GPU)
+        take = gpu.our_step(gpu.make_learner(model), gpu.make_steps("chats", 1, model.config)[0])
         take(1e-5)
         torch.cuda.set_sync_debug_mode("warn")
         with pytest.warns(UserWarning, match="synchroniz") as waits:
