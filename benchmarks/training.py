@@ -11,13 +11,9 @@ from benchmarks import corpora, peer
 from benchmarks.common import MODEL, ROOT, alternate, command, fresh, run
 
 ROWS = 13  # three steps: of a pack of 1,024, or of five rows
-_LEAN = {
-    "activation_checkpointing": False
-}  # TRL's default recomputes activations, to save memory that is not short here
-TRL_MODES = {
-    "TRL, packed": {"packing": True, "per_device_train_batch_size": 1, **_LEAN},
-    "TRL, padded": {"per_device_train_batch_size": 5, **_LEAN},
-    "TRL, one row a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5, **_LEAN},
+TRL_MODES = {  # padded batches are slower than either
+    "TRL, packed": {"packing": True, "per_device_train_batch_size": 1},
+    "TRL, one row a pass": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5},
 }
 
 
@@ -51,7 +47,9 @@ def trl(corpus, options):
             ends.append((time.perf_counter(), trainer._total_train_tokens))
 
     with tempfile.TemporaryDirectory() as out:
-        trainer = peer.trainer(model, tokenizer, peer.rows_of(corpus, out), out, num_train_epochs=1, **options)
+        # By default TRL recomputes activations, to save memory that is not short here.
+        options |= {"num_train_epochs": 1, "activation_checkpointing": False}
+        trainer = peer.trainer(model, tokenizer, peer.rows_of(corpus, out), out, **options)
         trainer.add_callback(Clock())
         trainer.train()
     (began, before), (ended, tokens) = ends[0], ends[-1]
