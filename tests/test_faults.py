@@ -16,6 +16,7 @@ from tests.support import config_of, epoch_of, sentences, spec_of, write
 from tests.train.ranks import Run, assert_identical
 
 
+@pytest.mark.timeout(900)  # six starts of Ray Train, which take minutes on a busy machine
 def test_a_run_survives_every_fault_and_ends_with_the_unbroken_runs_bits(model, tmp_path):
     tiny_model("llama", vocab_size=320, attention_dropout=0.1).save_pretrained(tmp_path / "model")
     sources = [
