@@ -55,8 +55,7 @@ class TurnFinder:
                 following = bisect_right(edges, low - (not run[0]))
                 high = edges[following] if following < len(edges) else len(text)
                 spans |= self._locate(text, low, high, run, messages)
-        if chat.tools or messages is not chat.messages:  # `adapted` copies those that have calls
-            self._check_tools(text, spans, messages, chat)
+        self._check_tools(text, spans, messages, chat)
         turns = [span for index, span in spans.items() if chat.trained[index]]
         last = spans.get(len(messages) - 1)
         eos = self.template.variables.get("eos_token")
