@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from dataclasses import dataclass
+from functools import cache
+from itertools import filterfalse
+from operator import neg
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -95,17 +97,17 @@ def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarra
     stock, in_stock = counts.tolist(), np.flatnonzero(counts).tolist()
     slots: list[int] = []
     sizes: list[int] = []
+    left = stock.__getitem__
     while in_stock:
         pack = _take_pack(stock, in_stock, capacity)
+        kinds = set(pack)
         # While the stock lasts, the search would only find the same pack again.
-        again = min([stock[length] for length in pack])
+        again = all(map(left, kinds)) and min([stock[length] // pack.count(length) for length in kinds])
         if again:
-            again = min([stock[length] // count for length, count in Counter(pack).items()])
-        for length in pack:
-            stock[length] -= again
-        for length in set(pack):
-            if not stock[length]:
-                del in_stock[bisect_left(in_stock, length)]
+            for length in pack:
+                stock[length] -= again
+        for length in filterfalse(left, kinds):
+            del in_stock[bisect_left(in_stock, length)]
         slots += pack * (1 + again)
         sizes += [len(pack)] * (1 + again)
     segments = np.empty(len(lengths), np.int64)
@@ -129,21 +131,34 @@ def _take_pack(stock: list[int], in_stock: list[int], capacity: int) -> list[int
         if not stock[length]:
             top -= 1
     fitting = bisect_right(in_stock, room, hi=top + 1)
+    if not fitting:
+        return pack
+    lengths = in_stock[fitting - 1 :: -(fitting // _SUBSET_SUM_LENGTHS + 1)]
+    # Of the lengths that leave room for no other, only the longest in stock can be chosen.
+    del lengths[2 : bisect_left(lengths, lengths[-1] - room, key=neg)]
     gaps = 1 << room  # bit n: some subset leaves a gap of n
-    tried: list[tuple[int, int]] = []
-    for index in range(fitting - 1, -1, -(fitting // _SUBSET_SUM_LENGTHS + 1)):
-        length = in_stock[index]
-        tried.append((length, gaps))
+    history = [gaps]  # before any length, and after each
+    for length in lengths:
         copies = stock[length]
-        while copies and (more := gaps | gaps >> length) != gaps:
-            gaps, copies = more, copies - 1
+        if copies * length > room:
+            copies = room // length
+        for times in _doublings(copies):
+            gaps |= gaps >> times * length
+        history.append(gaps)
         if gaps & 1:
             break
     gap = gaps & -gaps  # the least, as its bit
     rest: list[int] = []
-    for length, before in reversed(tried):
-        while not before & gap:
-            (pack if length == pack[-1] else rest).append(length)  # equal lengths stay side by side
-            stock[length] -= 1
-            gap <<= length
+    needed = len(history) - 1
+    while needed := bisect_left(history, gap, 0, needed, key=gap.__and__):
+        length = lengths[needed - 1]
+        (pack if length == pack[-1] else rest).append(length)  # equal lengths stay side by side
+        stock[length] -= 1
+        gap <<= length
     return pack + rest
+
+
+@cache
+def _doublings(count: int) -> tuple[int, ...]:
+    """The fewest numbers whose subsets add up to everything from 0 to `count`, and to no more."""
+    return (*_doublings(count // 2), count - count // 2) if count else ()

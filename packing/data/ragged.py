@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_FEW_RUNS = 128  # slicing this many takes about as long as setting up Arrow
+
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
@@ -16,12 +18,23 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`values[ranges(starts, lengths)]`, without an index per value where runs are long."""
-    if lengths.sum() <= 64 * len(lengths):
-        return values[ranges(starts, lengths)]
-    view = np.ascontiguousarray(values).data  # slicing this is twice as fast as slicing an array
-    runs = [view[a:b] for a, b in zip(starts.tolist(), (starts + lengths).tolist(), strict=True)]
-    return np.frombuffer(bytearray().join(runs), values.dtype)
+    """`values[ranges(starts, lengths)]` for runs that do not overlap, without an index per value."""
+    starts, lengths = starts[lengths > 0], lengths[lengths > 0]
+    if len(starts) <= _FEW_RUNS:
+        runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return np.concatenate([values[:0], *(values[a:b] for a, b in runs)])
+    import pyarrow as pa  # a bare GPU host need not have it
+
+    # To Arrow the runs, and the stretches between them, are strings of bytes. It copies each in one move.
+    edges = np.sort(np.concatenate([starts, starts + lengths], dtype=np.int64))
+    edges = edges[np.append(True, edges[1:] > edges[:-1])]
+    order = np.argsort(starts)
+    places = np.empty(len(starts), np.int64)
+    places[order] = np.searchsorted(edges, starts[order])
+    data = [None, pa.py_buffer(edges * values.itemsize), pa.py_buffer(np.ascontiguousarray(values))]
+    strings = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, data)
+    taken = strings.take(pa.Array.from_buffers(pa.int64(), len(places), [None, pa.py_buffer(places)]))
+    return np.frombuffer(taken.buffers()[2], values.dtype, lengths.sum())
 
 
 def sums(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:

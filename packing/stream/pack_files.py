@@ -35,7 +35,8 @@ class BlockWriter:
                 pq.write_table(
                     packs_table(block.packs, self.sources),
                     sink,
-                    compression="lz4",
+                    compression="zstd",
+                    compression_level=-20,  # finds the long runs, and hurries over the rest
                     # Half of each id's bytes are zero. Set apart, they compress at almost no cost.
                     column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
                     use_dictionary=["sources.list.element", "files.list.element"],
