@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from packing.data.block_packer import PackedBlock
 from packing.data.blocks import Address
@@ -12,6 +11,7 @@ from packing.data.counts import Counts
 from packing.data.packs import Packs
 from packing.data.source import Source
 from packing.storage import Location, writing_to
+from packing.stream.parquet_lists import write_lists
 
 
 @dataclass(frozen=True)
@@ -32,18 +32,7 @@ class BlockWriter:
         if len(block.packs):
             file = self.folder / f"part-{block.address.window:06}-{block.address.block:06}.parquet"
             with writing_to(self.folder), file.create() as sink:
-                pq.write_table(
-                    packs_table(block.packs, self.sources),
-                    sink,
-                    compression="zstd",
-                    compression_level=-20,  # finds the long runs, and hurries over the rest
-                    # Half of each id's bytes are zero. Set apart, they compress at almost no cost.
-                    column_encoding={f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("input_ids", "labels")},
-                    use_dictionary=["sources.list.element", "files.list.element"],
-                    write_batch_size=1 << 16,
-                    write_statistics=False,
-                    write_page_checksum=True,
-                )
+                write_lists(packs_table(block.packs, self.sources), sink)
         return Written(block.following, len(block.packs), block.counts)
 
 
