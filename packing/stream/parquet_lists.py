@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _MAGIC = b"PAR1"
 _PAGE_VALUES = 1 << 18  # a page ends with the first list that reaches this
@@ -68,8 +69,9 @@ def _pages(lists: pa.ListArray) -> Iterator[tuple[int, np.ndarray]]:
         bits = np.packbits(continues, bitorder="little").tobytes()
         head = _sized(_varint(len(bits) << 1 | 1) + bits) + _sized(_varint(len(values) << 1) + _PRESENT)
         if values.type == pa.string():
-            texts = values.cast(pa.binary()).to_pylist()
-            yield len(values), np.frombuffer(b"".join([head, *map(_sized, texts)]), np.uint8)
+            sizes = pc.binary_length(values).view(pa.binary(4)).cast(pa.binary())
+            plain = pc.binary_join_element_wise(sizes, values.cast(pa.binary()), b"")
+            yield len(values), np.frombuffer(head + plain.buffers()[2].to_pybytes(), np.uint8)
             continue
         numbers = values.to_numpy()
         page = np.empty(len(head) + numbers.nbytes, np.uint8)

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from packing.data import seeded
 from packing.data.packers import lay_out
+from packing.data.ragged import gather, offsets_of, ranges
 from tests.support import SHARED, needs_shared
 
 PACKERS = ["best_fit", "in_order", "wrap", "none"]
@@ -69,3 +70,16 @@ def test_best_fit_gives_the_layout_that_stored_runs_rely_on():
         layout = lay_out(lengths, capacity, "best_fit")
         state.update(np.concatenate([layout.document, layout.start, layout.bounds]).astype("<i8").tobytes())
     assert state.hexdigest() == "9b6c2b55674b9483"
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, bool])
+@pytest.mark.parametrize("count", [0, 5, 2000])
+def test_gather_moves_runs_with_gaps_between_them_in_any_order(dtype, count):
+    rng = np.random.default_rng(count)
+    room = rng.integers(0, 30, count)
+    order = rng.permutation(count)
+    starts, lengths = offsets_of(room)[order], np.maximum(room - rng.integers(0, 2, count), 0)[order]
+    values = rng.integers(0, 2 if dtype is bool else 1 << 30, room.sum()).astype(dtype)
+    found = gather(values, starts, lengths)
+    assert found.tolist() == values[ranges(starts, lengths)].tolist()
+    assert found.dtype == dtype and found.flags.writeable and not np.shares_memory(found, values)
