@@ -62,7 +62,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model. The same command again resumes."""
     from packing.train import driver
 
-    if signal := driver.train(_spare_torch(config, overrides)).stopped_by:
+    if signal := driver.run(packing.load_config(config, overrides or ()), own_process=True).stopped_by:
         raise typer.Exit(128 + signal)
 
 

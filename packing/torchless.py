@@ -2,11 +2,11 @@
 
 import importlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from packing.config import Config
-
-_hidden = False
 
 
 def import_without_torch(name: str) -> ModuleType:
@@ -20,21 +20,26 @@ def import_without_torch(name: str) -> ModuleType:
         del sys.modules["torch"]
 
 
-def hide_torch(config: Config) -> None:
-    """Leaves transformers without its models, so it is for the command's own process, never for a user's Python."""
-    global _hidden
+def hide_torch(config: Config) -> bool:
+    """Leaves transformers without its models, so it is for the command's own process, never for a user's Python.
+
+    Returns whether it did.
+    """
     sources = config.data.sources + config.data.eval
     own_code = config.model.trust_remote_code or config.model.module or any(each.transform for each in sources)
     # A branch may run its parent's row functions.
-    if not (own_code or config.run.branch_from) and not {"torch", "transformers"} & set(sys.modules):
-        import_without_torch("transformers")
-        _hidden = True
+    if own_code or config.run.branch_from or "transformers" in sys.modules:
+        return False
+    loaded = sys.modules.pop("torch", None)  # to count GPUs; the models' own imports are still worth sparing
+    import_without_torch("transformers")
+    sys.modules.update({"torch": loaded} if loaded else {})
+    return True
 
 
-def reveal_torch() -> None:
-    """The next import of transformers is a new one, which has its models."""
-    global _hidden
-    if _hidden:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
-            del sys.modules[name]
-        _hidden = False
+@contextmanager
+def torch_hidden(config: Config) -> Iterator[None]:
+    """After this, the next import of transformers is a new one, which has its models."""
+    hidden = hide_torch(config)
+    yield
+    for name in [name for name in sys.modules if hidden and name.partition(".")[0] == "transformers"]:
+        del sys.modules[name]

@@ -21,7 +21,7 @@ def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
     """Those whose row is next to zero, as weight decay leaves it, or is the copy of another row."""
     found = set()
     for matrix in (each for each in _matrices(model) if each.ndim == 2):
-        norms = torch.linalg.vector_norm(matrix, dim=1, dtype=torch.float32)
+        norms = torch.cat([rows.float().norm(dim=1) for rows in matrix.split(256)])  # with no copy of the whole
         for token in tokens:
             twins = (matrix[norms == norms[token]] == matrix[token]).all(dim=1).sum() > 1
             if twins or norms[token] < _FAINT * norms.median():

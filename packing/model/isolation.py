@@ -1,5 +1,7 @@
 """The check that packing leaves a model's maths alone, run on the model and back end that will train."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,7 +37,10 @@ class Isolation:
         )
 
 
-def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int) -> Isolation:
+def check_isolation(
+    packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int, distributed: bool
+) -> Isolation:
+    """DDP and FSDP need the weights' gradients too. They take most of the time, so one process goes without."""
     model = packed.model
     ids, lengths = _documents(model, seq_len)
     batch = make_batch(ids, ids, lengths, device)
@@ -48,8 +53,9 @@ def check_isolation(packed: PackedModel, device: torch.device, dtype: torch.dtyp
         together = packed(**batch.inputs()).logits[0].float()
     if not separate.isfinite().all():
         raise Refused("its logits are not finite even without packing, so its weights are damaged")
-    losses = _trace_gradient(packed, batch, lengths, dtype)
-    unused = any(each.requires_grad and each.grad is None for each in packed.parameters())
+    with _frozen([] if distributed else packed.parameters()):
+        losses = _trace_gradient(packed, batch, lengths, dtype)
+        unused = any(each.requires_grad and each.grad is None for each in packed.parameters())
     packed.zero_grad(set_to_none=True)
     # Most of bfloat16's rounding moves all of a token's logits alike, which changes no probability. Counted, it
     # would bring a sound model to the edge of refusal.
@@ -78,6 +84,16 @@ def check_sequence_parallel(
         raise PackingError(
             f"{type(packed.model).__name__} gives another loss under train.sequence_parallel, so it cannot use it."
         )
+
+
+@contextmanager
+def _frozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    frozen = [each.requires_grad_(False) for each in parameters if each.requires_grad]
+    try:
+        yield
+    finally:
+        for each in frozen:
+            each.requires_grad_()
 
 
 def _documents(model: Any, seq_len: int) -> tuple[np.ndarray, np.ndarray]:

@@ -21,7 +21,12 @@ class Prepared:
 
 
 def prepare(
-    packed: PackedModel, seq_len: int, dtype: torch.dtype, attention: str = "auto", forward_tokens: int = 0
+    packed: PackedModel,
+    seq_len: int,
+    dtype: torch.dtype,
+    attention: str = "auto",
+    forward_tokens: int = 0,
+    distributed: bool = False,
 ) -> Prepared:
     """Install packed attention and check it. The model is left in training mode."""
     model = packed.model
@@ -34,7 +39,7 @@ def prepare(
         backend = choose_backend(attention, needs, device, dtype)
         for module, window in windows.items():
             module.packing_setting = LayerSetting(backend.name, window)  # type: ignore[assignment]
-        isolation = check_isolation(packed, device, dtype, seq_len)
+        isolation = check_isolation(packed, device, dtype, seq_len, distributed)
     except Refused as reason:
         raise PackingError(f"{type(model).__name__} is refused by the isolation check: {reason}.") from None
     packed.train()

@@ -4,6 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,12 +26,21 @@ class Share:
     imbalance: float  # the slowest rank's modelled cost over the mean
 
 
+class _Turn(NamedTuple):
+    """A `Share` without its packs."""
+
+    info: StepInfo
+    sizes: list[int]  # the number of packs in each batch
+    rounds: int
+    imbalance: float
+
+
 @dataclass(frozen=True)
 class Hand:
     """One rank's shares of several steps. Sending costs by the array, so all their packs lie in one set."""
 
     packs: Packs
-    steps: list[tuple[StepInfo, list[int], int, float]]  # as in `Share`, with the number of packs in each batch
+    steps: list[_Turn]
 
     def __iter__(self) -> Iterator[Share]:
         done = 0
@@ -53,7 +63,7 @@ class Dealer:
         all_costs = np.add.reduceat(self.cost.of(packs.lengths), packs.bounds[:-1])
         tokens = np.diff(packs.pack_offsets).tolist()
         taken: list[list[int]] = [[] for _ in range(ranks)]
-        plans: list[list[tuple[StepInfo, list[int], int, float]]] = [[] for _ in range(ranks)]
+        plans: list[list[_Turn]] = [[] for _ in range(ranks)]
         first = 0
         for step in steps:
             costs = all_costs[first : first + len(step.packs)]
@@ -65,7 +75,7 @@ class Dealer:
             sizes = [self._batch_sizes(each) for each in held]
             rounds, imbalance = max(map(len, sizes)), float(np.bincount(owners, costs).max() * ranks / costs.sum())
             for plan, own in zip(plans, sizes, strict=True):
-                plan.append((step.info, own, rounds, imbalance))
+                plan.append(_Turn(step.info, own, rounds, imbalance))
             first += len(costs)
         return [Hand(packs.take(np.array(own, np.int64)), plan) for own, plan in zip(taken, plans, strict=True)]
 

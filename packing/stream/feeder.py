@@ -1,10 +1,12 @@
 """The feeder: one actor that cuts the stream into steps and serves each rank its share, ahead of need."""
 
 import asyncio
-import functools
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import ray
@@ -35,6 +37,7 @@ class Feed:
     dealer: Dealer
     ranks: int  # data-parallel ones
     pool: Pool | None  # None: the feeder tokenizes by itself, and so needs no CPU that training's actors may hold
+    last_step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,16 @@ class _Delivery:
     error: Exception | None  # what follows these shares
 
 
+def _steps_of(feed: Feed) -> Iterator[Step]:
+    left = None if feed.last_step is None else feed.last_step - feed.cursor.step
+    wanted = math.inf if left is None else left * feed.packs_per_step
+    pipeline = feed.pool and partial(ray_blocks, feed.spec, epochs=feed.epochs, pool=feed.pool, wanted_packs=wanted)
+    return islice(steps_from(feed.spec, feed.cursor, feed.packs_per_step, feed.epochs, pipeline), left)
+
+
 class _Feeder:
     def __init__(self, feed: Feed, readers: int) -> None:
-        pipeline = functools.partial(ray_blocks, feed.spec, epochs=feed.epochs, pool=feed.pool) if feed.pool else None
-        self.steps = steps_from(feed.spec, feed.cursor, feed.packs_per_step, feed.epochs, pipeline)
+        self.steps = _steps_of(feed)
         self.dealer, self.ranks, self.readers = feed.dealer, feed.ranks, readers
         rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // feed.ranks)
         wanted = min(_DELIVERY_TOKENS, _ALL_RANKS_TOKENS // feed.ranks)

@@ -1,6 +1,7 @@
 """The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from packing.stream.parcels import unwrap, wrap
 # The two differ, or Ray would fuse the stages and give one actor a whole window. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
 _MOST_WINDOWS = 512  # in one dataset: Ray holds all of a dataset's inputs from its start
+_FIRST_EPOCHS = 4  # at most, in the first dataset
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,22 @@ Finish = Callable[[PackedBlock], Any]
 
 
 def ray_blocks(
-    spec: StreamSpec, start: Address, epochs: int | None, pool: Pool, finish: Finish | None = None
+    spec: StreamSpec,
+    start: Address,
+    epochs: int | None,
+    pool: Pool,
+    finish: Finish | None = None,
+    wanted_packs: float = math.inf,
 ) -> Iterator[Any]:
-    """The packed blocks from `start` on, in order; or what `finish` makes of each, in its actor."""
-    windows = spec.plan.windows_from(start.epoch, start.window, epochs)
-    count = 4 * spec.plan.windows  # a short run on a small corpus should not prepare hundreds of epochs
+    """The packed blocks from `start` on, in order; or what `finish` makes of each, in its actor.
+
+    `wanted_packs` is no limit. It only keeps a short run from preparing what it will not reach.
+    """
+    plan = spec.plan
+    windows = plan.windows_from(start.epoch, start.window, epochs)
+    # Each further dataset starts its actors anew, so the first allows for a poor estimate and for a window half used.
+    first_epochs = min(2 * wanted_packs / max(plan.packs, 1), _FIRST_EPOCHS)
+    count = math.ceil(first_epochs * plan.windows) + (start != Address())
     while batch := list(islice(windows, min(count, _MOST_WINDOWS))):
         dataset = block_dataset(spec, batch, start, pool, finish)
         for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):

@@ -20,7 +20,7 @@ from packing.storage import writing_to
 from packing.stream.cluster import has_cluster, ray_session
 from packing.stream.visibility import refuse_job_folder
 from packing.train.job import Job
-from packing.train.line import Finished, Line, Ready
+from packing.train.line import Finished, Line
 from packing.train.placement import cluster_placement, embedded_placement
 from packing.train.resume import make_job
 from packing.train.supervisor import Supervisor
@@ -62,7 +62,7 @@ def check_cluster(config: ConfigLike, *overrides: str) -> ClusterCheck:
 
 def run(job: Job, line: Line, device: torch.device) -> None:
     """The model's own layers and head size, with two layers of random weights, so that nothing is downloaded."""
-    line.post(Ready())
+    line.begin()
     config = job.model.source.load_config()
     shape = config.get_text_config()
     shape.num_hidden_layers = min(shape.num_hidden_layers, 2)

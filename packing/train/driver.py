@@ -1,5 +1,8 @@
 """`packing train`: checks the job, runs it on Ray Train, and tells the user how it went."""
 
+from contextlib import nullcontext
+
+from packing.config import Config
 from packing.config_file import ConfigLike, load_config
 from packing.console import notice
 from packing.lock import exclusive
@@ -7,7 +10,7 @@ from packing.storage import Location
 from packing.stream.account import describe_account
 from packing.stream.cluster import has_cluster, ray_session
 from packing.stream.visibility import refuse_job_folder
-from packing.torchless import reveal_torch
+from packing.torchless import torch_hidden
 from packing.train import checkpoints
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
@@ -21,18 +24,21 @@ from packing.train.tracking import Trackers, check_trackers
 
 
 def train(config: ConfigLike, *overrides: str) -> Result:
-    settings = load_config(config, overrides)
+    return run(load_config(config, overrides), own_process=False)
+
+
+def run(settings: Config, own_process: bool) -> Result:
+    """`own_process`: no user's code shares this Python, so it may put off importing torch until the export."""
     folder = Location.of(settings.run.dir)
     refuse_job_folder(folder, "run.dir")
     check_run_folder(folder)
     check_trackers(settings)
     embedded = None if has_cluster() else embedded_placement(settings)
     with exclusive(folder):
-        latest = checkpoints.newest(folder)
-        sources = open_run_sources(settings, latest)
         with ray_session(cpu_trainers=bool(embedded and not embedded.gpu)) as start_ray:
-            job = make_job(settings, sources, latest)
-            reveal_torch()  # for the export
+            latest = checkpoints.newest(folder)
+            with torch_hidden(settings) if own_process else nullcontext():
+                job = make_job(settings, open_run_sources(settings, latest), latest)
             if latest and limit_reached(settings.train, latest.cursor) and _can_finish(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, None)

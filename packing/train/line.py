@@ -46,6 +46,9 @@ class Line(Protocol):
     def post(self, event: Any) -> None:
         """Tell the driver. Only the first rank is heard."""
 
+    def begin(self) -> None:
+        """Start-up is over: post `Ready`, and take the cores that were left to the pipeline."""
+
     def tick(self) -> None:
         """A sign of progress."""
 

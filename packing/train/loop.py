@@ -20,7 +20,7 @@ from packing.train.export import pretrained_files
 from packing.train.hardware import OUT_OF_MEMORY, describe_memory
 from packing.train.job import History, Job
 from packing.train.learner import Learner
-from packing.train.line import Finished, Line, Notice, Ready, StepDone
+from packing.train.line import Finished, Line, Notice, StepDone
 from packing.train.metrics import MetricsLog
 from packing.train.records import evaluation_record, origins_of, step_record
 from packing.train.saver import Saver
@@ -69,7 +69,7 @@ class _Loop:
 
     def run(self) -> None:
         job, train, settings = self.job, self.job.config.train, self.job.config.run
-        self.line.post(Ready())
+        self.line.begin()
         began, first = time.monotonic(), self.cursor.step + 1
         for share in self.shares:
             info, waited = share.info, time.monotonic() - began

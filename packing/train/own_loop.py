@@ -100,7 +100,9 @@ class Batches:
         from packing.stream.feeder import Feed, feed_train_workers
 
         pool, node = cluster_pool(self._config.data.actors), ray.get_runtime_context().get_node_id()
-        feed = Feed(self._spec, self._cursor, train.packs_per_step, train.epoch_limit, dealer, self._size, pool)
+        feed = Feed(
+            self._spec, self._cursor, train.packs_per_step, train.epoch_limit, dealer, self._size, pool, train.max_steps
+        )
         return feed_train_workers(feed, node, self._rank)
 
 

@@ -23,7 +23,7 @@ from packing.train.job import Job
 from packing.train.line import Finished, Placed, Ready, Saved
 from packing.train.placement import Placement
 
-_POLL_S = 0.2  # on the first rank; the others only report progress, and less often
+_POLL_S = 0.4  # on the first rank; the others only report progress, and less often
 
 
 def work(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> None:
@@ -66,17 +66,19 @@ class _RayLine:
 
     def _poll(self) -> None:
         with suppress(ray.exceptions.RayError):  # the driver has gone, and this process is about to
-            while not self.closed.wait(_POLL_S if self.first else 10 * _POLL_S):
+            while not self.closed.wait(_POLL_S if self.first else 5 * _POLL_S):
                 ticked, self.ticked = self.ticked, False
                 self.stopping = ray.get(self.mailbox.poll.remote(ticked))
 
     def post(self, event: Any) -> None:
-        if isinstance(event, Ready):
-            torch.set_num_threads(self.placement.cpus)
         if self.first:
             sent = self.mailbox.post.remote(event)
             if isinstance(event, Finished):
                 ray.get(sent)
+
+    def begin(self) -> None:
+        torch.set_num_threads(self.placement.cpus)
+        self.post(Ready())
 
     def tick(self) -> None:
         self.ticked = True
@@ -92,11 +94,11 @@ class _RayLine:
         return bool(nodes)
 
     def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None) -> Iterator[Share]:
-        train, pool = self.job.config.train, self.placement.pool if spec is self.job.spec else None
+        train, training = self.job.config.train, spec is self.job.spec
+        pool, last_step = (self.placement.pool, train.max_steps) if training else (None, None)
         ranks, rank = (each // train.sequence_parallel for each in (dist.get_world_size(), dist.get_rank()))
-        return feed_train_workers(
-            Feed(spec, cursor, train.packs_per_step, epochs, self.job.dealer, ranks, pool), self.node, rank
-        )
+        feed = Feed(spec, cursor, train.packs_per_step, epochs, self.job.dealer, ranks, pool, last_step)
+        return feed_train_workers(feed, self.node, rank)
 
     def report(self, checkpoint: Checkpoint) -> None:
         self.post(Saved(checkpoint))

@@ -46,6 +46,9 @@ class LocalLine:
     def wants_checkpoint(self):
         return False
 
+    def begin(self):
+        pass
+
     def tick(self):
         pass
 
