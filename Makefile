@@ -24,7 +24,7 @@ demo: $(VENV)/.installed
 	$(BIN)/packing train jobs/demo.yaml
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile --durations=10 -m 'not slow'
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10 -m 'not slow'
 
 test-cluster: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -m slow

@@ -107,14 +107,14 @@ def read(corpus):
 
 def reader(runs, scratch):
     """The work of one read task, without Ray. Its tokens are the plan's estimate."""
-    corpus = corpora.large_text(scratch, 16)
+    corpus = corpora.large_text(scratch, 32)
     return alternate({"packing": partial(fresh, read, corpus)}, runs)
 
 
 def cache(runs, scratch):
     """The packs come to the driver, as they would to the feeder, and are not written."""
     found = {}
-    for kind, corpus in (("text", corpora.large_text(scratch, 16)), ("chats", corpora.large_chats(scratch, 16))):
+    for kind, corpus in (("text", corpora.large_text(scratch, 32)), ("chats", corpora.large_chats(scratch, 48))):
         cold, warm = (partial(fresh, ours, corpus, 2, False, folder) for folder in (None, scratch / "cache"))
         warm()
         found |= alternate({f"{kind}, no cache": cold, f"{kind}, warm cache": warm}, runs)

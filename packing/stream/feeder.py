@@ -50,7 +50,9 @@ class _Delivery:
 def _steps_of(feed: Feed) -> Iterator[Step]:
     left = None if feed.last_step is None else feed.last_step - feed.cursor.step
     wanted = math.inf if left is None else left * feed.packs_per_step
-    pipeline = feed.pool and partial(ray_blocks, feed.spec, epochs=feed.epochs, pool=feed.pool, wanted_packs=wanted)
+    pipeline = None
+    if feed.pool:
+        pipeline = partial(ray_blocks, feed.spec, epochs=feed.epochs, pool=feed.pool, wanted_packs=wanted)
     return islice(steps_from(feed.spec, feed.cursor, feed.packs_per_step, feed.epochs, pipeline), left)
 
 

@@ -35,10 +35,11 @@ def run(settings: Config, own_process: bool) -> Result:
     check_trackers(settings)
     embedded = None if has_cluster() else embedded_placement(settings)
     with exclusive(folder):
+        latest = checkpoints.newest(folder)
+        sources = open_run_sources(settings, latest)
         with ray_session(cpu_trainers=bool(embedded and not embedded.gpu)) as start_ray:
-            latest = checkpoints.newest(folder)
             with torch_hidden(settings) if own_process else nullcontext():
-                job = make_job(settings, open_run_sources(settings, latest), latest)
+                job = make_job(settings, sources, latest)
             if latest and limit_reached(settings.train, latest.cursor) and _can_finish(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, None)

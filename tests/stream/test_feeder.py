@@ -7,7 +7,7 @@ from packing.data.cost import Cost
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Dealer
 from packing.stream.feeder import Feed, _Feeder
-from tests.support import config_of, spec_of
+from tests.support import config_of, spec_of, steps_of
 
 
 @pytest.mark.parametrize("good_steps", [0, 3])
@@ -27,3 +27,11 @@ def test_a_failed_pipeline_is_never_taken_for_the_end_of_the_data(model, corpus,
     deliveries = asyncio.run(ask())
     assert [len(list(each.shares)) for each in deliveries] == [good_steps, good_steps, 0, 0]
     assert all("the disk has gone" in str(each.error) and not each.last for each in deliveries)
+
+
+def test_a_feed_ends_at_its_last_step_also_after_a_resume(model, corpus):
+    spec = spec_of(config_of(model, corpus))
+    cursor = list(islice(steps_of(spec, 4), 3))[-1].info.cursor
+    feeder = _Feeder(Feed(spec, cursor, 4, None, Dealer(Cost(1, 1)), 1, None, last_step=7), readers=1)
+    delivery = asyncio.run(feeder.deliver(0, 0))
+    assert [share.info.number for share in delivery.shares] == [4, 5, 6, 7] and delivery.last

@@ -9,6 +9,8 @@ import pytest
 import packing
 from packing.data.blocks import Address
 from packing.errors import PackingError
+from packing.stream import pipeline
+from packing.stream.local import local_blocks
 from packing.stream.pipeline import Pool, ray_blocks
 from tests.support import config_of, epoch_of, sentences, spec_of, write
 
@@ -100,3 +102,12 @@ def test_a_consumer_that_pauses_stops_the_reading_and_the_scheduler(model, tmp_p
     time.sleep(2)
     assert len(turns) - before < 40  # unpaced, it makes hundreds
     assert len(os.listdir(tmp_path / "made")) < 60 < 1 + sum(1 for _ in blocks) / 3
+
+
+def test_a_short_run_prepares_little_and_gets_more_if_it_asks(model, corpus, monkeypatch):
+    spec, sizes, make = spec_of(config_of(model, corpus)), [], pipeline.block_dataset
+    monkeypatch.setattr(pipeline, "block_dataset", lambda *each: sizes.append(len(each[1])) or make(*each))
+    found = ray_blocks(spec, Address(), 2, Pool(1, 1), wanted_packs=1)
+    expected = local_blocks(spec, Address(), 2)
+    assert [each.packs.digest() for each in found] == [each.packs.digest() for each in expected]
+    assert sizes == [1, 2 * spec.plan.windows - 1]
