@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from functools import cache
 from itertools import filterfalse
 from operator import neg
 from typing import TYPE_CHECKING
@@ -139,11 +138,15 @@ def _take_pack(stock: list[int], in_stock: list[int], capacity: int) -> list[int
     gaps = 1 << room  # bit n: some subset leaves a gap of n
     history = [gaps]  # before any length, and after each
     for length in lengths:
-        copies = stock[length]
-        if copies * length > room:
-            copies = room // length
-        for times in _doublings(copies):
-            gaps |= gaps >> times * length
+        shift, span = length, stock[length] * length
+        if span + length > room:  # there are as many as fit, so their number can double at each turn
+            while shift <= room:
+                gaps |= gaps >> shift
+                shift += shift
+        else:
+            while span:
+                gaps |= gaps >> length
+                span -= length
         history.append(gaps)
         if gaps & 1:
             break
@@ -156,9 +159,3 @@ def _take_pack(stock: list[int], in_stock: list[int], capacity: int) -> list[int
         stock[length] -= 1
         gap <<= length
     return pack + rest
-
-
-@cache
-def _doublings(count: int) -> tuple[int, ...]:
-    """The fewest numbers whose subsets add up to everything from 0 to `count`, and to no more."""
-    return (*_doublings(count // 2), count - count // 2) if count else ()

@@ -26,11 +26,12 @@ def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.nd
     import pyarrow as pa  # a bare GPU host need not have it
 
     # To Arrow the runs, and the stretches between them, are strings of bytes. It copies each in one move.
-    edges = np.sort(np.concatenate([starts, starts + lengths], dtype=np.int64))
-    edges = edges[np.append(True, edges[1:] > edges[:-1])]
     order = np.argsort(starts)
+    edges = np.stack([starts[order], (starts + lengths)[order]], axis=1, dtype=np.int64).ravel()
+    distinct = np.append(True, edges[1:] > edges[:-1])
     places = np.empty(len(starts), np.int64)
-    places[order] = np.searchsorted(edges, starts[order])
+    places[order] = distinct.cumsum()[::2] - 1
+    edges = edges[distinct]
     data = [None, pa.py_buffer(edges * values.itemsize), pa.py_buffer(np.ascontiguousarray(values))]
     strings = pa.Array.from_buffers(pa.large_binary(), len(edges) - 1, data)
     taken = strings.take(pa.Array.from_buffers(pa.int64(), len(places), [None, pa.py_buffer(places)]))
