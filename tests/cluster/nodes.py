@@ -151,6 +151,8 @@ class Cluster:
         deadline = time.monotonic() + timeout
         while not condition():
             log = self.log(job) if job else "".join(file.read_text() for file in self.folder.glob("node-*.log"))
-            failed = "Error:" in log or "Traceback" in log or "[Errno" in log
+            # Ray says "Error:" too when it retries the task of a node that a test has killed.
+            own = "\n".join(line for line in log.splitlines() if "the task will be retried" not in line)
+            failed = "Error:" in own or "Traceback" in own or "[Errno" in own
             assert (time.monotonic() < deadline and not failed) or condition(), log
             time.sleep(0.2)
