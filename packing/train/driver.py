@@ -63,17 +63,23 @@ def _can_finish(job: Job, last: Checkpoint) -> bool:
     return exported_step(job.folder / "model") == last.step or not last.fault(slice(None))
 
 
-def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
+def _export(job: Job, last: Checkpoint) -> None:
+    """The driver's only use of torch, which a run that was stopped does not wait for."""
     from packing.train.export import exported_step, write_model
     from packing.train.tensor_store import TensorStore
 
-    cursor, model = last.cursor, job.folder / "model"
-    limit = limit_reached(job.config.train, cursor)
-    if limit and exported_step(model) != cursor.step:  # here, once the GPUs have been given back
+    if exported_step(job.folder / "model") != last.cursor.step:
         lora, store = job.config.model.lora, TensorStore(last.folder)
         if lora and lora.merge:
             write_model(store, last.record, job.folder / "adapter", adapter=True)
-        write_model(store, last.record, model, adapter=bool(lora and not lora.merge))
+        write_model(store, last.record, job.folder / "model", adapter=bool(lora and not lora.merge))
+
+
+def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
+    cursor, model = last.cursor, job.folder / "model"
+    limit = limit_reached(job.config.train, cursor)
+    if limit:  # here, once the GPUs have been given back
+        _export(job, last)
     notice(
         f"{f'Reached {limit}' if limit else 'Stopped'} after {cursor.step:,} steps: {cursor.documents:,} documents, "
         f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, "
