@@ -22,7 +22,6 @@ from packing.train.mailbox import start_mailbox
 from packing.train.placement import Placement
 
 _ABORT_WAIT_S = 10
-_COLLECT_S = 0.3  # on CPUs, each call takes a core from the workers for a moment
 _FIRST_LOOK_S, _LOOK_EVERY_S, _TELL_EVERY_S = 30, 2, 60
 
 
@@ -67,7 +66,7 @@ class Supervisor:
         began = looked_at = told_at = moved_at
         try:
             while True:
-                over = bool(wait([fit], timeout=_COLLECT_S if self.ready else _COLLECT_S / 3).done)
+                over = bool(wait([fit], timeout=0.1).done)
                 events, moved = ray.get(mailbox.collect.remote(self.signal is not None))
                 for event in events:
                     self._handle(event, progress)

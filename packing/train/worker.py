@@ -23,7 +23,7 @@ from packing.train.job import Job
 from packing.train.line import Finished, Placed, Ready, Saved
 from packing.train.placement import Placement
 
-_POLL_S = 0.4  # on the first rank; the others only report progress, and less often
+_POLL_S = 0.2  # on the first rank; the others only report progress, and less often
 
 
 def work(job: Job, placement: Placement, node: str, mailbox: Any, entry: str) -> None:
@@ -66,7 +66,7 @@ class _RayLine:
 
     def _poll(self) -> None:
         with suppress(ray.exceptions.RayError):  # the driver has gone, and this process is about to
-            while not self.closed.wait(_POLL_S if self.first else 5 * _POLL_S):
+            while not self.closed.wait(_POLL_S if self.first else 10 * _POLL_S):
                 ticked, self.ticked = self.ticked, False
                 self.stopping = ray.get(self.mailbox.poll.remote(ticked))
 
