@@ -38,9 +38,9 @@ class Isolation:
 
 
 def check_isolation(
-    packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int, distributed: bool
+    packed: PackedModel, device: torch.device, dtype: torch.dtype, seq_len: int, weight_gradients: bool
 ) -> Isolation:
-    """DDP and FSDP need the weights' gradients too. They take most of the time, so one process goes without."""
+    """The weights' gradients take most of the time. Only DDP and FSDP cannot go without them."""
     model = packed.model
     ids, lengths = _documents(model, seq_len)
     batch = make_batch(ids, ids, lengths, device)
@@ -53,7 +53,7 @@ def check_isolation(
         together = packed(**batch.inputs()).logits[0].float()
     if not separate.isfinite().all():
         raise Refused("its logits are not finite even without packing, so its weights are damaged")
-    with _frozen([] if distributed else packed.parameters()):
+    with _frozen([] if weight_gradients else packed.parameters()):
         losses = _trace_gradient(packed, batch, lengths, dtype)
         unused = any(each.requires_grad and each.grad is None for each in packed.parameters())
     packed.zero_grad(set_to_none=True)

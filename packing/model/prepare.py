@@ -26,7 +26,7 @@ def prepare(
     dtype: torch.dtype,
     attention: str = "auto",
     forward_tokens: int = 0,
-    distributed: bool = False,
+    weight_gradients: bool = True,
 ) -> Prepared:
     """Install packed attention and check it. The model is left in training mode."""
     model = packed.model
@@ -39,7 +39,7 @@ def prepare(
         backend = choose_backend(attention, needs, device, dtype)
         for module, window in windows.items():
             module.packing_setting = LayerSetting(backend.name, window)  # type: ignore[assignment]
-        isolation = check_isolation(packed, device, dtype, seq_len, distributed)
+        isolation = check_isolation(packed, device, dtype, seq_len, weight_gradients)
     except Refused as reason:
         raise PackingError(f"{type(model).__name__} is refused by the isolation check: {reason}.") from None
     packed.train()

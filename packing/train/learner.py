@@ -53,8 +53,8 @@ class Learner:
         self.optimizer = make_optimizer(packed, train)
         self.group = sequence_group(train.sequence_parallel)
         longest = max(train.forward_tokens or 0, config.data.seq_len)
-        distributed = self.ranks > 1 or self.sharded
-        self.prepared = prepare(packed, config.data.seq_len, dtype, config.model.attention, longest, distributed)
+        gradients = self.ranks > 1 or self.sharded  # whether the check needs those of the weights
+        self.prepared = prepare(packed, config.data.seq_len, dtype, config.model.attention, longest, gradients)
         if self.group:
             check_sequence_parallel(packed, device, dtype, config.data.seq_len, self.group)
         self._reshard()

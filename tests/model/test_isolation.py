@@ -149,13 +149,13 @@ def test_weights_and_gradients_stay_float32_under_bfloat16():
     assert {(p.dtype, p.grad.dtype) for p in packed.parameters()} == {(torch.float32, torch.float32)}
 
 
-@pytest.mark.parametrize("distributed", [False, True])
-def test_the_check_leaves_what_trains_as_it_was_and_tells_ddp_of_unused_weights(distributed):
+@pytest.mark.parametrize("weight_gradients", [False, True])
+def test_the_check_leaves_what_trains_as_it_was_and_tells_ddp_of_unused_weights(weight_gradients):
     model = tiny_model("llama")
     model.get_input_embeddings().requires_grad_(False)
     model.tower = torch.nn.Linear(2, 2)
     before = [each.requires_grad for each in model.parameters()]
-    found = prepare(PackedModel(model), 64, torch.float32, distributed=distributed)
+    found = prepare(PackedModel(model), 64, torch.float32, weight_gradients=weight_gradients)
     assert [each.requires_grad for each in model.parameters()] == before
     assert all(each.grad is None for each in model.parameters())
-    assert found.isolation.unused_parameters == distributed
+    assert found.isolation.unused_parameters == weight_gradients
