@@ -19,6 +19,7 @@ from packing.train.result import Result
 from packing.train.resume import make_job, open_run_sources
 from packing.train.run_folder import check_run_folder, describe_run
 from packing.train.schedule import limit_reached
+from packing.train.stamp import exported_step
 from packing.train.supervisor import Supervisor
 from packing.train.tracking import Trackers, check_trackers
 
@@ -56,29 +57,29 @@ def run(settings: Config, own_process: bool) -> Result:
         return _conclude(job, last, supervisor.signal)
 
 
-def _can_finish(job: Job, last: Checkpoint) -> bool:
-    """Whether the model has been exported, or can be."""
-    from packing.train.export import exported_step
+def _is_exported(job: Job, last: Checkpoint) -> bool:
+    return exported_step(job.folder / "model") == last.step
 
-    return exported_step(job.folder / "model") == last.step or not last.fault(slice(None))
+
+def _can_finish(job: Job, last: Checkpoint) -> bool:
+    return _is_exported(job, last) or not last.fault(slice(None))
 
 
 def _export(job: Job, last: Checkpoint) -> None:
-    """The driver's only use of torch, which a run that was stopped does not wait for."""
-    from packing.train.export import exported_step, write_model
+    # These import torch, which a run that was stopped, or had finished, need not wait for.
+    from packing.train.export import write_model
     from packing.train.tensor_store import TensorStore
 
-    if exported_step(job.folder / "model") != last.cursor.step:
-        lora, store = job.config.model.lora, TensorStore(last.folder)
-        if lora and lora.merge:
-            write_model(store, last.record, job.folder / "adapter", adapter=True)
-        write_model(store, last.record, job.folder / "model", adapter=bool(lora and not lora.merge))
+    lora, store = job.config.model.lora, TensorStore(last.folder)
+    if lora and lora.merge:
+        write_model(store, last.record, job.folder / "adapter", adapter=True)
+    write_model(store, last.record, job.folder / "model", adapter=bool(lora and not lora.merge))
 
 
 def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
     cursor, model = last.cursor, job.folder / "model"
     limit = limit_reached(job.config.train, cursor)
-    if limit:  # here, once the GPUs have been given back
+    if limit and not _is_exported(job, last):  # here, once the GPUs have been given back
         _export(job, last)
     notice(
         f"{f'Reached {limit}' if limit else 'Stopped'} after {cursor.step:,} steps: {cursor.documents:,} documents, "

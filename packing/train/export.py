@@ -26,12 +26,11 @@ from packing.storage import Location, writing_to
 from packing.train.checkpoints import named
 from packing.train.job import files_in
 from packing.train.lora import adapter_files, merged_weights
+from packing.train.stamp import LAST_FILES, STAMP
 from packing.train.state import MODEL
 from packing.train.tensor_store import TensorStore
 
 PRETRAINED = "pretrained"  # in a checkpoint: the config, the generation config and the tokenizer
-STAMP = "packing.json"
-_LAST_FILES = ("config.json", "adapter_config.json")
 _SHARD_BYTES = 1 << 30
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -67,12 +66,6 @@ def pretrained_files(model: Any) -> dict[str, bytes]:
         return files_in(folder) | {"generation_config.json": model.generation_config.to_json_string().encode()}
 
 
-def exported_step(folder: Location) -> int | None:
-    """The step of the model in `folder`, if it is whole."""
-    whole = (folder / STAMP).exists() and any((folder / name).exists() for name in _LAST_FILES)
-    return json.loads((folder / STAMP).read())["step"] if whole else None
-
-
 def write_model(
     store: TensorStore, record: dict[str, Any], out: Location, dtype: str = "float32", adapter: bool = False
 ) -> None:
@@ -90,7 +83,7 @@ def write_model(
         return tensors
 
     with writing_to(out):
-        for name in (*_LAST_FILES, ""):
+        for name in (*LAST_FILES, ""):
             (out / name).delete()
         if not record["config"]["model"]["lora"]:
             _write_shards(skeleton, {name: each.size for name, each in shapes.items()}, stored, out)
@@ -101,7 +94,7 @@ def write_model(
             merged = merged_weights(skeleton, source, record, stored(list(shapes)), getattr(torch, dtype))
             sizes = {name: each.shape for name, each in merged.items()}
             _write_shards(skeleton, sizes, lambda names: {name: merged[name] for name in names}, out)
-        for name in sorted(files, key=lambda name: name in _LAST_FILES):
+        for name in sorted(files, key=lambda name: name in LAST_FILES):
             (out / name).write(files[name])
 
 
