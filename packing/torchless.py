@@ -3,21 +3,29 @@
 import importlib
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 
 from packing.config import Config
 
 
-def import_without_torch(name: str) -> ModuleType:
-    """Where torch is loaded already, a plain import."""
-    if "torch" in sys.modules:
-        return importlib.import_module(name)
+@contextmanager
+def _torch_masked() -> Iterator[None]:
+    loaded = sys.modules.get("torch")
     sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        return importlib.import_module(name)
+        yield
     finally:
-        del sys.modules["torch"]
+        if loaded:
+            sys.modules["torch"] = loaded
+        else:
+            del sys.modules["torch"]
+
+
+def import_without_torch(name: str) -> ModuleType:
+    """Where torch is loaded already, a plain import."""
+    with nullcontext() if "torch" in sys.modules else _torch_masked():
+        return importlib.import_module(name)
 
 
 def hide_torch(config: Config) -> bool:
@@ -30,9 +38,8 @@ def hide_torch(config: Config) -> bool:
     # A branch may run its parent's row functions.
     if own_code or config.run.branch_from or "transformers" in sys.modules:
         return False
-    loaded = sys.modules.pop("torch", None)  # to count GPUs; the models' own imports are still worth sparing
-    import_without_torch("transformers")
-    sys.modules.update({"torch": loaded} if loaded else {})
+    with _torch_masked():  # even if it was loaded, to count GPUs: the models' own imports are still worth sparing
+        importlib.import_module("transformers")
     return True
 
 
