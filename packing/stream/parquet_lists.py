@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MAGIC = b"PAR1"
+from packing.data.readers.parquet import MAGIC
+
 _PAGE_VALUES = 1 << 18  # a page ends with the first list that reaches this
 _LEVEL = -20  # of zstd: it finds the long runs, and hurries over the rest
 _INT32, _INT64, _BYTE_ARRAY = 1, 2, 6
@@ -29,7 +30,7 @@ _KINDS = {
 
 def write_lists(table: pa.Table, sink: BinaryIO) -> None:
     """As one row group, with a checksum on each page. The lists hold int32, int64 or strings."""
-    codec, at, total = pa.Codec("zstd", _LEVEL), sink.write(_MAGIC), 0
+    codec, at, total = pa.Codec("zstd", _LEVEL), sink.write(MAGIC), 0
     schema: list[dict[int, Any]] = [{4: "schema", 5: table.num_columns}]
     chunks = []
     for name, lists in zip(table.column_names, table.combine_chunks().to_batches()[0].columns, strict=True):
@@ -53,7 +54,7 @@ def write_lists(table: pa.Table, sink: BinaryIO) -> None:
         ]
     group = {1: chunks, 2: _Long(total), 3: _Long(len(table))}
     footer = _thrift({1: 2, 2: schema, 3: _Long(len(table)), 4: [group], 6: "packing"})
-    sink.write(footer + len(footer).to_bytes(4, "little") + _MAGIC)
+    sink.write(footer + len(footer).to_bytes(4, "little") + MAGIC)
 
 
 def _pages(lists: pa.ListArray) -> Iterator[tuple[int, np.ndarray]]:

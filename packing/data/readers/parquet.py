@@ -14,7 +14,7 @@ from packing.data.readers.base import DataFile, Rows, Undecodable
 from packing.errors import PackingError, brief
 from packing.storage import Location
 
-_MAGIC = b"PAR1"
+MAGIC = b"PAR1"
 _TAIL_BYTES = 64 << 10  # holds most footers, so that one request is enough
 _BATCH_BYTES = 512 << 10
 _BUFFER_BYTES = 1 << 20
@@ -70,11 +70,11 @@ def _footer(location: Location, size: int) -> tuple[pq.FileMetaData, str]:
     with location.open() as file:
         tail = file.read_at(min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
         length = int.from_bytes(tail[-8:-4], "little") + 8
-        if tail[-4:] != _MAGIC or length + len(_MAGIC) > size:
+        if tail[-4:] != MAGIC or length + len(MAGIC) > size:
             raise PackingError(f"{location} has no parquet footer: it is cut off, or is not a parquet file.")
         footer = tail[-length:] if length <= len(tail) else file.read_at(length, size - length)
     with _decoding(location, "its footer"):
-        return pq.read_metadata(pa.BufferReader(_MAGIC + footer)), xxhash.xxh3_128_hexdigest(footer)
+        return pq.read_metadata(pa.BufferReader(MAGIC + footer)), xxhash.xxh3_128_hexdigest(footer)
 
 
 @functools.lru_cache(maxsize=64)
