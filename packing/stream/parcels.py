@@ -31,7 +31,7 @@ def wrap(value: Any) -> pa.Table:
 
 def unwrap(table: pa.Table) -> Iterator[Any]:
     for row in range(table.num_rows):
-        data, sizes = table["data"][row].as_buffer(), np.frombuffer(table["sizes"][row].as_buffer(), np.int64)
+        data, sizes = _content(table["data"], row), np.frombuffer(_content(table["sizes"], row), np.int64)
         parts = [data.slice(*place) for place in zip(_starts(sizes).tolist(), sizes.tolist(), strict=False)]
         value = pickle.loads(parts[0], buffers=parts[1:])
         if isinstance(value, PackingError):
@@ -45,3 +45,10 @@ def _starts(sizes: np.ndarray) -> np.ndarray:
 
 def _cell(data: pa.Buffer) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(np.array([0, data.size])), data])
+
+
+def _content(cells: pa.ChunkedArray, row: int) -> pa.Buffer:
+    """`cells[row]` would be a copy."""
+    cell = cells.slice(row, 1).chunk(0)
+    start, stop = np.frombuffer(cell.buffers()[1], np.int64, 2, 8 * cell.offset).tolist()
+    return cell.buffers()[2].slice(start, stop - start)

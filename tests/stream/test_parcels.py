@@ -14,6 +14,12 @@ def test_values_come_back_in_order_from_joined_tables():
         assert all(map(np.array_equal, found[:3], given[:3])) and found[3] == rows and found[2].flags.aligned
 
 
+def test_arrays_are_read_in_place():
+    table = pa.concat_tables([wrap(np.arange(3)), wrap(np.arange(1000))])
+    for found, cell in zip(unwrap(table), table["data"].chunks, strict=True):
+        assert np.shares_memory(found, np.frombuffer(cell.buffers()[2], np.uint8))
+
+
 def test_an_error_is_raised_in_its_turn():
     values = unwrap(pa.concat_tables([wrap(1), wrap(PackingError("row 7"))]))
     assert next(values) == 1
