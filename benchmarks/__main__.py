@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, faults, feeder, memory, packer, prepare, quality, training
+from benchmarks import balance, faults, feeder, memory, modelled, packer, prepare, quality, training
 from benchmarks.common import machine, show
 
 CASES = {
@@ -21,6 +21,9 @@ CASES = {
     "memory": memory.memory,
     "start": training.start,
     "training": training.training,
+    "tuned": training.tuned,
+    "modelled": modelled.modelled,
+    "published": modelled.published,
     "balance": balance.balance,
     "quality": quality.quality,
     "seek": faults.seek,

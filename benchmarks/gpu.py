@@ -1,20 +1,23 @@
-"""python -m benchmarks.gpu [--toy] [--runs N] [--out FILE]
+"""python -m benchmarks.gpu [CASE ...] [--toy] [--out FILE]
 
-The training step on one GPU, beside padded batches and transformers' own packed path. It needs torch, transformers,
-numpy and xxhash, and neither Ray nor a network. Every contender has float32 weights under bfloat16 autocast, clips
-the gradient and takes a fused AdamW step, on the same documents.
+The training step on one GPU: measured beside planned, and beside padded batches and transformers' own packed path.
+It needs torch, transformers, numpy, pyarrow and xxhash, and neither Ray nor a network; peft and torchao each add a
+row. Every contender has the same random float32 weights, computes in bfloat16, clips the gradient and takes a fused
+AdamW step, on the same documents. The learning rate is 0, so all must find the same loss.
 """
 
 import argparse
-import copy
+import gc
 import importlib.util
 import json
 import os
+import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -22,77 +25,113 @@ import torch.distributed as dist
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks.common import alternate, show
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
-from packing.data.cost import Cost
+from benchmarks.shapes import shape
 from packing.data.packers import lay_out
 from packing.data.packs import ORIGIN, Packs
 from packing.data.ragged import offsets_of, ranges
-from packing.model import attention
-from packing.model.backends import autocast, compute_dtype
+from packing.model.adapter import Adapter
+from packing.model.backends import autocast, capability, compute_dtype
 from packing.model.batch import IGNORE
-from packing.model.load import new_model
-from packing.model.packed import PackedModel
-from packing.train.hardware import peak_flops
-from packing.train.learner import Learner
+from packing.training.assemble import Blueprint, assemble
+from packing.training.gpus import GPUS, USABLE_MEMORY
+from packing.training.parallel import ParallelLayout
+from packing.training.planner.process import planner
+from packing.training.settings import StepSettings, describe_choices
+from packing.training.step import StepInput, TrainStep
+from packing.training.tuning import gpu_of_the_ranks
+from packing.training.warm_up import warm_up
 
-# Llama 3.2 1B's shape, and one that a CPU runs in seconds.
-SHAPES = {
-    "max_position_embeddings": (8192, 1024),
-    "vocab_size": (128256, 256),
-    "hidden_size": (2048, 32),
-    "intermediate_size": (8192, 64),
-    "num_hidden_layers": (16, 2),
-    "num_attention_heads": (32, 2),
-    "num_key_value_heads": (8, 1),
+_LAST_START_S = 390  # so that the whole ends within 8 minutes
+_TOY = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+_TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+_EAGER = {"compile": False, "activation_checkpointing": False, "forward_tokens": None}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    data: str
+    seq_len: int
+    packs: int  # in a step
+    ours: dict  # each contender's settings
+    peers: bool = False
+    changes: dict = field(default_factory=dict)
+    adapter: Adapter | None = None
+
+
+_BOTH = {"auto": {}, "eager": _EAGER}
+_MORE = {"selective": {"activation_checkpointing": "selective", "forward_tokens": 32768}, "float8": {"float8": True}}
+CASES = {
+    "chats": Case("Llama-3.2-1B", "chats", 8192, 4, _BOTH, peers=True),
+    "text": Case("Llama-3.2-1B", "text", 8192, 4, _BOTH | _MORE, peers=True),
+    "small": Case("SmolLM2-135M", "text", 2048, 8, _BOTH),
+    "mixture": Case("Qwen3-30B-A3B", "text", 4096, 4, _BOTH, changes={"num_hidden_layers": 3}),
+    "lora": Case(
+        "Llama-3-8B", "text", 4096, 4, _BOTH | {"eager": _EAGER | {"activation_checkpointing": True}}, adapter=Adapter()
+    ),
 }
-PACKS_PER_STEP = 4
 
 
-def make_steps(kind, steps, config):
+def make_steps(kind, steps, packs_per_step, seq_len, vocab_size):
     """Lists of packs, drawn from a block of a realistic size."""
     rng = np.random.default_rng(0)
-    layout = lay_out(draw_lengths(kind, 7000 if kind == "chats" else 400), config.max_position_embeddings, "best_fit")
-    layout = layout.reorder(rng.permutation(len(layout))[: steps * PACKS_PER_STEP])
+    layout = lay_out(draw_lengths(kind, 7000 if kind == "chats" else 400), seq_len, "best_fit")
+    layout = layout.reorder(rng.permutation(len(layout))[: steps * packs_per_step])
     lengths = layout.length
-    ids = rng.integers(0, config.vocab_size, lengths.sum(), np.int32)
+    ids = rng.integers(0, vocab_size, lengths.sum(), np.int32)
     labels = ids.copy()
     labels[ranges(offsets_of(lengths)[:-1], np.maximum(lengths * PROMPT_SHARE[kind], 1).astype(np.int64))] = IGNORE
     packs = Packs(ids, labels, lengths, np.zeros(len(lengths), ORIGIN), layout.bounds)
     each = [packs.slice(i, i + 1) for i in range(len(packs))]
-    return [each[i : i + PACKS_PER_STEP] for i in range(0, len(each), PACKS_PER_STEP)]
+    return [each[i : i + packs_per_step] for i in range(0, len(each), packs_per_step)]
 
 
-def make_model(toy, device):
-    shape = {key: sizes[toy] for key, sizes in SHAPES.items()}
+def micro_batches(settings, step):
+    size = settings.micro_batch_tokens // settings.seq_len
+    return [Packs.join(step[i : i + size]) for i in range(0, len(step), size)]
+
+
+def plan_steps(blueprint, asked, gpu, dtype, steps):
+    """In the planner's process: the settings, and the peak and median speed that it expects of these steps."""
+    from packing.training.planner.search import Search
+    from packing.training.planner.tracer import Tracer
+
+    tracer = Tracer(blueprint, asked, gpu, dtype)
+    settings = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(1).settings
+    estimates = [tracer.estimate(tracer.trace(settings, 1, micro_batches(settings, step))) for step in steps]
+    speeds = [_tokens(step) / each.step_s for step, each in zip(steps, estimates, strict=True)]
+    peak = max(each.peak_memory for each in estimates)
+    return settings, {"planned_tokens_per_s": statistics.median(speeds), "planned_gb": peak / 1e9}
+
+
+def _plan(*arguments):
+    with planner() as call:
+        return call("benchmarks.gpu:plan_steps", *arguments)
+
+
+def make_step(blueprint, settings, device):
+    """The product's own step, on seeded random weights."""
     torch.manual_seed(0)
-    return new_model(transformers.LlamaConfig(**shape, tie_word_embeddings=True), str(device))
+    dtype, layout = compute_dtype("auto", device), ParallelLayout.of(settings, device)
+    packed = assemble(blueprint.skeleton(str(device)), settings, layout, dtype, capability(device)).to(device)
+    return TrainStep(settings, packed, layout, device, dtype)
 
 
-def make_learner(model, compiled=False):
-    """The product's own step. Its config is spelt out, since a bare GPU host has no pydantic."""
-    seq_len, device = model.config.max_position_embeddings, model.device
-    train = SimpleNamespace(
-        **{"lr": 1e-5, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01, "max_grad_norm": 1.0},
-        **{"sharding": "ddp", "sequence_parallel": 1, "forward_tokens": None, "loss_weighting": "token"},
-        activation_checkpointing=False,
-        compile=compiled,
-    )
-    config = SimpleNamespace(
-        train=train, data=SimpleNamespace(seq_len=seq_len, seed=0), model=SimpleNamespace(attention="auto")
-    )
-    return Learner(config, PackedModel(model), device, compute_dtype("auto", device), lambda: None)
+def ours(blueprint, planning, device, steps):
+    settings, planned = planning.result()
+    step = make_step(blueprint, settings, device)
+    warm_up(step, trial=True)
+    works = [StepInput.on_every_rank(micro_batches(settings, each)) for each in steps]
+    found = measure([partial(lambda work: step(work, 0.0).loss, work) for work in works], steps, device)
+    notes = f"{describe_choices(settings.choices())}; {step.prepared.backend.name}"
+    if step.compiler:
+        notes += f"; {step.compiler.graphs} graphs; recompiled: {step.compiler.recompiled()}"
+    return found | planned | {"notes": notes}
 
 
-def _targets(step):
-    return sum(int(pack.segment_targets.sum()) for pack in step)
-
-
-def our_step(learner, step):
-    learner.packed.model.set_attn_implementation(attention.NAME)
-    info = SimpleNamespace(number=1, target_tokens=_targets(step), source_targets=(0,))
-    share = SimpleNamespace(info=info, batches=step, rounds=len(step))
-    return lambda rate: learner.step(share, rate, list).loss
+def _tokens(step):
+    return sum(len(pack.ids) for pack in step)
 
 
 def _documents(pack):
@@ -117,90 +156,118 @@ def flattened(pack, flash=False):
     return [transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash)(_documents(pack))]
 
 
-def peer_step(learner, implementation, collate, step):
-    """Plain transformers, on the learner's weights and optimizer. Collating is not timed."""
-    model, device, targets = learner.packed.model, learner.device, _targets(step)
+def peer(blueprint, implementation, collate, device, steps):
+    """Plain transformers. Collating is not timed."""
+    torch.manual_seed(0)
+    model, dtype = blueprint.skeleton(str(device)).train(), compute_dtype("auto", device)
     model.set_attn_implementation(implementation)
-    batches = [
-        {name: each.to(device) if torch.is_tensor(each) else each for name, each in batch.items()}
-        for pack in step
-        for batch in collate(pack)
-    ]
+    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
 
-    def take(rate):
+    def take(batches, targets):
         total = 0
         for batch in batches:
-            with autocast(device, learner.dtype):
+            with autocast(device, dtype):
                 loss = model(**batch, use_cache=False, num_items_in_batch=targets).loss
             loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for group in learner.optimizer.param_groups:
-            group["lr"] = rate
-        learner.optimizer.step()
-        learner.optimizer.zero_grad()
+        optimizer.step()
+        optimizer.zero_grad()
         return total.item()
 
-    return take
+    def collated(step):
+        batches = [batch for pack in step for batch in collate(pack)]
+        moved = [{key: each.to(device) if torch.is_tensor(each) else each for key, each in b.items()} for b in batches]
+        return partial(take, moved, sum(int(pack.segment_targets.sum()) for pack in step))
+
+    return measure([collated(step) for step in steps], steps, device)
 
 
-def measure(make_step, steps, cost, device):
-    """The learning rate is 0, so that every contender has the same weights and must find the same loss."""
-    ready = [make_step(step) for step in steps]
-    ready[0](0.0)  # warms up, and compiles
-    torch.get_device_module(device).synchronize()
-    began = time.perf_counter()
-    losses = [take(0.0) for take in ready[1:]]
-    torch.get_device_module(device).synchronize()
-    seconds = time.perf_counter() - began
-    lengths = np.concatenate([pack.lengths for step in steps[1:] for pack in step])
-    figures = {"tokens_per_s": int(lengths.sum()) / seconds, "loss": float(np.mean(losses))}
-    return figures | ({"mfu": cost.of(lengths).sum() / seconds / peak} if (peak := peak_flops(device)) else {})
-
-
-def _works(name, make_step, step):
-    """A peer's path may be missing or too large on this GPU, which should not cost the other figures."""
-    try:
-        make_step(step)(0.0)
-    except Exception as error:
-        print(f"{name} failed, and is left out: {error!r:.300}", flush=True)
-        return False
-    return True
-
-
-def benchmark(device, toy, runs, compiled):
-    model = make_model(toy, device)
-    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})  # the same weights, to compile
-    learner = make_learner(model)
-    print(f"Attention: {learner.prepared.backend}", flush=True)
-    ours = {"packing": partial(our_step, learner)}
-    if compiled:
-        other = make_learner(twin, compiled=True)
-        other.optimizer = learner.optimizer
-        ours["packing, compiled"] = partial(our_step, other)
-    if device.type == "cuda" and importlib.util.find_spec("flash_attn"):
+def _peers(case, device):
+    if device.type == "cuda" and transformers.utils.is_flash_attn_2_available():
         paths = {"flash_attention_2": partial(flattened, flash=True)}
     else:
         paths = dict.fromkeys(["sdpa", "flex_attention"] if device.type == "cuda" else ["sdpa"], flattened)
-    peers = {f"transformers, {name}": partial(peer_step, learner, name, each) for name, each in paths.items()}
-    cost, results = Cost.of_model(model.config), {}
-    for kind, more in (("chats", {"padded": partial(peer_step, learner, "sdpa", padded)}), ("text", {})):
-        steps = make_steps(kind, 2 if toy else 5, model.config)
-        working = {name: each for name, each in (peers | more).items() if _works(name, each, steps[0])}
-        learner.optimizer.zero_grad()  # of one that failed
-        turns = {name: partial(measure, each, steps, cost, device) for name, each in (ours | working).items()}
-        results[kind] = alternate(turns, runs)
-        show(kind, results[kind])
+    found = {f"transformers, {name}": (name, collate) for name, collate in paths.items()}
+    return (found | ({"padded": ("sdpa", padded)} if case.data == "chats" else {})) if case.peers else {}
+
+
+def measure(takes, steps, device):
+    """The first step warms up. The speed is the median of the others'."""
+    module, speeds, losses = torch.get_device_module(device), [], []
+    takes[0]()
+    if device.type == "cuda":
+        module.reset_peak_memory_stats()
+    for take, step in zip(takes[1:], steps[1:], strict=True):
+        module.synchronize()
+        began = time.perf_counter()
+        losses.append(take())
+        module.synchronize()
+        speeds.append(_tokens(step) / (time.perf_counter() - began))
+    found = {"tokens_per_s": statistics.median(speeds), "loss": statistics.mean(losses)}
+    if device.type == "cuda":
+        found |= {"peak_gb": module.max_memory_allocated() / 1e9, "reserved_gb": module.max_memory_reserved() / 1e9}
+    return found
+
+
+def contenders(names, device, toy, pool):
+    """Each as a function that measures it. All the plans start at once, on the host's cores."""
+    gpu, found = (gpu_of_the_ranks(device) or [GPUS["H100"]])[0], {}
+    dtype = str(compute_dtype("auto", device)).removeprefix("torch.")
+    for name in names:
+        case = CASES[name]
+        seq_len = 1024 if toy else case.seq_len
+        config = shape(case.model, **case.changes | (_TOY if toy else {}))
+        blueprint = Blueprint(config, adapter=case.adapter)
+        steps = make_steps(case.data, 2 if toy else 6, case.packs, seq_len, config.vocab_size)
+        for label, changes in case.ours.items():
+            needs = "peft" if case.adapter else "torchao" if changes.get("float8") else "torch"
+            if not importlib.util.find_spec(needs):
+                print(f"{name}, {label}: left out, since {needs} is not installed", flush=True)
+                continue
+            asked = StepSettings(seq_len, case.packs, **changes | ({"compile": False} if toy else {}))
+            planning = pool.submit(_plan, blueprint, asked, gpu, dtype, steps[1:])
+            found[name, label] = partial(ours, blueprint, planning, device, steps)
+        for label, (implementation, collate) in _peers(case, device).items():
+            found[name, label] = partial(peer, blueprint, implementation, collate, device, steps)
+    return found
+
+
+def benchmark(names, device, toy):
+    began, results = time.monotonic(), {name: {} for name in names}
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
+        for (name, label), run in contenders(names, device, toy, pool).items():
+            try:
+                late = time.monotonic() - began > _LAST_START_S
+                results[name][label] = {"notes": "left out, for lack of time"} if late else run()
+            except Exception as error:  # which should not cost the other figures
+                results[name][label] = {"failed": True, "notes": f"FAILED: {error!r:.400}"}
+            print(f"{time.monotonic() - began:4.0f} s  {name}, {label}: {results[name][label]}", flush=True)
+            torch.compiler.reset()
+            gc.collect()
+            torch.cuda.empty_cache()
     return results
+
+
+def show(results):
+    columns = ("tokens_per_s", "planned_tokens_per_s", "peak_gb", "planned_gb", "reserved_gb", "loss")
+    print(f"\n{'measured, unless planned':40}", *(f"{each:>20}" for each in columns))
+    for name, rows in results.items():
+        for label, row in rows.items():
+            cells = (
+                f"{row[each]:20,.{0 if 'tokens' in each else 3}f}" if each in row else " " * 20 for each in columns
+            )
+            print(f"{f'{name}, {label}':40}", *cells, row.get("notes", "") if "loss" not in row else "")
 
 
 def main():
     parser = argparse.ArgumentParser(description="Benchmark the training step on one GPU.")
-    parser.add_argument("--toy", action="store_true", help="a tiny model and short packs, for a CPU")
-    parser.add_argument("--no-compile", action="store_true", help="leave out train.compile")
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--out", type=Path, default=Path("runs/gpu.json"))
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--toy", action="store_true", help="tiny models, short packs and no compiling, for a CPU")
+    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "runs"), "gpu.json"))
     options = parser.parse_args()
+    if unknown := set(options.cases) - set(CASES):
+        parser.error(f"unknown case: {', '.join(unknown)}")
     if not (torch.cuda.is_available() or options.toy):
         parser.error("torch sees no GPU. With --toy, it runs on the CPU.")
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -208,15 +275,18 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", world_size=1, rank=0)
-        results = benchmark(device, options.toy, options.runs, not options.no_compile)
+        results = benchmark(options.cases or list(CASES), device, options.toy)
         dist.destroy_process_group()
-    results["machine"] = {
+    show(results)
+    machine = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps(results, indent=2) + "\n")
+    options.out.write_text(json.dumps(results | {"machine": machine}, indent=2) + "\n")
+    if any(row.get("failed") for rows in results.values() for label, row in rows.items() if label in _BOTH | _MORE):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Training SmolLM2-135M on GSM8K, in float32 on the CPU."""
+"""Training SmolLM2-135M, in float32 on the CPU."""
 
 import json
 import subprocess
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import corpora, peer
-from benchmarks.common import MODEL, ROOT, alternate, command, fresh, run
+from benchmarks.common import DATA, MODEL, ROOT, alternate, command, fresh, run
 
 ROWS = 13  # three steps: of a pack of 1,024, or of five rows
 TRL_MODES = {  # padded batches are slower than either
@@ -61,6 +61,26 @@ def training(runs, scratch):
     corpus = corpora.gsm8k(scratch, ROWS)
     peers = {name: partial(fresh, trl, corpus, options) for name, options in TRL_MODES.items()}
     return alternate({"packing": lambda: ours(corpus, scratch), **peers}, runs)
+
+
+def tuned(runs, scratch):
+    """The main job on the text, eager and on the tuned path. The first two of 12 steps are left out of the speed."""
+    losses = []
+
+    def measure(**train):
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            run(command("train", _config(DATA / "text", folder, 512, packs_per_step=1, max_steps=12, **train), scratch))
+            lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        losses.append([line["loss"] for line in lines])
+        return {
+            "tokens_per_s": sum(line["tokens"] for line in lines[2:]) / sum(line["step_s"] for line in lines[2:]),
+            "largest_loss_difference": max(abs(a - b) for a, b in zip(losses[0], losses[-1], strict=True)),
+            "graphs": lines[-1].get("compiled_graphs", 0),
+            "peak_memory_gb": lines[-1]["peak_memory_bytes"] / 1e9,
+        }
+
+    ways = {"eager": {}, "compiled, selective": {"compile": True, "activation_checkpointing": "selective"}}
+    return alternate({name: partial(measure, **train) for name, train in ways.items()}, runs)
 
 
 def start(runs, scratch):

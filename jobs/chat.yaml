@@ -1,4 +1,5 @@
-# Fine-tuning on chats in any of the formats of docs/formats.md. Point the path at your data.
+# Fine-tuning on chats in any of the formats of docs/formats.md. Point the path at your data. One GPU will do:
+#   packing plan jobs/chat.yaml --gpu L40S --gpus 1
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -1,4 +1,5 @@
-# A full fine-tune of an 8B model, sized for one node of eight 80 GB GPUs.
+# A full fine-tune of an 8B model, sized for one node of eight 80 GB GPUs:
+#   packing plan jobs/full_8b.yaml --gpu H100 --gpus 8
 model:
   name: Qwen/Qwen3-8B
 data:
@@ -6,8 +7,6 @@ data:
   holdout: 0.01
   seq_len: 8192
 train:
-  sharding: fsdp
-  activation_checkpointing: true
   packs_per_step: 32
   epochs: 2
   lr: 1.0e-5

@@ -1,4 +1,5 @@
-# Extending an 8B model to 131,072 tokens. Eight GPUs share each pack.
+# Extending an 8B model to 131,072 tokens. Eight 80 GB GPUs share each pack:
+#   packing plan jobs/long_context.yaml --gpu H100 --gpus 8
 model:
   name: Qwen/Qwen3-8B
   overrides:
@@ -9,9 +10,7 @@ data:
   seq_len: 131072
   block_bytes: 33554432  # a block should hold many packs
 train:
-  sharding: fsdp
   sequence_parallel: 8
-  activation_checkpointing: true
   packs_per_step: 8
   max_tokens: 1000000000
   lr: 1.0e-5

@@ -1,4 +1,5 @@
-# Pre-training from random weights on a mixture. Point the paths at your data.
+# Pre-training from random weights on a mixture. Point the paths at your data. One GPU will do:
+#   packing plan jobs/pretrain.yaml --gpu H100 --gpus 1
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct  # only its config and tokenizer are used
   from_scratch: true

@@ -17,6 +17,7 @@ _HOMES = {
     "inspect": "packing.report.inspection",
     "load_config": "packing.config_file",
     "pack": "packing.stream.pack",
+    "plan": "packing.api.plan",
     "prepare_model": "packing.model.prepare",
     "trace": "packing.report.tracing",
     "verify": "packing.report.verification",

@@ -15,6 +15,7 @@ import typer
 import packing
 from packing.console import notice
 from packing.errors import PackingError
+from packing.training.gpus import GPUS
 
 app = typer.Typer(
     help="Train language models on packed sequences.",
@@ -93,6 +94,18 @@ def inspect(
 ) -> None:
     """Show what the config does to its data. Needs no weights and no cluster."""
     _show(lambda: packing.inspect(_spare_torch(config, overrides), full=full, html=html), as_json)
+
+
+@app.command()
+def plan(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    gpu: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(GPUS)}.")] = "H100",
+    gpus: Annotated[int | None, typer.Option(metavar="N", help="How many. By default train.workers, or 1.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Model a run's memory, speed and settings. Needs no GPU and no weights."""
+    _show(lambda: packing.plan(config, *overrides or (), gpu=gpu, gpus=gpus), as_json)
 
 
 @app.command()

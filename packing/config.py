@@ -15,6 +15,8 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    TypeAdapter,
+    ValidationError,
     field_validator,
     model_validator,
 )
@@ -35,6 +37,19 @@ def _pool_size(value: Any) -> Any:
     if isinstance(value, list | tuple) and len(value) == 2 and counts(*value) and value[0] <= value[1]:
         return tuple(value)
     raise ValueError("should be auto, a number from 1, or [min, max]")
+
+
+def _word_or(kind: Any, described: str, *words: str) -> PlainValidator:
+    """A union would give one error for each of its members."""
+    adapter = TypeAdapter(kind)
+
+    def validate(value: Any) -> Any:
+        try:
+            return value if value in words else adapter.validate_python(value)
+        except ValidationError:
+            raise ValueError(f"should be {described} or {' or '.join(words)}") from None
+
+    return PlainValidator(validate)
 
 
 @dataclass(frozen=True)
@@ -114,7 +129,7 @@ class ModelConfig(Section):
     name: Text
     tokenizer: Text | None = None
     from_scratch: bool = False
-    attention: Literal["auto", "flash", "torch_varlen", "sdpa"] = "auto"
+    attention: Literal["auto", "flash4", "flash3", "flash", "torch_varlen", "flex", "sdpa"] = "auto"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     add_tokens: tuple[Text, ...] = ()
     init_untrained_tokens: bool = False
@@ -202,12 +217,14 @@ class TrainConfig(Section):
     max_skipped_steps: Count = 5
     eval_every: Count | None = None
     eval_steps: Count | None = None
-    sharding: Literal["ddp", "fsdp"] = "ddp"
+    sharding: Literal["auto", "ddp", "fsdp"] = "auto"
     shard_group: Count | None = None
     sequence_parallel: Count = 1
-    activation_checkpointing: bool = False
-    forward_tokens: Count | None = None
-    compile: bool = False
+    expert_parallel: Count = 1
+    activation_checkpointing: Annotated[Any, _word_or(bool, "true, false", "auto", "selective")] = "auto"
+    forward_tokens: Annotated[Any, _word_or(Count | None, "a number from 1, null", "auto")] = "auto"
+    compile: Annotated[Any, _word_or(bool, "true, false", "auto")] = "auto"
+    float8: bool = False
     peak_flops: Positive | None = None
 
     @property
@@ -250,9 +267,12 @@ class Config(Section):
         for key, value in (("train.eval_every", train.eval_every), ("run.keep_best", self.run.keep_best)):
             if value and not evaluates:
                 raise ValueError(f"{key} needs data.eval or data.holdout")
-        if train.shard_group and train.sharding != "fsdp":
-            raise ValueError("train.shard_group needs train.sharding=fsdp")
-        if train.forward_tokens and train.forward_tokens < self.data.seq_len:
+        for key, asked in (("shard_group", train.shard_group), ("expert_parallel", train.expert_parallel > 1)):
+            if asked and train.sharding == "ddp":
+                raise ValueError(f"train.{key} needs train.sharding=fsdp")
+        if (train.shard_group or 0) % train.expert_parallel:
+            raise ValueError("train.expert_parallel should divide train.shard_group")
+        if isinstance(train.forward_tokens, int) and train.forward_tokens < self.data.seq_len:
             raise ValueError("train.forward_tokens is below data.seq_len, and a pack is never split between passes")
         return self
 

@@ -11,6 +11,20 @@ class PackingError(Exception):
     """
 
 
+class StepDown(PackingError):
+    """A rank ran out of memory, and lighter settings exist.
+
+    The others may be inside a collective, from which there is no way back. So all start again, with this limit.
+    """
+
+    def __init__(self, limit: float) -> None:
+        super().__init__(limit)
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return f"Out of GPU memory. The workers start again, with settings planned for {self.limit / 1e9:.3g} GB."
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence naming the known word nearest to `word`, or nothing."""
     near = difflib.get_close_matches(word, list(known), n=1)

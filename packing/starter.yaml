@@ -1,4 +1,5 @@
 # packing inspect THIS_FILE   shows what it will do to your data
+# packing plan THIS_FILE --gpu H100 --gpus 8   models its memory, speed and hours
 # packing train THIS_FILE     trains; the same command again resumes
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
@@ -16,7 +17,6 @@ train:
   packs_per_step: 8  # over all workers
   epochs: 1  # or max_steps, or max_tokens
   lr: 2.0e-5
-  # sharding: fsdp  # for a model that does not fit on one GPU
 run:
   dir: runs/example  # on a cluster: a URI, or a folder that every node can see
   checkpoint_every: 500

@@ -13,10 +13,9 @@ import runpy, sys
 sys.modules.update(dict.fromkeys(["ray", "pydantic", "fastokens", "trl", "datasets"]))
 runpy.run_module("benchmarks.gpu", run_name="__main__")
 """
-    options = ["--toy", "--no-compile", "--runs=1", f"--out={tmp_path / 'out.json'}"]
+    options = ["chats", "--toy", f"--out={tmp_path / 'out.json'}"]
     subprocess.run([sys.executable, "-c", code, *options], cwd=ROOT, check=True)
     results = json.loads((tmp_path / "out.json").read_text())
-    assert {"packing", "padded", "transformers, sdpa"} <= results["chats"].keys()
-    for kind in ("chats", "text"):
-        losses = [figures["loss"]["median"] for figures in results[kind].values()]
-        assert losses == pytest.approx([losses[0]] * len(losses), abs=1e-3)
+    rows = results["chats"]
+    assert rows.keys() == {"auto", "eager", "padded", "transformers, sdpa"} and rows["auto"]["planned_gb"] > 0
+    assert [each["loss"] for each in rows.values()] == pytest.approx([rows["auto"]["loss"]] * len(rows), abs=1e-3)

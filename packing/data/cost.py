@@ -16,6 +16,10 @@ class Cost:
     def of(self, lengths: np.ndarray) -> np.ndarray:
         return lengths * (self.linear + self.quadratic * lengths)
 
+    def of_step(self, tokens: int, squared_lengths: int, frozen: bool) -> float:
+        """Frozen weights need no gradient of their own, which is a third of their work."""
+        return self.linear * tokens * (2 / 3 if frozen else 1) + self.quadratic * squared_lengths
+
     @classmethod
     def of_model(cls, config: Any) -> "Cost":
         """From a transformers config. It takes the usual layer, and full causal attention in each."""

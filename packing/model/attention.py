@@ -60,9 +60,4 @@ def varlen_attention(
     return attend(query, key, value, segments, options)[None], None
 
 
-def keep_out_of_compiler() -> None:
-    """Traced, the boundaries would be constants, and every batch would compile anew."""
-    AttentionInterface.register(NAME, torch.compiler.disable(varlen_attention))
-
-
 AttentionInterface.register(NAME, varlen_attention)

@@ -1,19 +1,33 @@
 """Choosing the attention back end and the precision."""
 
+import functools
 import importlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+import torch.distributed as dist
 
 from packing.errors import PackingError, brief
-from packing.model import kernels
+from packing.model import flash, kernels
+from packing.model.attention_op import attend
+from packing.model.batch import make_batch
 
 KERNELS: dict[str, Callable[..., torch.Tensor]] = {  # fastest first
-    "flash": kernels.flash,
-    "torch_varlen": kernels.torch_varlen,
-    "sdpa": kernels.sdpa,
+    "flash4": functools.partial(attend, "flash4"),
+    "flash3": flash.flash3,
+    "flash": flash.flash2,
+    "torch_varlen": functools.partial(attend, "torch_varlen"),
+    "flex": functools.partial(attend, "flex"),
+    "sdpa": functools.partial(attend, "sdpa"),
 }
+# The module that has each one's `flash_attn_varlen_func`.
+PACKAGES = {"flash4": "flash_attn.cute", "flash3": "flash_attn_interface", "flash": "flash_attn"}
+# A kernel against float32 SDPA, over the norm of each result. A wrong mask or scale gives 0.2 and more.
+_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
+_LENGTHS = np.array([300, 1, 3, 141])  # across the kernels' blocks of 128
+Capability = tuple[int, int] | None  # a CUDA GPU's; None for any other device
 
 
 @dataclass(frozen=True)
@@ -24,6 +38,8 @@ class Needs:
     dropout: bool = False
     softcap: bool = False
     sinks: bool = False
+    window: bool = False
+    heads_per_key: int = 1
 
 
 @dataclass(frozen=True)
@@ -32,64 +48,120 @@ class Backend:
     passed_over: dict[str, str]  # each faster one, and why it cannot serve
 
     def __str__(self) -> str:
-        reasons = "; ".join(f"{name} {reason}" for name, reason in self.passed_over.items())
+        names: dict[str, list[str]] = {}
+        for name, reason in self.passed_over.items():
+            names.setdefault(reason, []).append(name)
+        reasons = "; ".join(f"{', '.join(each)}: {reason}" for reason, each in names.items())
         return f"{self.name} ({reasons})" if reasons else self.name
 
 
-def choose_backend(wanted: str, needs: Needs, device: torch.device, dtype: torch.dtype) -> Backend:
+def choose_backend(wanted: str, needs: Needs, device: torch.device, dtype: torch.dtype, agree: bool = False) -> Backend:
+    """The fastest that passes a check on this device. With `agree`, on every rank's device."""
+
+    def obstacle(name: str) -> str | None:
+        own = unsupported(name, needs, capability(device), dtype) or _unloadable(name)
+        reasons = [own or _fails_check(name, needs, device, dtype)]
+        if agree:
+            own, reasons = reasons[0], reasons * dist.get_world_size()
+            dist.all_gather_object(reasons, own)
+        return next(filter(None, reasons), None)
+
+    return first_backend(wanted, obstacle)
+
+
+def first_backend(wanted: str, obstacle: Callable[[str], str | None]) -> Backend:
     passed_over: dict[str, str] = {}
-    for name in KERNELS if wanted == "auto" else [wanted]:
-        reason = _obstacle(name, needs, device, dtype)
+    for name in {"auto": list(KERNELS), "flash": ["flash", "flash4", "flash3"]}.get(wanted, [wanted]):
+        reason = obstacle(name)
         if reason is None:
             return Backend(name, passed_over)
         passed_over[name] = reason
     raise PackingError(f"model.attention={wanted} cannot serve: it {passed_over[wanted]}. Use model.attention=auto.")
 
 
-def _obstacle(name: str, needs: Needs, device: torch.device, dtype: torch.dtype) -> str | None:
+def unsupported(name: str, needs: Needs, gpu: Capability, dtype: torch.dtype) -> str | None:
+    """Why a back end cannot run this model on this GPU, as far as that is known without trying."""
     if name == "sdpa":
         return None
-    if not is_ampere(device):
-        return "needs a CUDA GPU, Ampere or newer"
-    if dtype == torch.float32:
-        return "needs model.dtype=bfloat16"
-    if needs.head_size > 256:
-        return f"takes head sizes up to 256, not {needs.head_size}"
-    if needs.sinks:
-        return "has no attention sinks"
-    if name == "flash" and needs.softcap and needs.dropout:
-        return "cannot combine soft-capping with dropout"
-    if name == "torch_varlen":
-        if needs.dropout or needs.softcap:
-            return "has no attention dropout" if needs.dropout else "has no soft-capping"
-        if needs.head_size % 8:
-            return f"needs a head size that divides by 8, not {needs.head_size}"
-        return None
+    if gpu is None:
+        return "needs a CUDA GPU"
+    return next((reason for applies, reason in _limits(name, needs, gpu, dtype) if applies), None)
+
+
+def _limits(name: str, needs: Needs, gpu: tuple[int, int], dtype: torch.dtype) -> Iterator[tuple[bool, str]]:
+    size = needs.head_size
+    yield needs.dropout and name != "flash", "has no attention dropout"
+    if name == "flex":
+        yield size < 16, f"takes head sizes from 16, not {size}"
+        return
+    yield name == "flash4" and gpu[0] < 9, "needs a Hopper or newer GPU"
+    yield name == "flash3" and gpu[0] != 9, "needs a Hopper GPU"
+    yield gpu[0] < 8, "needs an Ampere or newer GPU"
+    yield dtype == torch.float32, "needs model.dtype=bfloat16"
+    yield size > 256, f"takes head sizes up to 256, not {size}"
+    yield size % 8 > 0 and name != "flash", f"needs a head size that divides by 8, not {size}"
+    yield needs.sinks and name in ("flash3", "flash"), "has no attention sinks"
+    yield needs.softcap and name == "torch_varlen", "has no soft-capping"
+    yield needs.softcap and needs.dropout, "cannot combine soft-capping with dropout"
+
+
+def _unloadable(name: str) -> str | None:
     try:
-        # Version 4 installs the same top-level name without this function.
-        importlib.import_module("flash_attn").flash_attn_varlen_func  # noqa: B018
-    except ModuleNotFoundError:
-        return "is not installed"
-    except (ImportError, OSError, AttributeError) as error:
+        # Version 4 makes a `flash_attn` package too, without the function.
+        found = name not in PACKAGES or hasattr(importlib.import_module(PACKAGES[name]), "flash_attn_varlen_func")
+    except ModuleNotFoundError as error:
+        return "is not installed" if PACKAGES[name].startswith(error.name or "") else f"does not load ({brief(error)})"
+    except Exception as error:  # a binary for another torch, or a kernel compiler that does not start
         return f"does not load ({brief(error)})"
+    return None if found else "is not installed"
+
+
+def _fails_check(name: str, needs: Needs, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Forward and backward on random states, with no collective, so that a kernel may raise and leave no harm."""
+    if name == "sdpa":
+        return None
+    generator, tokens = torch.Generator().manual_seed(0), int(_LENGTHS.sum())
+    heads = 2 * needs.heads_per_key
+    shapes = [(tokens, each, needs.head_size) for each in (heads, heads, 2, 2)] + [(heads,)] * needs.sinks
+    outer, *inputs = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    segments = make_batch(np.zeros(tokens), np.zeros(tokens), _LENGTHS, device).segments
+
+    def results(kernel: Callable[..., torch.Tensor], precision: torch.dtype, options: kernels.Options) -> list:
+        leaves = [each.detach().to(precision).requires_grad_() for each in inputs]
+        output = kernel(*leaves[:3], segments, replace(options, sinks=leaves[3] if needs.sinks else None))
+        return [output, *torch.autograd.grad(output, leaves, outer.to(precision))]
+
+    for window in [None, 5] if needs.window else [None]:
+        options = kernels.Options(2 * needs.head_size**-0.5, window=window, softcap=2.0 if needs.softcap else None)
+        try:
+            with torch.enable_grad():
+                pairs = zip(results(KERNELS[name], dtype, options), results(kernels.sdpa, torch.float32, options))  # noqa: B905
+            difference = torch.stack([(found - right).norm() / right.norm() for found, right in pairs]).max().item()
+        except Exception as error:  # kernels and their compilers raise many kinds
+            return f"fails its check ({brief(error)})"
+        if not difference <= _TOLERANCE[dtype]:
+            return f"fails its check (it differs from the reference by {difference:.1e})"
     return None
 
 
-def is_ampere(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+def capability(device: torch.device) -> Capability:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
 def compute_dtype(wanted: str, device: torch.device) -> torch.dtype:
     """`auto` is bfloat16 where the hardware has instructions for it. Emulated, it is far slower."""
     if wanted != "auto":
         return getattr(torch, wanted)
-    if device.type == "cuda":
-        native = is_ampere(device)
-    else:
+    if gpu := capability(device):
+        native = gpu[0] >= 8
+    elif hasattr(torch.cpu, "get_capabilities"):
         found = torch.cpu.get_capabilities()
         native = any(found.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
+    else:  # torch 2.11
+        native = torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    """Its cache would hold a copy of every weight, also of the layers that are recomputed."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)

@@ -15,9 +15,14 @@ class Segments:
     """The boundaries of one forward pass. They travel with its tensors, so they cannot go stale."""
 
     cu_seqlens: torch.Tensor  # int32 [segments + 1], on the device
-    lengths: tuple[int, ...]  # the same on the host, so that no layer waits for the device
-    longest: int
+    host_cu_seqlens: torch.Tensor  # the same on the host, so that no layer waits for the device
+    longest: int  # at least 2, since the compiler would make a graph of its own for 1
     group: Any = None  # under sequence parallelism, the ranks that each hold a slice of these tokens
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Not for compiled code, where each number of segments would need its own graph."""
+        return tuple(self.host_cu_seqlens.diff().tolist())
 
 
 @dataclass(frozen=True)
@@ -48,14 +53,18 @@ def make_batch(
     weight: float | np.ndarray = 1.0,
     tag: int | np.ndarray = 0,
     group: Any = None,
+    multiple: int = 1,
+    least: int = 1,
 ) -> Batch:
     """`labels` are unshifted; `weight` and `tag` may differ by segment. With a `group`, gives this rank's slice.
 
-    A segment's first token is never a target: nothing of its own precedes it.
+    A segment's first token is never a target: nothing of its own precedes it. Each rank's tokens are padded to
+    at least `least`, and to a multiple of `multiple`.
     """
     ranks, rank = (group.size(), group.rank()) if group else (1, 0)
     weights, tags = np.broadcast_to(weight, len(lengths)), np.broadcast_to(tag, len(lengths))
-    if padding := -len(ids) % ranks:  # one more segment, with no target
+    size = max(len(ids), least * ranks)
+    if padding := size + -size % (multiple * ranks) - len(ids):  # one more segment, with no target
         ids, labels = np.pad(ids, (0, padding)), np.pad(labels, (0, padding), constant_values=IGNORE)
         lengths = np.append(lengths, padding)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
@@ -69,10 +78,11 @@ def make_batch(
         host = torch.from_numpy(array.astype(dtype))
         return _upload(host, device) if device.type == "cuda" else host
 
+    bounds = (tensor(offsets, np.int32), torch.from_numpy(offsets.astype(np.int32)))
     return Batch(
         input_ids=tensor(ids[None, start:stop], np.int64),
         position_ids=tensor(positions[None, start:stop], np.int64),
-        segments=Segments(tensor(offsets, np.int32), tuple(lengths.tolist()), int(lengths.max()), group),
+        segments=Segments(*bounds, max(int(lengths.max()), 2), group),
         predictors=tensor(targets - 1 - start, np.int64),
         targets=tensor(labels[targets], np.int64),
         weights=tensor(weights[owners], np.float32),
@@ -95,6 +105,6 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def filler_batch(device: torch.device, group: Any = None) -> Batch:
+def filler_batch(device: torch.device, **layout: Any) -> Batch:
     """A batch with no target, for a rank that has no pack but must join the collectives."""
-    return make_batch(np.ones(2, np.int64), np.full(2, IGNORE), np.array([2]), device, group=group)
+    return make_batch(np.ones(2, np.int64), np.full(2, IGNORE), np.array([2]), device, **layout)

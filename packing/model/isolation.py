@@ -16,6 +16,7 @@ from packing.model.backends import autocast
 from packing.model.batch import Batch, make_batch
 from packing.model.packed import PackedModel
 from packing.model.probe import Refused
+from packing.model.reference import use_reference_attention
 
 # Root-mean-square difference over the spread of the logits. In bfloat16 this is rounding; leaks are
 # caught by the gradient, which is exact in any precision.
@@ -45,11 +46,18 @@ def check_isolation(
     ids, lengths = _documents(model, seq_len)
     batch = make_batch(ids, ids, lengths, device)
     packed.eval()
-    with autocast(device, dtype), torch.no_grad():
-        model.set_attn_implementation("eager")  # the only one that every model implements in full
+
+    @torch.no_grad()
+    def alone() -> Tensor:
         documents = batch.input_ids.split(lengths.tolist(), dim=1)
-        separate = torch.cat([packed(input_ids=each, use_cache=False).logits[0].float() for each in documents])
+        with autocast(device, dtype):
+            logits = torch.cat([packed(input_ids=each, use_cache=False).logits[0].float() for each in documents])
         model.set_attn_implementation(attention.NAME)
+        return logits
+
+    use_reference_attention(model, dtype)
+    separate = alone()
+    with autocast(device, dtype), torch.no_grad():
         together = packed(**batch.inputs()).logits[0].float()
     if not separate.isfinite().all():
         raise Refused("its logits are not finite even without packing, so its weights are damaged")
@@ -60,12 +68,16 @@ def check_isolation(
     # Most of bfloat16's rounding moves all of a token's logits alike, which changes no probability. Counted, it
     # would bring a sound model to the edge of refusal.
     difference, tolerance = relative_difference(_centred(together), _centred(separate)), TOLERANCE[dtype]
+    if difference > tolerance and dtype == torch.bfloat16:
+        # A few models magnify any rounding. Packing may be as far off as their own attention is, without it.
+        model.set_attn_implementation("eager")
+        tolerance = max(tolerance, relative_difference(_centred(alone()), _centred(separate)))
     if not difference <= tolerance:
         raise Refused(
             f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
         )
     own = F.cross_entropy(together[batch.predictors], batch.targets, reduction="none")
-    if not torch.allclose(losses, own, rtol=tolerance, atol=tolerance):
+    if not torch.allclose(losses, own, rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype]):
         raise Refused("the loss computed from its head differs from the loss of its own logits")
     return Isolation(difference, tolerance, unused)
 

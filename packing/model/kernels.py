@@ -1,11 +1,10 @@
-"""Causal attention within segments, three ways.
+"""Causal attention within segments, in plain torch: the reference for the other kernels, and the last resort.
 
-Each takes a query [tokens, heads, size] and a key and value [tokens, kv_heads, size], and returns
+Every kernel takes a query [tokens, heads, size] and a key and value [tokens, kv_heads, size], and returns
 [tokens, heads, value size].
 """
 
 import functools
-import inspect
 from dataclasses import dataclass
 
 import torch
@@ -25,53 +24,6 @@ class Options:
     window: int | None = None  # as transformers counts it: the token itself included
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]
-
-    @property
-    def flash_window(self) -> tuple[int, int]:
-        return (-1 if self.window is None else self.window - 1, 0)
-
-
-def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
-    from flash_attn import flash_attn_varlen_func
-
-    output = flash_attn_varlen_func(
-        query,
-        key,
-        _widened(value, query),
-        cu_seqlens_q=segments.cu_seqlens,
-        cu_seqlens_k=segments.cu_seqlens,
-        max_seqlen_q=segments.longest,
-        max_seqlen_k=segments.longest,
-        dropout_p=options.dropout,
-        softmax_scale=options.scale,
-        causal=True,
-        window_size=options.flash_window if options.window else (-1, -1),
-        softcap=options.softcap or 0.0,
-    )
-    return output[..., : value.shape[-1]]
-
-
-def torch_varlen(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    grouped = {"enable_gqa": True} if _varlen_takes_groups() else {}
-    if not grouped:
-        key, value = _repeated(key, query), _repeated(value, query)
-    bounds, longest = segments.cu_seqlens, segments.longest
-    output = varlen_attn(
-        query,
-        key,
-        _widened(value, query),
-        bounds,
-        bounds,
-        longest,
-        longest,
-        scale=options.scale,
-        window_size=options.flash_window,  # its default would be bidirectional
-        **grouped,  # type: ignore[arg-type]
-    )
-    assert isinstance(output, Tensor)
-    return output[..., : value.shape[-1]]
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
@@ -117,19 +69,6 @@ def _band(query: Tensor, key: Tensor, value: Tensor, window: int, options: Optio
     return F.dropout((scores - total).exp(), options.dropout).to(value.dtype) @ value
 
 
-@functools.cache
-def _varlen_takes_groups() -> bool:
-    from torch.nn.attention.varlen import varlen_attn
-
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters
-
-
 def _repeated(states: Tensor, query: Tensor) -> Tensor:
     times = query.shape[1] // states.shape[1]
     return states if times == 1 else states.repeat_interleave(times, dim=1)
-
-
-def _widened(value: Tensor, query: Tensor) -> Tensor:
-    """Flash kernels want one head size; latent attention has narrower values."""
-    missing = query.shape[-1] - value.shape[-1]
-    return F.pad(value, (0, missing)) if missing else value

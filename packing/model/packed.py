@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packing.model.batch import Batch
-from packing.model.loss import LogitMap, head_loss
+from packing.model.loss import LogitMap, Slope, head_loss
 
 
 class Losses(NamedTuple):
@@ -22,6 +22,7 @@ class PackedModel(nn.Module):
         super().__init__()
         self.model = model
         self.logit_map: LogitMap | None = None  # None: not known, so the model makes its own logits
+        self.fused_slope: Slope | None = None  # set with compilation
         config = model.config.get_text_config()
         self.router_coefficient = (
             getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "output_router_logits") else 0
@@ -46,5 +47,6 @@ class PackedModel(nn.Module):
         with head.register_forward_pre_hook(catch):
             output = self.model(**inputs)
         hidden = caught[0][0].index_select(0, batch.predictors)
-        total, each = head_loss(head, self.logit_map, hidden, batch.targets, batch.weights, output.logits.shape[-1])
+        vocab_size, fused = output.logits.shape[-1], self.fused_slope if self.training else None
+        total, each = head_loss(head, self.logit_map, hidden, batch.targets, batch.weights, vocab_size, fused)
         return Losses(total, each, getattr(output, "aux_loss", None))

@@ -1,14 +1,17 @@
 """Making a transformers model safe for packed input, or refusing it."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from packing.errors import PackingError
-from packing.model.attention import LayerSetting
-from packing.model.backends import KERNELS, Backend, autocast, choose_backend
+from packing.model.attention import NAME, LayerSetting
+from packing.model.backends import KERNELS, Backend, Needs, autocast, choose_backend
 from packing.model.isolation import Isolation, check_isolation
 from packing.model.packed import PackedModel
 from packing.model.probe import Refused, probe_attention, probe_logit_map
@@ -27,23 +30,48 @@ def prepare(
     attention: str = "auto",
     forward_tokens: int = 0,
     weight_gradients: bool = True,
+    agree: bool = False,
 ) -> Prepared:
-    """Install packed attention and check it. The model is left in training mode."""
-    model = packed.model
+    """Install packed attention and check it. The model is left in training mode. `agree`: with the other ranks."""
     device = next(packed.parameters()).device
-    try:
-        _check_positions(model.config.get_text_config(), seq_len, max(seq_len, forward_tokens))
-        with autocast(device, dtype):
-            windows, needs = probe_attention(model, packed, device, seq_len)
-            packed.logit_map = probe_logit_map(model, packed, device)
-        backend = choose_backend(attention, needs, device, dtype)
-        for module, window in windows.items():
-            module.packing_setting = LayerSetting(backend.name, window)  # type: ignore[assignment]
+    with _naming_refusals(packed.model):
+        windows, needs = probe(packed, seq_len, dtype, forward_tokens)
+        backend = choose_backend(attention, needs, device, dtype, agree)
+        install_attention(packed.model, windows, backend.name)
         isolation = check_isolation(packed, device, dtype, seq_len, weight_gradients)
-    except Refused as reason:
-        raise PackingError(f"{type(model).__name__} is refused by the isolation check: {reason}.") from None
     packed.train()
     return Prepared(backend, isolation)
+
+
+def probe(
+    packed: PackedModel, seq_len: int, dtype: torch.dtype, forward_tokens: int = 0
+) -> tuple[dict[nn.Module, int | None], Needs]:
+    """The part that needs no weights: each attention module's window, and what they ask of a back end."""
+    model, device = packed.model, next(packed.parameters()).device
+    with _naming_refusals(model), nullcontext() if device.type == "meta" else autocast(device, dtype):
+        _check_positions(model.config.get_text_config(), seq_len, max(seq_len, forward_tokens))
+        found = probe_attention(model, packed, device, seq_len)
+        packed.logit_map = probe_logit_map(model, packed, device)
+    return found
+
+
+def install_attention(model: Any, windows: dict[nn.Module, int | None], backend: str) -> None:
+    for module, window in windows.items():
+        module.packing_setting = LayerSetting(backend, window)  # type: ignore[assignment]
+    model.set_attn_implementation(NAME)
+
+
+def micro_batch_limit(config: Any) -> float:
+    """The most tokens that one forward pass may hold."""
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else math.inf
+
+
+@contextmanager
+def _naming_refusals(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except Refused as reason:
+        raise PackingError(f"{type(model).__name__} is refused by the isolation check: {reason}.") from None
 
 
 def prepare_model(model: Any, seq_len: int, *, dtype: torch.dtype | None = None, attention: str = "auto") -> Any:
@@ -73,7 +101,7 @@ def _check_positions(config: Any, seq_len: int, forward_tokens: int) -> None:
                 f"its rotary embedding ({kind}) changes past {limit} positions, so a long document would move "
                 f"the logits of a short one in the same pack. Set data.seq_len to {limit} or less"
             )
-    if getattr(config, "attn_temperature_tuning", False) and forward_tokens >= config.floor_scale:
+    if forward_tokens > micro_batch_limit(config):
         raise Refused(
             "its attention temperature follows a token's place in the pack, not in its document. "
             f"Set data.seq_len and train.forward_tokens below {config.floor_scale}"

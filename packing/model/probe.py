@@ -5,6 +5,7 @@ Configs do not say enough: some models carry their window only in the mask, and 
 """
 
 from collections.abc import Callable
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -47,9 +48,10 @@ def probe_attention(
         rule = next((rule for stand_in, rule in rules if stand_in is attention_mask), None)
         if rule is None:
             raise Refused("it builds its attention mask by itself, so its rule cannot be applied to each document")
-        windows[module] = _window(rule, seq_len, device)
-        used = [kwargs.get(name) is not None for name in ("softcap", "s_aux")]
-        found.append(Needs(query.shape[-1], bool(kwargs.get("dropout")), *used))
+        windows[module] = _window(rule, seq_len, _with_values(device))
+        softcap, sinks = (kwargs.get(name) is not None for name in ("softcap", "s_aux"))
+        sliding, heads_per_key = windows[module] is not None, query.shape[1] // key.shape[1]
+        found.append(Needs(query.shape[-1], bool(kwargs.get("dropout")), softcap, sinks, sliding, heads_per_key))
         return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1]), None
 
     AttentionInterface.register(_NAME, attention)
@@ -63,12 +65,12 @@ def probe_attention(
         raise Refused(
             "its layers do not go through transformers' attention interface, so they cannot be told where documents end"
         )
-    return windows, Needs(
-        max(each.head_size for each in found),
-        any(each.dropout for each in found),
-        any(each.softcap for each in found),
-        any(each.sinks for each in found),
-    )
+    return windows, Needs(*map(max, zip(*map(astuple, found), strict=True)))
+
+
+def _with_values(device: torch.device) -> torch.device:
+    """`plan` probes a model that has no weights."""
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 def _window(rule: Callable[..., Tensor], seq_len: int, device: torch.device) -> int | None:
@@ -92,7 +94,7 @@ def probe_logit_map(model: Any, forward: Forward, device: torch.device) -> Logit
     head = model.get_output_embeddings()
     if head is None:
         return None
-    values = torch.tensor([2.0**-10, 2.0**30, -40.0, -3.0, 0.5, 7.0, 25.0, 90.0], device=device)
+    values = torch.tensor([2.0**-10, 2.0**30, -40.0, -3.0, 0.5, 7.0, 25.0, 90.0], device=_with_values(device))
 
     def substitute(_module: nn.Module, _args: Any, output: Tensor) -> Tensor:
         return values[:, None].expand(len(values), output.shape[-1])[None].clone()

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from packing.model.batch import Segments
 from packing.model.kernels import Options
@@ -30,24 +29,14 @@ def across_ranks(
     if options.sinks is not None:
         options = replace(options, sinks=F.pad(options.sinks, (0, idle)).chunk(ranks)[group.rank()])
     output = kernel(query, key, value, segments, options)
-    return _Exchange.apply(output.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)[:, :heads]
+    return _exchange(output.unflatten(0, (ranks, -1)), group).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
 def _to_heads(states: Tensor, group: Any) -> Tensor:
     """[tokens / ranks, heads, size] → [tokens, heads / ranks, size]"""
-    return _Exchange.apply(states.unflatten(1, (group.size(), -1)).transpose(0, 1), group).flatten(0, 1)
+    return _exchange(states.unflatten(1, (group.size(), -1)).transpose(0, 1), group).flatten(0, 1)
 
 
-class _Exchange(torch.autograd.Function):
-    """Sends slice i of the first dimension to rank i. It is its own inverse."""
-
-    @staticmethod
-    def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        received = torch.empty(parts.shape, dtype=parts.dtype, device=parts.device)
-        dist.all_to_all_single(received, parts.contiguous(), group=group)
-        return received
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> Any:
-        return _Exchange.apply(outer, ctx.group), None
+def _exchange(parts: Tensor, group: Any) -> Tensor:
+    """Sends slice i of the first dimension to rank i. A functional collective, so that it can be compiled."""
+    return wait_tensor(all_to_all_single_autograd(parts.contiguous(), None, None, group))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from packing.training.settings import describe_choices
+
 Found = dict[str, Any]
 
 
@@ -128,6 +130,57 @@ def verification_notes(found: Found) -> list[str]:
         f"Speed on them, forward and backward: {speeds['packed']:,.0f} tokens/s packed and {speeds['padded']:,.0f} "
         f"padded, {speeds['packed'] / speeds['padded']:.2f}×.",
         f"FAILED: {'; '.join(found['failures'])}." if found["failures"] else "Passed, and the control differs.",
+    ]
+
+
+def plan_notes(found: Found) -> list[str]:
+    peak, usable, memory = (found[f"{name}_memory_bytes"] / 1e9 for name in ("peak", "usable", "gpu"))
+    (slow, fast), (soon, late) = found["tokens_per_s_per_gpu_range"], found["hours_range"]
+    fewest = found["fewest_gpus"] or "none. Try train.sequence_parallel, a lower data.seq_len, model.lora or `auto`"
+    return [
+        f"{found['model']} on {found['gpus']} × {found['gpu']}, in {found['dtype']}. {found['note']}",
+        f"{'Fits' if found['fits'] else 'Does NOT fit'}: tensors peak at {peak:,.1f} GB. "
+        f"Of a GPU's {memory:.1f} GB they may take {usable:.1f}, which leaves headroom.",
+        f"Speed, modelled: {slow:,.0f} to {fast:,.0f} tokens/s a GPU. "
+        f"The model's own figure is {found['tokens_per_s_per_gpu']:,.0f}, an MFU of {found['mfu']:.0%}.",
+        f"Time, modelled: {_hours(soon)} to {_hours(late)} hours for {found['steps']:,} steps.",
+        f"Fewest GPUs that would do: {fewest}.",
+        f"Settings: {describe_choices(found['settings'])}",
+        f"Attention: {found['attention']}",
+        *(f"Warning: {each}" for each in found["warnings"]),
+    ]
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+
+
+def plan(found: Found) -> list[Table]:
+    parts = {
+        "products": "matrix products",
+        "attention": "attention",
+        "other_kernels": "other kernels",
+        "communication": "waiting for collectives",
+        "host": "waiting for the host's launches",
+    }
+    time, counts = found["time_s"], found["counts"]
+    return [
+        Table(
+            f"Where a step of {found['step_tokens']:,} tokens spends its time, modelled",
+            ["", "seconds", "share"],
+            [[words, f"{time[name]:.3f}", f"{time[name] / found['step_s']:.0%}"] for name, words in parts.items()],
+        ),
+        Table(
+            "What the slowest rank does in that step, counted",
+            ["TFLOP", "GB moved", "GB in collectives", "launches", "host waits"],
+            [
+                [
+                    f"{counts['flops'] / 1e12:,.1f}",
+                    *(f"{counts[name] / 1e9:,.1f}" for name in ("bytes", "collective_bytes")),
+                    *(f"{counts[name]:,}" for name in ("launches", "host_waits")),
+                ]
+            ],
+        ),
     ]
 
 

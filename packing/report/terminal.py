@@ -49,6 +49,10 @@ def show(page: str, found: dict[str, Any]) -> None:
     elif page == "verification":
         table(tables.verification(found))
         say("\n" + "\n".join(tables.verification_notes(found)))
+    elif page == "plan":
+        say("\n".join(tables.plan_notes(found)))
+        for content in tables.plan(found):
+            table(content)
     elif page == "cluster":
         table(tables.workers(found))
         say(f"\n{tables.cluster_note(found)}")

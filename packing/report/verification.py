@@ -1,5 +1,6 @@
 """`packing verify`: the user's own model, back end, precision and data, packed and separate."""
 
+import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,11 +27,14 @@ from packing.model.emulation import emulated
 from packing.model.isolation import relative_difference
 from packing.model.packed import PackedModel
 from packing.model.prepare import prepare
+from packing.model.reference import use_reference_attention
 from packing.stream.cursor import Cursor
 from packing.stream.local import steps_from
-from packing.train.build import build
+from packing.train.build import load_whole
 from packing.train.resume import make_job
-from packing.train.sharding import layers_of
+from packing.training.assemble import set_precision
+from packing.training.layers import layers_of, wrap_layers
+from packing.training.settings import StepSettings
 
 # Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
 TOLERANCES = {
@@ -38,7 +42,7 @@ TOLERANCES = {
     torch.bfloat16: {"logits": 1e-1, "loss": 3e-2, "gradient": 2e-1},
 }
 _MOST_TOKENS = {"cuda": 4096, "cpu": 512}
-_WHOLE_GRADIENT = 2e9  # parameters; above this, two gradients would not fit on one device
+_WHOLE_GRADIENT = 1e9  # parameters; above this, two gradients would not fit on one device
 Document = tuple[np.ndarray, np.ndarray]  # ids and labels
 
 
@@ -69,21 +73,13 @@ def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
 
 
 def measure(config: ConfigLike, *overrides: str) -> Verification:
-    alone = ("train.sharding=ddp", "train.shard_group=null", "run.branch_from=null", "run.skip_steps=0")
-    settings = load_config(config, (*overrides, *alone))
+    settings = load_config(config, (*overrides, "run.branch_from=null", "run.skip_steps=0"))
     job = make_job(settings, open_sources(settings.data), None)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = compute_dtype(settings.model.dtype, device)
-    packed = build(job, device, dtype, notice).packed
-    partial = sum(each.numel() for each in packed.parameters() if each.requires_grad) > _WHOLE_GRADIENT
-    if partial:
-        watched = {
-            id(each)
-            for layer in (layers_of(packed.model)[0], layers_of(packed.model)[-1])
-            for each in layer.parameters()
-        }
-        for each in packed.parameters():
-            each.requires_grad_(each.requires_grad and id(each) in watched)
+    model, _ = load_whole(job, notice)
+    partial = lighten(model, dtype)
+    packed = PackedModel(model).to(device)
     packs = Packs.join([step.packs for step in islice(steps_from(job.spec, Cursor.start(job.spec), 8, 1), 8)])
     documents, shortened = _documents(packs, min(settings.data.seq_len, _MOST_TOKENS[device.type]))
 
@@ -117,6 +113,20 @@ def measure(config: ConfigLike, *overrides: str) -> Verification:
         tokens_per_s=speeds,
         failures=failures,
     )
+
+
+def lighten(model: Any, dtype: torch.dtype) -> bool:
+    """So that one GPU holds it. Returns whether only the first and last layers are left with a gradient."""
+    layers = layers_of(model)
+    partial = sum(each.numel() for each in model.parameters() if each.requires_grad) > _WHOLE_GRADIENT
+    if partial:
+        watched = {id(each) for layer in (layers[0], layers[-1]) for each in layer.parameters()}
+        for each in model.parameters():
+            each.requires_grad_(each.requires_grad and id(each) in watched)
+    set_precision(model, dtype)
+    # Eager attention would keep every layer's scores.
+    wrap_layers(model, StepSettings(0, activation_checkpointing=True), None)
+    return partial
 
 
 def _documents(packs: Packs, budget: int) -> tuple[list[Document], bool]:
@@ -173,43 +183,50 @@ class _Runner:
             1 / self.targets,
         )
         with autocast(self.device, self.dtype), torch.no_grad():
-            logits = self.packed(**batch.inputs()).logits[0]
+            logits = self.packed(**batch.inputs()).logits[0].cpu()
         return self._result([logits], self._backward(lambda: self.packed(batch).total))
 
     def separate(self) -> _Pass:
         """Plain transformers, with eager attention and its own logits."""
-        self.model.set_attn_implementation("eager")
+        use_reference_attention(self.model, self.dtype)
         logits = []
 
         def loss_of(ids: Tensor, labels: Tensor) -> Tensor:
             own = self.model(input_ids=ids[None], use_cache=False).logits[0]
-            logits.append(own.detach())
+            logits.append(own.detach().cpu())
             return F.cross_entropy(own[:-1].float(), labels[1:], reduction="sum") / self.targets
 
         return self._result(logits, sum(self._backward(lambda each=each: loss_of(*each)) for each in self.tensors))  # type: ignore[misc]
 
     def speeds(self) -> dict[str, float]:
-        """Real tokens a second, forward and backward: the pack, and its documents as one padded batch."""
+        """Real tokens a second, forward and backward: the pack, and its documents padded to the longest."""
         ids, labels = (
             pad_sequence([each[part] for each in self.tensors], True, fill) for part, fill in ((0, 0), (1, IGNORE))
         )
         mask = pad_sequence([torch.ones_like(each[0]) for each in self.tensors], True)
         batch = make_batch(self.ids, self.labels, self.lengths, self.device)
-        ways = {
-            "packed": (attention.NAME, lambda: self.packed(batch).total),
+        rows = max(1, _MOST_TOKENS["cuda"] // ids.shape[1])  # with the padding, all at once might not fit
+
+        def padded(ids: Tensor, labels: Tensor, mask: Tensor) -> Tensor:
+            return self.model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss
+
+        parts = zip(ids.split(rows), labels.split(rows), mask.split(rows), strict=True)
+        ways: dict[str, Any] = {
+            "packed": (attention.NAME, [lambda: self.packed(batch).total]),
             "padded": (
                 "sdpa" if self.model._supports_sdpa else "eager",
-                lambda: self.model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss,
+                [functools.partial(padded, *each) for each in parts],
             ),
         }
         speeds = {}
-        for name, (implementation, forward) in ways.items():
+        for name, (implementation, passes) in ways.items():
             self.model.set_attn_implementation(implementation)
             times: list[float] = []
             while not times or (len(times) < 10 and sum(times) < 3):
                 self.packed.zero_grad()
                 began = time.perf_counter()
-                self._backward(forward)
+                for forward in passes:
+                    self._backward(forward)
                 times.append(time.perf_counter() - began)
             speeds[name] = len(self.ids) / min(times)
         return speeds

@@ -7,12 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from packing.model.adapter import Adapter, add_adapter
+from packing.model.backends import capability
 from packing.model.embeddings import grow_vocabulary, set_to_mean, untrained_tokens
 from packing.model.load import load_model, new_model
 from packing.model.packed import PackedModel
 from packing.train.job import Job
-from packing.train.lora import add_adapter
-from packing.train.sharding import fill_shards, shard
+from packing.training.assemble import Blueprint, assemble
+from packing.training.parallel import ParallelLayout, fill_shards
+from packing.training.settings import StepSettings
 
 
 @dataclass(frozen=True)
@@ -21,28 +24,30 @@ class Built:
     fresh_tokens: list[int]  # whose rows start from the mean
 
 
-def build(job: Job, device: torch.device, dtype: torch.dtype, say: Callable[[str], Any]) -> Built:
+def build(
+    job: Job,
+    settings: StepSettings,
+    layout: ParallelLayout,
+    device: torch.device,
+    dtype: torch.dtype,
+    say: Callable[[str], Any],
+) -> Built:
     """Under FSDP only the first rank loads weights. The others are sent their shards, a tensor at a time."""
-    sharded = job.config.train.sharding == "fsdp"
-    whole, fresh = _load(job, say) if not sharded or dist.get_rank() == 0 else (None, [])
-    if not sharded:
-        return Built(PackedModel(_in_precision(whole, dtype)).to(device), fresh)
+    whole, fresh = load_whole(job, say) if not settings.sharded or dist.get_rank() == 0 else (None, [])
+    if not settings.sharded:
+        return Built(assemble(whole, settings, layout, dtype, capability(device)).to(device), fresh)
     shared = [fresh]
     dist.broadcast_object_list(shared)
-    config = job.model.source.load_config()
-    config.get_text_config().vocab_size = job.model.vocab_size
-    skeleton = new_model(config, "meta", job.model.source.trust_remote_code)
-    if job.config.model.lora:
-        add_adapter(skeleton, job.config.model.lora, shared[0])
+    skeleton = Blueprint.of(job.config, job.model.source, job.model.vocab_size, shared[0]).skeleton()
     if whole is not None:
         skeleton.generation_config = whole.generation_config
-    packed = PackedModel(_in_precision(skeleton, dtype))
-    shard(packed, device, dtype, job.config.train.shard_group)
+    packed = assemble(skeleton, settings, layout, dtype, capability(device))
     fill_shards(skeleton, whole, device)
     return Built(packed, shared[0])
 
 
-def _load(job: Job, say: Callable[[str], Any]) -> tuple[Any, list[int]]:
+def load_whole(job: Job, say: Callable[[str], Any]) -> tuple[Any, list[int]]:
+    """On the CPU, with its adapter; and the tokens whose rows start from the mean."""
     settings, source = job.config.model, job.model.source
     config = source.load_config()
     torch.manual_seed(job.config.data.seed)
@@ -69,13 +74,5 @@ def _load(job: Job, say: Callable[[str], Any]) -> tuple[Any, list[int]]:
         model.generation_config.eos_token_id = list(dict.fromkeys([*before, *job.spec.stop_tokens]))
     if settings.lora:
         torch.manual_seed(job.config.data.seed)
-        add_adapter(model, settings.lora, fresh)
+        add_adapter(model, Adapter.of(settings.lora), fresh)
     return model, fresh
-
-
-def _in_precision(model: Any, dtype: torch.dtype) -> Any:
-    """What trains is float32, and what is frozen is in the compute precision. Buffers stay as they are."""
-    for parameter in model.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
-    return model

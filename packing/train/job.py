@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from packing.config import Config
+from packing.data.cost import Cost
 from packing.data.model_source import ModelSource
 from packing.data.pretrained import Pretrained
 from packing.data.spec import StreamSpec
 from packing.storage import Location
 from packing.stream.cursor import Cursor
-from packing.stream.deal import Dealer
 from packing.stream.fingerprint import run_fingerprint
 from packing.train.checkpoints import Checkpoint
 from packing.train.schedule import Schedule
@@ -53,11 +53,12 @@ class Job:
     model: JobModel
     spec: StreamSpec
     evaluation: StreamSpec | None
-    dealer: Dealer
+    cost: Cost
     schedule: Schedule
     folder: Location
     start: Cursor  # where the run begins if it has no checkpoint of its own
     parent: Checkpoint | None  # what a branch begins with
+    memory_limit: float | None = None  # for `auto` to plan for, once the run has been out of GPU memory
 
     def record(self, cursor: Cursor, history: History, fresh_tokens: list[int]) -> dict[str, Any]:
         """All of a checkpoint but its tensors. Dropout is seeded by the step, so no random state is needed."""

@@ -8,6 +8,7 @@ from packing.data.spec import StreamSpec
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
 from packing.train.checkpoints import Checkpoint
+from packing.training.settings import StepSettings
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Line(Protocol):
     def wants_checkpoint(self) -> bool:
         """True once after a node has been given notice."""
 
-    def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None) -> Iterator[Share]:
+    def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None, settings: StepSettings) -> Iterator[Share]:
         """This rank's part of a stream, which starts at once, in the background. Every rank must call it."""
 
     def report(self, checkpoint: Checkpoint) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from packing.errors import PackingError
+from packing.errors import PackingError, StepDown
 from packing.model.backends import compute_dtype
 from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
@@ -17,9 +17,8 @@ from packing.train import checkpoints
 from packing.train.build import build
 from packing.train.checkpoints import Checkpoint
 from packing.train.export import pretrained_files
-from packing.train.hardware import OUT_OF_MEMORY, describe_memory
+from packing.train.hardware import OUT_OF_MEMORY
 from packing.train.job import History, Job
-from packing.train.learner import Learner
 from packing.train.line import Finished, Line, Notice, StepDone
 from packing.train.metrics import MetricsLog
 from packing.train.records import evaluation_record, origins_of, step_record
@@ -27,6 +26,12 @@ from packing.train.saver import Saver
 from packing.train.schedule import limit_reached
 from packing.train.state import restore, training_tensors
 from packing.train.tensor_store import TensorStore
+from packing.training.assemble import Blueprint
+from packing.training.parallel import ParallelLayout
+from packing.training.settings import StepSettings
+from packing.training.step import StepInput, TrainStep
+from packing.training.tuning import Tuning, tune
+from packing.training.warm_up import warm_up
 
 
 def run(job: Job, line: Line, device: torch.device) -> None:
@@ -34,31 +39,37 @@ def run(job: Job, line: Line, device: torch.device) -> None:
     if own is None and job.config.run.branch_from and job.parent is None:
         raise PackingError(f"Every checkpoint in {job.folder} is damaged. The same command will now branch again.")
     if not (own and limit_reached(job.config.train, own.cursor)):
+        blueprint = Blueprint.of(job.config, job.model.source, job.model.vocab_size, job.model.new_tokens)
+        asked, dtype = StepSettings.of(job.config), job.config.model.dtype
+        tuning = tune(blueprint, asked, dtype, device, lambda text: line.post(Notice(text)), job.memory_limit)
         try:
-            _Loop(job, line, device, own).run()
+            _Loop(job, line, device, own, tuning).run()
         except torch.OutOfMemoryError:
-            raise PackingError(OUT_OF_MEMORY) from None
+            raise (StepDown(tuning.lower_limit) if tuning.lower_limit else PackingError(OUT_OF_MEMORY)) from None
     line.post(Finished())
 
 
 class _Loop:
-    def __init__(self, job: Job, line: Line, device: torch.device, own: Checkpoint | None) -> None:
+    def __init__(self, job: Job, line: Line, device: torch.device, own: Checkpoint | None, tuning: Tuning) -> None:
         self.job, self.line, self.device = job, line, device
         config, origin, first = job.config, own or job.parent, dist.get_rank() == 0
         self.cursor = own.cursor if own else job.start
         self.history = History(**own.record["history"]) if own else History()
-        self.shares = line.shares(job.spec, self.cursor, config.train.epoch_limit)
-        dtype = compute_dtype(config.model.dtype, device)
-        built = build(job, device, dtype, self.say)
+        settings, dtype = tuning.settings, compute_dtype(config.model.dtype, device)
+        self.shares = line.shares(job.spec, self.cursor, config.train.epoch_limit, settings)
+        layout = ParallelLayout.of(settings, device)
+        built = build(job, settings, layout, device, dtype, self.say)
         self.model, self.fresh_tokens = built.packed.model, built.fresh_tokens
         self.say(f"Workers: {dist.get_world_size()} on {device.type}, computing in {str(dtype).removeprefix('torch.')}")
-        self.say(describe_memory(config, self.model, device, dtype))
-        self.learner = Learner(config, built.packed, device, dtype, line.tick)
-        self.say(f"Attention: {self.learner.prepared.backend}")
-        self.say(f"Isolation check passed: {self.learner.prepared.isolation}")
+        self.step = TrainStep(settings, built.packed, layout, device, dtype, line.tick, self.say)
+        self.say(f"Attention: {self.step.prepared.backend}")
+        self.say(f"Isolation check passed: {self.step.prepared.isolation}")
         if origin:
-            restore(self.model, self.learner.optimizer, TensorStore(origin.folder, line.tick), bool(config.model.lora))
+            restore(self.model, self.step.optimizer, TensorStore(origin.folder, line.tick), bool(config.model.lora))
             self.say(f"Resuming after step {self.cursor.step:,}, from {origin.folder}")
+        warm_up(self.step, trial=tuning.lower_limit is not None)
+        if (compiler := self.step.compiler) and not compiler.failure:
+            self.say(f"Compiled {compiler.graphs} graphs: one for each kind of layer, and one for the loss.")
         self.saver = Saver(job, line, pretrained_files(self.model) | job.model.tokenizer_files if first else {})
         earlier = origin.folder.parent.parent if origin else job.folder
         self.log = MetricsLog(job.folder, earlier, self.cursor.step) if first else None
@@ -73,11 +84,12 @@ class _Loop:
         began, first = time.monotonic(), self.cursor.step + 1
         for share in self.shares:
             info, waited = share.info, time.monotonic() - began
-            outcome = self.learner.step(share, job.schedule.rate(info.number), self._signals)
-            stopping, asked_to_save, still_saving = outcome.signals
+            outcome = self.step(StepInput.of(share), job.schedule.rate(info.number), self._signals)
+            stopping, asked_to_save, still_saving, recompiled = outcome.signals
             record = step_record(job, self.cursor, share, outcome, self.device, waited, time.monotonic() - began)
             self.cursor = info.cursor
             record |= self._count_skips(share, outcome.finite) | ({"first": True} if info.number == first else {})
+            record |= self._note_graphs(recompiled)
             done = limit_reached(train, self.cursor)
             if job.evaluation and (done or (train.eval_every and info.number % train.eval_every == 0)):
                 record |= self._evaluate()
@@ -109,7 +121,16 @@ class _Loop:
     def _signals(self) -> list[bool]:
         every = self.job.config.run.checkpoint_every_s
         overdue = every is not None and time.monotonic() - self.saved_at >= every and not self.saver.busy
-        return [self.line.wants_stop(), self.line.wants_checkpoint() or overdue, self.saver.busy]
+        self.recompile = self.step.compiler.recompiled() if self.step.compiler else None
+        return [self.line.wants_stop(), self.line.wants_checkpoint() or overdue, self.saver.busy, bool(self.recompile)]
+
+    def _note_graphs(self, recompiled: bool) -> dict[str, Any]:
+        """A recompile, or a fall back to eager, on any rank is told by the first."""
+        if recompiled:
+            reasons: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(reasons, self.recompile)
+            self.say(f"Warning: step {self.cursor.step:,} had to compile again: {next(filter(None, reasons))}")
+        return {"compiled_graphs": self.step.compiler.graphs} if self.step.compiler else {}
 
     def _count_skips(self, share: Share, finite: bool) -> dict[str, Any]:
         past = self.history
@@ -125,8 +146,10 @@ class _Loop:
     def _evaluate(self) -> dict[str, Any]:
         spec = self.job.evaluation
         assert spec
-        shares = islice(self.line.shares(spec, Cursor.start(spec), 1), self.job.config.train.eval_steps)
-        record = evaluation_record(spec, *self.learner.evaluate(shares, len(spec.sources)))
+        shares = islice(
+            self.line.shares(spec, Cursor.start(spec), 1, self.step.settings), self.job.config.train.eval_steps
+        )
+        record = evaluation_record(spec, *self.step.evaluate(map(StepInput.of, shares), len(spec.sources)))
         if record["eval_loss"] < (math.inf if self.history.best_loss is None else self.history.best_loss):
             self.history = replace(self.history, best_loss=record["eval_loss"], best_step=self.cursor.step)
         return record
@@ -134,7 +157,7 @@ class _Loop:
     def _save(self, snapshot: str | None) -> None:
         if self.log:
             self.log.secure()
-        tensors = training_tensors(self.model, self.learner.optimizer, bool(self.job.config.model.lora))
+        tensors = training_tensors(self.model, self.step.optimizer, bool(self.job.config.model.lora))
         self.saver.start(tensors, self.job.record(self.cursor, self.history, self.fresh_tokens), snapshot)
         self.saved_at = time.monotonic()
 

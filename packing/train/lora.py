@@ -1,7 +1,6 @@
-"""LoRA, through peft."""
+"""Exporting a LoRA run: as an adapter, or merged."""
 
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,34 +8,11 @@ from torch import Tensor
 
 from packing.config import LoraConfig
 from packing.data.model_source import ModelSource
-from packing.errors import PackingError, brief
+from packing.model.adapter import Adapter, add_adapter
 from packing.model.embeddings import grow_vocabulary
 from packing.model.load import load_model
 from packing.train.job import files_in
 from packing.train.state import MODEL, model_tensors
-
-
-def add_adapter(model: Any, lora: LoraConfig, tokens: Sequence[int]) -> Any:
-    """Adds it in place, and returns peft's wrapper. The rows of `tokens` train too."""
-    try:
-        import peft
-    except ImportError:
-        raise PackingError("model.lora needs peft: install this package with its `lora` extra.") from None
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft follows a tie by itself
-    rows = {name: list(tokens) for name, module in model.named_modules() if module in layers}
-    settings = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
-        target_modules=list(lora.targets) or "all-linear",
-        trainable_token_indices=rows if tokens else None,
-        task_type="CAUSAL_LM",
-    )
-    try:
-        return peft.get_peft_model(model, settings)
-    except ValueError as error:
-        raise PackingError(f"model.lora.targets: {brief(error)}") from None
 
 
 def adapter_files(
@@ -63,7 +39,8 @@ def merged_weights(
 
 
 def _adapted(model: Any, record: dict[str, Any], trained: dict[str, Tensor]) -> Any:
-    wrapper = add_adapter(model, LoraConfig(**record["config"]["model"]["lora"]), record["model"]["fresh_tokens"])
+    adapter = Adapter.of(LoraConfig(**record["config"]["model"]["lora"]))
+    wrapper = add_adapter(model, adapter, record["model"]["fresh_tokens"])
     for name, parameter in model.named_parameters():
         if name in trained:  # swapped, so that a tied head sees it too, and so that it works on a skeleton
             torch.utils.swap_tensors(parameter, torch.nn.Parameter(trained[name].to(parameter.dtype)))

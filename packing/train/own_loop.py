@@ -90,7 +90,8 @@ class Batches:
         import ray.train
 
         train = self._config.train
-        dealer = Dealer(Cost.of_model(self._pretrained.config), train.forward_tokens)
+        forward_tokens = None if train.forward_tokens == "auto" else train.forward_tokens
+        dealer = Dealer(Cost.of_model(self._pretrained.config), forward_tokens)
         try:
             ray.train.get_context().get_world_rank()
         except RuntimeError:  # not in a Ray Train worker

@@ -78,6 +78,7 @@ def _workers(config: Config, gpu: bool, auto: float, room: float, where: str) ->
     least, most = limits(max(int(auto), 1) if config.train.workers == "auto" else config.train.workers)
     for key, size in (
         ("sequence_parallel", config.train.sequence_parallel),
+        ("expert_parallel", config.train.expert_parallel),
         ("shard_group", config.train.shard_group or 1),
     ):
         if size > 1 and (least != most or least % size):

@@ -12,15 +12,14 @@ from packing.stream.cursor import Cursor
 from packing.stream.deal import Share
 from packing.train.hardware import peak_flops, peak_memory
 from packing.train.job import Job
-from packing.train.learner import Outcome
+from packing.training.step import StepResult
 
 
 def step_record(
-    job: Job, before: Cursor, share: Share, outcome: Outcome, device: torch.device, waited: float, took: float
+    job: Job, before: Cursor, share: Share, outcome: StepResult, device: torch.device, waited: float, took: float
 ) -> dict[str, Any]:
-    info, cost = share.info, job.dealer.cost
-    # Frozen weights need no gradient of their own, which is a third of their work.
-    flops = cost.linear * info.tokens * (2 / 3 if job.config.model.lora else 1) + cost.quadratic * info.squared_lengths
+    info = share.info
+    flops = job.cost.of_step(info.tokens, info.squared_lengths, frozen=bool(job.config.model.lora))
     peak = job.config.train.peak_flops or peak_flops(device)
     return {
         "step": info.number,

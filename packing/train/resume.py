@@ -15,7 +15,6 @@ from packing.errors import PackingError
 from packing.storage import Location
 from packing.stream.branch import cursor_at_origin, origin_at, skip_steps
 from packing.stream.cursor import Cursor, first_cursor
-from packing.stream.deal import Dealer
 from packing.stream.fingerprint import differences, pinned, run_fingerprint, source_differences, source_fingerprint
 from packing.train import checkpoints
 from packing.train.checkpoints import Checkpoint
@@ -64,8 +63,8 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         raise PackingError(f"The branch would have no step: its parent has already reached {limit}. Raise the limit.")
     held = evaluation_sources(config.data, sources)
     evaluation = make_spec(config.data, held, pretrained) if held else None
-    dealer = Dealer(Cost.of_model(pretrained.config), config.train.forward_tokens)
-    return Job(config, JobModel.of(pretrained), spec, evaluation, dealer, schedule, folder, start, parent)
+    cost = Cost.of_model(pretrained.config)
+    return Job(config, JobModel.of(pretrained), spec, evaluation, cost, schedule, folder, start, parent)
 
 
 def _continued(schedule: Schedule, checkpoint: Checkpoint | None) -> Schedule:

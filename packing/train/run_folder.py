@@ -17,7 +17,18 @@ RUN = "run.json"
 RESOLVED = "resolved.yaml"
 RUN_FORMAT_VERSION = 1
 _OUTPUTS = {"metrics.jsonl", "model", "checkpoints", "snapshots", "adapter", RESOLVED}
-_LIBRARIES = ("ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy", "flash-attn", "peft")
+_LIBRARIES: tuple[str, ...] = (
+    "ray",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "fastokens",
+    "pyarrow",
+    "numpy",
+    "peft",
+    "torchao",
+)
+_LIBRARIES += ("flash-attn", "flash-attn-3", "flash-attn-4")
 
 
 def check_run_folder(folder: Location) -> None:

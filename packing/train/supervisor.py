@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
 
 from packing.console import notice, warn
-from packing.errors import PackingError, brief
+from packing.errors import PackingError, StepDown, brief
 from packing.progress import Progress
 from packing.stream.capacity import launch_failures
 from packing.stream.visibility import Needed, Visibility, data_paths, marked
@@ -42,7 +43,7 @@ class Supervisor:
         with self._catching_signals(), Progress() as progress, marked(self.job.folder, "run.dir") as needed:
             visibility = Visibility(needed + _shared_paths(self.job))
             visibility.check(_FIRST_LOOK_S)
-            while cause := self._attempt(progress, visibility):
+            while cause := self._attempt_until_it_fits(progress, visibility):
                 self.failures += 1
                 most = self.job.config.run.max_failures
                 if self.signal:
@@ -54,6 +55,17 @@ class Supervisor:
                 warn(
                     f"Training failed ({self.failures} of {most} allowed), and returns to its last checkpoint: {cause}"
                 )
+
+    def _attempt_until_it_fits(self, progress: Progress, visibility: Visibility) -> str | None:
+        """Each step down is to lighter settings, so they end, and none counts as a failure."""
+        while True:
+            try:
+                return self._attempt(progress, visibility)
+            except StepDown as error:
+                if self.signal:
+                    return "it ran out of GPU memory"
+                warn(str(error))
+                self.job = replace(self.job, memory_limit=error.limit)
 
     def _attempt(self, progress: Progress, visibility: Visibility) -> str | None:
         """Why it failed, if it did."""

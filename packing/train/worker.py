@@ -16,12 +16,13 @@ from ray.train.v2._internal.execution.context import get_train_context
 from packing.data.spec import StreamSpec
 from packing.errors import PackingError
 from packing.stream.cursor import Cursor
-from packing.stream.deal import Share
+from packing.stream.deal import Dealer, Share
 from packing.stream.feeder import Feed, feed_train_workers
 from packing.train.checkpoints import Checkpoint
 from packing.train.job import Job
 from packing.train.line import Finished, Placed, Ready, Saved
 from packing.train.placement import Placement
+from packing.training.settings import StepSettings
 
 _POLL_S = 0.2  # on the first rank; the others only report progress, and less often
 
@@ -93,11 +94,12 @@ class _RayLine:
         self.draining |= nodes
         return bool(nodes)
 
-    def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None) -> Iterator[Share]:
+    def shares(self, spec: StreamSpec, cursor: Cursor, epochs: int | None, settings: StepSettings) -> Iterator[Share]:
         train, training = self.job.config.train, spec is self.job.spec
         pool, last_step = (self.placement.pool, train.max_steps) if training else (None, None)
-        ranks, rank = (each // train.sequence_parallel for each in (dist.get_world_size(), dist.get_rank()))
-        feed = Feed(spec, cursor, train.packs_per_step, epochs, self.job.dealer, ranks, pool, last_step)
+        ranks, rank = (each // settings.sequence_parallel for each in (dist.get_world_size(), dist.get_rank()))
+        dealer = Dealer(self.job.cost, settings.forward_tokens)
+        feed = Feed(spec, cursor, train.packs_per_step, epochs, dealer, ranks, pool, last_step)
         return feed_train_workers(feed, self.node, rank)
 
     def report(self, checkpoint: Checkpoint) -> None:

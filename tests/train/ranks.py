@@ -12,6 +12,7 @@ import torch.distributed as dist
 from packing.config_file import load_config
 from packing.errors import PackingError
 from packing.storage import Location
+from packing.stream.deal import Dealer
 from packing.stream.local import steps_from
 from packing.train import checkpoints, loop
 from packing.train.line import Notice
@@ -31,14 +32,12 @@ class LocalLine:
         if isinstance(event, Notice):
             self.notices.append(event.text)
 
-    def shares(self, spec, cursor, epochs):
-        train = self.job.config.train
-        for step in steps_from(spec, cursor, train.packs_per_step, epochs):
+    def shares(self, spec, cursor, epochs, settings):
+        dealer, peers = Dealer(self.job.cost, settings.forward_tokens), settings.sequence_parallel
+        for step in steps_from(spec, cursor, settings.packs_per_step, epochs):
             if spec is self.job.spec:
                 self.step = step.info.number
-            yield self.job.dealer(step, dist.get_world_size() // train.sequence_parallel)[
-                dist.get_rank() // train.sequence_parallel
-            ]
+            yield dealer(step, dist.get_world_size() // peers)[dist.get_rank() // peers]
 
     def wants_stop(self):
         return self.step == self.stop_at and dist.get_rank() == 0

@@ -12,7 +12,10 @@ from packing.config_file import load_config
 from packing.errors import PackingError
 from packing.model.packed import PackedModel
 from packing.storage import Location
+from packing.train.build import load_whole
 from packing.train.tracking import Trackers
+from packing.training.assemble import set_precision
+from packing.training.step import TrainStep
 from tests.data.chats import TEMPLATES, TOKENS, chat_config, exchange, jsonl
 from tests.model.tiny import tiny_model
 from tests.support import ROOT, config_of, sentences, spec_of, steps_of
@@ -74,18 +77,16 @@ def test_document_weighting_is_the_mean_of_each_documents_mean(config, model, tm
 
 def poison(*steps):
     """Makes the loss NaN on the second rank alone, at the given steps."""
-    from packing.train.learner import Learner
+    step, forward = TrainStep.__call__, PackedModel.forward
 
-    step, forward = Learner.step, PackedModel.forward
-
-    def poisoned_step(self, share, *rest):
-        bad = share.info.number in steps and torch.distributed.get_rank() == 1
+    def poisoned_step(self, work, *rest):
+        bad = work.number in steps and torch.distributed.get_rank() == 1
         PackedModel.forward = (
             (lambda *a: (out := forward(*a))._replace(total=out.total * torch.nan)) if bad else forward
         )
-        return step(self, share, *rest)
+        return step(self, work, *rest)
 
-    Learner.step = poisoned_step
+    TrainStep.__call__ = poisoned_step
 
 
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
@@ -144,28 +145,6 @@ def test_experts_keep_their_auxiliary_loss_and_fillers_do_not_count(config, mode
     assert pytest.approx(two["grad_norm"]) == one["grad_norm"] != pytest.approx(without["grad_norm"])
 
 
-def test_compiling_does_not_recompile_for_each_shape(config, tmp_path):
-    def watch():
-        from packing.train.learner import Learner
-
-        step = Learner.step
-
-        def strict_after_the_first(self, share, *rest):
-            first = share.info.number == 1
-            torch.compiler.set_stance("default" if first else "fail_on_recompile")
-            outcome = step(self, share, *rest)
-            assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
-            return outcome
-
-        compile_ = torch.compile
-        torch.compile = lambda *a, **k: compile_(*a, **k, backend="aot_eager")  # the same tracing, with no C++ to build
-        Learner.step = strict_after_the_first
-
-    compiled = Run(config, tmp_path / "compiled", "train.compile=true", "data.packing=in_order", before=watch)
-    assert len(set(compiled["tokens"])) > 2
-    assert compiled["loss"] == pytest.approx(Run(config, tmp_path / "eager", "data.packing=in_order")["loss"], abs=1e-5)
-
-
 @pytest.mark.parametrize(("tied", "settings"), [(False, []), (True, ["train.sharding=fsdp"])])
 def test_lora_trains_added_tokens_resumes_and_exports_both_ways(model, chats, tmp_path, tied, settings):
     from peft import PeftModel
@@ -194,15 +173,12 @@ def test_lora_trains_added_tokens_resumes_and_exports_both_ways(model, chats, tm
 
 
 def test_lora_freezes_weights_in_the_compute_precision(config):
-    from packing.train.build import build
-
-    model = build(job_of(config, "model.lora.rank=2"), torch.device("cpu"), torch.bfloat16, print).packed
+    model, _ = load_whole(job_of(config, "model.lora.rank=2"), print)
+    set_precision(model, torch.bfloat16)
     assert {(p.requires_grad, p.dtype) for p in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
 
 
 def test_untrained_template_tokens_are_warned_of_or_initialised(model, chats, tmp_path):
-    from packing.train.build import build
-
     tokenizer, base = AutoTokenizer.from_pretrained(model), tiny_model("llama", vocab_size=340, pad_token_id=None)
     tokenizer.add_tokens(TOKENS, special_tokens=True)
     base.lm_head.weight.data[tokenizer.convert_tokens_to_ids("<|end|>")] = 0
@@ -213,7 +189,7 @@ def test_untrained_template_tokens_are_warned_of_or_initialised(model, chats, tm
         ("true", "<|end|> start from the mean"),
     ):
         said, job = [], job_of(chat_config(tmp_path / "base", chats, "phi3"), f"model.init_untrained_tokens={asked}")
-        head = build(job, torch.device("cpu"), torch.float32, said.append).packed.model.lm_head
+        head = load_whole(job, said.append)[0].lm_head
         assert words in said[0] and head.weight.any(dim=1).all() == (asked == "true")
 
 

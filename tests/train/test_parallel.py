@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from packing.train.learner import Learner
+from packing.training.step import TrainStep
 from tests.model.tiny import tiny_model
 from tests.support import config_of, epoch_of, sentences, write
 from tests.train.ranks import Run, weights_of
@@ -115,7 +115,7 @@ def test_copies_of_the_model_exchange_gradients_once_a_step(config, tmp_path, na
         log = tmp_path / f"{packs}.txt"
 
         def watch():
-            step = Learner.step
+            step = TrainStep.__call__
 
             def watched(*arguments):
                 with torch.profiler.profile() as profile:
@@ -124,7 +124,7 @@ def test_copies_of_the_model_exchange_gradients_once_a_step(config, tmp_path, na
                     log.write_text(str(sum(event.name == "c10d::allreduce_" for event in profile.events())))
                 return outcome
 
-            Learner.step = watched
+            TrainStep.__call__ = watched
 
         sizes = (f"train.packs_per_step={packs}", "train.max_steps=1")
         Run(config, tmp_path / str(packs), *settings, *sizes, ranks=ranks, before=watch)

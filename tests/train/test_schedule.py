@@ -1,10 +1,10 @@
 import pytest
+from packing.train.optimizer import make_optimizer
 
 from packing.config import TrainConfig
 from packing.data.blocks import Address
 from packing.data.plan import Plan
 from packing.stream.cursor import Cursor
-from packing.train.optimizer import make_optimizer
 from packing.train.schedule import limit_reached, make_schedule
 from tests.model.tiny import tiny_model
 

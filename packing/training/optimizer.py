@@ -1,17 +1,12 @@
 """AdamW."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import nn
 
-if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
-    from packing.config import TrainConfig
+from packing.training.settings import StepSettings
 
 
-def make_optimizer(model: nn.Module, config: TrainConfig) -> torch.optim.AdamW:
+def make_optimizer(model: nn.Module, config: StepSettings) -> torch.optim.AdamW:
     decayed: list[nn.Parameter] = []
     plain: list[nn.Parameter] = []
     norms = {id(p) for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}

@@ -1,0 +1,116 @@
+"""`packing plan`: the memory, speed and settings of a run, modelled with no GPU and no weights."""
+
+from itertools import islice
+from typing import Any
+
+from packing.config import Config
+from packing.config_file import ConfigLike, load_config
+from packing.display import Shown
+from packing.errors import PackingError
+from packing.training.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
+from packing.training.planner.process import planner
+
+_SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
+
+
+class Plan(Shown):
+    page = "plan"
+
+
+def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | None = None) -> Plan:
+    """Trace the run's own step on packs from its data, for `gpus` of the GPU named. Every speed is modelled.
+
+    `gpus` defaults to `train.workers` where that is a number, and else to 1.
+    """
+    settings, card = load_config(config, overrides), named_gpu(gpu)
+    ranks = _ranks(settings, gpus)
+    with planner() as call:
+        from packing.data.open_sources import open_sources
+        from packing.data.pretrained import load_pretrained
+        from packing.data.spec import make_spec
+        from packing.stream.cursor import Cursor
+        from packing.stream.local import steps_from
+        from packing.train.schedule import make_schedule
+
+        pretrained, per_step = load_pretrained(settings), settings.train.packs_per_step
+        spec = make_spec(settings.data, open_sources(settings.data), pretrained)
+        count = min(max(_SAMPLED_TOKENS // (per_step * settings.data.seq_len), 1), _SAMPLED_STEPS)
+        sample = list(islice(steps_from(spec, Cursor.start(spec), per_step, 1), count))
+        model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens)
+        steps = make_schedule(settings.train, spec.plan).steps
+        return Plan(call(f"{__name__}:_model_the_run", settings, model, card, ranks, sample, steps))
+
+
+def _ranks(config: Config, gpus: int | None) -> int:
+    train = config.train
+    ranks = gpus if gpus is not None else train.workers if isinstance(train.workers, int) else 1
+    if type(ranks) is not int or not 1 <= ranks <= 1 << 14:
+        raise PackingError(f"--gpus should be a number from 1 to 16,384, not {ranks}.")
+    for key in ("sequence_parallel", "expert_parallel", "shard_group"):
+        if ranks % (getattr(train, key) or 1):
+            raise PackingError(f"train.{key}={getattr(train, key)} needs --gpus to divide by it, and {ranks} does not.")
+    return ranks
+
+
+def _model_the_run(config: Config, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int) -> dict[str, Any]:
+    """In the planner's process. Memory is that of full packs, and speed that of the sample's median step."""
+    from packing.data.cost import Cost
+    from packing.stream.deal import Dealer
+    from packing.training.assemble import Blueprint
+    from packing.training.planner.search import Search
+    from packing.training.planner.tracer import Tracer
+    from packing.training.settings import StepSettings
+
+    asked, limit = StepSettings.of(config), USABLE_MEMORY * gpu.memory
+    tracer = Tracer(Blueprint.of(config, *model), asked, gpu, config.model.dtype)
+    search = Search(tracer, asked, limit)
+    choice = search.fastest(ranks)
+
+    dealer = Dealer(Cost.of_model(tracer.model.config), choice.settings.forward_tokens)
+
+    def work(share: Any) -> float:
+        return sum(dealer.cost.of(each.lengths).sum() for each in share.batches)
+
+    full = [step for step in sample if step.info.packs == sample[0].info.packs]
+    slowest = [max(dealer(step, ranks // choice.settings.sequence_parallel), key=work) for step in full]
+    share = sorted(slowest, key=lambda each: work(each) / each.info.tokens)[len(slowest) // 2]
+    estimate = tracer.estimate(tracer.trace(choice.settings, ranks, share.batches))
+    speed = share.info.tokens / estimate.step_s / ranks
+    flops = dealer.cost.of_step(share.info.tokens, share.info.squared_lengths, frozen=bool(config.model.lora))
+    fits, fewest = choice.peak_memory <= limit, search.fewest_gpus()
+    return {
+        "modelled": True,
+        "note": "Speeds and times are modelled from a trace of the step, not measured.",
+        "model": config.model.name,
+        "gpu": gpu.name,
+        "gpus": ranks,
+        "fits": fits,
+        "peak_memory_bytes": round(choice.peak_memory),
+        "usable_memory_bytes": round(limit),
+        "gpu_memory_bytes": round(gpu.memory),
+        "fewest_gpus": min(fewest or ranks, ranks) if fits else fewest,
+        "tokens_per_s_per_gpu": speed,
+        "tokens_per_s_per_gpu_range": [speed * each for each in SPEED_RANGE],
+        "mfu": flops / estimate.step_s / ranks / (config.train.peak_flops or gpu.peak),
+        "steps": steps,
+        "step_tokens": share.info.tokens,
+        "step_s": estimate.step_s,
+        "hours": (hours := steps * estimate.step_s / 3600),
+        "hours_range": [hours / each for each in reversed(SPEED_RANGE)],
+        "time_s": estimate.seconds,
+        "counts": estimate.counts,
+        "settings": choice.settings.choices(),
+        "dtype": str(tracer.dtype).removeprefix("torch."),
+        "attention": str(tracer.backend),
+        "warnings": [*(each.removeprefix("Warning: ") for each in choice.notices), *_idle(choice.settings, ranks)],
+    }
+
+
+def _idle(settings: Any, ranks: int) -> list[str]:
+    data_ranks = ranks // settings.sequence_parallel
+    if settings.packs_per_step % data_ranks == 0 or settings.packs_per_step > 8 * data_ranks:
+        return []
+    return [
+        f"train.packs_per_step={settings.packs_per_step} does not divide by the {data_ranks} data-parallel ranks, "
+        "so some GPUs are idle for part or all of each step."
+    ]

@@ -1,0 +1,125 @@
+"""`torch.compile`, for any lengths, and never silent about a graph break, a failure or a recompile."""
+
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch.fx.experimental._config
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
+from torch._dynamo.utils import counters, guard_failures
+from torch._inductor.exc import InductorError
+from torch.utils._pytree import tree_leaves
+
+from packing.errors import PackingError, brief
+from packing.model.batch import Segments
+
+logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # it warns of every selective policy
+
+
+class Compiler:
+    def __init__(self, may_run_eager: bool, log: Callable[[str], Any], **options: Any) -> None:
+        """`options` go to `torch.compile`."""
+        self.may_run_eager, self.log, self.options = may_run_eager, log, options
+        self.enabled = True
+        self.failure: str | None = None  # why something runs eagerly or in pieces
+        self._graphs_before = _all_graphs()
+        self._seen = (self._graphs_before, self.failure)
+
+    @property
+    def graphs(self) -> int:
+        return _all_graphs() - self._graphs_before
+
+    def compile(self, function: Callable[..., Any], in_pieces: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """One full graph for any number of tokens, which is the next to last dimension of the first tensor given.
+
+        A graph is compiled before any of it runs, so on a failure this rank alone can fall back.
+        """
+        current = torch.compile(function, fullgraph=True, **self.options)
+
+        def call(*args: Any) -> Any:
+            nonlocal current
+            if not self.enabled or current is function:
+                return function(*args)
+            _mark_dynamic(args)
+            try:
+                return current(*args)
+            except TorchDynamoException as error:
+                current = self._fall_back(error, function, None if current is in_pieces else in_pieces)
+            return call(*args)
+
+        return call
+
+    def in_pieces(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, dynamic=True, **self.options)
+
+    def _fall_back(self, error: Exception, eager: Callable[..., Any], in_pieces: Any) -> Callable[..., Any]:
+        if cause := _out_of_memory(error):  # tuning a kernel runs it
+            raise cause
+        self.failure = brief(Exception(str(error).strip().partition("Developer debug")[0]))
+        if self.may_run_eager:
+            self.log(f"Warning: compilation failed, so that part of the step runs eagerly, and slower: {self.failure}")
+            return eager
+        if in_pieces is None or isinstance(error, BackendCompilerFailed | InductorError):
+            raise PackingError(f"train.compile=true, but compilation failed: {self.failure}") from error
+        self.log(f"Warning: a graph break. The layers are compiled in pieces, and recomputed whole: {self.failure}")
+        return in_pieces
+
+    def recompiled(self) -> str | None:
+        """The reason, if a graph has been made or has failed since the last call."""
+        before, self._seen = self._seen, (_all_graphs(), self.failure)
+        reasons = [str(failure) for failures in guard_failures.values() for failure in failures]
+        guard_failures.clear()
+        if before[1] != self.failure:
+            return self.failure
+        return None if before == self._seen else brief(Exception(reasons[-1] if reasons else "a new function"))
+
+    def configured(self) -> AbstractContextManager[Any]:
+        """To be around every pass. These are global settings, which a user's own process must get back."""
+        stack = ExitStack()
+        for patch in _patches():
+            stack.enter_context(patch())
+        return stack
+
+
+def _mark_dynamic(arguments: Any) -> None:
+    """With `dynamic=True`, head sizes would be symbols too, and every kernel would divide by them as it runs."""
+    leaves = tree_leaves(arguments)
+    tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+    tokens = tensors[0].shape[-2]
+    for each in tensors:
+        if tokens in each.shape:
+            torch._dynamo.maybe_mark_dynamic(each, each.shape.index(tokens))
+    for segments in (each for each in leaves if isinstance(each, Segments)):
+        for each in (segments.cu_seqlens, segments.host_cu_seqlens):
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+
+
+def _patches() -> list[Callable[[], Any]]:
+    dynamo = {
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers sets context variables in a layer
+        "optimize_ddp": False,  # it would cut the graph at DDP's buckets, and a layer is small enough
+        "specialize_float": True,  # a model's floats are constants
+        "recompile_limit": 64,  # all kinds of layer share one function
+    }
+    return [
+        functools.partial(torch._dynamo.config.patch, dynamo),
+        functools.partial(torch.compiler.config.patch, dynamic_sources=r".*\.longest"),  # type: ignore[attr-defined]
+        # So that a failure shows in the forward pass, where there is a way back.
+        functools.partial(torch._functorch.config.patch, force_non_lazy_backward_lowering=True),
+        # Sizes that happen to be equal in the first batch would have to be equal in all.
+        functools.partial(torch.fx.experimental._config.patch, use_duck_shape=False),  # type: ignore[attr-defined]
+    ]
+
+
+def _all_graphs() -> int:
+    return counters["stats"]["unique_graphs"]
+
+
+def _out_of_memory(error: BaseException | None) -> BaseException | None:
+    while error and not isinstance(error, torch.OutOfMemoryError):
+        error = getattr(error, "inner_exception", None) or error.__context__
+    return error

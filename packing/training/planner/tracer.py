@@ -1,0 +1,333 @@
+"""Running the product's own `TrainStep` on fake tensors, as the first of any number of ranks.
+
+Only the first layer, the last, and one of each kind between them run. The timeline repeats those for the others.
+"""
+
+import copy
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.device_mesh import DeviceMesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import _disable_current_modes
+from transformers import masking_utils
+from transformers.integrations import moe
+
+from packing.data.packs import Packs
+from packing.model import loss
+from packing.model.backends import PACKAGES, Backend, Needs, first_backend, unsupported
+from packing.model.isolation import Isolation
+from packing.model.packed import PackedModel
+from packing.model.prepare import Prepared, install_attention, probe
+from packing.training.assemble import Blueprint, assemble
+from packing.training.compiler import Compiler
+from packing.training.gpus import Gpu
+from packing.training.layers import layer_list
+from packing.training.parallel import ParallelLayout, local
+from packing.training.planner.fusion import costing_backend
+from packing.training.planner.meter import Meter
+from packing.training.planner.timeline import Estimate, Kernel, Span, Timeline
+from packing.training.settings import StepSettings
+from packing.training.step import StepInput, TrainStep
+
+_CPU = torch.device("cpu")  # fake "cuda" tensors do not get through a backward pass
+_MOST_MICRO_BATCHES = 6
+
+
+class Tracer:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        settings: StepSettings,
+        gpu: Gpu,
+        dtype: str = "auto",
+        adapt: Callable[[PackedModel], Any] = lambda _: None,
+    ) -> None:
+        """`adapt` may change each model before it is traced, so that another trainer's step can be costed."""
+        self.gpu, self.adapt, self.settings = gpu, adapt, settings
+        self.dtype = getattr(torch, dtype if dtype != "auto" else "bfloat16" if gpu.capability[0] >= 8 else "float32")
+        self.model = blueprint.skeleton()
+        self.layers = list(layer_list(self.model))
+        self.notices: list[str] = []
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._probed = functools.cache(self._probe)
+        needs = self._probed(self._stand_ins())[1]
+        self.backend = first_backend(settings.attention, lambda name: self._obstacle(name, needs))
+
+    def estimate(self, timeline: Timeline) -> Estimate:
+        new = self.backend.name in ("flash4", "flash3")
+        return timeline.estimate(self.gpu, self.gpu.new_attention if new else self.gpu.attention)
+
+    def trace(self, settings: StepSettings, ranks: int, micro_batches: Sequence[Packs]) -> Timeline:
+        stand_ins = self._stand_ins(settings.whole_layers, settings.gathered_layers)
+        places = np.linspace(0, len(micro_batches) - 1, min(len(micro_batches), _MOST_MICRO_BATCHES)).round()
+        alike = all(each is micro_batches[0] for each in micro_batches)
+        traced = micro_batches[:3] if alike else [micro_batches[int(each)] for each in places]
+        small, layout = self._probed(stand_ins)[0], _layout(settings, ranks)
+        meter = Meter(self.gpu, self.backend.name)
+        with self.mode, _as_on_a_gpu(meter, settings):
+            model = _copied(small.model, lambda each: torch.empty(each.shape, dtype=each.dtype))
+            packed = assemble(model, settings, layout, self.dtype, self.gpu.capability)
+            packed.logit_map = small.logit_map
+            self.adapt(packed)
+            step = _TracedStep(settings, packed, layout, _CPU, self.dtype, log=self.notices.append)
+            step(StepInput.on_every_rank(traced[:1]), 0.0)  # compiles, and makes the optimizer's state
+            meter.spans = [Span("root")]
+            state = _state(step, packed)
+            meter.track(*state, *packed.buffers())
+            layers = layer_list(model)
+            resident = meter.level + sum(
+                sum(each.untyped_storage().nbytes() for each in _state(step, layers[other]))
+                for index, other in enumerate(stand_ins)
+                if other != index
+            )
+            micro_batch_spans = _run(step, meter, traced)
+        *middle, last = [_at_full_depth(each, stand_ins) for each in micro_batch_spans]
+        more = [middle[1 + index % (len(middle) - 1)] for index in range(len(micro_batches) - len(traced))]
+        scale = _trained(self.model) / _trained(small.model)
+        optimizer = [
+            each if each.ranks else replace(each, bytes=each.bytes * scale) for each in meter.spans[-1].kernels
+        ]
+        return Timeline(resident, [*middle, *more, last], replace(meter.spans[-1], kernels=optimizer))
+
+    def _obstacle(self, name: str, needs: Needs) -> str | None:
+        """A back end that the config names is taken to be installed where the run will be."""
+        reason = unsupported(name, needs, self.gpu.capability, self.dtype)
+        if reason or self.settings.attention != "auto" or name not in PACKAGES:
+            return reason
+        with suppress(ImportError):
+            spec = importlib.util.find_spec(PACKAGES[name])
+            if spec and spec.origin:
+                return None
+        return "is not installed"
+
+    def _stand_ins(self, whole_layers: int = 0, gathered_layers: int = 0) -> tuple[int, ...]:
+        """For each layer, the one that runs for it. FSDP prefetches for a layer's neighbours, so those count too."""
+        depth = len(self.layers)
+        types = getattr(self.model.config.get_text_config(), "layer_types", None) or [None] * depth
+        weights = [
+            (index >= depth - gathered_layers, *(each.shape for each in layer.parameters()))
+            for index, layer in enumerate(self.layers)
+        ]
+        first: dict[Any, int] = {}
+        return tuple(
+            first.setdefault((types[index], index < whole_layers, *weights[index - 1 : index + 2]), index)
+            if 0 < index < depth - 1
+            else index
+            for index in range(depth)
+        )
+
+    def _probe(self, stand_ins: tuple[int, ...]) -> tuple[PackedModel, Needs]:
+        """The model with only the layers that run, and with packed attention."""
+        skipped = {id(layer): _skipped(layer) for index, layer in enumerate(self.layers) if stand_ins[index] != index}
+        packed = PackedModel(_copied(self.model, lambda each: each.detach().clone(), skipped))
+        for each in packed.parameters():  # the meta device has no autocast
+            each.data = each.data.bfloat16()
+
+        def imitate(_layer: nn.Module, _args: Any, output: Any) -> None:
+            for each in skipped.values():
+                each.more_outputs = len(output) - 1 if isinstance(output, tuple) else None
+
+        one_document = mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None)  # reads values
+        with one_document, layer_list(packed.model)[0].register_forward_hook(imitate):
+            windows, needs = probe(packed, self.settings.seq_len, self.dtype)
+        install_attention(packed.model, windows, "flash4")  # every back end has its shapes, and the meter has its cost
+        return packed.train(), needs
+
+
+class _TracedStep(TrainStep):
+    """Less what needs values or a compiler."""
+
+    def _prepare(self) -> Prepared:
+        return Prepared(Backend("", {}), Isolation(0, 0, unused_parameters=False))
+
+    def _make_compiler(self) -> Compiler:
+        return Compiler(self.settings.may_run_eager, self.log, backend=costing_backend())
+
+    def _replicate(self) -> Any:
+        return _Replicas(self.packed)
+
+
+@dataclass
+class _Replicas:
+    """Stands for DDP, whose reducer reads values: each gradient is all-reduced once it is whole."""
+
+    packed: PackedModel
+    syncing: bool = True
+
+    def __post_init__(self) -> None:
+        for each in self.packed.parameters():
+            if each.requires_grad:
+                each.register_post_accumulate_grad_hook(self._reduce)
+
+    def __call__(self, batch: Any) -> Any:
+        return self.packed(batch)
+
+    def _reduce(self, weight: Any) -> None:
+        if self.syncing:
+            dist.all_reduce(weight.grad)
+
+    def no_sync(self) -> Any:
+        return mock.patch.object(self, "syncing", False)
+
+
+def _run(step: TrainStep, meter: Meter, micro_batches: Sequence[Packs]) -> list[list[Span]]:
+    """Each micro-batch's spans. The optimizer's is then the meter's last."""
+    starts: list[int] = []
+
+    def advance() -> None:
+        more = len(starts) < len(micro_batches)
+        meter.lengths = micro_batches[len(starts)].lengths.tolist() if more else []
+        starts.append(len(meter.spans))
+        meter.begin("root" if more else "optimizer")
+
+    for index, layer in enumerate(layer_list(step.packed.model)):
+        if next(layer.parameters(), None) is not None:
+            _mark_spans(meter, layer, index)
+    step.heartbeat = advance
+    advance()
+    with meter.watching_storages(), meter:
+        step(StepInput.on_every_rank(micro_batches), 0.0)
+    return [meter.spans[a:b] for a, b in zip(starts, starts[1:], strict=False)]
+
+
+def _mark_spans(meter: Meter, layer: nn.Module, index: int) -> None:
+    """A span takes in FSDP's hooks. The layer's own part lies between those."""
+    forward = layer.forward
+
+    def measured(*args: Any, **kwargs: Any) -> Any:
+        span, level = meter.spans[-1], meter.level
+        before = len(span.kernels)
+        output = forward(*args, **kwargs)
+        hidden = output[0] if isinstance(output, tuple) else output
+        span.own_kernels, span.activations, span.layer_input = span.kernels[before:], meter.level - level, hidden.nbytes
+        hidden.register_hook(lambda _: meter.begin("backward", index))
+        return output
+
+    layer.forward = measured  # type: ignore[method-assign]
+    layer.register_forward_pre_hook(lambda *_: meter.begin("forward", index), prepend=True)
+    layer.register_forward_hook(lambda *_: meter.begin("root"))
+
+
+def _at_full_depth(spans: list[Span], stand_ins: tuple[int, ...]) -> list[Span]:
+    """What lies between two forwards, such as the freeing of a layer's input, counts for the first."""
+    last = len(stand_ins) - 1
+    forwards: dict[int | None, list[Span]] = {}
+    for place, span in enumerate(spans):
+        if span.phase == "forward":
+            forwards[span.layer] = spans[place : place + 2]
+    backwards = {span.layer: span for span in spans if span.phase == "backward"}
+    assert len(spans) == 1 + 3 * len(forwards) and last in backwards
+    return [
+        spans[0],
+        *(span for each in stand_ins for span in forwards[each]),
+        *(backwards[e] for e in stand_ins[::-1]),
+    ]
+
+
+@functools.cache
+def _fake_group(ranks: int) -> Any:
+    """Only one exists at a time."""
+    _fake_group.cache_clear()
+    _meshes.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
+@functools.cache  # a compiled graph names its process groups
+def _meshes(settings: StepSettings) -> ParallelLayout:
+    return ParallelLayout.of(settings, _CPU)
+
+
+def _layout(settings: StepSettings, ranks: int) -> ParallelLayout:
+    _fake_group(ranks)
+    keys = ("sharding", "shard_group", "sequence_parallel", "expert_parallel")
+    return _meshes(StepSettings(0, **{key: getattr(settings, key) for key in keys}))
+
+
+@contextmanager
+def _as_on_a_gpu(meter: Meter, settings: StepSettings) -> Iterator[None]:
+    def tolist(tensor: Tensor) -> Any:
+        """The step reads its sums, and under expert parallelism a layer reads how many tokens go to each rank."""
+        meter.note(Kernel("wait"))
+        return np.full(tensor.shape, 4.0 if tensor.is_floating_point() else routed[0] // tensor.shape[-1]).tolist()
+
+    def argsort(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        routed[0] = len(tensor)
+        return tensor.argsort(*args, **kwargs)
+
+    routed = [0]
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(loss._CHUNK_LOGITS, cpu=loss._CHUNK_LOGITS["cuda"]))
+        stack.enter_context(mock.patch.object(moe, "_can_use_grouped_mm", _is_bfloat16))  # its fake kernel's rule
+        stack.enter_context(mock.patch.object(FakeTensor, "tolist", tolist))
+        for name in ("__getitem__", "_concatenate"):  # a mesh reads its own tensor of ranks
+            real = _with_values(getattr(DeviceMesh, name))
+            stack.enter_context(mock.patch.object(DeviceMesh, name, staticmethod(real) if name[1] != "_" else real))
+        if settings.expert_parallel > 1 and not settings.compile:
+            stack.enter_context(mock.patch.object(torch, "argsort", argsort))
+        yield
+
+
+def _with_values(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with _disable_current_modes():
+            return function(*args)
+
+    return call
+
+
+def _is_bfloat16(_states: Tensor, weight: Tensor, _offsets: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16
+
+
+def _copied(model: Any, convert: Callable[[Tensor], Tensor], replaced: dict[int, Any] | None = None) -> Any:
+    """With other tensors. The configs are shared, so that compiled graphs serve every copy."""
+    memo: dict[int, Any] = dict(replaced or {})
+    pending = [model]
+    while pending:
+        module = pending.pop()
+        pending += [each for each in module.children() if id(each) not in memo]
+        for each in (*module.parameters(False), *module.buffers(False), *vars(module).values()):
+            if isinstance(each, nn.Parameter):
+                memo.setdefault(id(each), nn.Parameter(convert(each), each.requires_grad))
+            elif isinstance(each, Tensor) or hasattr(each, "_attn_implementation"):
+                memo.setdefault(id(each), convert(each) if isinstance(each, Tensor) else each)
+    return copy.deepcopy(model, memo)
+
+
+def _skipped(layer: nn.Module) -> Any:
+    """It keeps its attributes, which the model may read."""
+    empty = _Skipped()
+    vars(empty).update({name: value for name, value in vars(layer).items() if name not in vars(empty)})
+    return empty
+
+
+class _Skipped(nn.Module):
+    more_outputs: int | None = None  # if the real layers return a tuple
+
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        return hidden_states if self.more_outputs is None else (hidden_states, *[None] * self.more_outputs)
+
+
+def _state(step: TrainStep, module: nn.Module) -> list[Tensor]:
+    """What stays between steps: weights, the optimizer's moments, and DDP's gradients."""
+    found: list[Any] = []
+    for each in module.parameters():
+        found += [each, each.grad, *step.optimizer.state.get(each, {}).values()]
+    return [local(each) for each in found if each is not None]
+
+
+def _trained(model: nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters() if each.requires_grad)

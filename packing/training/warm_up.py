@@ -1,0 +1,90 @@
+"""Before step 1: try the largest micro-batch, compile, and check the compiled step against the eager one."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from packing.data.documents import IGNORE
+from packing.data.packs import ORIGIN, Packs
+from packing.data.ragged import offsets_of
+from packing.errors import PackingError
+from packing.training.parallel import local
+from packing.training.settings import StepSettings
+from packing.training.step import StepInput, TrainStep
+
+# Relative, of the loss and of the gradient's norm. In bfloat16 the compiler rounds less often than eager code does.
+_TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (5e-2, 5e-1)}
+_CHECKED_LENGTHS = (37, 5, 22)
+_USUAL_TOKENS = 2048  # enough for the compiler to choose the kernels that suit real micro-batches
+
+
+def random_packs(lengths: Sequence[int], vocab_size: int) -> Packs:
+    """One micro-batch, in which every token that can be a target is one."""
+    sizes = np.array(lengths, np.int64)
+    ids = np.random.default_rng(0).integers(0, vocab_size, sizes.sum(), np.int32)
+    labels = ids.copy()
+    labels[offsets_of(sizes)[:-1]] = IGNORE
+    return Packs(ids, labels, sizes, np.zeros(len(sizes), ORIGIN), np.array([0, len(sizes)]))
+
+
+def fullest_step(settings: StepSettings, ranks: int, vocab_size: int = 2) -> list[Packs]:
+    """A rank's micro-batches when all are as large as they can be."""
+    tokens = settings.packs_per_rank(ranks) * settings.seq_len
+    size = min(tokens, settings.micro_batch_tokens)
+    whole, rest = divmod(size, settings.seq_len)
+    return [random_packs([settings.seq_len] * whole + [rest] * bool(rest), vocab_size)] * math.ceil(tokens / size)
+
+
+def warm_up(step: TrainStep, trial: bool) -> None:
+    """It changes no weight. With `trial`, it raises `torch.OutOfMemoryError` if a step of full packs would."""
+    settings, vocab_size = step.settings, step.packed.model.config.get_text_config().vocab_size
+    if trial:
+        # The second micro-batch runs beside the first one's gradients, and both beside AdamW's two moments.
+        pending = (each for each in step.packed.parameters() if each.requires_grad and each not in step.optimizer.state)
+        moments = [torch.empty_like(local(each)) for each in pending for _ in range(2)]
+        _try(step, fullest_step(settings, step.layout.ranks, vocab_size)[:2])
+        del moments
+    elif step.compiler:
+        _try(step, [random_packs([min(settings.seq_len, _USUAL_TOKENS)], vocab_size)])
+    if step.compiler:
+        _check_compiled(step, random_packs([min(each, settings.seq_len) for each in _CHECKED_LENGTHS], vocab_size))
+        step.compiler.recompiled()
+
+
+def _try(step: TrainStep, micro_batches: Sequence[Packs]) -> tuple[float, float]:
+    result = step.backward(StepInput.on_every_rank(micro_batches))
+    step.zero_grad()
+    return result.loss or 0.0, result.grad_norm
+
+
+def _check_compiled(step: TrainStep, packs: Packs) -> None:
+    """Both figures come from collectives, so all ranks reach the same verdict."""
+    compiler = step.compiler
+    assert compiler
+    compiled = _try(step, [packs])
+    compiler.enabled = False
+    eager = _try(step, [packs])
+    compiler.enabled = True
+    pairs = zip(compiled, eager, _TOLERANCES[step.dtype], strict=True)
+    if _drew_random_numbers(step.device) or all(math.isclose(a, b, rel_tol=most) for a, b, most in pairs):
+        return
+    found = (
+        "the compiled step gives a loss and a gradient norm of {:.4g} and {:.4g}, and the eager one {:.4g} and {:.4g}"
+    )
+    compiler.enabled, compiler.failure = False, found.format(*compiled, *eager)
+    if not compiler.may_run_eager:
+        raise PackingError(f"train.compile=true, but {compiler.failure}.")
+    step.log(f"Warning: {compiler.failure}, so the step runs eagerly.")
+
+
+def _drew_random_numbers(device: torch.device) -> bool:
+    """Since the step seeded them. The compiler draws others for dropout, so then the two steps cannot be compared."""
+
+    def states() -> list[torch.Tensor]:
+        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+    after = states()
+    torch.manual_seed(torch.initial_seed())
+    return not all(map(torch.equal, after, states()))
