@@ -37,10 +37,11 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(CASES)
 
-# These use the host's own Python, which needs torch, transformers, xxhash and pytest, and neither Ray nor a network.
+# These use the host's own Python, which needs torch, transformers, pyarrow, xxhash, pytest and pytest-xdist,
+# and neither Ray nor a network. Compiling takes most of the time, so four tests share the GPU.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	$(PYTHON) -m pytest -q --noconftest tests/model/test_gpu.py
+	$(PYTHON) -m pytest -q -n 4 -rsP --show-capture=stdout --noconftest tests/model/test_gpu.py
 
 benchmark-gpu:
 	$(PYTHON) -m benchmarks.gpu

@@ -10,6 +10,7 @@ import pytest
         ("data", "torch ray transformers"),
         ("stream", "torch transformers"),
         ("model", "ray pydantic pyarrow fastokens"),
+        ("training", "ray pydantic fastokens"),
     ],
 )
 def test_imports_point_one_way(package, banned):

@@ -65,7 +65,8 @@ def make_batch(
     weights, tags = np.broadcast_to(weight, len(lengths)), np.broadcast_to(tag, len(lengths))
     size = max(len(ids), least * ranks)
     if padding := size + -size % (multiple * ranks) - len(ids):  # one more segment, with no target
-        ids, labels = np.pad(ids, (0, padding)), np.pad(labels, (0, padding), constant_values=IGNORE)
+        # It repeats a real token: a padding token's row may be zero, where a router's loss has a huge gradient.
+        ids, labels = np.pad(ids, (0, padding), "edge"), np.pad(labels, (0, padding), constant_values=IGNORE)
         lengths = np.append(lengths, padding)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     positions = np.arange(len(ids)) - np.repeat(offsets[:-1], lengths)

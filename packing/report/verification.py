@@ -42,7 +42,7 @@ TOLERANCES = {
     torch.bfloat16: {"logits": 1e-1, "loss": 3e-2, "gradient": 2e-1},
 }
 _MOST_TOKENS = {"cuda": 4096, "cpu": 512}
-_WHOLE_GRADIENT = 1e9  # parameters; above this, two gradients would not fit on one device
+_WHOLE_GRADIENT = 2e9  # parameters; above this, two gradients would not fit on one device
 Document = tuple[np.ndarray, np.ndarray]  # ids and labels
 
 

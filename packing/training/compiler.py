@@ -21,13 +21,15 @@ logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # it 
 
 
 class Compiler:
+    error = PackingError
+
     def __init__(self, may_run_eager: bool, log: Callable[[str], Any], **options: Any) -> None:
         """`options` go to `torch.compile`."""
         self.may_run_eager, self.log, self.options = may_run_eager, log, options
         self.enabled = True
         self.failure: str | None = None  # why something runs eagerly or in pieces
         self._graphs_before = _all_graphs()
-        self._seen = (self._graphs_before, self.failure)
+        self._seen: tuple[int, str | None] = (self._graphs_before, self.failure)
 
     @property
     def graphs(self) -> int:
@@ -64,7 +66,7 @@ class Compiler:
             self.log(f"Warning: compilation failed, so that part of the step runs eagerly, and slower: {self.failure}")
             return eager
         if in_pieces is None or isinstance(error, BackendCompilerFailed | InductorError):
-            raise PackingError(f"train.compile=true, but compilation failed: {self.failure}") from error
+            raise self.error(f"train.compile=true, but compilation failed: {self.failure}") from error
         self.log(f"Warning: a graph break. The layers are compiled in pieces, and recomputed whole: {self.failure}")
         return in_pieces
 

@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers.utils.output_capturing import _active_collector
 
 from packing.training.compiler import Compiler
-from packing.training.selective import contexts_for
+from packing.training.selective import as_policy, contexts_for
 from packing.training.settings import StepSettings
+
+_WHOLE = "whole"  # the policy that keeps only a layer's input; None keeps everything
 
 
 def layers_of(model: Any) -> list[nn.Module]:
@@ -35,12 +37,12 @@ def wrap_layers(model: Any, settings: StepSettings, compiler: Compiler | None) -
     compiled = compiler.compile(_run, _run_in_pieces(compiler)) if compiler else _run
     for index, layer in enumerate(layer_list(model)):
         selective = recompute == "selective" and index >= settings.whole_layers
-        policy = {"context_fn": contexts_for(settings.kept_products)} if selective else {} if recompute else None
+        policy = as_policy(settings.kept_products) if selective else _WHOLE if recompute else None
         if next(layer.parameters(), None) is not None:
             layer.forward = functools.partial(_forward, layer, compiled, policy)
 
 
-def _forward(layer: nn.Module, run: Callable[..., Any], policy: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(layer: nn.Module, run: Callable[..., Any], policy: str | None, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return type(layer).forward(layer, *args, **kwargs)
     if args and not args[0].requires_grad:  # under LoRA, the first layer would have a graph of its own
@@ -52,20 +54,21 @@ def _forward(layer: nn.Module, run: Callable[..., Any], policy: Any, *args: Any,
     return output
 
 
-def _run(layer: nn.Module, policy: dict[str, Any] | None, *inputs: Any) -> Any:
+def _run(layer: nn.Module, policy: str | None, *inputs: Any) -> Any:
     if policy is None:
         return _capturing(layer, *inputs)
-    return checkpoint(_capturing, layer, *inputs, use_reentrant=False, **policy)
+    selective: Any = {} if policy == _WHOLE else {"context_fn": contexts_for(policy)}
+    return checkpoint(_capturing, layer, *inputs, use_reentrant=False, **selective)
 
 
 def _run_in_pieces(compiler: Compiler) -> Callable[..., Any]:
     """For a layer with a graph break. Inside a compiled checkpoint, one break would leave the whole layer eager."""
     pieces = compiler.in_pieces(_layer_forward)
 
-    def run(layer: nn.Module, policy: dict[str, Any] | None, *inputs: Any) -> Any:
+    def run(layer: nn.Module, policy: str | None, keys: tuple[str, ...], args: Any, kwargs: Any) -> Any:
         if policy is None:
-            return _capturing(layer, *inputs, pieces)
-        return checkpoint(_capturing, layer, *inputs, pieces, use_reentrant=False)
+            return _capturing(layer, keys, args, kwargs, pieces)
+        return checkpoint(_capturing, layer, keys, args, kwargs, pieces, use_reentrant=False)
 
     return run
 

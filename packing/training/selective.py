@@ -45,16 +45,23 @@ def _chooser(kept: Kept) -> Callable[[Any, Any], bool]:
     return keeps
 
 
-def contexts_for(kept: Kept) -> Callable[[], Any]:
-    """A `context_fn` for `torch.utils.checkpoint`. As text, since the compiler would take numbers for sizes."""
-    return functools.partial(_contexts, json.dumps(kept))
+def as_policy(kept: Kept) -> str:
+    """As text, since the compiler would take numbers for sizes that may vary."""
+    return json.dumps(kept)
 
 
-def _contexts(text: str) -> Any:
+def contexts_for(policy: str) -> Callable[[], Any]:
+    """A `context_fn` for `torch.utils.checkpoint`. Ask for it in the code that is traced: it is called later."""
+    return functools.partial(_compiled_contexts if torch.compiler.is_compiling() else _eager_contexts, policy)
+
+
+def _eager_contexts(text: str) -> Any:
+    outputs: collections.deque[Any] = collections.deque()
+    return _Keeping(json.loads(text), outputs), _Reusing(json.loads(text), outputs)
+
+
+def _compiled_contexts(text: str) -> Any:
     kept = json.loads(text)
-    if not torch.compiler.is_compiling():
-        outputs: collections.deque[Any] = collections.deque()
-        return _Keeping(kept, outputs), _Reusing(kept, outputs)
     keeps = {False: _chooser(kept), True: _chooser(kept)}
 
     def policy(context: Any, operator: Any, *args: Any, **_: Any) -> CheckpointPolicy:

@@ -50,7 +50,7 @@ class StepInput:
     def on_every_rank(cls, micro_batches: Sequence[Packs], data_ranks: int = 1) -> "StepInput":
         """A step of one source, in which all data-parallel ranks have these."""
         targets = np.concatenate([each.segment_targets for each in micro_batches])
-        counts = [sum(len(each.ids) for each in micro_batches), np.count_nonzero(targets), targets.sum()]
+        counts: list[Any] = [sum(len(each.ids) for each in micro_batches), np.count_nonzero(targets), targets.sum()]
         tokens, documents, target_tokens = (int(each) * data_ranks for each in counts)
         return cls(1, micro_batches, len(micro_batches), tokens, documents, [target_tokens])
 
@@ -192,7 +192,7 @@ class TrainStep:
 
     def _prefetch(self) -> None:
         """FSDP does this by itself in backward. In forward it relies on the host running ahead of the GPU."""
-        layers = layers_of(self.packed.model)
+        layers: list[Any] = layers_of(self.packed.model)
         for module, following in zip([self.wrapped, *layers], layers, strict=False):
             module.set_modules_to_forward_prefetch([following])
         for layer in self.gathered:

@@ -1,14 +1,24 @@
+import numpy as np
 import pytest
 import torch
 import yaml
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from typer.testing import CliRunner
 
 import packing
+from benchmarks.shapes import shape
 from packing.cli import app
 from packing.errors import PackingError
-from packing.model import emulation, kernels
+from packing.model import emulation, kernels, loss
+from packing.model.adapter import Adapter
 from packing.model.backends import KERNELS
+from packing.model.packed import PackedModel
+from packing.model.prepare import install_attention
 from packing.report import verification
+from packing.training.assemble import Blueprint
+from packing.training.gpus import GPUS
+from packing.training.planner.meter import Meter
+from packing.training.planner.tracer import _copied
 from tests.data.chats import chat_config, exchange, jsonl
 from tests.model.tiny import CPU, random_batch, tiny_model
 from tests.support import config_of, sentences
@@ -57,3 +67,28 @@ def test_emulated_products_are_rounded_once_to_bfloat16(monkeypatch):
         found = left @ right
     exact = left.double() @ right.double()
     assert found.dtype == torch.bfloat16 and torch.equal(found, exact.bfloat16()) and (found != exact).any()
+
+
+@pytest.mark.parametrize("adapter", [None, Adapter()], ids=["full_8b", "lora"])
+def test_verifying_an_8b_model_takes_under_30_gb(monkeypatch, adapter):
+    """On tensors without values, with the longest documents that a GPU is given."""
+    cpu, dtype, meter = torch.device("cpu"), torch.bfloat16, Meter(GPUS["H100"], "flash4")
+    skeleton = Blueprint(shape("Qwen3-8B", num_hidden_layers=3), adapter=adapter).skeleton()
+    documents = [(np.ones(size, np.int32), np.ones(size, np.int32)) for size in (4000, 48, 48)]
+    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", loss._CHUNK_LOGITS["cuda"])
+    monkeypatch.setattr(FakeTensor, "item", lambda _: 1.0)
+    monkeypatch.setattr(FakeTensor, "cpu", lambda logits: logits[:, :1].clone())  # so they leave the device
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model = _copied(skeleton, lambda each: torch.empty(each.shape))
+        verification.lighten(model, dtype)
+        packed = PackedModel(model).eval()
+        packed.logit_map = loss.LogitMap()
+        install_attention(model, {layer.self_attn: None for layer in model.model.layers}, "flash4")
+        meter.track(*model.parameters())
+        runner = verification._Runner(packed, documents, cpu, dtype)
+        with meter:
+            passes = [runner.separate(), runner.together(True)]
+    # Each of the other 33 layers adds its weights, its input, and the gradients of three passes.
+    layer = sum(each.nbytes * (1 + 3 * each.requires_grad) for each in model.model.layers[1].parameters())
+    peak = meter.spans[0].peak + 33 * (layer + 4096 * 4096 * 4)
+    assert len(passes[0].gradient) > 20 and 16.4e9 < peak < 30e9

@@ -55,8 +55,8 @@ def work_of(*micro_batches):
 
 
 def figures_of(step, shapes=AWKWARD):
-    """The loss and gradient norm of a step for each shape."""
-    results = [step(work_of(lengths, [7, 4]), 1e-3) for lengths in shapes]
+    """The loss and gradient norm of a step for each shape, all on the same weights."""
+    results = [step(work_of(lengths, [7, 4]), 0.0) for lengths in shapes]
     return [value for each in results for value in (each.loss, each.grad_norm)]
 
 

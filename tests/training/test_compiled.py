@@ -8,6 +8,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from packing.errors import PackingError
 from packing.model.adapter import Adapter
+from packing.model.attention_op import attend
+from packing.model.backends import KERNELS
 from packing.training.step import TrainStep
 from tests.model.tiny import tiny_config, tiny_model
 from tests.support import config_of
@@ -75,13 +77,34 @@ def test_one_graph_takes_any_shape_with_sinks_or_with_lora_on_experts(alone, kin
 def test_a_layer_repeats_only_what_it_does_not_keep(alone, compiled):
     def repeated(**settings):
         operators = operators_of(step_of("llama", compile=compiled, **settings), work_of([9, 7]))
-        # Each of the two layers has 7 products, and twice as many in backward. The loss has 3.
-        return (operators.count("mm") - 3) / 2 - 21, operators.count("attention") / 2 - 1
+        # Each of the two layers has 7 products, and twice as many in backward. The head has 4.
+        return (operators.count("mm") - 4) / 2 - 21, operators.count("attention") / 2 - 1
 
     selective = {"activation_checkpointing": "selective"}
     assert repeated(activation_checkpointing=True) == (6, 1)  # backward does not need the last product
     assert repeated(**selective, kept_products=(0, 1, 2, 5)) == (2, 0)
     assert repeated(**selective, kept_products=(), whole_layers=1) == (6, 0.5)
+
+
+@torch.library.custom_op("flash_attn::stand_in", mutates_args=())
+def takes_the_longest(states: torch.Tensor, longest: int) -> torch.Tensor:
+    return torch.full_like(states, longest)
+
+
+takes_the_longest.register_fake(lambda states, longest: torch.empty_like(states))
+
+
+def test_the_longest_segment_is_no_constant_of_the_graph(alone, monkeypatch):
+    """flash-attn 2 and 3 take it as a number."""
+
+    def kernel(query, key, value, segments, options):
+        output = attend("sdpa", query, key, value, segments, options)
+        return output * (takes_the_longest(output.detach(), segments.longest) > 0)
+
+    monkeypatch.setitem(KERNELS, "sdpa", kernel)
+    step = step_of("llama", compile=True, activation_checkpointing="selective")
+    figures_of(step)
+    assert step.compiler.graphs == 2
 
 
 def with_a_graph_break(model):

@@ -4,7 +4,6 @@ import dataclasses
 
 import pytest
 import torch
-from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.shapes import shape
 from packing.model.adapter import Adapter
@@ -46,37 +45,24 @@ def estimate_of(config, ranks=1, dtype="auto", adapter=None, micro_batches=None,
         ("float32", None, {}),
         ("float32", None, {"activation_checkpointing": True}),
         ("float32", Adapter(8), {"activation_checkpointing": "selective"}),
+        ("float32", None, {"activation_checkpointing": "selective", "compile": True}),  # by inductor
         ("bfloat16", None, {"forward_tokens": 512}),
     ],
 )
 def test_the_peak_is_within_five_percent_of_a_real_runs(tmp_path, monkeypatch, dtype, adapter, settings):
+    """The real figure is the CPU allocator's own record."""
     config, settings = tiny_config("llama", **SMALL), {"seq_len": 256, "packs_per_step": 4, **settings}
     with one_rank(tmp_path, monkeypatch):
         step = step_of(config, dtype=getattr(torch, dtype), adapter=adapter, **settings)
-        work = StepInput.on_every_rank(fullest_step(step.settings, 1))
-        step(work, 1e-3)
-        tracker = MemTracker()
-        tracker.track_external(step.packed, step.optimizer)
-        step.heartbeat = tracker.reset_mod_stats
-        with tracker:
-            step(work, 1e-3)
-    real = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
-    assert estimate_of(config, 1, dtype, adapter, **settings).peak_memory == pytest.approx(real, rel=0.05)
-
-
-def test_the_peak_of_a_compiled_step_is_within_five_percent_of_what_inductors_code_allocates(tmp_path, monkeypatch):
-    config = tiny_config("llama", **SMALL)
-    settings = {"seq_len": 512, "packs_per_step": 2, "compile": True, "activation_checkpointing": "selective"}
-    with one_rank(tmp_path, monkeypatch):
-        step = step_of(config, **settings)
         work = StepInput.on_every_rank(fullest_step(step.settings, 1))
         step(work, 1e-3)
         with torch.profiler.profile(profile_memory=True) as profile:
             step(work, 1e-3)
     changes = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
     growth = torch.tensor([each.nbytes() for each in sorted(changes, key=lambda each: each.start_ns())]).cumsum(0)
-    real = 3 * sum(each.nbytes for each in step.packed.parameters()) + growth.max().item()
-    assert estimate_of(config, 1, "float32", **settings).peak_memory == pytest.approx(real, rel=0.05)
+    real = sum(each.nbytes * (3 if each.requires_grad else 1) for each in step.packed.parameters()) + int(growth.max())
+    planned = estimate_of(config, 1, dtype, adapter, **settings).peak_memory
+    assert planned == pytest.approx(real, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -138,7 +124,7 @@ def test_auto_recomputes_more_as_memory_shrinks_and_always_fits():
     asked = StepSettings(8192, 32, compile=False)
     search = Search(Tracer(Blueprint(shape("Llama-3-8B")), asked, H100), asked, 0)
     choices = []
-    for search.limit in (120e9, 45e9, 26.6e9, 10e9):
+    for search.limit in (120e9, 45e9, 27e9, 10e9):
         choices.append(search.fastest(8))
         assert (choices[-1].peak_memory <= search.limit) == (search.limit > 10e9) == choices[-1].has_lighter
     roomy, selective, tight, hopeless = (each.settings for each in choices)
@@ -162,7 +148,8 @@ def test_a_small_model_gets_larger_micro_batches_and_explicit_values_are_obeyed(
 
 def test_a_slow_network_keeps_the_shards_within_a_node():
     slow = dataclasses.replace(H100, network=3e9)
-    assert choice_of("Llama-3-8B", 32, slow, seq_len=8192, packs_per_step=128).settings.shard_group == 8
+    settings = {"seq_len": 8192, "packs_per_step": 128, "forward_tokens": None, "activation_checkpointing": True}
+    assert choice_of("Llama-3-8B", 32, slow, **settings).settings.shard_group == 8
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from packing.errors import PackingError
 from packing.model.adapter import Adapter
 from packing.model.float8 import use_float8
 from packing.model.loss import LogitMap, slope_in_place, slope_to_fuse
-from tests.model.tiny import gradient, tiny_model
+from tests.model.tiny import gradient, tiny_config, tiny_model
 from tests.training.steps import AWKWARD, figures_of, operators_of, step_of, work_of
 
 BF16 = torch.bfloat16
@@ -38,13 +38,14 @@ def test_the_loss_that_is_compiled_equals_the_eager_one(logit_map):
 
 
 def test_float8_is_near_the_exact_gradient_and_evaluation_is_exact(alone):
-    low, exact = step_of("llama", float8=True), step_of("llama")
+    config = tiny_config("llama", initializer_range=0.02)
+    low, exact = step_of(config, float8=True), step_of(config)
     assert low.packed.state_dict().keys() == exact.packed.state_dict().keys()
     work = work_of([20, 7])
     assert low.evaluate([work], 1)[0] == pytest.approx(exact.evaluate([work], 1)[0])
     for each in (low, exact):
         each.backward(work)
-    assert 0.01 < (gradient(low.packed) - gradient(exact.packed)).norm() / gradient(exact.packed).norm() < 0.3
+    assert 0.01 < (gradient(low.packed) - gradient(exact.packed)).norm() / gradient(exact.packed).norm() < 0.1
 
 
 def test_float8_gets_a_multiple_of_16_for_any_token_count_and_compiles(alone):

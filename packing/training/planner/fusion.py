@@ -172,10 +172,10 @@ def _sizes(schedule: _Schedule, known: tuple[tuple[Any, int], ...]) -> _Sizes:
     symbols = {expression: value for expression, value in known if expression.is_Symbol}
     for node in schedule.nodes:
         if "all_to_all_single" in str(node.target):
-            splits = [each.meta["val"] for each in (*node.args[1], *node.args[2]) if isinstance(each, fx.Node)]  # type: ignore[misc]
+            splits = [each.meta["val"] for each in (*node.args[1], *node.args[2]) if isinstance(each, fx.Node)]
             if unknown := {each.node.expr for each in splits if each.node.expr.is_Symbol} - symbols.keys():
-                rows = _Sizes(schedule.shape_env, symbols).concrete(node.args[0].meta["val"].shape[0])  # type: ignore[union-attr]
-                symbols |= dict.fromkeys(unknown, rows // len(node.args[1]))  # type: ignore[arg-type]
+                rows = _Sizes(schedule.shape_env, symbols).concrete(node.args[0].meta["val"].shape[0])
+                symbols |= dict.fromkeys(unknown, rows // len(node.args[1]))
     return _Sizes(schedule.shape_env, symbols)
 
 

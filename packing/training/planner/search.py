@@ -73,10 +73,23 @@ class Search:
         )
 
     def fewest_gpus(self) -> int | None:
-        """With the splits that the config gives. Beyond one node, in whole nodes. None if no number would do."""
+        """Beyond one node, in whole nodes. None if no number would do."""
+        fewest, rest = self._fewest_unsplit()
+        # Each try of a split compiles, so only where one could matter, and for a few likely numbers.
+        if self.asked.may_split and (rest > self.limit / 2 or splittable_experts(self.tracer.model)):
+            step = math.lcm(self.asked.sequence_parallel, self.asked.expert_parallel, self.asked.shard_group or 1)
+            counts = [each for each in (2**power for power in range(1, 13)) if each < (fewest or math.inf)]
+            counts = [e for e in counts if e % step == 0 and self._state(self._layouts(e)[-1], e) < 0.9 * self.limit]
+            for ranks in counts[:3]:
+                if any(each.peak_memory <= self.limit for each in self._forecasts(ranks, self.limit)):
+                    return ranks
+        return fewest
+
+    def _fewest_unsplit(self) -> tuple[int | None, float]:
+        """And the bytes that do not shrink with more GPUs."""
         asked, per_node = self.asked, self.tracer.gpu.per_node
         multiple = math.lcm(asked.sequence_parallel, asked.expert_parallel, asked.shard_group or 1)
-        rest = 0.0  # what does not shrink with more GPUs
+        rest = 0.0
         for ranks in range(multiple, _MOST_GPUS + 1, multiple):
             layout = self._layouts(ranks)[-1]
             if (ranks > per_node and ranks % per_node) or self._state(layout, ranks) + rest > self.limit:
@@ -84,11 +97,11 @@ class Search:
             settings = layout.updated(forward_tokens=self._sizes(layout, ranks)[0])
             peak = [*self._recomputing(settings, ranks, 0)][-1].peak_memory
             if peak <= self.limit:
-                return ranks
+                return ranks, rest
             if asked.shard_group or asked.sharding == "ddp":  # more would only be replicas
-                break
+                return None, peak - self._state(layout, ranks)
             rest = 0.95 * (peak - self._state(layout, ranks)) if layout.sharded else 0
-        return None
+        return None, rest
 
     def _forecasts(self, ranks: int, limit: float) -> list[Choice]:
         found = [each for layout in self._layouts(ranks) for each in self._sized(layout, ranks, limit)]

@@ -6,6 +6,7 @@ Only the first layer, the last, and one of each kind between them run. The timel
 import copy
 import functools
 import importlib.util
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -18,9 +19,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import _disable_current_modes
-from transformers import masking_utils
+from transformers import masking_utils, modeling_utils
 from transformers.integrations import moe
 
 from packing.data.packs import Packs
@@ -36,6 +38,7 @@ from packing.training.layers import layer_list
 from packing.training.parallel import ParallelLayout, local
 from packing.training.planner.fusion import costing_backend
 from packing.training.planner.meter import Meter
+from packing.training.planner.process import TraceError
 from packing.training.planner.timeline import Estimate, Kernel, Span, Timeline
 from packing.training.settings import StepSettings
 from packing.training.step import StepInput, TrainStep
@@ -138,11 +141,19 @@ class Tracer:
             for each in skipped.values():
                 each.more_outputs = len(output) - 1 if isinstance(output, tuple) else None
 
-        one_document = mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None)  # reads values
-        with one_document, layer_list(packed.model)[0].register_forward_hook(imitate):
+        with (
+            # These two would read values.
+            mock.patch.object(masking_utils, "find_packed_sequence_indices", lambda _: None),
+            mock.patch.object(modeling_utils, "is_tracing", lambda *_: True),
+            layer_list(packed.model)[0].register_forward_hook(imitate),
+        ):
             windows, needs = probe(packed, self.settings.seq_len, self.dtype)
         install_attention(packed.model, windows, "flash4")  # every back end has its shapes, and the meter has its cost
         return packed.train(), needs
+
+
+class _CostingCompiler(Compiler):
+    error = TraceError  # the real compiler may yet succeed
 
 
 class _TracedStep(TrainStep):
@@ -152,7 +163,7 @@ class _TracedStep(TrainStep):
         return Prepared(Backend("", {}), Isolation(0, 0, unused_parameters=False))
 
     def _make_compiler(self) -> Compiler:
-        return Compiler(self.settings.may_run_eager, self.log, backend=costing_backend())
+        return _CostingCompiler(self.settings.may_run_eager, self.log, backend=costing_backend())
 
     def _replicate(self) -> Any:
         return _Replicas(self.packed)
@@ -211,10 +222,16 @@ def _mark_spans(meter: Meter, layer: nn.Module, index: int) -> None:
         output = forward(*args, **kwargs)
         hidden = output[0] if isinstance(output, tuple) else output
         span.own_kernels, span.activations, span.layer_input = span.kernels[before:], meter.level - level, hidden.nbytes
-        hidden.register_hook(lambda _: meter.begin("backward", index))
+        given = weakref.ref((args[0] if args else hidden).untyped_storage())
+
+        def enter_backward(_gradient: Tensor) -> None:
+            span.activations -= span.layer_input * (given() is None)  # recomputation would have had to keep it
+            meter.begin("backward", index)
+
+        hidden.register_hook(enter_backward)
         return output
 
-    layer.forward = measured  # type: ignore[method-assign]
+    layer.forward = measured
     layer.register_forward_pre_hook(lambda *_: meter.begin("forward", index), prepend=True)
     layer.register_forward_hook(lambda *_: meter.begin("root"))
 
@@ -267,20 +284,27 @@ def _as_on_a_gpu(meter: Meter, settings: StepSettings) -> Iterator[None]:
         routed[0] = len(tensor)
         return tensor.argsort(*args, **kwargs)
 
+    def bincount(tensor: Tensor, minlength: int) -> Tensor:
+        """Some router losses count so. Its size depends on the values."""
+        meter.note(Kernel("wait"))
+        return tensor.new_zeros(minlength)
+
     routed = [0]
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(loss._CHUNK_LOGITS, cpu=loss._CHUNK_LOGITS["cuda"]))
         stack.enter_context(mock.patch.object(moe, "_can_use_grouped_mm", _is_bfloat16))  # its fake kernel's rule
         stack.enter_context(mock.patch.object(FakeTensor, "tolist", tolist))
-        for name in ("__getitem__", "_concatenate"):  # a mesh reads its own tensor of ranks
-            real = _with_values(getattr(DeviceMesh, name))
-            stack.enter_context(mock.patch.object(DeviceMesh, name, staticmethod(real) if name[1] != "_" else real))
+        stack.enter_context(mock.patch.object(torch, "bincount", bincount))
+        # A mesh reads its own tensor of ranks, and DTensor tries operators at their whole size. Neither is the step's.
+        for owner, name in ((DeviceMesh, "__getitem__"), (ShardingPropagator, "_propagate_tensor_meta_non_cached")):
+            stack.enter_context(mock.patch.object(owner, name, _unmetered(getattr(owner, name))))
+        stack.enter_context(mock.patch.object(DeviceMesh, "_concatenate", _unmetered(DeviceMesh._concatenate)))
         if settings.expert_parallel > 1 and not settings.compile:
             stack.enter_context(mock.patch.object(torch, "argsort", argsort))
         yield
 
 
-def _with_values(function: Callable[..., Any]) -> Callable[..., Any]:
+def _unmetered(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         with _disable_current_modes():
             return function(*args)
