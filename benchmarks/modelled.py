@@ -71,6 +71,11 @@ def _as_trl_computes_the_loss(packed):
     packed.fused_slope = lambda raw, *_: (raw[:, 0].float(), raw.neg_())
 
 
+def _with_all_logits_at_once(packed):
+    """As torchtitan's loss has them."""
+    packed.logit_map = None
+
+
 def contenders(name):
     model, ranks, seq_len, packs, eager = WORK[name]
     blueprint, gpu = Blueprint(shape(model), adapter=Adapter() if "LoRA" in name else None), GPUS["H100"]
@@ -93,7 +98,8 @@ def against_measurement(name):
     settings = StepSettings(seq_len, ranks * tokens // seq_len, attention="torch_varlen", sharding="fsdp")
     # torchtitan's selective recomputation keeps every second product, as ours does with no planner.
     settings = settings.updated(forward_tokens=tokens, activation_checkpointing=recompute, compile=compiled)
-    found = _figures(Tracer(Blueprint(shape(model)), settings, gpu), settings, ranks)
+    tracer = Tracer(Blueprint(shape(model)), settings, gpu, adapt=_with_all_logits_at_once)
+    found = _figures(tracer, settings, ranks)
     modelled, memory = found["modelled_tokens_per_s"], found["peak_gb"] * 1e9 / 2**30
     errors = {"speed_error": modelled / speed - 1} | ({"memory_error": memory / gib - 1} if gib else {})
     return {"modelled_tokens_per_s": modelled, "modelled_gib": memory, **errors}

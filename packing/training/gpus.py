@@ -3,13 +3,14 @@
 They are set once, from the sources below. Never move one to reach a target.
 
 - Peaks, memory and bandwidth: NVIDIA's data sheets, dense, as tabled in Stas Bekman's Machine Learning Engineering
-  book (compute/accelerator). Memory is what the driver reports, where that is known to be less.
+  book (compute/accelerator). The H100's, H200's and A100's memory is as the driver reports it. The float32 rates of
+  the B200 and the H100 NVL, and the bandwidth of the 40 GB A100, are not in that table, and are unconfirmed.
 - Products: that book's best single products reach 78 to 87% of the peak. A whole step, with other shapes and at the
   power limit, reaches less: 650 TFLOP/s on an H100 is assumed, and the same share elsewhere.
 - Attention: the FlashAttention-3 paper gives version 2 about 35% of an H100's peak, and version 3 1.5 to 2 times
   that. Version 2 is reported at 50 to 73% of an A100's. Each is taken near its low end. The B200's are assumed.
 - Links: NVLink's or PCIe's rate in one direction, and one network card for each GPU as in NVIDIA's reference nodes.
-  That collectives reach 80% of these is assumed.
+  Cards on PCIe are given 50 or 100 Gb/s each. That these and the memory reach 80% of their rate is assumed.
 - Launches: transformers' `integrations/moe.py` reports 9 to 16 µs for a kernel that is launched from Python.
 """
 

@@ -111,6 +111,7 @@ class Search:
             # Where the weights fill the GPU, slicing a sequence frees little, and leaves too few tokens for each rank.
             if any(each.peak_memory <= limit and each.token_s < _SLOWEST_SPLIT * lightest.token_s for each in split):
                 return found + split
+            found += [e for e in split if e.peak_memory < lightest.peak_memory and e.token_s < lightest.token_s]
         return found
 
     def _splits(self, ranks: int) -> Iterator[StepSettings]:
