@@ -58,7 +58,6 @@ file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token  # made by: ray get-auth-token --generate
 
 # The versions that the tests run with. torch brings its own CUDA libraries and its own flash varlen kernel.
-# flash-attn is left out: it publishes no wheel for this torch.
 setup_commands:
   - test -d ~/env || (sudo apt-get update && sudo apt-get install -y python3-venv && python3 -m venv ~/env)
   - grep -q env/bin/activate ~/.bashrc || echo 'source ~/env/bin/activate' >> ~/.bashrc

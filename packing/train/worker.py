@@ -77,8 +77,10 @@ class _RayLine:
             if isinstance(event, Finished):
                 ray.get(sent)
 
-    def begin(self) -> None:
+    def take_cores(self) -> None:
         torch.set_num_threads(self.placement.cpus)
+
+    def begin(self) -> None:
         self.post(Ready())
 
     def tick(self) -> None:

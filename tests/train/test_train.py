@@ -41,6 +41,16 @@ def test_any_number_of_workers_equals_a_plain_loop(model, corpus, tmp_path, work
     assert saved.generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape[1] == prompt["input_ids"].shape[1] + 3
 
 
+def test_the_step_that_inductor_compiles_equals_a_plain_loop_and_compiles_once(model, corpus, tmp_path):
+    train = {"workers": 1, "cpus_per_worker": 2, "packs_per_step": 2, "max_steps": 20, "lr": 3e-3}
+    config = config_of(model, corpus, packing="in_order", train=train, run={"dir": str(tmp_path)})
+    result = packing.train(config, "train.compile=true", "train.activation_checkpointing=selective")
+    losses, norms, _ = plain_loop(model, steps_of(spec_of(config), 2), column(result, "lr"))
+    assert column(result, "loss") == pytest.approx(losses, abs=1e-4)
+    assert column(result, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert column(result, "compiled_graphs") == [2] * 20
+
+
 def test_ranks_without_a_pack_or_a_target_change_nothing(model, tmp_path):
     """Three packs on two ranks, two at a time: the first has no target, and the last step leaves a rank idle."""
     file = write(tmp_path / "a.parquet", input_ids=[[5], [6, 7, 8, 9], [9, 8, 7]])
