@@ -43,7 +43,7 @@ _INPUTS = (
 
 def _unpack(inputs: tuple[Any, ...]) -> tuple[str, flash.States, Tensor | None, Segments, Options]:
     query, key, value, sinks, seed, cu_seqlens, host_cu_seqlens, backend, *settings = inputs
-    segments = Segments(cu_seqlens, host_cu_seqlens, int(host_cu_seqlens.diff().max()))
+    segments = Segments(cu_seqlens, host_cu_seqlens, max(int(host_cu_seqlens.diff().max()), 2))
     return backend, (query, key, value), seed, segments, replace(Options(*settings), sinks=sinks)
 
 

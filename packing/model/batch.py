@@ -16,7 +16,7 @@ class Segments:
 
     cu_seqlens: torch.Tensor  # int32 [segments + 1], on the device
     host_cu_seqlens: torch.Tensor  # the same on the host, so that no layer waits for the device
-    longest: int  # at least 2, since the compiler would make a graph of its own for 1
+    longest: int  # at least 2: the compiler, and flash kernels, have a special case for 1
     group: Any = None  # under sequence parallelism, the ranks that each hold a slice of these tokens
 
     @property

@@ -76,6 +76,7 @@ def test_verifying_an_8b_model_takes_under_30_gb(monkeypatch, adapter):
     skeleton = Blueprint(shape("Qwen3-8B", num_hidden_layers=3), adapter=adapter).skeleton()
     documents = [(np.ones(size, np.int32), np.ones(size, np.int32)) for size in (4000, 48, 48)]
     monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", loss._CHUNK_LOGITS["cuda"])
+    monkeypatch.setattr(verification, "_WHOLE_GRADIENT", 1e9)  # so that these three layers are treated as all 36 are
     monkeypatch.setattr(FakeTensor, "item", lambda _: 1.0)
     monkeypatch.setattr(FakeTensor, "cpu", lambda logits: logits[:, :1].clone())  # so they leave the device
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -1,11 +1,11 @@
 import pytest
-from packing.train.optimizer import make_optimizer
 
 from packing.config import TrainConfig
 from packing.data.blocks import Address
 from packing.data.plan import Plan
 from packing.stream.cursor import Cursor
 from packing.train.schedule import limit_reached, make_schedule
+from packing.training.optimizer import make_optimizer
 from tests.model.tiny import tiny_model
 
 PLAN = Plan((), 1, 0, tokens=80_000, packs=80)

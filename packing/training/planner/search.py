@@ -19,7 +19,7 @@ from packing.training.settings import AUTO, StepSettings
 from packing.training.warm_up import fullest_step
 
 _WORTH_IT = 1.01  # a larger micro-batch, or another layout, must be this much faster
-_SLOWEST_SPLIT = 2.0
+_SLOWEST_SPLIT = 1.25  # times the time, to gain headroom for a step that would fit without it
 _MOST_GPUS = 4096
 
 
@@ -106,10 +106,11 @@ class Search:
     def _forecasts(self, ranks: int, limit: float) -> list[Choice]:
         found = [each for layout in self._layouts(ranks) for each in self._sized(layout, ranks, limit)]
         lightest = min(found, key=lambda each: each.peak_memory)
+        # Where the weights fill the GPU, slicing a sequence frees little, and leaves too few tokens for each rank.
+        slowest = _SLOWEST_SPLIT * lightest.token_s if lightest.peak_memory < 0.9 * self.tracer.gpu.memory else math.inf
         for layout in self._splits(ranks) if lightest.peak_memory > limit else ():
             split = list(self._sized(layout, ranks, limit))
-            # Where the weights fill the GPU, slicing a sequence frees little, and leaves too few tokens for each rank.
-            if any(each.peak_memory <= limit and each.token_s < _SLOWEST_SPLIT * lightest.token_s for each in split):
+            if any(each.peak_memory <= limit and each.token_s < slowest for each in split):
                 return found + split
             found += [e for e in split if e.peak_memory < lightest.peak_memory and e.token_s < lightest.token_s]
         return found
@@ -179,9 +180,8 @@ class Search:
                 range(len(products)), key=lambda i: (-products[i].flops / products[i].output, products[i].output)
             )
             for count in range(len(order), -1, -1):
-                yield (
-                    last := forecast(activation_checkpointing="selective", kept_products=tuple(sorted(order[:count])))
-                )
+                last = forecast(activation_checkpointing="selective", kept_products=tuple(sorted(order[:count])))
+                yield last
             excess = last.peak_memory - limit
             saving = last.peak_memory - forecast(activation_checkpointing=True).peak_memory
             whole = min(self.depth, math.ceil(self.depth * excess / max(saving, 1)))
