@@ -106,6 +106,6 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def filler_batch(device: torch.device, **layout: Any) -> Batch:
+def filler_batch(device: torch.device, **options: Any) -> Batch:
     """A batch with no target, for a rank that has no pack but must join the collectives."""
-    return make_batch(np.ones(2, np.int64), np.full(2, IGNORE), np.array([2]), device, **layout)
+    return make_batch(np.ones(2, np.int64), np.full(2, IGNORE), np.array([2]), device, **options)

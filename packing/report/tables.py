@@ -127,8 +127,8 @@ def verification_notes(found: Found) -> list[str]:
         f"Isolation check: {found['isolation']}.",
         f"Documents of {found['lengths']} tokens from your data{', shortened to fit' * found['shortened']}. "
         f"The gradient is of {found['gradient_of']}.",
-        f"Speed on them, forward and backward: {speeds['packed']:,.0f} tokens/s packed and {speeds['padded']:,.0f} "
-        f"padded, {speeds['packed'] / speeds['padded']:.2f}×.",
+        f"Speed on them, forward and backward with every layer recomputed: {speeds['packed']:,.0f} tokens/s packed "
+        f"and {speeds['padded']:,.0f} padded, {speeds['packed'] / speeds['padded']:.2f}×.",
         f"FAILED: {'; '.join(found['failures'])}." if found["failures"] else "Passed, and the control differs.",
     ]
 

@@ -69,8 +69,12 @@ def named_gpu(name: str) -> Gpu:
 
 def listed_gpu(device_name: str) -> Gpu | None:
     """As the driver gives it, such as "NVIDIA A100-SXM4-40GB"."""
-    words = set(device_name.replace("-", " ").split())
-    return next((gpu for name, gpu in GPUS.items() if words.issuperset(name.split("-"))), None)
+    words = device_name.replace("-", " ").split()
+
+    def has(part: str) -> bool:
+        return any(word.endswith(part) for word in words)  # a GH200 is an H200
+
+    return next((gpu for name, gpu in GPUS.items() if all(map(has, name.split("-")))), None)
 
 
 def gpu_like(device_name: str, capability: tuple[int, int], memory: int, per_node: int) -> Gpu:

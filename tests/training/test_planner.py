@@ -174,7 +174,13 @@ def test_the_fewest_gpus_fit_and_one_fewer_does_not():
 
 @pytest.mark.parametrize(
     ("device", "name"),
-    [("NVIDIA H100 80GB HBM3", "H100"), ("NVIDIA H100 PCIe", "H100-PCIe"), ("NVIDIA A100-SXM4-40GB", "A100-40GB")],
+    [
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA H100 PCIe", "H100-PCIe"),
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB"),
+        ("NVIDIA GH200 480GB", "H200"),
+        ("NVIDIA GB200", "B200"),
+    ],
 )
 def test_a_gpu_is_known_by_its_drivers_name(device, name):
     assert listed_gpu(device).name == name
