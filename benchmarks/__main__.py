@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, faults, feeder, memory, modelled, packer, prepare, quality, steps, training
+from benchmarks import balance, faults, feeder, memory, modelled, packer, prepare, quality, start, steps, training
 from benchmarks.common import machine, show
 
 CASES = {
@@ -15,6 +15,9 @@ CASES = {
     "chats-once": prepare.chats_once,
     "packer": packer.packer,
     "feeder": feeder.feeder,
+    "ranks": feeder.ranks,
+    "reader": feeder.reader,
+    "start": start.start,
     "memory": memory.memory,
     "training": training.training,
     "tuned": training.tuned,

@@ -70,19 +70,19 @@ def seek(runs, scratch):
     """From a cursor to its first step, through the pipeline. The rest of a restart does not depend on the place."""
     spec = spec_of(config_of(MODEL, large_text(scratch, 32), seq_len=2048))
 
-    def first_step(window):
-        cursor = replace(spec.start(), address=Address(0, window, 5), pack=3)
+    addresses = [block.address for block in spec.plan.blocks(Address(), 1)]
+
+    def first_step(block):
+        cursor = replace(spec.start(), address=addresses[block], pack=3)
         began = time.perf_counter()
         steps = steps_from(spec, cursor, 8, 1, lambda address: ray_blocks(spec, address, 1, Pool(1, 1, restart=False)))
         next(steps)
         seconds = time.perf_counter() - began
         del steps
         time.sleep(2)  # its pipeline winds down
-        return {"seconds": seconds, "window": window}
+        return {"seconds": seconds}
 
     with EmbeddedRay() as ray:
         ray.start(4)
         first_step(0)
-        return alternate(
-            {"early": lambda: first_step(0), "late": lambda: first_step(spec.plan.windows - 2)}, max(runs, 5)
-        )
+        return alternate({"early": lambda: first_step(5), "late": lambda: first_step(-5)}, max(runs, 5))

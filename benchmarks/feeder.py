@@ -1,5 +1,6 @@
-"""The feeder, serving eight ranks that do no work. The ranks are Ray actors on the same cores."""
+"""The two stages that are one process each: the reader, and the feeder with ranks that do no work."""
 
+import pickle
 import time
 from dataclasses import replace
 from itertools import count, islice
@@ -54,7 +55,7 @@ def serve(corpus, seq_len, packs_per_step, alone):
             ray.get(feeder.prepare.remote(0))
             ray.get(feeder.__ray_call__.remote(_replay, feed))
         drain = ray.remote(num_cpus=0)(_drain)
-        tokens = 0.95 * spec.plan.tokens
+        tokens = 0.95 * spec.epoch.tokens
         return {"tokens_per_s": min(ray.get([drain.remote(feeder, rank, tokens) for rank in range(RANKS)]))}
 
 
@@ -68,3 +69,54 @@ def feeder(runs, scratch):
         },
         runs,
     )
+
+
+def _mixture(corpus, sources, seq_len):
+    weights = [1] if sources == 1 else [0.9, *[0.1 / (sources - 1)] * (sources - 1)]
+    return spec_for(*({"path": corpus, "name": f"s{i}", "weight": w} for i, w in enumerate(weights)), seq_len=seq_len)
+
+
+def simulate(corpus, sources):
+    """The feeder's own work for 4,096 ranks, each one's delivery serialized. Ray's calls are left out."""
+    from packing.runtime.feeder import Feed, _Feeder
+    from packing.stream.balance import Cost
+    from packing.stream.micro_batches import Batching
+
+    spec = _mixture(corpus, sources, 8192)
+    feed = Feed(spec, spec.start(), 4096, None, Cost(4.5e10, 786_432), Batching(), 4096, None)
+    feeder = _Feeder(feed, feed.ranks)
+    _replay(feeder, feed)
+    began = time.perf_counter()
+    for _ in range(2):
+        for delivery in feeder._make():
+            pickle.dumps(delivery, 5, buffer_callback=lambda _: None)
+    seconds = time.perf_counter() - began
+    return {"tokens_per_s": list(delivery.steps)[-1].info.cursor.tokens / seconds}
+
+
+def ranks(runs, scratch):
+    corpus = corpora.large_text(scratch, 32)
+    return alternate({f"{n} sources": lambda n=n: fresh(simulate, corpus, n) for n in (1, 51)}, runs)
+
+
+def read(corpus, sources):
+    """The first 200 blocks, serialized, in tokens at the sample's rate."""
+    import resource
+
+    from packing.runtime.pipeline import serialize
+    from packing.stream.cursor import Address
+
+    spec, began, size = _mixture(corpus, sources, 8192), time.perf_counter(), 0
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    for block in islice(spec.plan.blocks(Address(), None), 200):
+        size += sum(chunk.bytes for chunk in block.chunks)
+        serialize(block)
+    return {
+        "tokens_per_s": size * spec.epoch.tokens / spec.epoch.bytes / (time.perf_counter() - began),
+        "added_mb": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e3,
+    }
+
+
+def reader(runs, scratch):
+    corpus = corpora.large_text(scratch, 32)
+    return alternate({f"{n} sources": lambda n=n: fresh(read, corpus, n) for n in (1, 51)}, runs)

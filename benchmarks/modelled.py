@@ -68,7 +68,7 @@ def _as_trl_computes_the_loss(packed):
             F.linear(rows, head.weight).amax(-1)
 
     packed.model.get_decoder().norm.register_forward_hook(make_logits)
-    packed.fused_slope = lambda raw, *_: (raw[:, 0].float(), raw.neg_())
+    packed.fused_slope = lambda raw, *_: (raw[None, :, 0].float(), raw.neg_())
 
 
 def _with_all_logits_at_once(packed):

@@ -20,7 +20,7 @@ def _figures(began, tokens, packs):
     return {"rows_per_s": DOCUMENTS / (time.perf_counter() - began), "fill": tokens / packs / CAPACITY}
 
 
-def ours(buffer):
+def ours(buffer, packer):
     """Like the peer, it moves the tokens too."""
     from packing.stream.packers import lay_out
     from packing.tokens import gather, offsets_of
@@ -29,7 +29,7 @@ def ours(buffer):
     began, tokens, packs = time.perf_counter(), 0, 0
     offsets = offsets_of(lengths)
     for first in range(0, DOCUMENTS, buffer):
-        layout = lay_out(lengths[first : first + buffer], CAPACITY, "best_fit")
+        layout = lay_out(lengths[first : first + buffer], CAPACITY, packer)
         tokens += len(gather(ids, offsets[first + layout.document] + layout.start, layout.length))
         packs += len(layout)
     assert tokens == len(ids)
@@ -50,4 +50,6 @@ def trl(buffer):
 
 def packer(runs, _scratch):
     """A block of 4 MiB holds about 7,000 of these documents, and TRL does better with that than with its default."""
-    return alternate({"packing": lambda: fresh(ours, 7000), "TRL": lambda: fresh(trl, 7000)}, runs)
+    return alternate(
+        {**{e: lambda e=e: fresh(ours, 7000, e) for e in ("fair", "best_fit")}, "TRL": lambda: fresh(trl, 7000)}, runs
+    )

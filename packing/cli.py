@@ -66,9 +66,14 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
 
 @app.command()
-def pack(config: ConfigFile, out: Out, overrides: Overrides = None) -> None:
+def pack(
+    config: ConfigFile,
+    out: Out,
+    overrides: Overrides = None,
+    max_tokens: Annotated[float | None, typer.Option(metavar="N", help="Stop after this many, such as 1e9.")] = None,
+) -> None:
     """Write one epoch of packs as parquet."""
-    packing.pack(config, *overrides or (), out=out)
+    packing.pack(config, *overrides or (), out=out, max_tokens=max_tokens)
 
 
 @app.command()

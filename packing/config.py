@@ -4,7 +4,9 @@ import datetime
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,28 +23,56 @@ from pydantic import (
     model_validator,
 )
 
+from packing.errors import PackingError
+from packing.stages import stages_of, value_at
 from packing.uris import without_secrets
 from packing.user_code import UserFunction, load_row_function, load_user_function
 
 PREFERENCE = "preference"  # the row format
 PREFERENCE_OBJECTIVES = ("dpo", "ipo", "orpo", "simpo")
-WHOLE_CHATS = (
-    "auto, as in an earlier release"  # data.reasoning for a stream that began before `auto` could split a chat
-)
+STREAM_VERSION = 2  # of a new run. It goes up with any change to the packs of a given config.
+WHOLE_CHATS = "auto, as in an earlier release"  # data.reasoning under stream version 1: it never splits a chat
 _KEYS_OF_OBJECTIVES = {
     "beta": PREFERENCE_OBJECTIVES,
     "label_smoothing": ("dpo", "simpo"),
     "sft_weight": ("dpo", "ipo", "simpo"),
     "simpo_gamma": ("simpo",),
+    "z_loss": ("sft",),
 }
 _OWN_COLUMNS = {"input_ids", "labels", "seq_lengths", "position_ids", "sources", "files", "rows", "loss_weights"}
-_OWN_COLUMNS |= {"ids", "lengths", "marks", "starts", "breaks", "origins", "continues", "rejected"}
+_OWN_COLUMNS |= {"ids", "lengths", "marks", "starts", "breaks", "origins", "continues", "rejected", "source_ids"}
 
 
 def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _whole(value: Any) -> Any:
+    """YAML reads 1e12 as text."""
+    with suppress(ValueError):
+        if isinstance(value, str) and "e" in value.lower():
+            return float(value)
+    return _not_a_flag(value)
+
+
+def _staged(one: Any, each: Any) -> PlainValidator:
+    """`one` is the type of a lone value, and `each` of those in a schedule."""
+    single, pairs = TypeAdapter(one), TypeAdapter(tuple[tuple[Whole, each], ...])
+
+    def validate(value: Any) -> Any:
+        scheduled = isinstance(value, list | tuple)
+        try:
+            found = (pairs if scheduled else single).validate_python(value)
+        except ValidationError as error:
+            fault = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            raise ValueError(f"should be a list of [tokens, value]: {fault}" if scheduled else fault) from None
+        if scheduled and (not found or found[0][0] or any(a[0] >= b[0] for a, b in pairwise(found))):
+            raise ValueError("should be a list of [tokens, value] whose token counts start at 0 and rise")
+        return found
+
+    return PlainValidator(validate)
 
 
 def _pool_size(value: Any) -> Any:
@@ -130,15 +160,15 @@ def _path_as_text(value: Any) -> Any:
     return value.__fspath__() if hasattr(value, "__fspath__") else value
 
 
-Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1)]
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Amount = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, allow_inf_nan=False)]
 Positive = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 PoolSize = Annotated[Any, PlainValidator(_pool_size)]  # "auto", N or (min, max)
 
-Packer = Literal["best_fit", "in_order", "wrap", "none"]
+Packer = Literal["fair", "best_fit", "in_order", "wrap", "none"]
 Overlong = Literal["auto", "split", "truncate", "drop", "error"]
 
 
@@ -181,7 +211,8 @@ class ModelConfig(Section):
 class SourceConfig(Section):
     path: Text
     name: Text | None = None
-    weight: Positive | None = None
+    weight: Annotated[Any, _staged(Amount | None, Amount)] = None
+    max_epochs: Positive | None = None
     format: Text = "auto"  # or a name in packing.formats.FORMATS
     columns: dict[str, str] = {}
     ignore_columns: tuple[Text, ...] = ()
@@ -192,6 +223,8 @@ class SourceConfig(Section):
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
     text_unit: Literal["line", "paragraph", "file"] = "line"
     quoted: bool | None = None
+    token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
+    eos_token_id: Whole | None = None
 
 
 class DataConfig(Section):
@@ -199,7 +232,8 @@ class DataConfig(Section):
     eval: list[SourceConfig] = []
     holdout: Annotated[Amount, Field(lt=1)] = 0.0
     seq_len: Annotated[Count, Field(ge=2)] = 2048
-    packing: Packer = "best_fit"
+    stream_version: Annotated[Literal["auto", 1, 2], BeforeValidator(_not_a_flag)] = "auto"
+    packing: Literal["auto", Packer] = "auto"
     overlong: Overlong = "auto"
     bad_rows: Literal["error", "skip"] = "error"
     chat_template: Text | None = None
@@ -211,6 +245,7 @@ class DataConfig(Section):
     cache_dir: Annotated[Text, AfterValidator(_anchored)] | None = None
     block_bytes: Annotated[Count, Field(le=1 << 30)] = 4 << 20
     shuffle: bool = True
+    shuffle_groups: Annotated[Count, Field(le=1024)] = 64
     seed: Whole = 0
     actors: PoolSize = "auto"
 
@@ -226,20 +261,58 @@ class DataConfig(Section):
         missing = [source.path for source in sources if source.weight is None]
         if 0 < len(missing) < len(sources):
             raise ValueError(f"give every source a weight, or none: {missing[0]} has no weight")
+        stages = [dict(stages_of(source.weight)) for source in sources]
+        for start in () if missing else sorted(set().union(*stages)):
+            if not any(value_at(source.weight, start) for source in sources):
+                raise ValueError(f"every source has the weight 0 from {start:,} tokens on")
         return sources
+
+    @property
+    def version(self) -> int:
+        return STREAM_VERSION if self.stream_version == "auto" else self.stream_version
+
+    @property
+    def packer(self) -> Packer:
+        return self.packing if self.packing != "auto" else "best_fit" if self.version == 1 else "fair"
+
+    def begun_with(self, version: int = STREAM_VERSION) -> Self:
+        """With each `auto` that decides the stream as it was for a stream of that version."""
+        data = self.model_copy(update={"stream_version": version}) if self.stream_version == "auto" else self
+        data.refuse_newer_keys(PackingError)
+        return data.model_copy(update={"packing": data.packer})
+
+    @property
+    def weighted(self) -> bool:
+        return len(self.sources) > 1 and self.sources[0].weight is not None
+
+    @model_validator(mode="after")
+    def _version_has_the_keys(self) -> Self:
+        self.refuse_newer_keys()
+        return self
+
+    def refuse_newer_keys(self, error: type[Exception] = ValueError) -> None:
+        asked = {
+            "a schedule of weights": any(isinstance(each.weight, tuple) for each in self.sources),
+            "a weight of 0": any(each.weight == 0 for each in self.sources),
+            "max_epochs": any(each.max_epochs for each in self.sources),
+            "shuffle_groups": self.shuffle_groups != DataConfig.model_fields["shuffle_groups"].default,
+        }
+        for what in filter(asked.get, asked if self.version == 1 else ()):
+            raise error(f"{what} needs data.stream_version=2, and a run or its branch keeps the version it began with")
 
 
 class TrainConfig(Section):
     workers: PoolSize = "auto"
     use_gpu: Literal["auto"] | bool = "auto"
     cpus_per_worker: Count | None = None
-    packs_per_step: Count = 8
+    packs_per_step: Annotated[Any, _staged(Count, Count)] = 8
     epochs: Count | None = None
     max_steps: Count | None = None
     max_tokens: Count | None = None
     lr: Amount = 2e-5
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     warmup: Amount = 0.03
+    rewarmup: Whole = 0
     decay: Positive = 0.2
     min_lr_ratio: Fraction = 0.1
     betas: tuple[Annotated[Amount, Field(lt=1)], Annotated[Amount, Field(lt=1)]] = (0.9, 0.999)
@@ -254,7 +327,9 @@ class TrainConfig(Section):
     share_prefixes: Annotated[Any, _word_or(bool, "true, false", "auto")] = "auto"
     loss_weighting: Literal["token", "document"] = "token"
     unpacked_steps: Whole = 0
+    z_loss: Amount = 0.0
     max_skipped_steps: Count = 5
+    skip_spikes: Positive | None = None
     eval_every: Count | None = None
     eval_steps: Count | None = None
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
@@ -268,6 +343,11 @@ class TrainConfig(Section):
     peak_flops: Positive | None = None
 
     @property
+    def most_packs(self) -> int:
+        """In one step."""
+        return max(packs for _, packs in stages_of(self.packs_per_step))
+
+    @property
     def epoch_limit(self) -> int | None:
         if self.epochs is None and self.max_steps is None and self.max_tokens is None:
             return 1
@@ -279,6 +359,7 @@ class RunConfig(Section):
     checkpoint_every: Count = 500
     checkpoint_every_s: Positive | None = None
     keep_checkpoints: Count = 3
+    keep_every: Count | None = None
     keep_best: bool = False
     trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ("tensorboard",)
     export_every: Annotated[Any, PlainValidator(_interval), PlainSerializer(lambda each: each and str(each))] = None
@@ -314,6 +395,14 @@ class Config(Section):
             raise ValueError("train.expert_parallel should divide train.shard_group")
         if isinstance(train.forward_tokens, int) and train.forward_tokens < self.data.seq_len:
             raise ValueError("train.forward_tokens is below data.seq_len, and a pack is never split between passes")
+        (_, packs), *later = stages_of(train.packs_per_step)
+        if later and train.unpacked_steps * packs * self.data.seq_len > later[0][0]:
+            raise ValueError("train.packs_per_step may change before train.unpacked_steps have ended")
+        if train.rewarmup and not self.run.branch_from:
+            raise ValueError("train.rewarmup needs run.branch_from")
+        for source in self.data.eval:
+            if source.max_epochs:
+                raise ValueError(f"max_epochs is for data.sources, and {source.path} is in data.eval")
         return self
 
     @model_validator(mode="after")
@@ -343,6 +432,9 @@ class Config(Section):
             }
             object.__setattr__(self, "data", data.model_copy(update=lists))
         return self
+
+    def begun_with(self, version: int = STREAM_VERSION) -> Self:
+        return self.model_copy(update={"data": self.data.begun_with(version)})
 
     def with_objective_loaded(self) -> Self:
         """So that workers which cannot import its module can run it."""

@@ -19,7 +19,11 @@ def permutation(size: int, *key: int | str) -> np.ndarray:
 
 def fractions(values: np.ndarray, *key: int | str) -> np.ndarray:
     """For each integer, a number from 0 to 1 that depends on it and on `key` alone."""
-    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(number(*key))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's finalizer
-        mixed = (mixed ^ mixed >> np.uint64(shift)) * np.uint64(factor)
-    return (mixed >> np.uint64(11)) / 2.0**53
+    return (mixed(values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(number(*key))) >> 11) / 2.0**53
+
+
+def mixed(values: np.ndarray) -> np.ndarray:
+    """The multiplying rounds of SplitMix64's finalizer, on uint64."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ values >> np.uint64(shift)) * np.uint64(factor)
+    return values

@@ -124,12 +124,16 @@ class Location:
         infos = self._do(self.fs.get_file_info, arrow_fs.FileSelector(self.path, allow_not_found=True))
         return sorted(info.base_name for info in infos)
 
-    def files(self, recursive: bool = True) -> dict[str, int]:
-        """The size of each file below this folder, by relative name, in name order."""
+    def infos(self, recursive: bool = True) -> dict[str, arrow_fs.FileInfo]:
+        """Of each file below this folder, by relative name, in name order."""
         selector = arrow_fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
         skip = len(self.path.rstrip("/")) + 1
         infos = self._do(self.fs.get_file_info, selector)
-        return dict(sorted((info.path[skip:], info.size) for info in infos if info.is_file))
+        return dict(sorted({info.path[skip:]: info for info in infos if info.is_file}.items()))
+
+    def files(self) -> dict[str, int]:
+        """Their sizes."""
+        return {name: info.size for name, info in self.infos().items()}
 
     def broken_links(self, recursive: bool = True) -> list[str]:
         """Below this folder, by relative name. `files` does not have them."""

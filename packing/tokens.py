@@ -11,6 +11,7 @@ import xxhash
 IGNORE = -100  # the label of a token that has no loss
 WEIGHTS = "loss_weights"  # a token column: each target's weight in the loss. Without it, all weigh 1.
 REJECTED = "rejected"  # a token column: true on the second side of a preference pair
+SOURCE_IDS = "source_ids"  # a segment column: the name that it is metered under, if not always its source's
 ORIGIN = np.dtype([("source", "<i4"), ("file", "<i4"), ("row", "<i8")])
 _FEW_RUNS = 128  # slicing this many takes about as long as setting up Arrow
 
@@ -212,11 +213,16 @@ class Packs(Tokens):
         """The token columns and the segment columns, less those that all packs have."""
         return (
             {name: each for name, each in sorted(self.token_columns.items()) if name != "labels"},
-            {name: each for name, each in sorted(self.segment_columns.items()) if name != "origins"},
+            {name: each for name, each in sorted(self.segment_columns.items()) if name not in ("origins", SOURCE_IDS)},
         )
 
+    @property
+    def source_ids(self) -> np.ndarray:
+        """For each segment, among the names in the metrics."""
+        return self.segment_columns.get(SOURCE_IDS, self.origins["source"])
+
     def by_source(self, per_segment: np.ndarray, sources: int) -> list[int]:
-        return np.bincount(self.origins["source"], per_segment, sources).astype(np.int64).tolist()
+        return np.bincount(self.source_ids, per_segment, sources).astype(np.int64).tolist()
 
     def slice(self, start: int, stop: int) -> "Packs":
         """The packs `start:stop`, sharing this one's memory."""

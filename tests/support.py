@@ -11,7 +11,7 @@ import pytest
 from packing.config_file import load_config
 from packing.stream.block_packer import local_blocks, steps_from
 from packing.stream.cursor import Address, Counts
-from packing.stream.source import open_sources
+from packing.stream.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.tokens import Packs

@@ -24,7 +24,7 @@ def test_overrides_reach_into_sections_and_lists():
         ("data.seq_length=4", "Unknown key 'data.seq_length'. Did you mean 'seq_len'?"),
         ("train.seq_len=4", "Did you mean 'data.seq_len'?"),
         ("data.sources.1.wieght=1", "Did you mean 'weight'?"),
-        ("data.packing=best", "data.packing: should be 'best_fit'"),
+        ("data.packing=best", "data.packing: should be 'auto', 'fair'"),
         ("data.seq_len=true", "data.seq_len: should be a number"),
         ("train.lr=.inf", "train.lr: should be a finite number"),
         ("train.workers=[3,1]", "train.workers: should be auto"),

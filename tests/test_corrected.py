@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import packing
-from packing.stream.upgrade import CORRECTED, REPEATED
+from packing.stream.version1.upgrade import CORRECTED, REPEATED
 from tests.support import ROOT, documents_of, epoch_of
 from tests.training.ranks import Run
 

@@ -81,6 +81,21 @@ def test_a_record_is_written_as_it_was(stored, name):
     assert ModelSource.from_json(saved["model"]["source"]).to_json() == saved["model"]["source"]
 
 
+def test_stream_version_1_reproduces_a_run_from_its_start(stored):
+    run = Run("mixture.yaml", stored / "again", "data.stream_version=1")
+    assert run["batch_digest"] == EXPECTED["mixture"]["batch_digest"]
+    assert run["loss"] == pytest.approx(EXPECTED["mixture"]["loss"], rel=1e-5)
+
+
+def test_a_branch_keeps_its_parents_version(stored):
+    branch = ("run.dir=twig", "run.branch_from=mixture", "train.packs_per_step=5")
+    assert job_of("mixture.yaml", *branch).spec.config.version == 1
+    with pytest.raises(packing.PackingError, match=r"cannot change data\.stream_version"):
+        job_of("mixture.yaml", *branch, "data.stream_version=2")
+    with pytest.raises(packing.PackingError, match=r"max_epochs needs data\.stream_version=2"):
+        job_of("mixture.yaml", *branch, "data.sources.0.max_epochs=2")
+
+
 @same_bytecode
 def test_a_changed_row_function_is_still_refused(stored):
     (stored / "rows.py").write_text((stored / "rows.py").read_text() + "\nclean.__defaults__ = (99,)\n")
@@ -89,9 +104,10 @@ def test_a_changed_row_function_is_still_refused(stored):
 
 
 @same_bytecode
-def test_every_entry_of_the_cache_hits(stored):
-    batches = packing.Batches("cached.yaml")
-    assert [step.digest for step in batches] == EXPECTED["cache"]["batch_digest"]
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_entry_of_the_cache_hits(stored, version):
+    batches = packing.Batches("cached.yaml", f"data.stream_version={version}")
+    assert ([step.digest for step in batches] == EXPECTED["cache"]["batch_digest"]) == (version == 1)
     counts = batches.state_dict()["cursor"]["counts"]
     assert [sum(each[f"cache_{key}"] for each in counts) for key in ("hits", "misses")] == [
         EXPECTED["cache"]["hits"],

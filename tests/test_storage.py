@@ -15,8 +15,9 @@ from packing.errors import PackingError
 from packing.outages import PROCESS, Outage, patiently
 from packing.runtime.embedded import EmbeddedRay
 from packing.storage import Location
-from packing.stream.blocks import read_window
+from packing.stream.cursor import Address
 from packing.training import checkpoints
+from packing.training.run_folder import MetricsLog, read_metrics
 from tests.bucket import Fault, serving
 from tests.support import config_of, epoch_of, spec_of, steps_of, write
 from tests.training.ranks import Run
@@ -156,6 +157,20 @@ def test_an_epoch_fetches_little_more_than_the_columns_that_it_needs(model, tmp_
 
     monkeypatch.setattr(Location, "open", lambda location: pa.PythonFile(Counting(location), "r"))
     plan = spec_of(config_of(model, file)).plan
-    blocks = [block for window in plan.windows_from(0, 0, 1) for block in read_window(plan, window, 4 << 20)]
+    blocks = list(plan.blocks(Address(), 1))
     assert sum(len(chunk.kept) for block in blocks for chunk in block.chunks) == rows
     assert 1 <= sum(fetched) / (rows * 2000) <= 1.5
+
+
+def test_the_metrics_are_not_uploaded_whole_each_time(bucket, monkeypatch):
+    folder, sent, upload = Location.of(bucket("run")), [], Location.upload
+    monkeypatch.setattr(Location, "upload", lambda self, file: sent.append(file.seek(0, 2)) or upload(self, file))
+    log = MetricsLog(folder, folder, 0, lambda: None, print)
+    for step in range(1, 51):
+        log.append({"step": step, "loss": 1.0})
+        log.secure()
+    assert [line["step"] for line in read_metrics(folder)] == list(range(1, 51)) and sum(sent) < 3 * log.size
+    log = MetricsLog(folder, folder, 40, lambda: None, print)
+    log.append({"step": 41, "loss": 2.0})
+    log.secure(whole=True)
+    assert list(folder.files()) == ["metrics.jsonl"] and len(list(read_metrics(folder))) == 41

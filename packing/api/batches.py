@@ -20,12 +20,12 @@ from packing.runtime.feeder import Feed, feed_train_workers, in_train_worker
 from packing.stream.balance import Cost
 from packing.stream.cursor import Cursor
 from packing.stream.micro_batches import Batching
+from packing.stream.opening import open_sources
 from packing.stream.remarks import announce
-from packing.stream.source import open_sources
 from packing.stream.spec import differences, fingerprint, pinned
-from packing.stream.startup import make_spec
+from packing.stream.startup import make_spec, with_plan_of
 from packing.stream.steps import RankStep
-from packing.stream.upgrade import upgraded, with_plan_of
+from packing.stream.version1.upgrade import upgraded
 from packing.tokenization.pretrained import load_pretrained
 from packing.tokens import IGNORE, WEIGHTS
 from packing.training.schedule import limit_reached
@@ -92,7 +92,7 @@ class Batches:
         ]
         spec = (
             self._spec
-            if same and data.reasoning == self._spec.config.reasoning
+            if same and data.version == self._spec.config.version
             else make_spec(data, open_sources(data), self._pretrained)
         )
         spec = with_plan_of(state["stream"], spec)

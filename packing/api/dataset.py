@@ -9,8 +9,8 @@ from packing.errors import PackingError
 from packing.runtime.cluster import cluster_pool, ray_session
 from packing.runtime.embedded import cores
 from packing.runtime.pipeline import packs_dataset
+from packing.stream.opening import open_sources
 from packing.stream.remarks import announce
-from packing.stream.source import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 
@@ -26,6 +26,8 @@ def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
         raise PackingError(f"epoch should be a whole number from 1, not {epoch!r}.")
     settings = load_config(config, overrides)
     spec = make_spec(settings.data, open_sources(settings.data), load_pretrained(settings))
+    if spec.plan.turns:
+        raise PackingError("A lazy dataset cannot follow a schedule of weights. Use `pack` or `Batches` for that.")
     announce(spec)
     with ExitStack() as stack:
         stack.enter_context(ray_session())(cores() + _SPARE_CPUS)

@@ -2,28 +2,37 @@
 
 import math
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from packing.config import Config
+from packing.config import Config, TrainConfig
 from packing.config_file import ConfigLike, load_config
 from packing.prefixes import WORTH_SHARING, distinct_tokens
 from packing.reports.decode import decode, describe_segments
 from packing.reports.lengths import compare_lengths, compare_packers, count_packs, describe_lengths
 from packing.reports.pages import Shown
 from packing.reports.survey import Survey, take_survey
+from packing.stages import value_at
 from packing.stream.balance import Cost
+from packing.stream.block_packer import BlockPacker
+from packing.stream.cursor import Address
+from packing.stream.forecast import Forecast
 from packing.stream.micro_batches import Batching, assign
+from packing.stream.opening import evaluation_sources, open_sources
 from packing.stream.pack_output import make_manifest
-from packing.stream.remarks import describe_remarks, omission_warnings, overlap_warnings
-from packing.stream.source import evaluation_sources, open_sources
+from packing.stream.remarks import describe_remarks, omission_warnings, overlap_warnings, run_warnings
+from packing.stream.sample import draw_sample
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.tokens import Packs
+from packing.training.schedule import Pace, forecast_run
 
 _PICTURED_PACKS, _DECODED_PACKS = 32, 2
+_WATCHED_BLOCKS = 8
+_WIDE = 64  # files
 _FILL_ERROR = 0.005  # of a fill that is simulated on sampled lengths
 
 
@@ -35,22 +44,25 @@ class Inspection(Shown):
 
 def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any = None) -> Inspection:
     """Survey one epoch. A large corpus is sampled, unless `full`. `html` is a file to write the page to."""
-    settings = load_config(config, overrides)
+    settings = load_config(config, overrides).begun_with()
     sources, pretrained = open_sources(settings.data, count_rows=full), load_pretrained(settings)
     spec = make_spec(settings.data, sources, pretrained)
     survey = take_survey(spec, full)
-    data, per_step = spec.config, settings.train.packs_per_step
+    data, per_step = spec.config, settings.train.most_packs
     mixed = survey.lengths.mixed([each.rows - each.skipped_rows - each.filtered_rows for each in survey.counts])
     tokens = sum(each.tokens for each in survey.counts)
-    block_documents = max(1.0, data.block_bytes * sum(each.rows for each in survey.counts) / _epoch_bytes(spec))
+    block_documents = max(1.0, data.block_bytes * sum(each.rows for each in survey.counts) / max(spec.epoch.bytes, 1))
     kept = mixed.kept(data.seq_len)
-    packs, segments = count_packs(kept, data.seq_len, data.packing, block_documents)
+    packs, segments = count_packs(kept, data.seq_len, data.packer, block_documents)
     if all(result.kind.prepacked for source in spec.sources for result in source.formats):
         packs = len(kept)
     scale = tokens / max(int(kept.sum()), 1)
 
     result = Inspection(make_manifest(spec, survey.packs or round(packs * scale), survey.counts))
-    result["estimated"], result["steps_per_epoch"] = survey.errors is not None, math.ceil(result["packs"] / per_step)
+    result["estimated"], result["steps_per_epoch"] = (
+        survey.errors is not None,
+        math.ceil(Pace(settings.train, tokens / result["packs"]).steps(0, tokens)),
+    )
     if survey.errors is not None:
         errors = {name: math.hypot(*(each[name] for each in survey.errors)) for name in survey.errors[0]}
         errors |= {
@@ -68,11 +80,14 @@ def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any =
             source.name: _source(spec, index, survey, pretrained.tokenizer) for index, source in enumerate(spec.sources)
         },
         "packers": compare_packers(mixed, data.seq_len, block_documents, tokens, per_step),
-        "seq_lens": compare_lengths(mixed, data.packing, block_documents),
+        "seq_lens": compare_lengths(mixed, data.packer, block_documents),
         "pictured": describe_segments(spec, None, first.slice(0, min(len(first), _PICTURED_PACKS)), None),
         "decoded": describe_segments(spec, pretrained.tokenizer, first.take(_busiest(first)), 160),
     }
-    result["details"]["notes"], result["warnings"] = describe_remarks(spec), _warnings(settings, spec, result)
+    ahead = forecast_run(settings.train, spec, spec.start())
+    result["run"], result["details"]["files_per_step"] = _run(spec, ahead), _files_per_step(spec, settings.train)
+    result["details"]["notes"] = describe_remarks(spec)
+    result["warnings"] = _warnings(settings, spec, result) + run_warnings(spec, ahead)
     result["prefix_sharing"] = sharing = _sharing(settings, first.slice(0, min(len(first), per_step)))
     if spec.remarks.shared >= WORTH_SHARING:
         tokens, computed = sharing["tokens"], sharing["computed_tokens"]
@@ -110,14 +125,37 @@ def _add_evaluation(result: Inspection, spec: StreamSpec, training: StreamSpec, 
     result["warnings"] = list(dict.fromkeys(result["warnings"] + warnings))
 
 
-def _epoch_bytes(spec: StreamSpec) -> float:
-    return max(
-        1.0,
-        sum(
-            each.bytes * track.per_epoch / track.source.size
-            for each, track in zip(spec.estimates, spec.plan.tracks, strict=True)
-        ),
+def _run(spec: StreamSpec, ahead: Forecast) -> dict[str, Any]:
+    """Estimated."""
+    names = [source.name for source in spec.sources]
+    return {
+        "tokens": round(ahead.tokens),
+        "passes": dict(zip(names, ahead.passes, strict=True)),
+        "shares": [
+            {"from_tokens": round(at), "shares": dict(zip(names, each, strict=True))} for at, each in ahead.shares
+        ],
+    }
+
+
+def _files_per_step(spec: StreamSpec, train: TrainConfig) -> dict[str, Any]:
+    """Over the steps of the first few blocks. `possible`: what that many rows would draw on, if drawn at random."""
+    packer, by_step = BlockPacker(spec), []
+    packs = Packs.join([packer(each).packs for each in islice(spec.plan.blocks(Address(), 1), _WATCHED_BLOCKS)])
+    per_step, files = value_at(train.packs_per_step, 0), packs.origins[["source", "file"]]
+    for at in range(0, len(packs), per_step):
+        by_step.append(len(np.unique(files[packs.bounds[at] : packs.bounds[min(at + per_step, len(packs))]])))
+    rows = np.bincount(np.unique(packs.origins)["source"], minlength=len(spec.sources))
+    possible = sum(
+        min(len(source.files), count / 2, _WIDE * count / rows.sum())
+        for source, count in zip(spec.sources, rows, strict=True)
     )
+    return {
+        "mean": float(np.mean(by_step)),
+        "steps": len(by_step),
+        "first_steps": len(np.unique(files)),
+        "possible": round(possible),
+        "files": sum(len(source.files) for source in spec.sources),
+    }
 
 
 def _rounded(errors: dict[str, float]) -> dict[str, int]:
@@ -131,14 +169,17 @@ def _busiest(packs: Any) -> Any:
 
 
 def _source(spec: StreamSpec, index: int, survey: Survey, tokenizer: Any) -> dict[str, Any]:
-    source, track, example = spec.sources[index], spec.plan.tracks[index], survey.lengths.examples[index]
+    source, lengths = spec.sources[index], survey.lengths
+    if index not in lengths.examples:  # the first epoch does not read it
+        lengths.add(BlockPacker(spec).tokenize(draw_sample(source, index, spec.config.seed, 0, False).chunks))
+    example = lengths.examples[index]
     return {
         "format": " and ".join(sorted({result.kind.name for result in source.formats})),
         "columns": source.formats[0].columns,
         "ignored": spec.remarks.ignored.get(source.name, []),
         "files": len(source.files),
         "share": survey.counts[index].tokens / sum(each.tokens for each in survey.counts),
-        "passes": track.per_epoch / source.size,
+        "passes": spec.plan.passes[index],
         "lengths": describe_lengths(survey.lengths.of(index), spec.config.seq_len),
         "bad_examples": survey.counts[index].skipped_examples,
         "example": {**spec.name_origin(*example.origin), "text": decode(tokenizer, example.ids, example.labels, 160)},
@@ -157,10 +198,6 @@ def _source_warnings(spec: StreamSpec, result: dict[str, Any]) -> list[str]:
                 f"{1 - counts['tokens'] / counts['input_tokens']:.0%} of its tokens. Raise data.seq_len "
                 f"(99% of them fit in {summary['lengths']['p99']:,}), or change data.overlong."
             )
-        if summary["passes"] > 4:
-            warnings.append(
-                f"'{name}' is repeated {summary['passes']:.1f} times in each epoch. Lower its weight in data.sources."
-            )
         if counts["skipped_rows"]:
             warnings.append(
                 f"{counts['skipped_rows']:,} rows of '{name}' are bad, and data.bad_rows=skip leaves them out."
@@ -172,11 +209,16 @@ def _warnings(config: Config, spec: StreamSpec, result: Inspection) -> list[str]
     warnings, best = _source_warnings(spec, result), result["details"]["packers"][0]["fill"]
     if result["fill"] < 0.9:
         key = (
-            "Set data.packing=best_fit"
-            if best > result["fill"] + 0.02
-            else "Raise data.block_bytes or change data.seq_len"
+            "Set data.packing=fair" if best > result["fill"] + 0.02 else "Raise data.block_bytes or change data.seq_len"
         )
         warnings.append(f"Packs are only {result['fill']:.0%} full. {key}.")
+    if (drawn := result["details"]["files_per_step"])["first_steps"] < drawn["possible"] / 2:
+        key = "Set data.shuffle=true" if not spec.config.shuffle else "Raise data.shuffle_groups"
+        key = "Start a new run under data.stream_version=2" if spec.config.version == 1 and spec.config.shuffle else key
+        warnings.append(
+            f"A step draws on {drawn['mean']:.0f} of {drawn['files']:,} files, and the first {drawn['steps']:,} "
+            f"steps on {drawn['first_steps']:,}. If a file holds one topic, steps are no fair sample. {key}."
+        )
     if result["steps_per_epoch"] < 10 and not config.train.max_steps:
         warnings.append(
             f"An epoch has only {result['steps_per_epoch']} steps. Lower train.packs_per_step or data.seq_len."

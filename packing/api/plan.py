@@ -1,5 +1,6 @@
 """`packing plan`: the memory, speed and settings of a run, modelled with no GPU and no weights."""
 
+import math
 from itertools import islice
 from typing import Any
 
@@ -11,14 +12,14 @@ from packing.prefixes import distinct_tokens
 from packing.reports.pages import Shown
 from packing.stream.balance import Cost
 from packing.stream.block_packer import steps_from
-from packing.stream.source import open_sources
+from packing.stream.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.stream.steps import rank_steps
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.build import Blueprint
 from packing.training.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
 from packing.training.planner.process import planner
-from packing.training.schedule import make_schedule
+from packing.training.schedule import forecast_run, make_schedule
 from packing.training.settings import StepSettings, describe_choices
 
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
@@ -36,12 +37,16 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
     settings, card = load_config(config, overrides).with_objective_loaded(), named_gpu(gpu)
     ranks = _ranks(settings, gpus)
     with planner() as call:
-        pretrained, per_step = load_pretrained(settings), settings.train.packs_per_step
+        pretrained, per_step = load_pretrained(settings), settings.train.most_packs
         spec = make_spec(settings.data, open_sources(settings.data), pretrained)
         count = min(max(_SAMPLED_TOKENS // (per_step * settings.data.seq_len), 1), _SAMPLED_STEPS)
         sample = list(islice(steps_from(spec, spec.start(), per_step, 1), count))
         model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens)
-        steps = make_schedule(settings.train, spec.plan).steps
+        steps = make_schedule(settings.train, spec, spec.start(), True).steps
+        if not isinstance(
+            settings.train.packs_per_step, int
+        ):  # the time goes by the tokens, in steps of the most packs
+            steps = math.ceil(forecast_run(settings.train, spec, spec.start()).packs / per_step)
         asked = StepSettings.of(settings, spec.remarks.shared)
         return Plan(call(f"{__name__}:_model_the_run", settings, asked, model, card, ranks, sample, steps))
 

@@ -1,7 +1,6 @@
 """`packing trace`: the documents of one step of a run."""
 
 import os
-from dataclasses import replace
 
 from packing.config_file import load_config
 from packing.errors import PackingError
@@ -9,11 +8,12 @@ from packing.reports.decode import describe_segments
 from packing.reports.pages import Shown
 from packing.storage import Location
 from packing.stream.block_packer import steps_from
-from packing.stream.cursor import Address, Counts
+from packing.stream.cursor import Address, Counts, Cursor
+from packing.stream.version1.branch import plan_of
 from packing.training import checkpoints
 from packing.training.changes import load_base
-from packing.training.job import make_job, open_run_sources
 from packing.training.run_folder import RESOLVED, read_metrics
+from packing.training.start import make_job, open_run_sources
 
 
 class Trace(Shown):
@@ -21,7 +21,7 @@ class Trace(Shown):
 
 
 def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
-    """Each line of the metrics says where its step begins, so only that window is read. Overrides can say where
+    """Each line of the metrics says where its step begins, so only those windows are read. Overrides can say where
     the data has moved to.
     """
     folder = Location.of(run_dir)
@@ -36,14 +36,19 @@ def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
     if line is None:
         raise PackingError(f"{folder} has no step {step}: it has trained {last:,}.")
     config, latest = load_config(folder / RESOLVED, overrides), checkpoints.newest(folder)
-    spec = make_job(config, open_run_sources(config, latest), latest).spec
-    epoch, window, block, pack, singles = line["cursor"]
-    yielded = (Counts(target_tokens=1),) * len(
-        spec.sources
-    )  # earlier blocks are not read, so none can be found wanting
-    cursor = replace(spec.start(), address=Address(epoch, window, block), pack=pack, singles=singles, counts=yielded)
-    inherited = epoch < spec.plan.origin.epoch or window >= spec.plan.windows or step <= spec.plan.origin.step
-    replayed = None if inherited else next(steps_from(spec, cursor, config.train.packs_per_step, epoch + 1), None)
+    config = config if latest or "stream_version" in config.data.model_fields_set else config.begun_with(1)
+    job = make_job(config, open_run_sources(config, latest), latest)
+    spec, (*key, pack, singles) = job.spec, line["cursor"]
+    address, first = Address.from_json(key, line), job.start.step
+    if spec.config.version == 1:
+        plan = plan_of(spec)
+        first = step if address.epoch < plan.origin.epoch or address.stage >= plan.windows else plan.origin.step
+    yielded = (Counts(target_tokens=1),) * len(spec.sources)  # earlier blocks are not read, so none is found wanting
+    before = {"": line["consumed_tokens"] - line["tokens"]}
+    cursor = Cursor(address, pack, source_tokens=before, counts=yielded, singles=singles)
+    replayed = None
+    if step > first:
+        replayed = next(steps_from(spec, cursor, config.train.packs_per_step, address.epoch + 1), None)
     if replayed is None or replayed.info.digest != line["batch_digest"]:
         hint = f" If it is from before the branch, trace it in {config.run.branch_from}." * bool(config.run.branch_from)
         raise PackingError(f"The data no longer gives the tokens that step {step} was trained on.{hint}")

@@ -13,15 +13,16 @@ from packing.runtime.supervisor import Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.storage import Location
 from packing.stream.pack_output import describe_account
-from packing.stream.remarks import announce
+from packing.stream.remarks import announce, run_warnings
 from packing.training import checkpoints
 from packing.training.changes import announce_changes
 from packing.training.checkpoints import Checkpoint
 from packing.training.export import write_model
-from packing.training.job import Job, make_job, open_run_sources
+from packing.training.job import Job
 from packing.training.run_folder import check_exports, check_run_folder, describe_run, read_metrics
-from packing.training.schedule import limit_reached
+from packing.training.schedule import forecast_run, limit_reached
 from packing.training.stamps import is_exported
+from packing.training.start import as_begun, make_job, open_run_sources
 from packing.training.tensor_store import TensorStore
 from packing.training.trackers import Trackers, check_trackers
 
@@ -55,6 +56,7 @@ def train(config: ConfigLike, *overrides: str) -> Result:
     embedded = None if has_cluster() else embedded_placement(settings)
     with exclusive(folder) as lease:
         latest = checkpoints.newest(folder)
+        settings = as_begun(settings, latest)
         check_exports(folder, settings, begun=bool(latest))
         sources = open_run_sources(settings, latest)
         with ray_session() as start_ray:
@@ -67,6 +69,8 @@ def train(config: ConfigLike, *overrides: str) -> Result:
             run_id = describe_run(folder, settings)
             announce(job.spec, job.evaluation)
             notice(f"Schedule: {job.schedule}")
+            for line in run_warnings(job.spec, forecast_run(settings.train, job.spec, job.start)):
+                warn(line)
             start_ray(embedded.total_cpus if embedded else 0)
             with Trackers(settings, folder, run_id) as trackers:
                 supervisor = Supervisor(
@@ -114,7 +118,8 @@ def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
     notice(describe_account(job.spec, cursor.counts))
     history = last.record["history"]
     if history["skipped"]:
-        notice(f"  {history['skipped']:,} steps were not finite, and were skipped.")
+        why = "were spikes or not finite" if job.config.train.skip_spikes else "were not finite"
+        notice(f"  {history['skipped']:,} steps {why}, and were skipped.")
     if history["best_step"]:
         notice(f"  The best evaluation loss was {history['best_loss']:.4f}, at step {history['best_step']:,}.")
     if "best" in exports:

@@ -9,10 +9,12 @@ from packing.reports.pages import Shown
 from packing.runtime.cluster import cluster_placement, embedded_placement, has_cluster, ray_session
 from packing.runtime.supervisor import Supervisor
 from packing.runtime.visibility import refuse_job_folder
-from packing.stream.source import open_sources
-from packing.training.job import make_job
+from packing.stream.opening import open_sources
 from packing.training.run_folder import LOGS
+from packing.training.start import make_job
 from packing.training.verification import compare_with_separate
+
+_NO_BRANCH = ("run.branch_from=null", "run.skip_steps=0", "train.rewarmup=0")
 
 
 class Verification(Shown):
@@ -33,8 +35,8 @@ def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
 
 
 def measure(config: ConfigLike, *overrides: str) -> Verification:
-    settings = load_config(config, (*overrides, "run.branch_from=null", "run.skip_steps=0"))
-    job = make_job(settings, open_sources(settings.data), None)
+    settings = load_config(config, (*overrides, *_NO_BRANCH))
+    job = make_job(settings, open_sources(settings.data), None, index=False)
     return Verification(compare_with_separate(job))
 
 
@@ -43,10 +45,10 @@ class ClusterCheck(Shown):
 
 
 def check_cluster(config: ConfigLike, *overrides: str) -> ClusterCheck:
-    settings = load_config(config, (*overrides, "run.max_failures=0", "run.branch_from=null", "run.skip_steps=0"))
+    settings = load_config(config, (*overrides, "run.max_failures=0", *_NO_BRANCH))
     embedded = None if has_cluster() else embedded_placement(settings)
     with ray_session() as start_ray:
-        job = make_job(settings, open_sources(settings.data), None)
+        job = make_job(settings, open_sources(settings.data), None, index=False)
         refuse_job_folder(job.folder, "run.dir")
         start_ray(embedded.total_cpus if embedded else 0)
         scratch = job.folder / f".verify-{uuid.uuid4().hex[:8]}"  # so that a run in the folder is left alone

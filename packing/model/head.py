@@ -26,30 +26,44 @@ class LogitMap:
         return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
 
 
-Slope = Callable[[Tensor, Tensor, LogitMap], tuple[Tensor, Tensor]]
+Slope = Callable[[Tensor, Tensor, LogitMap, float], tuple[Tensor, Tensor]]
 
 
-def slope_in_place(raw: Tensor, wanted: Tensor, logit_map: LogitMap) -> tuple[Tensor, Tensor]:
-    """Each row's loss, and its gradient by the scaled logits. `raw` is [rows, vocabulary], and `wanted` [rows]."""
+def losses_of(logits: Tensor, wanted: Tensor, z_loss: float) -> Tensor:
+    """[1, rows]: each row's cross-entropy. With a z-loss [2, rows]: also the square of its log-normalizer."""
+    losses = F.cross_entropy(logits, wanted, reduction="none")
+    return torch.stack([losses, logits.logsumexp(-1).square()]) if z_loss else losses[None]
+
+
+def slope_in_place(raw: Tensor, wanted: Tensor, logit_map: LogitMap, z_loss: float = 0) -> tuple[Tensor, Tensor]:
+    """As `losses_of`, and the gradient by the scaled logits. `raw` is [rows, vocabulary], and `wanted` [rows]."""
     logits = raw if logit_map == LogitMap() else logit_map(raw.float())
     slope = torch.log_softmax(logits, -1, dtype=torch.float32)
     picked = slope.gather(1, wanted[:, None])
-    slope.exp_().scatter_(1, wanted[:, None], picked.expm1())  # softmax less one-hot
+    losses, own = -picked.T, picked.expm1()  # softmax less one-hot
+    slope.exp_()
+    if z_loss:
+        total = logits.gather(1, wanted[:, None]).float() - picked
+        losses, own = torch.cat([losses, total.T.square()]), own + 2 * z_loss * total * picked.exp()
+        slope *= 1 + 2 * z_loss * total
+    slope.scatter_(1, wanted[:, None], own)
     if logit_map.cap is not None:
         slope *= 1 - logits.div_(logit_map.cap).square_()
-    return -picked[:, 0], slope.to(raw.dtype)
+    return losses, slope.to(raw.dtype)
 
 
-def slope_to_fuse(raw: Tensor, wanted: Tensor, logit_map: LogitMap) -> tuple[Tensor, Tensor]:
+def slope_to_fuse(raw: Tensor, wanted: Tensor, logit_map: LogitMap, z_loss: float = 0) -> tuple[Tensor, Tensor]:
     """The same with no scatter, so that the compiler makes it one kernel, which writes nothing in float32."""
     logits = logit_map(raw.float())
     total = logits.logsumexp(-1, keepdim=True)
     picked = logit_map(raw.gather(1, wanted[:, None]).float()) - total
-    is_wanted = torch.arange(raw.shape[1], device=raw.device) == wanted[:, None]
-    slope = torch.where(is_wanted, picked.expm1(), (logits - total).exp())
+    is_wanted, chances = torch.arange(raw.shape[1], device=raw.device) == wanted[:, None], (logits - total).exp()
+    losses, slope = -picked.T, torch.where(is_wanted, picked.expm1(), chances)
+    if z_loss:
+        losses, slope = torch.cat([losses, total.T.square()]), slope + 2 * z_loss * total * chances
     if logit_map.cap is not None:
         slope = slope * (1 - (logits / logit_map.cap).square())
-    return -picked[:, 0], slope.to(raw.dtype)
+    return losses, slope.to(raw.dtype)
 
 
 def head_loss(
@@ -60,7 +74,8 @@ def head_loss(
     weights: Tensor | None,
     vocab_size: int,
     fused: Slope | None = None,
-) -> tuple[Tensor, Tensor]:
+    z_loss: float = 0,
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The result of `weighted`, for the cross-entropies of these targets. `hidden` is [targets, width].
 
     `fused` is `slope_to_fuse`, compiled.
@@ -68,18 +83,28 @@ def head_loss(
     rows = max(1, _CHUNK_LOGITS[hidden.device.type] // vocab_size)
     if weights is not None and type(head) is nn.Linear and torch.is_grad_enabled():
         rows *= _FUSED_CHUNKS if fused else 1
-        return _LinearLoss.apply(hidden, head.weight, head.bias, targets, weights, logit_map, rows, fused)
+        options = (logit_map, rows, fused, z_loss)
+        total, losses = _LinearLoss.apply(hidden, head.weight, head.bias, targets, weights, *options)
+        return total, losses[0], (losses[1] * weights).sum() if z_loss else None
 
     def chunk_losses(states: Tensor, wanted: Tensor) -> Tensor:
-        return F.cross_entropy(logit_map(head(states).float()), wanted, reduction="none")
+        return losses_of(logit_map(head(states).float()), wanted, z_loss)
 
     run = functools.partial(checkpoint, chunk_losses, use_reentrant=False) if torch.is_grad_enabled() else chunk_losses
-    return weighted(torch.cat(list(map(run, hidden.split(rows), targets.split(rows)))), weights)
+    return weighted(torch.cat(list(map(run, hidden.split(rows), targets.split(rows))), dim=1), weights, z_loss)
 
 
-def weighted(losses: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Their weighted sum, and each one detached. With no weights, their plain sum and each with its gradient."""
-    return (losses.sum(), losses) if weights is None else ((losses * weights).sum(), losses.detach())
+def weighted(losses: Tensor, weights: Tensor | None, z_loss: float) -> tuple[Tensor, Tensor, Tensor | None]:
+    """From `losses_of`: their weighted sum, each cross-entropy detached, and the z-loss before its coefficient.
+
+    With no weights, the plain sum and each cross-entropy with its gradient.
+    """
+    if weights is None:
+        return losses.sum(), losses.squeeze(0), None
+    if not z_loss:
+        return (losses * weights).sum(), losses.detach()[0], None
+    total, z = (losses * weights).sum(1)
+    return total + z_loss * z, losses.detach()[0], z.detach()
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -96,11 +121,12 @@ class _LinearLoss(torch.autograd.Function):
         logit_map: LogitMap,
         rows: int,
         fused: Slope | None,
+        z_loss: float,
     ) -> tuple[Tensor, Tensor]:
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         matrix, offset = weight.to(dtype), None if bias is None else bias.to(dtype)
-        losses = weights.new_empty(len(targets))
+        losses = weights.new_empty(1 + bool(z_loss), len(targets))
         d_hidden = torch.empty_like(hidden)
         # One chunk's product is the gradient itself. Several are summed in float32.
         summed = ctx.needs_input_grad[1] and not 0 < len(targets) <= rows
@@ -111,7 +137,8 @@ class _LinearLoss(torch.autograd.Function):
                 chunk = slice(start, start + rows)
                 states = hidden[chunk].to(dtype)
                 slope_of = fused if fused and len(states) > 1 else slope_in_place  # one row would be a new graph
-                losses[chunk], slope = slope_of(F.linear(states, matrix, offset), targets[chunk].clone(), logit_map)
+                wanted = targets[chunk].clone()
+                losses[:, chunk], slope = slope_of(F.linear(states, matrix, offset), wanted, logit_map, z_loss)
                 # The weights go on the narrow side of each product, which spares a pass over the logits.
                 factor = weights[chunk, None] * logit_map.scale
                 d_hidden[chunk] = (slope @ matrix) * factor
@@ -126,10 +153,10 @@ class _LinearLoss(torch.autograd.Function):
                 del slope  # before the next chunk's logits are made
         ctx.gradients = (d_hidden, d_weight, d_bias)
         ctx.mark_non_differentiable(losses)
-        return (losses * weights).sum(), losses
+        return weighted(losses, weights, z_loss)[0], losses
 
     @staticmethod
     def backward(ctx: Any, outer: Tensor, _: Tensor) -> Any:
         gradients = [None if each is None else each.mul_(outer) for each in ctx.gradients]
         del ctx.gradients
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from packing.model.head import LogitMap, Slope, head_loss, weighted
+from packing.model.head import LogitMap, Slope, head_loss, losses_of, weighted
 from packing.model.objectives import Targets
 from packing.prefixes import PrefixTree
 from packing.tokens import IGNORE, Packs, offsets_of, ranges
@@ -169,6 +168,9 @@ class Losses(NamedTuple):
     total: Tensor  # the weighted sum
     token_losses: Tensor  # for each target; detached if the batch has weights
     router: Tensor | None  # a mixture of experts' auxiliary loss, before its coefficient
+    z: Tensor | None = (
+        None  # the weighted sum of squared log-normalizers, detached. `total` has it, times its coefficient.
+    )
 
 
 def router_coefficient(config: Any) -> float:
@@ -185,16 +187,18 @@ class PackedModel(nn.Module):
         self.logit_map: LogitMap | None = None  # None: not known, so the model makes its own logits
         self.fused_slope: Slope | None = None  # set with compilation
         self.router_coefficient = router_coefficient(model.config)
+        self.z_loss = 0.0  # its coefficient, in training
 
     def forward(self, batch: Batch | None = None, **inputs: Any) -> Any:
         """With a batch, its `Losses`. Otherwise the model's own output."""
         if batch is None:
             return self.model(**inputs)
         inputs = batch.inputs() | ({"output_router_logits": self.training} if self.router_coefficient else {})
+        z_loss = self.z_loss * (self.training and batch.weights is not None)
         if self.logit_map is None:
             output = self.model(**inputs)
-            losses = F.cross_entropy(output.logits[0, batch.predictors].float(), batch.targets, reduction="none")
-            return _losses(batch, *weighted(losses, batch.weights), output)
+            losses = losses_of(output.logits[0, batch.predictors].float(), batch.targets, z_loss)
+            return _losses(batch, output, *weighted(losses, batch.weights, z_loss))
 
         head = self.model.get_output_embeddings()
         caught = []
@@ -207,10 +211,10 @@ class PackedModel(nn.Module):
             output = self.model(**inputs)
         hidden = caught[0][0].index_select(0, batch.predictors)
         vocab_size, fused = output.logits.shape[-1], self.fused_slope if self.training else None
-        total, token_losses = head_loss(head, self.logit_map, hidden, batch.targets, batch.weights, vocab_size, fused)
-        return _losses(batch, total, token_losses, output)
+        targets = (batch.targets, batch.weights, vocab_size)
+        return _losses(batch, output, *head_loss(head, self.logit_map, hidden, *targets, fused, z_loss))
 
 
-def _losses(batch: Batch, total: Tensor, token_losses: Tensor, output: Any) -> Losses:
+def _losses(batch: Batch, output: Any, total: Tensor, token_losses: Tensor, z: Tensor | None) -> Losses:
     token_losses = token_losses if batch.copies is None else token_losses.index_select(0, batch.copies)
-    return Losses(total, token_losses, getattr(output, "aux_loss", None))
+    return Losses(total, token_losses, getattr(output, "aux_loss", None), z)

@@ -9,9 +9,11 @@ import numpy as np
 from packing import seeded
 from packing.reports.lengths import Lengths
 from packing.sources.lines import LineFile
-from packing.stream.block_packer import BlockPacker
-from packing.stream.blocks import Block, Chunk, read_chunks, read_window
+from packing.stream.block_packer import BlockPacker, Blocks, in_stages
+from packing.stream.blocks import Block, Chunk, read_chunks
 from packing.stream.cursor import Address, Counts, add_counts
+from packing.stream.row_tokenizer import Tokenized
+from packing.stream.sample import has_trend
 from packing.stream.spec import StreamSpec
 from packing.tokens import Packs
 
@@ -33,7 +35,7 @@ class Survey:
 
 
 def take_survey(spec: StreamSpec, full: bool) -> Survey:
-    epoch = [track.per_epoch / track.source.size for track in spec.plan.tracks]
+    epoch = spec.plan.passes
     work = sum(_work(spec, index, each.bytes, each.rows) * epoch[index] for index, each in enumerate(spec.estimates))
     return _exact(spec) if full or work <= 2 * _TEXT_BYTES else _sampled(spec, epoch)
 
@@ -46,12 +48,16 @@ def _work(spec: StreamSpec, source: int, size: float, rows: float) -> float:
 def _exact(spec: StreamSpec) -> Survey:
     packer, lengths = BlockPacker(spec), Lengths(spec)
     counts, packs, first = (Counts(),) * len(spec.sources), 0, None
-    for window in spec.plan.windows_from(0, 0, 1):
-        for block in read_window(spec.plan, window, spec.config.block_bytes):
-            rows = packer.tokenize(block.chunks)
-            packed = packer.pack(block, rows)
-            lengths.add(rows)
-            counts, packs, first = add_counts(counts, packed.counts), packs + len(packed.packs), first or packed.packs
+    latest: list[Tokenized] = []
+
+    def blocks(start: Address, _singles: int) -> Blocks:
+        for block in spec.plan.blocks(start, 1):
+            latest[:] = [packer.tokenize(block.chunks)]
+            yield packer.pack(block, latest[0])
+
+    for packed in in_stages(spec, spec.start(), blocks):
+        lengths.add(latest[0])
+        counts, packs, first = add_counts(counts, packed.counts), packs + len(packed.packs), first or packed.packs
     spec.require_yield(counts)
     assert first
     return Survey(counts, None, packs, lengths, first)
@@ -63,8 +69,7 @@ def _sampled(spec: StreamSpec, epoch: list[float]) -> Survey:
     estimates = [_Sampler(spec, index, packer, lengths).estimate(passes) for index, passes in enumerate(epoch)]
     counts, errors = zip(*estimates, strict=True)
     spec.require_yield(counts)
-    window = next(spec.plan.windows_from(0, 0, 1))
-    first = packer(next(read_window(spec.plan, window, spec.config.block_bytes))).packs
+    first = next(filter(len, (packer(each).packs for each in spec.plan.blocks(Address(), 1))))
     return Survey(counts, errors, None, lengths, first)
 
 
@@ -83,6 +88,8 @@ class _Sampler:
         self.seen = Counts()
 
     def estimate(self, passes: float) -> tuple[Counts, dict[str, float]]:
+        if not passes:
+            return Counts(), dict.fromkeys(self.names, 0.0)
         source, budget = self.source, _TEXT_BYTES / math.sqrt(len(self.spec.sources))
         stored = [file.stored_sizes() for file in source.files]
         sizes = np.array([[places, stored[file][group]] for file, group, places in source.groups.tolist()], float)
@@ -127,7 +134,7 @@ class _Sampler:
         due, work, places, limit = self._start(int(number)), 0.0, size, _READ_FACTOR * allowance
         for chunk in read_chunks(self.source, self.index, file, group, int(chunk_bytes) + 1):
             if work >= limit:
-                if not _has_trend(np.array([each / max(rows, 1) for rows, each in read])):
+                if not has_trend(np.array([each / max(rows, 1) for rows, each in read])):
                     places = int(chunk.rows.places[0])
                     break
                 limit, stride = math.inf, max(stride, expected / allowance)
@@ -159,13 +166,6 @@ class _Sampler:
         counts = self.packer.pack(Block(Address(), Address(), []), rows).counts[self.index]
         self.seen += counts
         return list(counts.numbers().values())
-
-
-def _has_trend(values: np.ndarray) -> bool:
-    """Whether they rise, or fall, more steadily than chance would have it."""
-    count = len(values)
-    signs = np.sign(values[:, None] - values)[np.tril_indices(count, -1)]  # Mann and Kendall's test
-    return abs(signs.sum()) > 3.5 * math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
 
 
 def _chances(sizes: np.ndarray, count: int) -> np.ndarray:

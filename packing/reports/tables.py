@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Result = dict[str, Any]
+_MOST_STAGES = 6  # the page plots them all
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ def headline(result: Result) -> str:
     return (
         f"One epoch: {_count(result, 'tokens')} tokens in {_count(result, 'packs')} packs of {result['seq_len']:,}, "
         f"{about}{result['fill']:.2%} full, with {about}{details['documents_per_pack']:.1f} documents in each. That is "
-        f"{_count(result, 'steps_per_epoch')} steps of {details['packs_per_step']} packs. {kind}"
+        f"{_count(result, 'steps_per_epoch')} steps of {details['packs_per_step']} packs. {kind} "
+        f"A step draws on {details['files_per_step']['mean']:.0f} of the {details['files_per_step']['files']:,} files."
     )
 
 
@@ -58,7 +60,7 @@ def inspection(result: Result) -> list[Table]:
     return [
         Table(
             "Sources",
-            ["source", "format", "files", "share of tokens", "passes in an epoch"],
+            ["source", "format", "files", "share of tokens", "passes in an epoch", "passes in the run"],
             [
                 [
                     name,
@@ -66,10 +68,12 @@ def inspection(result: Result) -> list[Table]:
                     f"{source['files']:,}",
                     f"{about}{source['share']:.1%}",
                     f"{source['passes']:.2f}",
+                    f"≈ {result['run']['passes'][name]:,.2f}",
                 ]
                 for name, source in sources.items()
             ],
         ),
+        *([_stages(result["run"])] if len(result["run"]["shares"]) > 1 else []),
         account(result),
         *([account(result["eval"], "The same for evaluation")] if "eval" in result else []),
         Table(
@@ -119,6 +123,13 @@ def inspection(result: Result) -> list[Table]:
             ],
         ),
     ]
+
+
+def _stages(run: Result) -> Table:
+    stages = run["shares"][:_MOST_STAGES]
+    rows = [[name, *(f"{each['shares'][name]:.1%}" for each in stages)] for name in run["passes"]]
+    head = ["source", *(f"from {each['from_tokens']:,}" for each in stages)]
+    return Table(f"Shares over the run's ≈ {run['tokens']:,} tokens", head, rows)
 
 
 def verification(result: Result) -> Table:

@@ -227,11 +227,11 @@ def _placement(config: Config, cluster: Capacity) -> Placement:
 def _workers(config: Config, gpu: bool, auto: float, room: float, where: str) -> tuple[int, int]:
     train = config.train
     multiple = math.lcm(train.sequence_parallel, train.expert_parallel, train.shard_group or 1)
-    useful = math.ceil(train.packs_per_step * train.sequence_parallel / multiple) * multiple
+    useful = math.ceil(train.most_packs * train.sequence_parallel / multiple) * multiple
     if train.workers == "auto" and auto > useful:
         notice(
             f"train.workers=auto takes {useful} of {auto:g} GPUs, since others would idle with train.packs_per_step="
-            f"{train.packs_per_step}. Raise that, or give a number if the model needs their memory."
+            f"{train.most_packs}. Raise that, or give a number if the model needs their memory."
         )
     least, most = limits(
         max(int(min(auto, useful)), multiple if gpu else 1) if train.workers == "auto" else train.workers

@@ -16,9 +16,11 @@ import ray.train.collective
 
 from packing.errors import PackingError, brief, whole_traceback
 from packing.runtime.pipeline import Pool, ray_blocks
+from packing.stages import BatchSize, stages_of
 from packing.stream.balance import Cost
 from packing.stream.block_packer import steps_from
 from packing.stream.cursor import Cursor
+from packing.stream.evaluation import EvaluationSet
 from packing.stream.micro_batches import Batching
 from packing.stream.spec import StreamSpec
 from packing.stream.steps import RankStep, Step, assign_to_ranks, rank_steps
@@ -36,17 +38,24 @@ class Feed:
 
     spec: StreamSpec
     cursor: Cursor
-    packs_per_step: int
+    packs_per_step: BatchSize
     epochs: int | None
     cost: Cost
     batching: Batching
     ranks: int  # data-parallel ones
     pool: Pool | None  # None: the feeder tokenizes by itself, and so needs no CPU that training's actors may hold
     last_step: int | None = None
+    stored: EvaluationSet | None = None  # in place of the stream
+
+    @property
+    def most_packs(self) -> int:
+        return max(packs for _, packs in stages_of(self.packs_per_step))
 
     def steps(self) -> Iterator[Step]:
+        if self.stored:
+            return self.stored.steps()
         left = None if self.last_step is None else self.last_step - self.cursor.step
-        wanted = math.inf if left is None else left * self.packs_per_step
+        wanted = math.inf if left is None else left * self.most_packs
         pipeline = None
         if self.pool:
             pipeline = partial(ray_blocks, self.spec, epochs=self.epochs, pool=self.pool, wanted_packs=wanted)
@@ -68,7 +77,7 @@ class _Feeder:
     def __init__(self, feed: Feed, readers: int) -> None:
         self.steps = feed.steps()
         self.feed, self.readers = feed, readers
-        rank_tokens = feed.spec.config.seq_len * -(-feed.packs_per_step // feed.ranks)
+        rank_tokens = feed.spec.config.seq_len * -(-feed.most_packs // feed.ranks)
         wanted = min(_DELIVERY_TOKENS, _ALL_RANKS_TOKENS // feed.ranks)
         self.steps_per_delivery = min(max(wanted // rank_tokens, 1), _DELIVERY_STEPS)
         self.made = self.left = 0

@@ -5,9 +5,8 @@ import math
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -16,20 +15,19 @@ import ray.data
 
 from packing.errors import PackingError
 from packing.runtime import compat
-from packing.stream.block_packer import BlockPacker, blocks_of
+from packing.stream.block_packer import BlockPacker, Blocks
 from packing.stream.cursor import Address
 from packing.stream.pack_output import packs_table
-from packing.stream.plan import Window
 from packing.stream.source import Source
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import PackedBlock
 from packing.tokens import offsets_of
 
-# The two differ, or Ray would fuse the stages and give one actor a whole window. Together they fit one CPU.
+# The two differ, or Ray would fuse the stages and give one actor a whole read task. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
 PIPELINE_ERRORS = (ray.exceptions.RayError, OSError)  # after which it may be started again
-_MOST_WINDOWS = 512  # in one dataset: Ray holds all of a dataset's inputs from its start
-_FIRST_EPOCHS = 4  # at most, in the first dataset
+_LOST = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError)
+_MOST_LOSSES = 5  # with no block between them
+_FIRST_EPOCHS, _MOST_EPOCHS = 4, 1 << 20  # at most, in the first dataset and in any
 _ALIGNMENT = 16
 
 
@@ -42,52 +40,47 @@ class Pool:
     restart: bool = True  # whether Ray restarts one that dies; it then logs a harmless error for each pool
 
 
-Finish = Callable[[PackedBlock], Any]
-
-
 def ray_blocks(
-    spec: StreamSpec,
-    start: Address,
-    epochs: int | None,
-    pool: Pool,
-    finish: Finish | None = None,
-    wanted_packs: float = math.inf,
-) -> Iterator[Any]:
-    """The packed blocks from `start` on, in order; or what `finish` makes of each, in its actor.
+    spec: StreamSpec, start: Address, epochs: int | None, pool: Pool, wanted_packs: float = math.inf
+) -> Blocks:
+    """The packed blocks from `start` on, in order.
 
     `wanted_packs` is no limit. It only keeps a short run from preparing what it will not reach.
     """
-    plan = spec.plan
-    windows = plan.windows_from(start.epoch, start.window, epochs)
-    # Each further dataset starts its actors anew, so the first allows for a poor estimate and for a window half used.
-    first_epochs = min(2 * wanted_packs / max(plan.packs, 1), _FIRST_EPOCHS)
-    count = math.ceil(first_epochs * plan.windows) + (start != Address())
-    while batch := list(islice(windows, min(count, _MOST_WINDOWS))):
-        dataset = block_dataset(spec, batch, start, pool, finish)
-        for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            yield from deserialize(table)
-        count *= 4
+    # Each further dataset starts its actors anew, so the first allows for a poor estimate.
+    wanted, losses = min(2 * wanted_packs / max(spec.epoch.packs, 1), _FIRST_EPOCHS), 0
+    while not start.ended and (epochs is None or start.epoch < epochs):
+        # Ray would run a lost read task again from its beginning, which may lie hours back.
+        dataset = block_dataset(spec, spec.plan.tasks(start, epochs, wanted), start, pool, max_retries=0)
+        try:
+            for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                for block in deserialize(table):
+                    start, losses = block.following, 0
+                    yield block
+            wanted = min(4 * wanted, _MOST_EPOCHS)
+        except _LOST:
+            if (losses := losses + 1) > _MOST_LOSSES:
+                raise
 
 
-def block_dataset(
-    spec: StreamSpec, windows: list[Window], start: Address, pool: Pool, finish: Finish | None = None
-) -> Any:
-    dataset = ray.data.from_arrow([serialize(window) for window in windows])
+def block_dataset(spec: StreamSpec, tasks: list[Any], start: Address, pool: Pool, **read_options: Any) -> Any:
+    dataset = ray.data.from_arrow([serialize(task) for task in tasks])
     _configure(dataset.context, spec.config.block_bytes, pool)
-    readers = 1 if pool.most <= 2 else 2  # the second window's blocks wait in memory for the first's
+    warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts and max_retries
+    readers = 1 if pool.most <= 2 else 2  # the second task's blocks wait in memory for the first's
     blocks = dataset.map_batches(
         _read,
         fn_args=(spec, start),
         batch_size=None,
         batch_format="pyarrow",
         num_cpus=_READ_CPUS,
-        compute=ray.data.TaskPoolStrategy(size=min(readers, len(windows))),
+        compute=ray.data.TaskPoolStrategy(size=min(readers, len(tasks))),
+        **read_options,
     )
-    warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts
-    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # it counts windows, not blocks
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # it counts read tasks, not blocks
     return blocks.map_batches(
         _Packer,
-        fn_constructor_args=(spec, finish),
+        fn_constructor_args=(spec,),
         batch_size=None,
         batch_format="pyarrow",
         num_cpus=_ACTOR_CPUS,
@@ -98,7 +91,7 @@ def block_dataset(
 
 def packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> Any:
     """One row for each pack of an epoch, which counts from 0."""
-    blocks = block_dataset(spec, list(spec.plan.windows_from(epoch, 0, epoch + 1)), Address(epoch), pool)
+    blocks = block_dataset(spec, spec.plan.tasks(Address(epoch), epoch + 1, math.inf), Address(epoch), pool)
     blocks.context.target_max_block_size = max(1, spec.config.block_bytes // 2)  # or each pack would be a Ray block
     return blocks.map_batches(
         _rows,
@@ -129,23 +122,23 @@ def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
 
 def _read(table: pa.Table, spec: StreamSpec, start: Address) -> Iterator[pa.Table]:
     try:
-        for window in deserialize(table):
-            yield from map(serialize, blocks_of(spec, window, start))
+        spec.credentials.apply()
+        for task in deserialize(table):
+            yield from map(serialize, spec.plan.read(task, start))
     except PackingError as error:
         yield serialize(error)
 
 
 class _Packer:
-    def __init__(self, spec: StreamSpec, finish: Finish | None) -> None:
+    def __init__(self, spec: StreamSpec) -> None:
         # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
         os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
-        self.pack, self.finish = BlockPacker(spec), finish
+        self.pack = BlockPacker(spec)
         self.pack.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         try:
-            for block in map(self.pack, deserialize(table)):
-                yield serialize(self.finish(block) if self.finish else block)
+            yield from map(serialize, map(self.pack, deserialize(table)))
         except PackingError as error:
             yield serialize(error)
 

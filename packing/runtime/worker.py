@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Generator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -108,6 +109,7 @@ class _RayContext(WorkerContext):
         job, train = self.job, self.job.config.train
         pool, last_step = (self.placement.pool, train.max_steps) if spec is job.spec else (None, None)
         feed = Feed(spec, cursor, train.packs_per_step, epochs, job.cost, batching, layout.data_ranks, pool, last_step)
+        feed = feed if spec is job.spec else replace(feed, stored=job.evaluation_set)
         return feed_train_workers(feed, self.node, layout.data_rank)
 
     def report(self, checkpoint: Checkpoint) -> None:

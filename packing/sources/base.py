@@ -46,7 +46,7 @@ class DataFile(ABC):
     size: int
     digest: str  # with the name and size, this tells whether the file is the one a run began with
     schema: pa.Schema
-    groups: tuple[int, ...]  # the length of each group: in rows, or for a file of lines in bytes
+    groups: tuple[int, ...]  # the length of each group: in rows, unless the file has to be read to count those
     # Rows of JSON are parsed in the actors, one by one, so no schema is forced on them.
     holds_json: bool = field(default=False, kw_only=True)
 
@@ -70,6 +70,10 @@ class DataFile(ABC):
     def stored_sizes(self) -> tuple[int, ...]:
         """A measure of each group's bytes that needs no reading. It depends on the encoding."""
         return self.groups
+
+    def byte_bounds(self, group: int, columns: set[str]) -> tuple[float, float] | None:
+        """About the least and the most bytes that these columns' values take, where the file says."""
+        return None
 
     @property
     def stored_at(self) -> Location:

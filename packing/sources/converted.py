@@ -1,4 +1,4 @@
-"""Files that cannot be split, such as JSON arrays, CSV and compressed text: each is converted once to parquet."""
+"""Files that cannot be split, such as JSON arrays and CSV: each is converted once to parquet."""
 
 import csv
 import io

@@ -81,5 +81,8 @@ class LineFile(DataFile):
 def open_lines(location: Location, name: str, size: int, digest: str, holds_json: bool) -> LineFile:
     count = max(1, size // _GROUP_BYTES)
     groups = tuple(size * (i + 1) // count - size * i // count for i in range(count))
-    schema = pa.schema({JSON if holds_json else "text": pa.large_binary()})
-    return LineFile(location, name, size, digest, schema, groups, holds_json=holds_json)
+    return LineFile(location, name, size, digest, line_schema(holds_json), groups, holds_json=holds_json)
+
+
+def line_schema(holds_json: bool) -> pa.Schema:
+    return pa.schema({JSON if holds_json else "text": pa.large_binary()})

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
+from pyarrow.fs import FileInfo
 
 from packing.config import SourceConfig
 from packing.console import notice
@@ -42,21 +43,21 @@ _ADDRESS = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]
 @dataclass(frozen=True)
 class Listing:
     folder: Location
-    sizes: dict[str, int]  # by name relative to `folder`, in name order
-    commit: str | None = None  # of a hub dataset
+    files: dict[str, FileInfo]  # by name relative to `folder`, in name order
+    commit: str | None  # of a hub dataset
+    packed_from: tuple[str, ...]  # if all are output of `pack`: the names of its sources
 
 
-def list_files(source: SourceConfig) -> Listing:
+def list_files(source: SourceConfig, version: int) -> Listing:
     dataset = pin(source) if source.path.startswith("hf://") else None
     if source.revision and not dataset:
         raise PackingError(f"The source {source.path} has a `revision`, but is not an hf:// dataset.")
     path, subsets = (dataset.path, dataset.subsets) if dataset else (Location.of(source.path), [])
     if source.subset and not subsets:
         path = path / source.subset
-    folder, files = _find(path)
+    folder, files = _find(path, version)
     outputs = {name.rpartition("/")[0] for name in files if PACKED_PART.search(name)}
-    for name in sorted(outputs):
-        _check_packed_output(folder / name)
+    packed_from = [_check_packed_output(folder / name) for name in sorted(outputs)]
     if subsets:
         splits = {
             name: split or split_of(name)
@@ -68,15 +69,19 @@ def list_files(source: SourceConfig) -> Listing:
     else:
         splits = {name: split_of(name) for name in files}
     names = choose_split(splits, source.split, source.path)
-    return Listing(folder, {name: files[name] for name in names}, dataset.commit if dataset else None)
+    packed = all(packed_from) and all(map(PACKED_PART.search, names))
+    sources = tuple(dict.fromkeys(name for each in packed_from for name in each if packed))
+    return Listing(folder, {name: files[name] for name in names}, dataset.commit if dataset else None, sources)
 
 
-def _find(path: Location) -> tuple[Location, dict[str, int]]:
-    if path.is_file():
-        return path.parent, {path.name: path.info().size}
-    if path.exists():
-        _check_packed_output(path)  # it may have no part yet
-        return path, _data_files(path, path.files(), path.broken_links())
+def _find(path: Location, version: int) -> tuple[Location, dict[str, FileInfo]]:
+    for given in (path, path.parent / f"{path.name}.bin"):  # Megatron names a pair of files by their prefix
+        file = given.parent / re.sub(r"\.idx$", ".bin", given.name)
+        if file.is_file():
+            return file.parent, {file.name: file.info()}
+        if given.exists():
+            _check_packed_output(given)  # it may have no part yet
+            return given, _data_files(given, given.infos(), given.broken_links(), version)
     if not _WILDCARD.search(path.key):
         raise PackingError(f"The source {path} does not exist.")
     folder = path
@@ -85,47 +90,52 @@ def _find(path: Location) -> tuple[Location, dict[str, int]]:
     pattern = path.key[len(folder.key) :].lstrip("/")
     matches = re.compile(glob_translate(pattern)).match
     deep = "/" in pattern or "**" in pattern
-    sizes = {name: size for name, size in folder.files(deep).items() if matches(name)}
+    files = {name: info for name, info in folder.infos(deep).items() if matches(name)}
     links = list(filter(matches, folder.broken_links(deep)))
-    if not links and all(map(_HIDDEN.search, sizes)):
+    if not links and all(map(_HIDDEN.search, files)):
         raise PackingError(f"No file matches {path}.")
-    return folder, _data_files(path, sizes, links)
+    return folder, _data_files(path, files, links, version)
 
 
-def _data_files(path: Location, sizes: dict[str, int], broken_links: list[str]) -> dict[str, int]:
-    """Text files count as data only where there is nothing else: beside shards they are notes."""
-    kinds = {name: kind_of(name) for name in sizes if not _NOT_DATA.search(name) and not _HIDDEN.search(name)}
-    names = [name for name, kind in kinds.items() if kind not in (None, "text")] or [
-        name for name in kinds if kinds[name]
-    ]
+def _data_files(
+    path: Location, files: dict[str, FileInfo], broken_links: list[str], version: int
+) -> dict[str, FileInfo]:
+    """Beside shards of rows, arrays may be anything and text files are notes. So those count only by themselves."""
+    kinds = {name: kind_of(name) for name in files if not _NOT_DATA.search(name) and not _HIDDEN.search(name)}
+    last = ("text", "tokens") if version == 1 else ("tokens", "text")
+    names = [name for name, kind in kinds.items() if kind and kind not in last]
+    for wanted in last:
+        names = names or [name for name, kind in kinds.items() if kind == wanted]
     links = [f"{name} (a broken link)" for name in broken_links if not _EXPECTED.search(name)]
     if not names:
-        held = f" It holds {', '.join([*links, *sizes][:5])}." if sizes or links else " It is empty."
+        held = f" It holds {', '.join([*links, *files][:5])}." if files or links else " It is empty."
         raise PackingError(f"{path} has no data files.{held}")
-    states = {name.replace("dataset_info.json", "state.json") for name in sizes if name.endswith("dataset_info.json")}
-    skipped = [name for name in sorted(sizes.keys() - {*names, *states}) if not _EXPECTED.search(name)]
+    states = {name.replace("dataset_info.json", "state.json") for name in files if name.endswith("dataset_info.json")}
+    states |= {name.removesuffix("bin") + "idx" for name in names if name.endswith(".bin")}
+    skipped = [name for name in sorted(files.keys() - {*names, *states}) if not _EXPECTED.search(name)]
     if others := links + sorted(skipped, key=lambda name: not kind_of(name)):
         more = f" and {len(others) - _NAMED_FILES} more" * (len(others) > _NAMED_FILES)
         notice(
             f"Not read as data, in {path}: {', '.join(others[:_NAMED_FILES])}{more}. To read one, list it as a source."
         )
-    return {name: sizes[name] for name in names}
+    return {name: files[name] for name in names}
 
 
-def _check_packed_output(folder: Location) -> None:
-    manifest = folder / MANIFEST
-    if not manifest.exists():
+def _check_packed_output(folder: Location) -> list[str]:
+    """Returns the names of the sources that it was packed from."""
+    if not (folder / MANIFEST).exists():
         if (folder / PACK_PROGRESS).exists():
             raise PackingError(
                 f"{folder} is an unfinished output of `packing pack`. Run that command again to finish it."
             )
-        return
+        return []
     try:
-        newer = json.loads(manifest.read()).get("format_version", 0) > PACK_FORMAT_VERSION
+        manifest = json.loads((folder / MANIFEST).read())
+        if manifest.get("format_version", 0) > PACK_FORMAT_VERSION:
+            raise PackingError(f"{folder} was packed by a newer version of packing. Upgrade to read it.")
+        return list(manifest.get("packed_from") or manifest.get("sources", {}).keys())
     except (ValueError, AttributeError, TypeError):
-        return  # some other tool's file
-    if newer:
-        raise PackingError(f"{folder} was packed by a newer version of packing. Upgrade to read it.")
+        return []  # some other tool's file
 
 
 def split_of(name: str) -> str | None:

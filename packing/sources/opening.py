@@ -16,9 +16,11 @@ from packing.console import notice
 from packing.errors import PackingError, brief
 from packing.sources.arrow import open_arrow
 from packing.sources.base import END_BYTES, DataFile, digest_of, read_ends
+from packing.sources.compressed import open_compressed
 from packing.sources.converted import delimited_rows, find_dialect, json_lines, json_values, open_converted, plain_text
 from packing.sources.lines import open_lines
 from packing.sources.parquet import open_parquet
+from packing.sources.token_files import open_tokens
 from packing.storage import Location
 
 _KINDS = {
@@ -28,6 +30,7 @@ _KINDS = {
     **dict.fromkeys(["tsv", "tab"], "tsv"),
     "csv": "csv",
     **dict.fromkeys(["txt", "text", "md"], "text"),
+    **dict.fromkeys(["bin", "npy"], "tokens"),
 }
 _COMPRESSION = {
     "gzip": rb"\x1f\x8b",
@@ -40,7 +43,8 @@ GUESSED = "cp1252"
 
 def kind_of(name: str) -> str | None:
     stem, dot, ending = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", name.lower()).rpartition(".")
-    return _KINDS.get(ending) if stem and dot else None
+    kind = _KINDS.get(ending) if stem and dot else None
+    return None if kind == "tokens" and not name.lower().endswith(ending) else kind
 
 
 @dataclass(frozen=True)
@@ -49,14 +53,17 @@ class Opener:
     scratch: Location  # where converted copies go
     is_header: Callable[[list[str]], bool]
     in_place: bool = True  # whether files of lines may be read where they are
+    compressed_in_place: bool = True  # and compressed ones too
 
     def __call__(self, location: Location, name: str, size: int) -> DataFile:
         kind = kind_of(name)
-        if kind is None and read_ends(location, size)[0].startswith(b"PAR1"):
+        if kind in (None, "tokens") and read_ends(location, size)[0].startswith(b"PAR1"):
             kind = "parquet"
         if kind is None:
             endings = ", ".join(f".{ending}" for ending in _KINDS)
             raise PackingError(f"The kind of {location} cannot be told from its name. The known endings are {endings}.")
+        if kind == "tokens":
+            return open_tokens(location, name, size, self.source)
         if kind in ("parquet", "arrow"):
             return (open_parquet if kind == "parquet" else open_arrow)(location, name, size)
         return self._open_text(location, name, size, kind)
@@ -79,8 +86,11 @@ class Opener:
         only_cr = "\r" in start and "\n" not in start
         newline: str | None = None if only_cr else "\n"
         by_line = _is_json_lines(start, name) if kind == "json" else kind == "text" and self.source.text_unit == "line"
-        if by_line and self.in_place and encoding == UTF8 and not compression and not only_cr:
-            return open_lines(location, name, size, digest, holds_json=kind == "json")
+        if by_line and self.in_place and encoding == UTF8 and not only_cr:
+            if not compression:
+                return open_lines(location, name, size, digest, kind == "json")
+            if self.compressed_in_place:
+                return open_compressed(location, name, size, digest, kind == "json", compression)
 
         # Line ends inside a cell or a text are data, unless the whole file has been given Windows's.
         windows = start.count("\n") == start.count("\r\n")

@@ -15,6 +15,7 @@ from packing.sources.base import DataFile, Rows, Undecodable
 from packing.storage import Location
 
 MAGIC = b"PAR1"
+VOCABULARY = b"packing.vocabulary"  # a key of the footer
 _TAIL_BYTES = 64 << 10  # holds most footers, so that one request is enough
 _BATCH_BYTES = 512 << 10
 _BUFFER_BYTES = 1 << 20
@@ -23,7 +24,7 @@ _BUFFER_BYTES = 1 << 20
 @dataclass(frozen=True)
 class ParquetFile(DataFile):
     byte_sizes: tuple[int, ...]  # of each group, uncompressed
-    notes: dict[bytes, bytes]  # those of the footer's keys that `pack` wrote
+    vocabulary: str | None  # what `pack` noted of its tokenizer
 
     @property
     def metadata(self) -> pq.FileMetaData:
@@ -31,6 +32,16 @@ class ParquetFile(DataFile):
 
     def stored_sizes(self) -> tuple[int, ...]:
         return self.byte_sizes
+
+    def byte_bounds(self, group: int, columns: set[str]) -> tuple[float, float]:
+        """A number counts 4. Text that repeats takes more, since a dictionary stores it once."""
+        own, least, most = self.metadata.row_group(group), 0.0, 4.0 * self.groups[group]
+        for leaf in map(own.column, range(own.num_columns)):
+            if any(f"{leaf.path_in_schema}.".startswith(f"{name}.") for name in columns):
+                framing = 4 * leaf.num_values
+                size = leaf.total_uncompressed_size if leaf.physical_type == "BYTE_ARRAY" else None
+                least, most = least + (framing if size is None else max(size - framing, 0)), most + (size or framing)
+        return least, most
 
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
         metadata = self.metadata
@@ -64,8 +75,8 @@ def open_parquet(location: Location, name: str, size: int) -> ParquetFile:
         schema = metadata.schema.to_arrow_schema().remove_metadata()
     groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
     rows, sizes = tuple(each.num_rows for each in groups), tuple(max(each.total_byte_size, 1) for each in groups)
-    notes = {key: each for key, each in (metadata.metadata or {}).items() if key.startswith(b"packing.")}
-    return ParquetFile(location, name, size, digest, schema, rows, sizes, notes)
+    vocabulary = (metadata.metadata or {}).get(VOCABULARY, b"").decode() or None
+    return ParquetFile(location, name, size, digest, schema, rows, sizes, vocabulary)
 
 
 def _footer(location: Location, size: int) -> tuple[pq.FileMetaData, str]:

@@ -1,23 +1,24 @@
 """From blocks of rows to blocks of packs. Nothing carries over between blocks, so a retry gives the same bytes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
 from packing import seeded
-from packing.stream.blocks import Block, even_paces, read_window
+from packing.stages import BatchSize, value_at
+from packing.stream.blocks import Block
 from packing.stream.cache import TokenCache
 from packing.stream.cursor import Address, Counts, Cursor
 from packing.stream.examples import with_pairs_cut
-from packing.stream.packers import Layout, lay_out, split
-from packing.stream.plan import Window
+from packing.stream.packers import Layout, even_paces, lay_out, split
 from packing.stream.row_tokenizer import RowTokenizer, Tokenized
 from packing.stream.spec import StreamSpec
 from packing.stream.steps import PackedBlock, Step, cut_steps
 from packing.tokenization.encoder import Encoder
-from packing.tokens import IGNORE, REJECTED, WEIGHTS, Packs, offsets_of, ranges
+from packing.tokens import IGNORE, REJECTED, SOURCE_IDS, WEIGHTS, Packs, offsets_of, ranges
 
 
 class BlockPacker:
@@ -35,13 +36,15 @@ class BlockPacker:
         order = np.arange(len(rows.kept))
         if config.shuffle:
             order = seeded.permutation(len(order), config.seed, "documents", *key)
+        elif config.version > 1:  # a block has one source after another
+            order = np.argsort(even_paces(rows.kept + 1, rows.origins["source"] * config.weighted), kind="stable")
         lengths = np.where(rows.prepacked, 0, rows.kept)[order]
         alone = split(lengths if singles else lengths[:0], config.seq_len)
         alone = alone.reorder(np.arange(min(singles, len(alone))))
         taken = np.bincount(alone.document, alone.length, len(lengths)).astype(np.int64)
         # `wrap` would cut an example in two, so those are laid out beside it.
-        apart = (rows.segmented & (config.packing == "wrap"))[order] * (lengths - taken)
-        layout = lay_out(lengths - taken - apart, config.seq_len, config.packing)
+        apart = (rows.segmented & (config.packer == "wrap"))[order] * (lengths - taken)
+        layout = lay_out(lengths - taken - apart, config.seq_len, config.packer)
         layout = replace(layout, start=layout.start + taken[layout.document])
         if rows.segmented.any():
             layout += lay_out(apart, config.seq_len, "in_order") + split(
@@ -49,14 +52,20 @@ class BlockPacker:
             )
         if config.shuffle and len(layout):
             layout = layout.reorder(seeded.permutation(len(layout), config.seed, "packs", *key))
-            layout = _interleave(layout, rows.origins["source"][order], len(self.sources))
+            phases = seeded.fractions(np.arange(5 * len(self.sources)), config.seed, "phases", *key)
+            sources = rows.origins["source"][order]
+            layout = _interleave(layout, sources, len(self.sources), phases if config.version > 1 else None)
         layout = alone + layout
         cut = rows.paired & (rows.kept > 0) & (rows.kept < rows.documents.lengths)
         fitting = replace(rows, documents=with_pairs_cut(rows.documents, cut, config.seq_len))
         packs = _fill(layout, order[layout.document], fitting)
-        return PackedBlock(
-            block.address, block.following, packs, self._count(rows, packs), singles, singles - len(alone)
-        )
+        first_packs = np.full(sum(block.spans), len(packs), np.int32)
+        if block.spans:
+            ordinals = block.ordinals[rows.opens_row.cumsum() - 1][order[layout.document]]
+            np.minimum.at(first_packs, ordinals, np.repeat(np.arange(len(layout)), np.diff(layout.bounds)))
+            first_packs[first_packs == len(packs)] = 0  # skipped, or in no pack
+        packed = (block.address, block.following, packs, self._count(rows, packs))
+        return PackedBlock(*packed, singles, singles - len(alone), block.spans, first_packs)
 
     def _count(self, rows: Tokenized, packs: Packs) -> tuple[Counts, ...]:
         lengths, kept, problems = rows.documents.lengths, rows.kept, rows.documents.problems
@@ -64,8 +73,10 @@ class BlockPacker:
         bad[rows.documents.bad_rows()] = unused[list(problems)] = True
         dropped = (kept == 0) & ~unused
         # These two come from the packs themselves, so that the account can show a token that was lost.
-        tokens = packs.by_source(packs.lengths, len(self.sources))
-        targets = packs.by_source(packs.segment_targets, len(self.sources))
+        tokens, targets = (
+            np.bincount(packs.origins["source"], each, len(self.sources)).astype(np.int64).tolist()
+            for each in (packs.lengths, packs.segment_targets)
+        )
         counts = []
         for source in range(len(self.sources)):
             in_source = rows.origins["source"] == source
@@ -96,7 +107,7 @@ class BlockPacker:
         return tuple(counts)
 
 
-def _interleave(layout: Layout, document_sources: np.ndarray, sources: int) -> Layout:
+def _interleave(layout: Layout, document_sources: np.ndarray, sources: int, phases: np.ndarray | None) -> Layout:
     """Order packs so that every prefix has about the block's share of each source."""
     if sources == 1:
         return layout
@@ -105,7 +116,9 @@ def _interleave(layout: Layout, document_sources: np.ndarray, sources: int) -> L
     np.add.at(tokens, (pack, document_sources[layout.document]), layout.length)
     sizes = tokens.sum(axis=1)
     kinds = 5 * tokens.argmax(axis=1) + 4 * tokens.max(axis=1) // sizes  # the main source, and its part in quarters
-    return layout.reorder(np.argsort(even_paces(sizes, kinds), kind="stable"))
+    return layout.reorder(
+        np.argsort(even_paces(sizes, kinds, None if phases is None else phases[kinds]), kind="stable")
+    )
 
 
 def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
@@ -127,6 +140,8 @@ def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
             continues = {"continues": later}
     columns = {name: each for name, each in rows.documents.token_columns.items() if name != "marks"}
     packs = Packs(**replace(rows.documents, token_columns=columns).pieces(document, start, length), bounds=bounds)
+    if SOURCE_IDS in columns:
+        packs.segment_columns[SOURCE_IDS] = packs.token_columns.pop(SOURCE_IDS)[packs.offsets[:-1]]
     if "labels" not in columns:
         packs.token_columns["labels"] = packs.ids.copy()
     packs.labels[packs.offsets[:-1]] = IGNORE
@@ -136,41 +151,57 @@ def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
     return packs
 
 
-def blocks_of(spec: StreamSpec, window: Window, start: Address) -> Iterator[Block]:
-    """Blocks before `start` are read, since parquet cannot seek, but go no further."""
+Blocks = Generator[PackedBlock, None, None]
+
+
+def local_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Blocks:
+    """Within the stage of `start`. `in_stages` goes on to the next."""
     spec.credentials.apply()
-    return (block for block in read_window(spec.plan, window, spec.config.block_bytes) if block.address >= start)
+    pack = BlockPacker(spec)
+    return (pack(block) for block in spec.plan.blocks(start, epochs))
 
 
-def _raw_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Iterator[Block]:
-    for window in spec.plan.windows_from(start.epoch, start.window, epochs):
-        yield from blocks_of(spec, window, start)
+def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, int], Blocks]) -> Blocks:
+    """The blocks from the cursor's on. `packed_from` gives them from an address, and the packs of one document due.
 
-
-def local_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Iterator[PackedBlock]:
-    return map(BlockPacker(spec), _raw_blocks(spec, start, epochs))
+    Only tokenizing shows which block crosses the end of a stage. That one is made again, shorter, and so are all that
+    had been prepared after it.
+    """
+    address, singles, tokens, pack, turns = cursor.address, cursor.singles, cursor.tokens, cursor.pack, spec.plan.turns
+    while True:
+        with closing(packed_from(address, singles)) as blocks:
+            for block in blocks:
+                at, size = block.address, len(block.packs.ids) - int(block.packs.pack_offsets[pack])
+                if not pack and at.turn_in is None and at.stage < len(turns) and tokens + size > turns[at.stage]:
+                    address, singles = replace(at, turn_in=max(turns[at.stage] - tokens, 0)), block.singles
+                    break
+                yield block
+                tokens, pack = tokens + size, 0
+            else:
+                return
 
 
 def steps_from(
     spec: StreamSpec,
     cursor: Cursor,
-    packs_per_step: int,
+    packs_per_step: BatchSize,
     epochs: int | None,
-    packed_from: Callable[[Address], Iterator[PackedBlock]] | None = None,
+    packed_from: Callable[[Address], Blocks] | None = None,
 ) -> Iterator[Step]:
     """`packed_from` gives the blocks from an address on; by default they are made here."""
 
-    def blocks() -> Iterator[PackedBlock]:
+    def blocks(address: Address, singles: int) -> Blocks:
         # How a block of the unpacked steps is packed depends on those before it, so these cannot run in parallel.
-        address, singles, pack = cursor.address, cursor.singles, BlockPacker(spec)
-        for block in _raw_blocks(spec, address, epochs) if singles else ():
+        spec.credentials.apply()
+        pack = BlockPacker(spec)
+        for block in spec.plan.blocks(address, epochs) if singles else ():
             packed = pack(block, singles)
             address, singles = block.following, packed.singles_after
             if address.epoch > block.address.epoch:  # an epoch's last step is short, but is a step
-                singles -= singles % packs_per_step
+                singles -= singles % value_at(packs_per_step, 0)
             yield replace(packed, singles_after=singles)
             if not singles:
                 break
         yield from packed_from(address) if packed_from else local_blocks(spec, address, epochs)
 
-    return cut_steps(spec, blocks(), cursor, packs_per_step)
+    return cut_steps(spec, in_stages(spec, cursor, blocks), cursor, packs_per_step)

@@ -1,33 +1,28 @@
-"""Reading a window and cutting it into blocks, in bounded memory.
+"""Chunks and blocks: rows on their way to a tokenizer actor.
 
-Several row groups of each source are read side by side, in chunks: short runs of rows whose edges depend on the rows
-alone, not on the seed or on the file's encoding. The chunks gather in a shuffle buffer, which is shuffled and cut
-into blocks so that each block gets the buffer's share of every source.
+A chunk is a short run of rows whose edges depend on the rows alone, not on the seed or on the file's encoding.
 """
 
-import heapq
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing import seeded
 from packing.formats.modifiers import MEDIA, is_filled, only_shares_name
 from packing.outages import Outage
 from packing.sources import base
 from packing.sources.base import Rows, integers, is_list, is_text
 from packing.stream.cursor import Address
-from packing.stream.plan import Plan, Track, Window
-from packing.stream.source import Source, Span
+from packing.stream.holdout import held_out
+from packing.stream.source import Source
 from packing.tokens import offsets_of, sums
 
+CHUNKS_PER_BLOCK = 32
 _READ_TRIES = 8
 _FIRST_PAUSE_S = 0.03  # doubling, so about eight seconds in all
-_CHUNKS_PER_BLOCK = 32
-_LANES = 16  # groups of one source that are open at once
 _BUFFER_BLOCKS = 16
 _BUFFER_BYTES = 64 << 20
 
@@ -38,8 +33,8 @@ class Chunk:
     file: int
     rows: Rows
     sizes: np.ndarray  # of each row, in bytes
-    kept: np.ndarray  # the rows that belong to the stream here; a window may end inside a chunk
-    position: int = 0  # of its group's place 0
+    kept: np.ndarray  # the rows that belong to the stream here, in order; a block may end inside a chunk
+    position: int = 0  # under stream version 1, of its group's place 0
 
     @property
     def bytes(self) -> int:
@@ -49,12 +44,29 @@ class Chunk:
         """This chunk, less the rows for which `wanted` is false."""
         return replace(self, kept=self.kept[wanted[self.kept]])
 
+    def compact(self) -> "Chunk":
+        """A copy of the kept rows alone. The token cache would not know it."""
+        if len(kept := self.kept) == len(self.sizes):
+            return self
+        rows = Rows(self.rows.batch.take(kept), self.rows.places[kept], self.rows.numbers[kept])
+        return replace(self, rows=rows, sizes=self.sizes[kept], kept=np.arange(len(kept)))
+
+    @staticmethod
+    def join(chunks: Sequence["Chunk"]) -> "Chunk":
+        """The kept rows of these, which are of one file."""
+        return _join(chunks[0].source, chunks[0].file, [(e.rows, e.sizes) for e in map(Chunk.compact, chunks)])
+
+
+def shuffle_buffer_bytes(block_bytes: int) -> int:
+    return block_bytes * min(max(_BUFFER_BYTES // block_bytes, 1), _BUFFER_BLOCKS)
+
 
 def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
     """One group of the source numbered `index`. A chunk holds the rows that begin in one stretch of bytes."""
     for chunk in _cut(source, index, file, group, chunk_bytes):
-        holdout = source.holdout
-        yield chunk.keeping(holdout.wanted(source.files[file], group, chunk.rows.places)) if holdout else chunk
+        yield (
+            chunk.keeping(held_out(source, file, group, chunk.rows) == source.holdout.held) if source.holdout else chunk
+        )
 
 
 def _cut(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
@@ -83,12 +95,14 @@ def _cut(source: Source, index: int, file: int, group: int, chunk_bytes: int) ->
 
 def _read_with_retries(source: Source, file: int, group: int) -> Iterator[Rows]:
     """A read that fails starts the group again, and skips the rows that it has already given."""
-    place = failures = 0
+    given = failures = 0
     while True:
         try:
-            for rows in source.files[file].read(group, source.columns(file)):
-                if (new := int(np.searchsorted(rows.places, place))) < len(rows.places):
-                    place, failures = int(rows.places[-1]) + 1, 0
+            read = 0
+            for rows in source.file(file).read(group, source.columns(file)):
+                new, read = given - read, read + len(rows.places)
+                if read > given:
+                    given, failures = read, 0
                     yield Rows(rows.batch.slice(new), rows.places[new:], rows.numbers[new:])
             return
         except (OSError, base.Undecodable) as error:
@@ -156,117 +170,6 @@ class Block:
     address: Address
     following: Address
     chunks: list[Chunk]
-
-
-def read_window(plan: Plan, window: Window, block_bytes: int) -> Iterator[Block]:
-    """The window's blocks: at least one, so that every window is seen to end."""
-    chunk_bytes = max(1, block_bytes // _CHUNKS_PER_BLOCK)
-    streams = [
-        _source_chunks(track, s, window.starts[s], window.stops[s], plan.seed, chunk_bytes)
-        for s, track in enumerate(plan.tracks)
-    ]
-    buffer_bytes = block_bytes * min(max(_BUFFER_BYTES // block_bytes, 1), _BUFFER_BLOCKS)
-    blocks = _blocks(_shuffle_buffers(_side_by_side(streams), buffer_bytes), plan, window, block_bytes)
-    address, chunks = Address(window.epoch, window.index), next(blocks, [])
-    for upcoming in blocks:
-        following = replace(address, block=address.block + 1)
-        yield Block(address, following, chunks)
-        address, chunks = following, upcoming
-    yield Block(address, Address(*divmod(window.epoch * plan.windows + window.index + 1, plan.windows)), chunks)
-
-
-def _blocks(buffers: Iterator[list[Chunk]], plan: Plan, window: Window, block_bytes: int) -> Iterator[list[Chunk]]:
-    """Each block is let go of as it leaves, so that one buffer is held and not two."""
-    for number, buffer in enumerate(buffers):
-        blocks = _cut_buffer(buffer, plan, (window.epoch, window.index, number), block_bytes)
-        buffer.clear()
-        while blocks:
-            yield blocks.pop(0)
-
-
-Paced = tuple[float, Chunk]  # a chunk, and how far through its stream it lies, from 0 to 1
-
-
-def _side_by_side(streams: Iterable[Iterator[Paced]]) -> Iterator[Paced]:
-    return heapq.merge(*streams, key=lambda paced: paced[0])
-
-
-def _source_chunks(track: Track, index: int, start: int, stop: int, seed: int | None, size: int) -> Iterator[Paced]:
-    source, holes = track.source, np.array(track.remainder.holes, np.int64).ravel()
-    # A tiny source may be repeated thousands of times in a window. Read it once.
-    repeated = stop - start > 2 * source.size and sum(file.size for file in source.files) <= 1 << 20
-    memory: dict[tuple[int, int], list[Chunk]] = {}
-
-    def group(span: Span) -> Iterable[Chunk]:
-        key = (span.file, span.group)
-        chunks = read_chunks(source, index, *key, size)
-        if repeated and key not in memory:
-            memory[key] = list(chunks)
-        return memory.get(key, chunks)
-
-    def unread(a: int, b: int) -> int:
-        return b - a - (int(np.diff(holes.clip(a, b))[::2].sum()) if len(holes) else 0)
-
-    done, total = 0, unread(start, stop)
-    for spans in source.passes(start, stop, seed):
-        rounds = len(spans) if seed is None else -(-len(spans) // _LANES)
-        for number in range(rounds):
-            lanes = spans[number * len(spans) // rounds : (number + 1) * len(spans) // rounds]
-            lanes = [span for span in lanes if unread(span.position + span.start, span.position + span.stop)]
-            places = sum(unread(span.position + span.start, span.position + span.stop) for span in lanes)
-            for pace, chunk in _side_by_side(_span_chunks(span, group(span), holes, unread) for span in lanes):
-                yield (done + pace * places) / total, chunk
-            done += places
-
-
-def _span_chunks(
-    span: Span, chunks: Iterable[Chunk], holes: np.ndarray, unread: Callable[[int, int], int]
-) -> Iterator[Paced]:
-    """`holes` are the edges of what a branch's parent has read."""
-    start, stop = span.position + span.start, span.position + span.stop
-    for chunk in chunks:
-        places = span.position + chunk.rows.places
-        inside = (places >= start) & (places < stop) & (np.searchsorted(holes, places, side="right") % 2 == 0)
-        if inside[chunk.kept].any():
-            first, last = places[inside][[0, -1]].tolist()
-            pace = (unread(start, first) + unread(start, last + 1)) / 2 / unread(start, stop)
-            yield pace, replace(chunk.keeping(inside), position=span.position)
-        if places[-1] >= stop:
-            return
-
-
-def _shuffle_buffers(chunks: Iterator[Paced], buffer_bytes: int) -> Iterator[list[Chunk]]:
-    buffer: list[Chunk] = []
-    held = total = 0
-    for pace, chunk in chunks:
-        # A short tail would pack poorly, so the buffer before it takes it in.
-        if held >= buffer_bytes and (total * (1 - pace) >= pace * buffer_bytes / 2 or held >= 2 * buffer_bytes):
-            yield buffer
-            buffer, held = [], 0
-        buffer.append(chunk)
-        size = chunk.bytes
-        held, total = held + size, total + size
-    if buffer:
-        yield buffer
-
-
-def _cut_buffer(buffer: list[Chunk], plan: Plan, key: tuple[int, ...], block_bytes: int) -> list[list[Chunk]]:
-    if plan.seed is not None:
-        buffer = [buffer[i] for i in seeded.permutation(len(buffer), plan.seed, "slab", *key)]  # seeds never change
-        buffer.sort(key=lambda chunk: chunk.position // plan.tracks[chunk.source].source.size)  # pass by pass
-    sizes = np.array([chunk.bytes for chunk in buffer])
-    sources = np.array([chunk.source for chunk in buffer])
-    paces = even_paces(sizes, sources)
-    blocks: list[list[Chunk]] = [[] for _ in range(max(1, int(sizes.sum() / block_bytes + 0.25)))]
-    for i in np.argsort(paces, kind="stable").tolist():
-        blocks[int(paces[i] * len(blocks))].append(buffer[i])
-    return [block for block in blocks if block]
-
-
-def even_paces(sizes: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    """How far through its own kind each item lies. Sorting by this spreads every kind evenly."""
-    paces = np.zeros(len(sizes))
-    for kind in np.unique(kinds):
-        kind_sizes = sizes[kinds == kind]
-        paces[kinds == kind] = (np.cumsum(kind_sizes) - kind_sizes / 2) / kind_sizes.sum()
-    return paces
+    # For a branch: how many rows each source has moved on by, and which of all those each kept row is.
+    spans: tuple[int, ...] = ()
+    ordinals: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))

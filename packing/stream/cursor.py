@@ -1,8 +1,9 @@
 """The cursor: a place in the stream, and the account of every row and token before it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 _EXAMPLES = 5
 _ADDRESS = ("epoch", "window", "block")
@@ -61,14 +62,50 @@ class Counts:
             **totals,
             cache_hits=self.cache_hits + other.cache_hits,
             cache_misses=self.cache_misses + other.cache_misses,
-            skipped_by_reason=dict(Counter(self.skipped_by_reason) + Counter(other.skipped_by_reason)),
-            omitted=dict(Counter(self.omitted) + Counter(other.omitted)),
+            skipped_by_reason=_added(self.skipped_by_reason, other.skipped_by_reason),
+            omitted=_added(self.omitted, other.omitted),
             skipped_examples=list(dict.fromkeys(self.skipped_examples + other.skipped_examples))[:_EXAMPLES],
         )
 
 
+def _added(left: dict[str, int], right: dict[str, int]) -> dict[str, int]:
+    return dict(Counter(left) + Counter(right)) if right else left
+
+
 def add_counts(left: tuple[Counts, ...], right: tuple[Counts, ...]) -> tuple[Counts, ...]:
     return tuple(a + b for a, b in zip(left, right, strict=True))
+
+
+class Shape(NamedTuple):
+    """How a window of one source is read."""
+
+    groups: int
+    lanes: int  # groups that are open at once
+    chunk_bytes: int
+    buffer_bytes: int
+
+
+class Bookmark(NamedTuple):
+    """Where one source stands. It needs no other source's files to be found again."""
+
+    passes: int = 0  # whole ones
+    group: int = 0  # the window's first, in that pass's order
+    taken: int = 0  # rows of that window
+    progress: float = 0.0  # in passes
+    credit: float = 0.0  # what the mixture owes it; less than 0 after a long row
+    done: bool = False  # it has reached its end in this epoch
+    skip: int = 0  # bit n: a branch's parent has trained on the row that lies n on
+    shape: Shape | None = None  # of the window, once that has been opened
+    coming: Shape | None = None  # of those that are opened in this block
+
+    def to_json(self) -> list[Any]:
+        return [*self[:6], f"{self.skip:x}", *(each and list(each) for each in self[7:])]
+
+    @classmethod
+    def from_json(cls, saved: list[Any]) -> "Bookmark":
+        passes, group, taken, progress, credit, done, skip, shape, coming = saved
+        shapes = (shape and Shape(*shape), coming and Shape(*coming))
+        return cls(passes, group, taken, progress, credit, done, int(skip, 16), *shapes)
 
 
 @dataclass(frozen=True, order=True)
@@ -76,13 +113,28 @@ class Address:
     """A block's place in the stream."""
 
     epoch: int = 0
-    window: int = 0
+    stage: int = 0  # of the weights; under stream version 1, the window
     block: int = 0
+    bookmarks: tuple[Bookmark, ...] = ()  # for each source. With none, the epoch's beginning has to be looked for.
+    turn_in: int | None = None  # this block is its stage's last, and has about this many tokens
+    ended: bool = False  # every source has reached its max_epochs
 
     @property
     def key(self) -> tuple[int, int, int]:
         """As seeds and stored cursors have it."""
-        return self.epoch, self.window, self.block
+        return self.epoch, self.stage, self.block
+
+    def mixture_json(self) -> dict[str, Any]:
+        """The other fields."""
+        marks = [each.to_json() for each in self.bookmarks]
+        return {"mixture": {"bookmarks": marks, "turn_in": self.turn_in, "ended": self.ended}} if marks else {}
+
+    @classmethod
+    def from_json(cls, key: Sequence[int], saved: dict[str, Any]) -> "Address":
+        if not (own := saved.get("mixture")):
+            return cls(key[0], key[1], key[2])
+        marks = tuple(map(Bookmark.from_json, own["bookmarks"]))
+        return cls(key[0], key[1], key[2], marks, own["turn_in"], own["ended"])
 
 
 @dataclass(frozen=True)
@@ -96,6 +148,9 @@ class Cursor:
     source_tokens: dict[str, int] = field(default_factory=dict)  # a branch also keeps those of the sources it dropped
     counts: tuple[Counts, ...] = ()  # for each source, of every block that has been begun
     singles: int = 0  # packs of one document that were still due when the block at `address` began
+    # For a branch: the block's `spans`, and a bit for each of those rows that the packs before `pack` have.
+    spans: tuple[int, ...] = ()
+    read: bytes = b""
 
     @property
     def tokens(self) -> int:
@@ -112,12 +167,14 @@ class Cursor:
             "source_tokens": dict(self.source_tokens),
             "counts": [each.to_json() for each in self.counts],
             "singles": self.singles,
+            **self.address.mixture_json(),
+            **({"spans": list(self.spans), "read": self.read.hex()} if self.spans else {}),
         }
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Cursor":
         return cls(
-            address=Address(*(saved["address"][key] for key in _ADDRESS)),
+            address=Address.from_json([saved["address"][key] for key in _ADDRESS], saved),
             pack=saved["pack"],
             step=saved["step"],
             packs=saved["packs"],
@@ -126,4 +183,6 @@ class Cursor:
             source_tokens=saved["source_tokens"],
             counts=tuple(map(Counts.from_json, saved["counts"])),
             singles=saved["singles"],
+            spans=tuple(saved.get("spans", ())),
+            read=bytes.fromhex(saved.get("read", "")),
         )

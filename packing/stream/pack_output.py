@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ import pyarrow.parquet as pq
 
 from packing.errors import PackingError
 from packing.sources.listing import PACK_FORMAT_VERSION
-from packing.sources.parquet import ParquetFile
+from packing.sources.parquet import VOCABULARY, ParquetFile
 from packing.storage import Location, writing_to
 from packing.stream.cache import TokenCache
-from packing.stream.cursor import Address, Counts
-from packing.stream.source import Source
+from packing.stream.cursor import Counts
+from packing.stream.source import Source, metered_names
 from packing.stream.spec import StreamSpec
 from packing.stream.steps import PackedBlock
 from packing.tokenization.encoder import Tokenizer
@@ -23,63 +24,74 @@ from packing.tokens import WEIGHTS, Packs, ranges
 
 # A dictionary of ids, and statistics of them, cost more time than tokenizing and help no reader.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-_VOCABULARY = b"packing.vocabulary"
+_FILE_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class Written:
-    following: Address
-    packs: int
-    counts: tuple[Counts, ...]
-    columns: list[str]  # none if the block has no pack
+class PartWriter:
+    """Gathers blocks into files, as a row group each. A file appears when it is closed."""
 
-
-@dataclass(frozen=True)
-class BlockWriter:
-    """Runs in the actor that packed the block, so that writing scales with tokenizing."""
-
-    folder: Location
-    sources: tuple[Source, ...]
-    weighted: bool
-    vocabulary: str  # each file has it, so that a copy of some of them does too
-
-    @classmethod
-    def of(cls, folder: Location, spec: StreamSpec) -> "BlockWriter":
+    def __init__(self, folder: Location, spec: StreamSpec) -> None:
         size = max(spec.tokenizer.tokens()) + 1
-        vocabulary = json.dumps([size, spec.tokenizer.vocabulary_digest(size)])
-        return cls(folder, spec.sources, bool(spec.remarks.weighted), vocabulary)
+        # Each file has the vocabulary, so that a copy of some of them does too.
+        self.folder, self.notes = folder, {VOCABULARY: json.dumps([size, spec.tokenizer.vocabulary_digest(size)])}
+        self.open, self.schema = ExitStack(), None
 
-    def __call__(self, block: PackedBlock) -> Written:
-        if not len(block.packs):
-            return Written(block.following, 0, block.counts, [])
-        table = packs_table(block.packs, self.sources, self.weighted)
-        self._write(table, f"part-{block.address.window:06}-{block.address.block:06}.parquet")
-        return Written(block.following, len(block.packs), block.counts, table.column_names)
+    @property
+    def full(self) -> bool:
+        return self.schema is not None and self.sink.tell() >= _FILE_BYTES
+
+    def write(self, table: pa.Table, name: str) -> None:
+        """`name` is for the file, if none is open."""
+        if self.schema is None:
+            self.schema = table.schema
+            self.open.enter_context(writing_to(self.folder))
+            self.sink = self.open.enter_context((self.folder / name).create())
+            self.writer = self.open.enter_context(
+                pq.ParquetWriter(self.sink, table.schema.with_metadata(self.notes), **_PARQUET)
+            )
+        self.writer.write_table(table)
+
+    def close(self) -> None:
+        self.schema = None
+        self.open.close()
 
     def complete(self, name: str, weighted: bool) -> None:
         """Give a file the columns that it lacks: readers of a folder take the first file's for those of all."""
-        with (self.folder / name).open() as file:
-            names = pq.read_schema(file).names
+        with (self.folder / name).open() as handle, self.open:
+            file = pq.ParquetFile(handle)
+            names, self.schema = file.schema_arrow.names, None
             if "position_ids" in names and (WEIGHTS in names or not weighted):
                 return
-            table = pq.read_table(file)
-        offsets = table["input_ids"].combine_chunks().offsets.to_numpy()
-        positions = _positions(table["seq_lengths"].combine_chunks().flatten().to_numpy())
-        if "position_ids" not in names:
-            table = table.add_column(names.index("rows") + 1, "position_ids", lists(offsets, positions))
-        if weighted and WEIGHTS not in names:
-            table = table.append_column(WEIGHTS, lists(offsets, np.ones(len(positions), np.float32)))
-        self._write(table, name)
+            for table in map(file.read_row_group, range(file.num_row_groups)):
+                offsets = table["input_ids"].combine_chunks().offsets.to_numpy()
+                positions = _positions(table["seq_lengths"].combine_chunks().flatten().to_numpy())
+                if "position_ids" not in names:
+                    table = table.add_column(names.index("rows") + 1, "position_ids", lists(offsets, positions))
+                if weighted and WEIGHTS not in names:
+                    table = table.append_column(WEIGHTS, lists(offsets, np.ones(len(positions), np.float32)))
+                self.write(table, name)
 
-    def _write(self, table: pa.Table, name: str) -> None:
-        with writing_to(self.folder), (self.folder / name).create() as sink:
-            pq.write_table(table.replace_schema_metadata({_VOCABULARY: self.vocabulary}), sink, **_PARQUET)
+
+def cut_block(block: PackedBlock, tokens: int) -> PackedBlock:
+    """Up to the pack that reaches `tokens`. What was skipped, dropped or truncated stays in the counts."""
+    kept = block.packs.slice(0, int(np.searchsorted(block.packs.pack_offsets, tokens)))
+    counts = []
+    for source, whole in enumerate(block.counts):
+        own, left = block.packs.origins["source"] == source, np.arange(len(block.packs.lengths)) >= len(kept.lengths)
+        rows = [len(np.unique(block.packs.origins[each])) for each in (own, own & ~left)]
+        size, targets = (int(each[own & left].sum()) for each in (block.packs.lengths, block.packs.segment_targets))
+        gone = round(
+            (whole.rows - whole.skipped_rows - whole.filtered_rows - whole.dropped_rows)
+            * (1 - rows[1] / max(rows[0], 1))
+        )
+        counts.append(whole + Counts(rows=-gone, input_tokens=-size, tokens=-size, target_tokens=-targets))
+    return replace(block, packs=kept, counts=tuple(counts))
 
 
 def check_packed_with(tokenizer: Tokenizer, sources: Sequence[Source]) -> None:
     """Refuse packs whose ids stand for other tokens."""
     files = (each for source in sources for each in source.files if isinstance(each, ParquetFile))
-    for stamp, file in {(each.notes.get(_VOCABULARY)): each for each in files}.items():
+    for stamp, file in {each.vocabulary: each for each in files}.items():
         if stamp and tokenizer.vocabulary_digest(json.loads(stamp)[0]) != json.loads(stamp)[1]:
             raise PackingError(
                 f"{file.location} was packed with another tokenizer. Give the model.tokenizer, model.add_tokens and "
@@ -106,7 +118,7 @@ def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = Fals
             "input_ids": lists(packs.pack_offsets, packs.ids),
             "labels": lists(packs.pack_offsets, packs.labels),
             "seq_lengths": lists(packs.bounds, packs.lengths.astype(np.int32)),
-            "sources": lists(packs.bounds, pa.array([source.name for source in sources]).take(origins["source"])),
+            "sources": lists(packs.bounds, pa.array(metered_names(sources)).take(packs.source_ids)),
             "files": lists(packs.bounds, pa.array(names, pa.string()).take(place)),
             "rows": lists(packs.bounds, np.ascontiguousarray(origins["row"])),
             "position_ids": lists(packs.pack_offsets, _positions(packs.lengths)),
@@ -125,6 +137,7 @@ def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dic
         "fill": total.tokens / max(packs * spec.config.seq_len, 1),
         "seq_len": spec.config.seq_len,
         "packing": spec.config.packing,
+        **({"packed_from": spec.names} if any(each.packed_from for each in spec.sources) else {}),
         **({"cache": {"hits": total.cache_hits, "misses": total.cache_misses}} if spec.config.cache_dir else {}),
         "sources": {
             source.name: {**source_counts.numbers(), "skipped_by_reason": source_counts.skipped_by_reason}
@@ -147,7 +160,7 @@ def describe_account(spec: StreamSpec, counts: Sequence[Counts]) -> str:
             line += f", {tally.filtered_rows:,} filtered out"
         if len(counts) > 1:
             line += f"; {tally.tokens / max(total.tokens, 1):.1%} of the tokens"
-        if tally.rows > 1.05 * estimate.rows:
+        if tally.rows > 1.05 * estimate.rows > 0:
             line += f"; repeated: read about {tally.rows / estimate.rows:.1f} times"
         lines.append(line)
         lines += [f"    {count:,} × {reason}" for reason, count in tally.skipped_by_reason.items()]

@@ -1,10 +1,10 @@
-"""The four packers. Each is a pure function of the documents' lengths."""
+"""The packers. Each is a pure function of the documents' lengths."""
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from operator import neg
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
     from packing.config import Packer
 
 _SUBSET_SUM_LENGTHS = 256  # distinct lengths tried for one pack's remainder
+_LOOKAHEAD = 128  # segments that `fair` may choose from to close a pack
+_LEFT_TO_CHOOSE = 8  # it takes them in order until about this many more would fit
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,19 @@ def group(segments: Layout, capacity: int, packer: Packer) -> Layout:
         return segments
     if packer == "in_order":
         return segments.regroup(np.arange(len(segments)), _in_order(segments.length, capacity))
-    return segments.regroup(*_best_fit(segments.length, capacity))
+    return segments.regroup(*(_fair if packer == "fair" else _best_fit)(segments.length, capacity))
+
+
+def even_paces(sizes: np.ndarray, kinds: np.ndarray, phases: np.ndarray | None = None) -> np.ndarray:
+    """How far through its own kind each item lies. Sorting by this spreads every kind evenly.
+
+    `phases` say where in each item that is taken. Without them, all the kinds of one item meet in the middle.
+    """
+    paces = np.zeros(len(sizes))
+    for kind in np.unique(kinds):
+        own = kinds == kind
+        paces[own] = (np.cumsum(sizes[own]) - sizes[own] * (0.5 if phases is None else phases[own])) / sizes[own].sum()
+    return paces
 
 
 def _wrap(lengths: np.ndarray, capacity: int) -> Layout:
@@ -88,6 +102,51 @@ def _in_order(lengths: np.ndarray, capacity: int) -> np.ndarray:
     while bounds[-1] < len(lengths):
         bounds.append(next_pack[bounds[-1]])
     return np.array(bounds)
+
+
+def _fair(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """In their own order as far as that costs no fill: the loosest packs are made again by `_best_fit`, if need be."""
+    packs = _closed_by_subset_sum(lengths.tolist(), capacity)
+    segments, bounds = np.concatenate(packs), offsets_of(np.array(list(map(len, packs))))
+    allowed = -(-int(lengths.sum()) // capacity)
+    if len(packs) > allowed + allowed // 2000:
+        allowed = len(_best_fit(lengths, capacity)[1]) - 1
+    loosest = np.lexsort((-np.arange(len(packs)), np.add.reduceat(lengths[segments], bounds[:-1])))
+    made, count = (segments, bounds), 4
+    while len(made[1]) - 1 > allowed + allowed // 2000:
+        kept, again = np.sort(loosest[count:]), np.sort(np.concatenate([packs[each] for each in loosest[:count]]))
+        order, edges = _best_fit(lengths[again], capacity)
+        sizes = np.diff(bounds)[kept]
+        made = (
+            np.append(segments[ranges(bounds[kept], sizes)], again[order]),
+            offsets_of(np.append(sizes, np.diff(edges))),
+        )
+        count *= 2
+    return made
+
+
+def _closed_by_subset_sum(lengths: list[int], capacity: int) -> list[list[int]]:
+    """Each pack begins with the first segment left, and is closed by the earliest that fill it best."""
+    waiting, packs = list(reversed(range(len(lengths)))), []
+    enough = _LEFT_TO_CHOOSE * sum(lengths) // len(lengths)
+    while waiting:
+        pack = [waiting.pop()]
+        room = capacity - lengths[pack[0]]
+        while waiting and room - lengths[waiting[-1]] >= enough:
+            pack.append(waiting.pop())
+            room -= lengths[pack[-1]]
+        history = [1 << room]  # bit n: some subset leaves a gap of n; before any segment, and after each
+        for segment in islice(reversed(waiting), _LOOKAHEAD):
+            if history[-1] & 1:
+                break
+            history.append(history[-1] | history[-1] >> lengths[segment])
+        gap, chosen = history[-1] & -history[-1], []
+        for place in range(len(history) - 1, 0, -1):
+            if not history[place - 1] & gap:
+                chosen.append(waiting.pop(-place))
+                gap <<= lengths[chosen[-1]]
+        packs.append(pack + chosen[::-1])
+    return packs
 
 
 def _best_fit(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,12 +11,14 @@ from packing.formats.reasoning import REASONING
 from packing.formats.style import Style
 from packing.sources.base import DataFile
 from packing.stream.blocks import Chunk
+from packing.stream.forecast import Forecast
 from packing.stream.row_tokenizer import RowTokenizer, Tokenized
 from packing.stream.source import Source
 from packing.stream.spec import Remarks, StreamSpec
 from packing.tokens import WEIGHTS, Problem
 
 _MOST_NAMES = 40
+_MANY_PASSES = 4.05
 
 
 def remarks_on(
@@ -63,8 +65,8 @@ def omission_warnings(data: DataConfig, source: str, omitted: Mapping[str, int],
 def _ignored(source: Source, chunks: list[Chunk], tokenize: RowTokenizer) -> list[str]:
     columns = {
         name
-        for index, (file, form) in enumerate(zip(source.files, source.formats, strict=True))
-        for name in set(file.schema.names) - set(source.columns(index))
+        for index, form in {id(form): (index, form) for index, form in enumerate(source.formats)}.values()
+        for name in set(source.files[index].schema.names) - set(source.columns(index))
         if name.strip().lower() not in form.ignored and name not in form.kind.notes
     }
     keys: set[str] = set()
@@ -96,6 +98,8 @@ def overlap_warnings(training: Sequence[Source], evaluation: Sequence[Source]) -
     def identity(file: DataFile) -> str:
         return os.path.realpath(file.location.key) if file.location.is_local else str(file.location)
 
+    if all(source.holdout for source in evaluation):
+        return []
     trained = {identity(file): source.name for source in training for file in source.files}
     return [
         f"{file.location} is in data.eval, and is also trained on, in the source '{trained[identity(file)]}'. "
@@ -104,6 +108,21 @@ def overlap_warnings(training: Sequence[Source], evaluation: Sequence[Source]) -
         if not source.holdout
         for file in source.files
         if identity(file) in trained
+    ]
+
+
+def run_warnings(spec: StreamSpec, ahead: Forecast) -> list[str]:
+    """Of what the whole run will read."""
+    warnings = [
+        f"'{source.name}' is repeated {passes:,.1f} times over the run. Lower its weight, or give it max_epochs."
+        for source, passes in zip(spec.sources, ahead.passes, strict=True)
+        if passes > _MANY_PASSES and spec.config.weighted and not source.config.max_epochs
+    ]
+    if not spec.config.weighted and (passes := max(ahead.passes)) > _MANY_PASSES:
+        warnings.append(f"The data is repeated {passes:,.1f} times over the run.")
+    return warnings + [
+        f"The run ends after about {ahead.tokens:,.0f} tokens, so the weights for {turn:,} tokens never apply."
+        for turn in [each for each in spec.plan.turns if each >= ahead.tokens][:1]
     ]
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from packing.config import WHOLE_CHATS, DataConfig, Overlong
 from packing.errors import PackingError
@@ -13,12 +14,13 @@ from packing.formats.chat import RowEncoder
 from packing.formats.corrections import Review, review
 from packing.formats.template import Templates
 from packing.sources import base
+from packing.sources.base import integers
 from packing.stream.blocks import Chunk
 from packing.stream.cache import TokenCache, cache_recipe, chat_recipe, readers_recipe
 from packing.stream.examples import kept_sides, spread, with_segments_marked
-from packing.stream.source import Source, naming_file
+from packing.stream.source import SOURCES, Source, metered_names, naming_file
 from packing.tokenization.encoder import Encoder
-from packing.tokens import IGNORE, ORIGIN, REJECTED, Documents, Problem, sums
+from packing.tokens import IGNORE, ORIGIN, REJECTED, SOURCE_IDS, Documents, Problem, sums
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class RowTokenizer:
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tokenized:
         parts = [self._kept_documents(chunk) for chunk in chunks]
+        if any(each.packed_from for each in self.sources):
+            parts = [(self._metered(chunk, part), cached) for chunk, (part, cached) in zip(chunks, parts, strict=True)]
         documents = Documents.join([part for part, _ in parts])
         sizes = [len(chunk.kept) for chunk in chunks]
         origins = np.zeros(len(documents), ORIGIN)
@@ -104,6 +108,23 @@ class RowTokenizer:
             problem = Problem(f"the row is over the limit of {base.MAX_ROW_BYTES:,} bytes")
             documents = replace(documents, problems=documents.problems | dict.fromkeys(huge, problem))
         return documents, cached
+
+    def _metered(self, chunk: Chunk, documents: Documents) -> Documents:
+        """With the token column `SOURCE_IDS`, which for the output of `pack` follows the names in its rows."""
+        source, names = self.sources[chunk.source], metered_names(self.sources)
+        if not source.packed_from:
+            ids = np.full(len(documents.ids), names.index(source.name))
+        else:
+            rows = chunk.rows.batch.take(chunk.kept[documents.lengths > 0])
+            given = pc.index_in(rows[SOURCES].flatten(), pa.array(names))
+            lengths = integers(rows[source.formats[chunk.file].columns["seq_lengths"]].flatten())
+            if given.null_count or len(given) != len(lengths) or lengths.sum() != len(documents.ids):
+                raise PackingError(
+                    f"The column '{SOURCES}' of {source.file(chunk.file).location} does not fit its folder's manifest. "
+                    "Give the source a `name`, to train on all of it under that."
+                )
+            ids = np.repeat(integers(given), lengths)
+        return replace(documents, token_columns=documents.token_columns | {SOURCE_IDS: ids.astype(np.int32)})
 
     def _through_cache(self, cache: TokenCache, chunk: Chunk) -> tuple[Documents, int]:
         source, batch, tokenizer = self.sources[chunk.source], chunk.rows.batch, self.encoder.tokenizer

@@ -1,9 +1,11 @@
 """Everything that decides the stream: as it is sent to every actor, and as a fingerprint that says what changed."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Protocol
 
 from packing.config import WHOLE_CHATS, DataConfig, TrainConfig
 from packing.errors import PackingError
@@ -11,17 +13,42 @@ from packing.formats.corrections import READERS_VERSION
 from packing.formats.modifiers import MEDIA, REJECTED, VERDICTS
 from packing.formats.template import Templates
 from packing.sources.base import digest_of
+from packing.stages import stages_of, value_at
 from packing.storage import Credentials
-from packing.stream.cursor import Counts, Cursor
-from packing.stream.plan import Estimate, Plan
-from packing.stream.source import Source
+from packing.stream.blocks import Block
+from packing.stream.cursor import Address, Counts, Cursor
+from packing.stream.sample import Estimate
+from packing.stream.source import Source, metered_names
 from packing.tokenization.encoder import Tokenizer
 
-STREAM_VERSION = 1  # goes up with any change to this library that changes the packs of a given config
 _KEYS = ("seq_len", "packing", "overlong", "block_bytes", "shuffle", "seed", "holdout")
+_SOURCE_KEYS = ("max_epochs", "token_dtype", "eos_token_id")
 _CHAT_KEYS = ("targets", "date", "chat_template_kwargs")
 OTHER_PLAN = "a sample of the sources' rows gives other token counts, so the rows or their policy have changed"
 Fingerprint = dict[str, Any]
+
+
+class Plan(Protocol):
+    """The order in which a stream's rows are read. Each version of the stream has its own."""
+
+    @property
+    def turns(self) -> tuple[int, ...]:
+        """The token counts at which its stages end."""
+
+    @property
+    def passes(self) -> list[float]:
+        """Over each source, in the first epoch; estimated."""
+
+    @property
+    def extents(self) -> list[Any]:
+        """What it has taken from each source's sample, as JSON values."""
+
+    def blocks(self, start: Address, epochs: int | None) -> Iterator[Block]: ...
+
+    def tasks(self, start: Address, epochs: int | None, wanted: float) -> list[Any]:
+        """Read tasks for the first of those blocks: about `wanted` epochs' worth, which may be infinite."""
+
+    def read(self, task: Any, start: Address) -> Iterator[Block]: ...
 
 
 @dataclass(frozen=True)
@@ -47,14 +74,26 @@ class StreamSpec:
     plan: Plan
     credentials: Credentials
     remarks: Remarks
+    kept_plan: bool = False  # under stream version 1: it is from before the tokens were corrected
+
+    @cached_property
+    def names(self) -> list[str]:
+        return metered_names(self.sources)
+
+    @cached_property
+    def epoch(self) -> Estimate:
+        """The first."""
+        pairs = list(zip(self.estimates, self.plan.passes, strict=True))
+        return Estimate(*(math.fsum(getattr(e, key.name) * passes for e, passes in pairs) for key in fields(Estimate)))
 
     def start(self, train: TrainConfig | None = None) -> Cursor:
         """The cursor before the first step."""
-        singles = train.unpacked_steps * train.packs_per_step if train else 0
+        singles = train.unpacked_steps * value_at(train.packs_per_step, 0) if train else 0
         if singles and any(each.kind.prepacked for source in self.sources for each in source.formats):
             raise PackingError("train.unpacked_steps cannot be used with data that is already packed.")
-        names = [source.name for source in self.sources]
-        return Cursor(source_tokens=dict.fromkeys(names, 0), counts=(Counts(),) * len(names), singles=singles)
+        return Cursor(
+            source_tokens=dict.fromkeys(self.names, 0), counts=(Counts(),) * len(self.sources), singles=singles
+        )
 
     def name_origin(self, source: int, file: int, row: int) -> dict[str, Any]:
         return {"source": self.sources[source].name, "file": self.sources[source].files[file].name, "row": row}
@@ -62,7 +101,8 @@ class StreamSpec:
     def require_yield(self, counts: Sequence[Counts]) -> None:
         """Refuse an epoch in which a source gave nothing to learn from."""
         for source, source_counts in zip(self.sources, counts, strict=True):
-            if not source_counts.target_tokens:
+            staged = source.config.weight == 0 or len(stages_of(source.config.weight)) > 1  # it may not be read yet
+            if not source_counts.target_tokens and (source_counts.rows or not staged):
                 raise no_yield(
                     source, self.config, source_counts.rows, source_counts.skipped_rows, source_counts.skipped_examples
                 )
@@ -88,10 +128,11 @@ def fingerprint(spec: StreamSpec, train: TrainConfig | None = None) -> Fingerpri
     has_prompts, data = any(source.has_prompts for source in spec.sources), spec.config.model_dump()
     keys = {f"data.{key}": data[key] for key in _KEYS + _CHAT_KEYS * has_prompts}
     keys |= {"data.keep_columns": data["keep_columns"]} if data["keep_columns"] else {}
+    keys |= {"data.shuffle_groups": data["shuffle_groups"]} if spec.config.version > 1 else {}
     if train:
         keys |= {"train.packs_per_step": train.packs_per_step, "train.unpacked_steps": train.unpacked_steps}
     stream = {
-        "version": STREAM_VERSION,
+        "version": spec.config.version,
         "keys": keys,
         "tokenizer": spec.tokenizer.digest,
         "template": digest_of(json.dumps([each.source for each in spec.templates.values()]).encode()),
@@ -99,7 +140,7 @@ def fingerprint(spec: StreamSpec, train: TrainConfig | None = None) -> Fingerpri
         "plan": spec.plan.extents,
         "readers": {
             "version": READERS_VERSION,
-            "kept_plan": spec.plan.kept,
+            "kept_plan": spec.kept_plan,
             "reasoning": spec.config.reasoning if has_prompts else "auto",
             "turn_ends": spec.tokenizer.turn_ends,
             "modifiers": [_modifiers(source) for source in spec.sources],
@@ -113,8 +154,9 @@ def _source_fingerprint(source: Source) -> dict[str, Any]:
     return {
         "name": source.name,
         "weight": source.config.weight,
+        **{key: value for key in _SOURCE_KEYS if (value := getattr(source.config, key)) is not None},
         "commit": source.commit,
-        "format": sorted({json.dumps([each.kind.name, each.columns]) for each in source.formats}),
+        "format": sorted({json.dumps([e.kind.name, e.columns]) for e in {id(e): e for e in source.formats}.values()}),
         "transform": source.function and source.function.digests[0],
         "files": {file.name: [file.size, file.digest] for file in source.files},
     }
@@ -122,7 +164,7 @@ def _source_fingerprint(source: Source) -> dict[str, Any]:
 
 def _modifiers(source: Source) -> list[Any]:
     """Those that the config maps or ignores. Like data.bad_rows, one that rules rows out may be ignored later on."""
-    honoured = {part for each in source.formats for part in each.kind.optional + each.kind.modifiers}
+    honoured = {part for kind in {each.kind for each in source.formats} for part in kind.optional + kind.modifiers}
     honoured -= {*VERDICTS, *REJECTED, *MEDIA, "history"}
     mapped = {part: column for part, column in source.config.columns.items() if part in source.formats[0].modifiers}
     return [mapped, sorted(honoured & source.formats[0].ignored)]
@@ -131,7 +173,7 @@ def _modifiers(source: Source) -> list[Any]:
 def differences(old: Fingerprint, spec: StreamSpec, train: TrainConfig | None = None) -> list[str]:
     new = fingerprint(spec, train)
     if old["version"] != new["version"]:
-        return [f"it was made with version {old['version']} of the stream, and this is version {new['version']}"]
+        return [f"data.stream_version was {old['version']} and is now {new['version']}"]
     changes = [
         f"{key} was {was} and is now {new['keys'][key]}"
         for key, was in old["keys"].items()
@@ -142,7 +184,8 @@ def differences(old: Fingerprint, spec: StreamSpec, train: TrainConfig | None = 
         changes.append("the tokenizer differs (model.tokenizer, model.add_tokens)")
     if ("data.keep_columns" in old["keys"]) != ("data.keep_columns" in new["keys"]):
         changes.append("data.keep_columns differs")
-    was, now = old.get("readers", new["readers"] | {"reasoning": _reasoning_of(old)}), new["readers"]
+    whole = WHOLE_CHATS if "data.targets" in old["keys"] else "auto"
+    was, now = old.get("readers", new["readers"] | {"reasoning": whole}), new["readers"]
     if was["reasoning"] != now["reasoning"]:
         changes.append(f"data.reasoning was {was['reasoning']} and is now {now['reasoning']}")
     if old["template"] != new["template"] or was["turn_ends"] != now["turn_ends"]:
@@ -150,19 +193,23 @@ def differences(old: Fingerprint, spec: StreamSpec, train: TrainConfig | None = 
     if len(old["sources"]) != len(new["sources"]):
         return [*changes, f"data.sources had {len(old['sources'])} entries and now has {len(new['sources'])}"]
     for index, (before, source) in enumerate(zip(old["sources"], spec.sources, strict=True)):
-        reasons = source_differences(before, source)
+        after = new["sources"][index]
+        reasons = source_differences(before, source, after)
         if was["modifiers"][index] != now["modifiers"][index]:
             reasons.append("`columns` or `ignore_columns` differs")
         changes += [f"in data.sources.{index} ('{before['name']}'), {each}" for each in reasons]
-        if before["weight"] != source.config.weight:
-            changes.append(f"data.sources.{index}.weight was {before['weight']} and is now {source.config.weight}")
+        changes += [
+            f"data.sources.{index}.{key} was {before.get(key)} and is now {after.get(key)}"
+            for key in ("weight", "max_epochs")
+            if before.get(key) != after.get(key)
+        ]
     if not changes and old["plan"] != new["plan"]:
         changes.append(OTHER_PLAN)
     return changes
 
 
-def source_differences(was: dict[str, Any], source: Source) -> list[str]:
-    now = _source_fingerprint(source)
+def source_differences(was: dict[str, Any], source: Source, now: dict[str, Any] | None = None) -> list[str]:
+    now = now or _source_fingerprint(source)
     before, after = was["files"], now["files"]
     changes = {
         "is gone": [name for name in before if name not in after],
@@ -176,26 +223,14 @@ def source_differences(was: dict[str, Any], source: Source) -> list[str]:
     ]
     if was["transform"] not in (source.function.digests if source.function else [None]):
         reasons.append("the row function (transform) differs")
-    if was["format"] != now["format"]:
+    if any(was.get(key) != now.get(key) for key in ("format", "token_dtype", "eos_token_id")):
         reasons.append("the format or columns differ")
     return reasons
 
 
-def _reasoning_of(stream: Fingerprint) -> str:
-    if "readers" in stream:
-        return stream["readers"]["reasoning"]
-    return WHOLE_CHATS if "data.targets" in stream["keys"] else "auto"
-
-
-def with_reasoning_of(old: Fingerprint, data: DataConfig) -> DataConfig:
-    """A stream keeps what `auto` meant when it began."""
-    whole = data.reasoning == "auto" and _reasoning_of(old) == WHOLE_CHATS
-    return data.model_copy(update={"reasoning": WHOLE_CHATS}) if whole else data
-
-
 def pinned(data: DataConfig, old: Fingerprint, revisions: list[str | None]) -> DataConfig:
-    """`data` with the source names and hub commits of an earlier start, where it does not ask for others."""
-    data = with_reasoning_of(old, data)
+    """`data` with the version, source names and hub commits of an earlier start, where it does not ask for others."""
+    data = data.begun_with(old["version"])
     if len(data.sources) != len(old["sources"]):
         return data
     sources = []

@@ -1,58 +1,61 @@
-"""Start-up: sample each source, check our tokens against transformers' own, and plan the stream.
-
-Footers hold no token counts, so the plan rests on a seeded, bounded sample.
-"""
+"""Start-up: sample each source, check our tokens against transformers' own, and plan the stream."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from packing import seeded
-from packing.config import DataConfig
+from packing.config import WHOLE_CHATS, DataConfig
 from packing.errors import PackingError, brief
 from packing.formats.chat import RowEncoder
 from packing.formats.style import Style, learn_style
 from packing.formats.template import Templates, templates_of
 from packing.prefixes import distinct_tokens
+from packing.sources.token_files import FlatFile
+from packing.stages import stages_of
 from packing.storage import Credentials
-from packing.stream.blocks import Chunk, read_chunks
+from packing.stream.mixture import Mixture
+from packing.stream.opening import in_threads
 from packing.stream.pack_output import check_packed_with
-from packing.stream.packers import lay_out
-from packing.stream.plan import Estimate, Origin, make_plan
 from packing.stream.remarks import remarks_on
 from packing.stream.row_tokenizer import RowTokenizer, Tokenized
+from packing.stream.sample import TokenRates, draw_sample, estimate
 from packing.stream.source import Source, naming_file
-from packing.stream.spec import StreamSpec, no_yield
+from packing.stream.spec import Fingerprint, Plan, StreamSpec, no_yield
+from packing.stream.version1 import sample as sample1
+from packing.stream.version1.plan import Origin, make_plan
+from packing.stream.version1.upgrade import with_kept_plan
+from packing.stream.version1.windows import Windows
 from packing.tokenization.encoder import Encoder, Tokenizer, checked_encoder, describe
 from packing.tokenization.pretrained import Pretrained
 
-_CHUNK_BYTES = 64 << 10
-_READ_BYTES = 64 << 20  # rows are cheap to measure ...
-_READ_GROUPS = 64
-_GROUP_BYTES = 16 << 20  # of one group: in object storage, what the sample reads is fetched twice
-_TOKENIZED_BYTES = 12 << 20  # ... and expensive to tokenize
-_TOKENIZED_ROWS = 4096
+_SAMPLED_AT_ONCE = 8
 _CHUNKS, _ROWS = 16, 3  # checked of each source, and of each of those chunks
-
-
-@dataclass(frozen=True)
-class Sample:
-    chunks: list[Chunk]  # to be tokenized
-    source_bytes: float  # of the whole source, estimated
-    source_rows: float
-    whole: bool  # the chunks are the whole source
 
 
 def make_spec(
     data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, origin: Origin | None = None
 ) -> StreamSpec:
-    tokenizer = describe(pretrained.tokenizer, pretrained.vocab_size)
+    """`origin`: where a branch under stream version 1 begins."""
+    data, tokenizer = data.begun_with(), describe(pretrained.tokenizer, pretrained.vocab_size)
+    if data.version == 1 and data.reasoning == "auto":
+        data = data.model_copy(update={"reasoning": WHOLE_CHATS})
+    sources = tuple(replace(each, files=replace(each.files, eos=tokenizer.eos)) for each in sources)
     check_packed_with(tokenizer, sources)
+    weights = np.array([max(weight or 0 for _, weight in stages_of(each.config.weight)) for each in sources], float)
+    shares = weights / weights.sum() if weights.any() else np.full(len(sources), 1 / len(sources))
+
+    def draw(index: int, source: Source) -> Any:
+        if isinstance(first := source.files[0], FlatFile):
+            first.check_eos()
+        if data.version == 1:
+            return sample1.draw_sample(source, index, data.seed)
+        return draw_sample(source, index, data.seed, shares[index], not (source.holdout and source.holdout.held))
+
     try:
-        samples = [draw_sample(source, index, data.seed) for index, source in enumerate(sources)]
+        samples = list(in_threads(draw, list(enumerate(sources)), _SAMPLED_AT_ONCE))
     except OSError as error:
         raise PackingError(f"Cannot read the data: {brief(error)}") from None
     templates = templates_of(pretrained.tokenizer, data)
@@ -60,15 +63,14 @@ def make_spec(
         data, sources, samples, _knowing_turns(tokenizer, templates), pretrained.tokenizer, templates
     )
     tokenize = RowTokenizer(data, sources, encoder, templates)
-    estimates, tokenized = [], []
+    tokenized = []
     for source, sample in zip(sources, samples, strict=True):
         rows = tokenize(sample.chunks)
         # A mixture cannot be planned on a sample that yields nothing. A lone source may yet yield later on.
-        if not rows.documents.targets(rows.kept).any() and (sample.whole or source.config.weight):
+        if not rows.documents.targets(rows.kept).any() and (sample.whole or source.config.weight is not None):
             bad = rows.documents.bad_rows()
             examples = [f"{tokenize.where(rows.origins[row])}: {rows.documents.problems[row]}" for row in bad[:1]]
             raise no_yield(source, data, len(rows.kept), len(bad), examples)
-        estimates.append(estimate(sample, rows, data))
         tokenized.append(rows)
     added = encoder.tokenizer.added
     written = {added[token] for style in styles for token in style.tokens if token in added}
@@ -78,7 +80,14 @@ def make_spec(
         stops.append(encoder.tokenizer.eos)
     if not styles:  # the texts may be chats that were rendered beforehand
         stops += [added[end] for end in encoder.tokenizer.turn_ends if added[end] in seen]
-    shares = np.array([source.config.weight or each.tokens for source, each in zip(sources, estimates, strict=True)])
+    plan: Plan
+    if data.version == 1:
+        estimates = tuple(sample1.estimate(*each, data) for each in zip(samples, tokenized, strict=True))
+        plan = Windows(make_plan(data, sources, estimates, origin or Origin()), data.block_bytes)
+    else:
+        estimates, rates = zip(*(estimate(*each, data) for each in zip(samples, tokenized, strict=True)), strict=True)
+        plan = Mixture(data, sources, estimates, rates)
+    shares = weights if weights.any() else np.array([each.tokens for each in estimates])
     shared = float(shares @ [_shared(each, data.seq_len) for each in tokenized] / (shares.sum() or 1))
     return StreamSpec(
         data,
@@ -87,11 +96,20 @@ def make_spec(
         templates if any(source.has_prompts for source in sources) else {},
         tuple(sorted(written | seen)),
         tuple(dict.fromkeys(stops)),
-        tuple(estimates),
-        make_plan(data, sources, estimates, origin or Origin()),
+        estimates,
+        plan,
         Credentials.of_this_process(),
         remarks_on(tokenize, [sample.chunks for sample in samples], tokenized, styles, shared),
     )
+
+
+def with_plan_of(old: Fingerprint, spec: StreamSpec) -> StreamSpec:
+    """A stream that has begun keeps what it took from its sample, whatever a later release makes of that."""
+    if old["version"] != spec.config.version or len(old["plan"]) != len(spec.sources):
+        return spec
+    if isinstance(spec.plan, Mixture):
+        return replace(spec, plan=replace(spec.plan, rates=tuple(map(TokenRates.from_json, old["plan"]))))
+    return with_kept_plan(old, spec)
 
 
 def _shared(rows: Tokenized, seq_len: int) -> float:
@@ -111,46 +129,10 @@ def _knowing_turns(tokenizer: Tokenizer, templates: Templates) -> Tokenizer:
     return tokenizer
 
 
-def draw_sample(source: Source, index: int, seed: int) -> Sample:
-    """Measure the fronts of some groups, and choose rows from those."""
-    groups = source.groups[seeded.permutation(len(source.groups), seed, "sample", source.key)[:_READ_GROUPS]]
-    chunks: list[Chunk] = []
-    budget, places = _READ_BYTES, 0
-    for number, (file, group, size) in enumerate(groups.tolist()):
-        allowance, read = min(budget // min(len(groups) - number, 16), _GROUP_BYTES), 0
-        for chunk in read_chunks(source, index, file, group, _CHUNK_BYTES):
-            if read >= allowance:
-                size = int(chunk.rows.places[0])
-                break
-            if len(chunk.kept):
-                chunks.append(chunk)
-            read += int(chunk.sizes.sum())
-        places, budget = places + size, budget - read
-        if budget < _READ_BYTES // 16:
-            break
-    measured, rows = sum(chunk.bytes for chunk in chunks), sum(len(chunk.kept) for chunk in chunks)
-    share = min(1, _TOKENIZED_BYTES / max(measured, 1), _TOKENIZED_ROWS / max(rows, 1))
-    chosen = seeded.permutation(rows, seed, "sample rows", source.key) < max(share * rows, 1)
-    parts = np.split(chosen, np.cumsum([len(chunk.kept) for chunk in chunks]))
-    picked = [replace(chunk, kept=chunk.kept[part]) for chunk, part in zip(chunks, parts, strict=False) if part.any()]
-    scale = source.size / max(places, 1)
-    return Sample(picked, measured * scale, rows * scale, whole=share == 1 and places == source.size)
-
-
-def estimate(sample: Sample, rows: Tokenized, config: DataConfig) -> Estimate:
-    kept = rows.kept
-    if 2 * kept.sum() <= rows.documents.lengths.sum():  # so much is cut that what is kept follows rows, not bytes
-        scale = sample.source_rows / max(rows.opens_row.sum(), 1)
-    else:
-        scale = sample.source_bytes / sum(chunk.bytes for chunk in sample.chunks)
-    packs = len(lay_out(kept[~rows.prepacked], config.seq_len, config.packing)) + int(rows.prepacked.sum())
-    return Estimate(sample.source_bytes, sample.source_rows, float(kept.sum()) * scale, packs * scale)
-
-
 def check_against_reference(
     config: DataConfig,
     sources: Sequence[Source],
-    samples: Sequence[Sample],
+    samples: Sequence[Any],
     tokenizer: Tokenizer,
     reference: Any,
     templates: Templates,

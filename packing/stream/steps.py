@@ -1,12 +1,14 @@
 """Cutting packed blocks into steps, and assigning each step's packs to the data-parallel ranks."""
 
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from packing.stages import BatchSize, value_at
 from packing.stream.balance import Cost
 from packing.stream.cursor import Address, Counts, Cursor, add_counts
 from packing.stream.micro_batches import WHOLE_PACKS, Batching, assign
@@ -24,6 +26,8 @@ class PackedBlock:
     counts: tuple[Counts, ...]  # for each source
     singles: int = 0  # how many packs of one document were still due when it began
     singles_after: int = 0
+    spans: tuple[int, ...] = ()  # the block's
+    first_packs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # for each of those rows
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class StepInfo(StepCounts):
     epoch: int  # from 1
     digest: str
     cursor: Cursor  # after the step
+    source_bytes: tuple[int, ...] = ()  # in an evaluation: of the text that each source's targets spell
 
     @property
     def number(self) -> int:
@@ -49,18 +54,20 @@ class Step:
     packs: Packs
 
 
-def cut_steps(spec: "StreamSpec", blocks: Iterable[PackedBlock], cursor: Cursor, packs_per_step: int) -> Iterator[Step]:
+def cut_steps(
+    spec: "StreamSpec", blocks: Iterable[PackedBlock], cursor: Cursor, packs_per_step: BatchSize
+) -> Iterator[Step]:
     """`blocks` begin with the cursor's block. An epoch's last step may be short, and is never empty."""
     held: list[Packs] = []
-    counts, offset, room = cursor.counts, cursor.pack, packs_per_step
+    counts, offset, room = cursor.counts, cursor.pack, value_at(packs_per_step, cursor.tokens)
 
     def finish(epoch: int, address: Address, singles: int) -> Step:
         nonlocal cursor, held, room
         packs = Packs.join(held)
         targets = int(packs.segment_targets.sum())
         by_source = dict(cursor.source_tokens)
-        for source, tokens in zip(spec.sources, packs.by_source(packs.lengths, len(counts)), strict=True):
-            by_source[source.name] += tokens
+        for name, tokens in zip(spec.names, packs.by_source(packs.lengths, len(spec.names)), strict=True):
+            by_source[name] = by_source.get(name, 0) + tokens
         cursor = Cursor(
             address=address,
             pack=offset,
@@ -71,9 +78,11 @@ def cut_steps(spec: "StreamSpec", blocks: Iterable[PackedBlock], cursor: Cursor,
             source_tokens=by_source,
             counts=counts,
             singles=singles,
+            spans=block.spans if offset else (),
+            read=np.packbits(block.first_packs < offset, bitorder="little").tobytes() if offset else b"",
         )
-        held, room = [], packs_per_step
-        return Step(StepInfo.of(packs, len(counts), epoch=epoch + 1, digest=packs.digest(), cursor=cursor), packs)
+        held, room = [], value_at(packs_per_step, cursor.tokens)
+        return Step(StepInfo.of(packs, len(spec.names), epoch=epoch + 1, digest=packs.digest(), cursor=cursor), packs)
 
     for block in blocks:
         epoch = block.address.epoch
@@ -114,14 +123,15 @@ class RankStep:
 
 @dataclass(frozen=True)
 class RankSteps:
-    """One rank's parts of several steps. Sending costs by the array, so all their packs lie in one set."""
+    """One rank's parts of several steps. Sending costs by the object, so all their packs lie in one set."""
 
     packs: Packs
-    steps: list[tuple[RankStep, list[int]]]  # each without its micro-batches, and how many packs those hold
+    sizes: list[list[int]]  # for each step, how many packs each micro-batch holds
+    common: bytes  # the steps without their micro-batches. They grow with the sources, so they are pickled only once.
 
     def __iter__(self) -> Iterator[RankStep]:
         edges = [0]
-        for step, sizes in self.steps:
+        for step, sizes in zip(pickle.loads(self.common), self.sizes, strict=True):
             edges = list(accumulate(sizes, initial=edges[-1]))
             yield replace(step, micro_batches=[self.packs.slice(a, b) for a, b in pairwise(edges)])
 
@@ -131,15 +141,16 @@ def assign_to_ranks(steps: Sequence[Step], ranks: int, cost: Cost, batching: Bat
     assignments = [assign(step.packs, ranks, cost, batching) for step in steps]
     units = Packs.join([replace(step.packs, bounds=e.bounds) for step, e in zip(steps, assignments, strict=True)])
     taken: list[list[int]] = [[] for _ in range(ranks)]
-    parts: list[list[tuple[RankStep, list[int]]]] = [[] for _ in range(ranks)]
-    first = 0
+    sizes: list[list[list[int]]] = [[] for _ in range(ranks)]
+    first, empty = 0, []
     for step, assignment in zip(steps, assignments, strict=True):
-        empty = RankStep(step.info, (), max(map(len, assignment.units)), assignment.imbalance)
+        empty.append(RankStep(step.info, (), max(map(len, assignment.units)), assignment.imbalance))
         for rank, micro_batches in enumerate(assignment.units):
             taken[rank] += [first + unit for each in micro_batches for unit in each]
-            parts[rank].append((empty, list(map(len, micro_batches))))
+            sizes[rank].append(list(map(len, micro_batches)))
         first += len(assignment.bounds) - 1
-    return [RankSteps(units.take(np.array(taken[rank], np.int64)), parts[rank]) for rank in range(ranks)]
+    common = pickle.dumps(empty)
+    return [RankSteps(units.take(np.array(taken[rank], np.int64)), sizes[rank], common) for rank in range(ranks)]
 
 
 def rank_steps(step: Step, ranks: int, cost: Cost, batching: Batching = WHOLE_PACKS) -> list[RankStep]:

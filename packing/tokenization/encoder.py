@@ -265,6 +265,12 @@ class SpanEncoder:
         table[list(sizes)] = list(sizes.values())
         return table
 
+    def text_sizes(self) -> np.ndarray:
+        """The same, but that a special token is no text. One more entry stands for all ids beyond the tokenizer's."""
+        sizes, added = np.append(self._sizes, 0), json.loads(self.encoder.tokenizer.definition)["added_tokens"]
+        sizes[[each["id"] for each in added if each["special"]]] = 0
+        return sizes
+
     def __call__(
         self, texts: list[str], spans: list[list[tuple[int, int]]]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

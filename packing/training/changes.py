@@ -21,7 +21,7 @@ _ADAPTER = r"model\.lora(\.(rank|alpha|targets))?"
 _MODEL = rf"{_ADAPTER}|model\.(from_scratch|init_untrained_tokens|overrides(\..*)?)|run\.skip_steps"
 _TRAINING = (
     r"model\.(dtype|lora\.dropout)|train\.(lr|schedule|warmup|decay|min_lr_ratio|betas|eps|weight_decay|max_grad_norm"
-    r"|objective|beta|label_smoothing|sft_weight|simpo_gamma|loss_weighting|float8)"
+    r"|objective|beta|label_smoothing|sft_weight|simpo_gamma|loss_weighting|float8|rewarmup|z_loss|skip_spikes)"
 )
 _LIMITS = r"train\.(epochs|max_steps|max_tokens)"
 
@@ -102,7 +102,7 @@ def _skips_other_rows(config: Config, checkpoint: Checkpoint) -> bool:
 
 
 def _before(checkpoint: Checkpoint) -> Config:
-    return Config.model_validate(checkpoint.record["config"])
+    return Config.model_validate(checkpoint.record["config"]).begun_with(checkpoint.record["stream"]["version"])
 
 
 def _matching(pattern: str, changes: dict[str, str]) -> list[str]:
@@ -110,7 +110,7 @@ def _matching(pattern: str, changes: dict[str, str]) -> list[str]:
 
 
 def _changes(config: Config, checkpoint: Checkpoint) -> dict[str, str]:
-    trees = [_before(checkpoint).saved(), config.saved()]
+    trees = [_before(checkpoint).saved(), config.begun_with(checkpoint.record["stream"]["version"]).saved()]
     for lora in filter(None, (tree["model"]["lora"] for tree in trees)):
         lora.update(alpha=float(lora["alpha"] or 2 * lora["rank"]), targets=sorted(lora["targets"]))
     return {

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import xxhash
@@ -19,6 +20,7 @@ CHECKPOINTS = "checkpoints"
 RECORD = "checkpoint.json"  # written last: a checkpoint is complete once it is there
 SAVING = "saving"  # written first and removed last, which tells a save that was cut short from later damage
 DAMAGED = "damaged.txt"  # keeps a checkpoint from being pruned
+KEPT = "kept.txt"  # so does this, for run.keep_every
 _NAME = re.compile(r"step-(\d+)(?:-(\d+))?")
 
 
@@ -116,19 +118,20 @@ def whole(run: Location) -> Iterator[Checkpoint]:
     return (each for each in saved(run) if not (each.folder / DAMAGED).exists() and not each.fault())
 
 
-def named(path: str, key: str) -> Checkpoint:
+def named(path: str, key: str, by_content: bool = True) -> Checkpoint:
     """A checkpoint's own folder, or the newest of a run."""
-    folder = Location.of(path)
+    folder, share = Location.of(path), slice(None) if by_content else None
     if _NAME.fullmatch(folder.name) or (folder / RECORD).exists():
         if not folder.exists():
             raise PackingError(f"{key}: {folder} does not exist.")
-        if fault := Checkpoint(folder).fault(slice(None)):
+        if fault := Checkpoint(folder).fault(share):
             raise PackingError(f"{key}: the checkpoint {folder} is damaged: {fault}.")
         return Checkpoint(folder)
     for checkpoint in saved(folder):
-        if not (fault := checkpoint.fault(slice(None))):
+        if not (fault := checkpoint.fault(share)):
             return checkpoint
-        warn(f"The checkpoint {checkpoint.folder} is damaged: {fault}. It is skipped.")
+        if by_content:
+            warn(f"The checkpoint {checkpoint.folder} is damaged: {fault}. It is skipped.")
     raise PackingError(f"{key}: {folder} has no complete checkpoint.")
 
 
@@ -146,7 +149,12 @@ def begin(run: Location, step: int) -> Checkpoint:
 
 
 def prune(run: Location, keep: int, spared_step: int | None = None) -> None:
-    for checkpoint in list(whole(run))[keep:]:
+    """Those that are kept for good may be hundreds, so their records are not read."""
+    newest = list(islice(whole(run), keep))
+    for checkpoint in saved(run) if len(newest) == keep else ():
+        older = _order(checkpoint.folder.name) < _order(newest[-1].folder.name)
+        if not older or {KEPT, DAMAGED} & set(checkpoint.folder.children()) or checkpoint.fault():
+            continue
         foreign = checkpoint.folder.files().keys() - {*checkpoint.record["files"], RECORD, SAVING}
         if checkpoint.step != spared_step and all(name.startswith(".") for name in foreign):  # none is the user's
             (checkpoint.folder / SAVING).write("")  # if this is cut short, what is left is not taken for damage

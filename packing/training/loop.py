@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +32,7 @@ from packing.training.run_folder import MetricsLog
 from packing.training.saver import Saver
 from packing.training.schedule import limit_reached
 from packing.training.settings import StepSettings
-from packing.training.step import TrainStep
+from packing.training.step import StepResult, TrainStep
 from packing.training.tensor_store import TensorStore, restore, restore_reference, training_tensors
 from packing.training.tuning import Tuning, tune
 from packing.training.warm_up import warm_up
@@ -148,9 +147,12 @@ class Trainer:
             self._refuse_to_diverge()
             if not signals.saving:
                 self.saver.finish()
-            self._save_if_due(work.info, "skipped" not in metrics, bool(done or stopping or signals.save))
+            self._save_if_due(
+                work.info, not self.state.history.skipped_in_a_row, bool(done or stopping or signals.save)
+            )
             if done or stopping:
                 self.saver.finish(last=True)
+                self._close_log()
                 return self._call("on_end")
             began = time.monotonic()
         raise RuntimeError(f"The stream ended after step {self.state.cursor.step:,}, before any limit was reached.")
@@ -173,16 +175,17 @@ class Trainer:
             if step > self.saver.saved_step:
                 self._save()
             self.saver.finish(last=True)
+            self._close_log()
             if step >= self.first_step:
                 error.args = (f"{error} Step {step:,} has been saved.",)
             raise
 
     def _train(self, work: RankStep, began: float) -> tuple[dict[str, Any], _Signals]:
         info, state, waited = work.info, self.state, time.monotonic() - began
-        result = self.step(work, self.job.schedule.rate(info.number), self._signals)
+        result = self.step(work, self.job.schedule.rate(state.cursor), self._signals, self._is_spike)
         metrics = step_metrics(self.job, state.cursor, work, result, self.step.device, waited, time.monotonic() - began)
         state.cursor, signals = info.cursor, _Signals(*result.signals)
-        metrics |= self._count_skips(work, result.finite) | ({"first": True} if info.number == self.first_step else {})
+        metrics |= self._count_skips(work, result) | ({"first": True} if info.number == self.first_step else {})
         if signals.recompiled:  # or fell back to eager. The first rank tells of it, whichever did.
             reason = next(filter(None, from_all_ranks(self.recompile)))
             self.context.log(f"Warning: step {info.number:,} had to compile again: {reason}")
@@ -195,22 +198,34 @@ class Trainer:
         stop, save = context.wants_stop() or self.state.stop, context.wants_checkpoint() or overdue
         return list(_Signals(stop, save, self.saver.busy, bool(self.recompile)))
 
-    def _count_skips(self, work: RankStep, finite: bool) -> dict[str, Any]:
-        past = self.state.history
-        if finite:
-            self.state.history = replace(past, skipped_in_a_row=0)
+    def _is_spike(self, result: StepResult) -> bool:
+        deviations, spikes = self.job.config.train.skip_spikes, self.state.history.spikes
+        return bool(
+            deviations and result.loss is not None and spikes.is_spike(result.loss, result.grad_norm, deviations)
+        )
+
+    def _count_skips(self, work: RankStep, result: StepResult) -> dict[str, Any]:
+        past, train, spike = self.state.history, self.job.config.train, result.finite and self._is_spike(result)
+        if train.skip_spikes and result.finite and result.loss is not None:
+            past = replace(
+                past, spikes=past.spikes.after(result.loss, result.grad_norm, spike, train.max_skipped_steps)
+            )
+        past = replace(past, skipped_in_a_row=0 if result.finite else past.skipped_in_a_row + 1)
+        if result.finite and not spike:
+            self.state.history = past
             return {"skipped_steps": past.skipped}
-        self.state.history = replace(past, skipped=past.skipped + 1, skipped_in_a_row=past.skipped_in_a_row + 1)
+        self.state.history, why = replace(past, skipped=past.skipped + 1), "is a spike" if spike else "is not finite"
         gathered = from_all_ranks([origin for packs in work.micro_batches for origin in packs.origins.tolist()])
         origins = [self.job.spec.name_origin(*origin) for origin in sorted(set().union(*gathered))]
         shown = "; ".join(f"{each['source']} {each['file']} row {each['row']}" for each in origins[:3])
-        self.context.log(f"Warning: step {work.info.number:,} is not finite, and is skipped. Its rows include {shown}.")
+        self.context.log(f"Warning: step {work.info.number:,} {why}, and is skipped. Its rows include {shown}.")
         return {"skipped_steps": past.skipped + 1, "skipped": True, "origins": origins}
 
     def _refuse_to_diverge(self) -> None:
         most = self.job.config.train.max_skipped_steps
         if self.state.history.skipped_in_a_row >= most:
             self.saver.finish()
+            self._close_log()
             raise PackingError(
                 f"{most} steps in a row, up to step {self.state.cursor.step:,}, had a loss or gradient "
                 "that is not finite (train.max_skipped_steps). None changed a weight, and the checkpoints are "
@@ -222,19 +237,23 @@ class Trainer:
             spec, spec.start(), 1, self.step.settings.batching(self.step.sharing, self.routed), self.step.layout
         )
         with closing(steps):
-            capped = islice(steps, self.job.config.train.eval_steps)
-            return evaluation_metrics(spec, self.step.evaluate(capped, len(spec.sources)))
+            return evaluation_metrics(spec, self.step.evaluate(steps, len(spec.names)))
 
     def _log(self, metrics: dict[str, Any]) -> None:
         if self.metrics_log:
             self.metrics_log.append(metrics)
         self.context.emit(StepDone(metrics))
 
+    def _close_log(self) -> None:
+        if self.metrics_log:
+            self.metrics_log.secure(whole=True)
+
     def _save_if_due(self, info: StepInfo, finite: bool, wanted: bool) -> None:
         settings, state = self.job.config.run, self.state
         snapshot = settings.export_every and settings.export_every.name_at(info.number, info.epoch, info.ends_epoch)
         best = settings.keep_best and state.history.best_step == info.number
-        if wanted or snapshot or best or (finite and info.number % settings.checkpoint_every == 0):
+        due = any(every and info.number % every == 0 for every in (settings.checkpoint_every, settings.keep_every))
+        if wanted or snapshot or best or (finite and due):
             self._save(snapshot or None)
 
     def _save(self, snapshot: str | None = None) -> None:

@@ -16,7 +16,7 @@ from packing.training.gpus import listed_gpu
 from packing.training.job import Job
 from packing.training.step import Evaluation, StepResult
 
-_LATER = ("aux_loss", "compiled_graphs", "first", "origins", "perplexity", "skipped", "skipped_steps")
+_LATER = ("aux_loss", "compiled_graphs", "first", "mixture", "origins", "perplexity", "skipped", "skipped_steps")
 
 
 def step_metrics(
@@ -32,8 +32,9 @@ def step_metrics(
         "loss": result.loss,
         "source_loss": _by_source(job.spec, result.source_losses, list(info.source_targets)),
         **({} if result.router_loss is None else {"aux_loss": result.router_loss}),
+        **({} if result.z_loss is None else {"z_loss": result.z_loss}),
         "grad_norm": result.grad_norm,
-        "lr": job.schedule.rate(info.number),
+        "lr": job.schedule.rate(before),
         "packs": info.packs,
         "documents": info.documents,
         "tokens": info.tokens,
@@ -50,6 +51,7 @@ def step_metrics(
         "peak_memory_bytes": peak_memory(device),
         "batch_digest": info.digest,
         "cursor": [*before.address.key, before.pack, before.singles],
+        **before.address.mixture_json(),
     }
     if taken := [name for name in result.metrics if name in metrics or name in _LATER or name.startswith("eval_")]:
         raise PackingError(f"train.objective gives a metric '{taken[0]}', which is the name of one of the run's own.")
@@ -62,10 +64,13 @@ def evaluation_metrics(spec: StreamSpec, evaluation: Evaluation) -> dict[str, An
 
     losses, targets = evaluation.source_losses, evaluation.source_targets
     loss, by_source = sum(losses) / sum(targets) if any(targets) else math.nan, _by_source(spec, losses, targets)
+    bits, size = [each / math.log(2) for each in losses], sum(evaluation.source_bytes)
     return {
         "eval_loss": loss,
         "eval_perplexity": perplexity(loss),
         "eval_target_tokens": sum(targets),
+        "eval_bits_per_byte": sum(bits) / size if size else math.nan,
+        "eval_source_bits_per_byte": _by_source(spec, bits, evaluation.source_bytes),
         "eval_source_loss": by_source,
         "eval_source_perplexity": {name: perplexity(each) for name, each in by_source.items()},
         **{f"eval_{name}": each for name, each in evaluation.metrics.items()},
@@ -73,9 +78,7 @@ def evaluation_metrics(spec: StreamSpec, evaluation: Evaluation) -> dict[str, An
 
 
 def _by_source(spec: StreamSpec, losses: list[float], targets: list[int]) -> dict[str, float]:
-    return {
-        source.name: loss / count for source, loss, count in zip(spec.sources, losses, targets, strict=True) if count
-    }
+    return {name: loss / count for name, loss, count in zip(spec.names, losses, targets, strict=True) if count}
 
 
 def peak_flops(device: torch.device) -> float | None:

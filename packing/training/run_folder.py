@@ -26,6 +26,10 @@ from packing.training.stamps import read_stamp, refuse_foreign_model
 RUN = "run.json"
 METRICS = "metrics.jsonl"
 LOGS = "logs"
+INDEX = "index"
+EVALUATION = "evaluation"
+_TAILS = "metrics-tails"
+_MOST_TAILS = 256
 RESOLVED = "resolved.yaml"
 RUN_FORMAT_VERSION = 1
 _UPLOAD_EVERY_S = 30
@@ -86,11 +90,17 @@ def describe_run(folder: Location, config: Config) -> str:
 
 
 def read_metrics(folder: Location) -> Iterator[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
-    file = folder / METRICS
-    if not file.exists():
-        return
-    with file.open() as stream:
+    """With the lines that metrics.jsonl has yet to take in. One that a kill cut short is left out."""
+    last = 0
+    for file in [folder / METRICS, *(folder / _TAILS / name for name in (folder / _TAILS).children())]:
+        for record in _records(file):
+            if file.name == METRICS or record["step"] == last + 1:
+                last = record["step"]
+                yield record
+
+
+def _records(file: Location) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), file.open() as stream:
         rest = b""
         while data := stream.read(1 << 20):
             *lines, rest = (rest + data).split(b"\n")
@@ -102,14 +112,16 @@ def read_metrics(folder: Location) -> Iterator[dict[str, Any]]:
 
 
 class MetricsLog:
-    """Object stores cannot append, so for those a local copy grows, and is uploaded now and then."""
+    """Object stores cannot append, so for those a local copy grows. Its new lines are uploaded now and then as a tail,
+    and all of it only when it has doubled, when the tails are many, and at the end.
+    """
 
     def __init__(
         self, folder: Location, earlier: Location, step: int, confirm: Callable[[], None], tell: Callable[[str], Any]
     ) -> None:
         """The log begins with the lines of the run in `earlier`, up to `step`. `confirm` comes before an upload."""
         self.confirm = confirm
-        self.file = folder / METRICS
+        self.file, self.tails = folder / METRICS, folder / _TAILS
         self.local = self.file if folder.is_local else Location.of(tempfile.mkdtemp()) / METRICS
         self.uploaded_at, self.tell = time.monotonic(), tell
         self.thread, self.uploading = ThreadPoolExecutor(1), list[Future[None]]()
@@ -117,27 +129,42 @@ class MetricsLog:
             for record in read_metrics(earlier):
                 if record["step"] <= step:
                     file.write(json.dumps(record).encode() + b"\n")
+            self.size = file.tell()  # of whole lines
+        self.sent = self.sent_whole = self.tail_count = 0
+        if folder.is_local:  # a run may have been copied from object storage
+            self.tails.delete()
 
     def append(self, record: dict[str, Any]) -> None:
-        with writing_to(self.file), open(self.local.path, "a") as file:
-            file.write(json.dumps(_finite(record)) + "\n")
+        with writing_to(self.file), open(self.local.path, "ab") as file:
+            written = file.write(json.dumps(_finite(record)).encode() + b"\n")
+        self.size += written
         due = not self.file.is_local and time.monotonic() - self.uploaded_at > _UPLOAD_EVERY_S
         if due and all(each.done() for each in self.uploading):
-            self.uploading = [self.thread.submit(self._upload)]
+            self.uploading = [self.thread.submit(self._upload, False)]
 
-    def secure(self) -> None:
+    def secure(self, whole: bool = False) -> None:
         """Called before each checkpoint, which should not be ahead of the log."""
         if self.file.is_local:
             with writing_to(self.file), open(self.file.path, "a") as file:
                 os.fsync(file.fileno())
         else:
-            self.thread.submit(self._upload).result()
+            self.thread.submit(self._upload, whole).result()
 
-    def _upload(self) -> None:
+    def _upload(self, whole: bool) -> None:
+        size = self.size
+        whole = whole or size >= 2 * self.sent_whole or self.tail_count >= _MOST_TAILS
         try:
             self.confirm()
             with open(self.local.path, "rb") as source:
-                self.file.upload(source)
+                if whole and size > self.sent_whole:
+                    self.file.upload(source)
+                    self.tails.delete()
+                    self.sent_whole, self.tail_count = size, 0
+                elif size > self.sent:
+                    source.seek(self.sent)
+                    (self.tails / f"{self.sent:016}.jsonl").write(source.read(size - self.sent))
+                    self.tail_count += 1
+            self.sent = size
         except OSError as error:
             self.tell(f"Warning: {self.file} could not be uploaded, and training goes on: {brief(error)}")
         self.uploaded_at = time.monotonic()

@@ -126,8 +126,10 @@ class Saver:
             write_model(
                 store, record, self.job.folder / "snapshots" / snapshot, adapter=bool(self.job.config.model.lora)
             )
-        checkpoint.commit({**record, "files": store.written})
         run = self.job.config.run
+        if run.keep_every and checkpoint.step % run.keep_every == 0:
+            (checkpoint.folder / checkpoints.KEPT).write("Delete this file to let the checkpoint be pruned.\n")
+        checkpoint.commit({**record, "files": store.written})
         checkpoints.prune(
             self.job.folder, run.keep_checkpoints, record["history"]["best_step"] if run.keep_best else None
         )

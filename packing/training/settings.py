@@ -18,7 +18,7 @@ class StepSettings:
     """The config's keys under their own names. Those in `TUNED` may be `auto` until the planner has chosen."""
 
     seq_len: int
-    packs_per_step: int = 8
+    packs_per_step: int = 8  # the most, under a ramp
     seed: int = 0
     attention: str = AUTO
     objective: Any = "sft"  # a name, or a `UserFunction`
@@ -28,6 +28,7 @@ class StepSettings:
     simpo_gamma: float = 0.5
     share_prefixes: bool | Literal["auto"] = "auto"
     loss_weighting: str = "token"
+    z_loss: float = 0.0
     lr: float = 2e-5
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -54,7 +55,7 @@ class StepSettings:
     def of(cls, config: Any, shared: float = 0) -> "StepSettings":
         train = {each.name: getattr(config.train, each.name) for each in fields(cls) if each.name in vars(config.train)}
         train["may_split"] = tuple(key for key in SPLITS if key not in config.train.model_fields_set)
-        train["shared"] = shared
+        train |= {"shared": shared, "packs_per_step": config.train.most_packs}
         return cls(config.data.seq_len, seed=config.data.seed, attention=config.model.attention, **train)
 
     @property

@@ -45,6 +45,7 @@ class StepResult:
     computed_tokens: int
     grad_norm: float
     signals: list[bool]  # each true if it was on any rank
+    z_loss: float | None = None  # before its coefficient
 
     @property
     def finite(self) -> bool:
@@ -56,6 +57,7 @@ class StepResult:
 class Evaluation:
     source_losses: list[float]  # cross-entropy, summed over each source's targets
     source_targets: list[int]
+    source_bytes: list[int]
     metrics: dict[str, float]  # of an objective other than next-token prediction: its own, and its `loss`
 
 
@@ -81,6 +83,7 @@ class TrainStep:
             raise not_exact(self.unshared)
         self.sharing = settings.wants_sharing and not self.unshared
         self._reshard()
+        packed.z_loss = settings.z_loss
         self.reference = Reference(packed.model) if self.objective.needs_reference else None
         self.compiler = self._make_compiler() if settings.compile else None
         wrap_layers(packed.model, settings, self.compiler)
@@ -95,9 +98,15 @@ class TrainStep:
         if settings.sharded:
             self._prefetch()
 
-    def __call__(self, work: RankStep, rate: float, signals: Callable[[], list[bool]] = list) -> StepResult:
+    def __call__(
+        self,
+        work: RankStep,
+        rate: float,
+        signals: Callable[[], list[bool]] = list,
+        is_spike: Callable[[StepResult], bool] = lambda _: False,
+    ) -> StepResult:
         result = self.backward(work, signals)
-        if work.info.target_tokens and result.finite:
+        if work.info.target_tokens and result.finite and not is_spike(result):
             self.gradients.clip(result.grad_norm, self.settings.max_grad_norm)
             for group in self.optimizer.param_groups:
                 group["lr"] = rate
@@ -111,7 +120,7 @@ class TrainStep:
         """Gradient accumulation. `signals` ride along with the loss, so all ranks learn of them at the same step."""
         info, ranks, objective = work.info, self.layout.ranks, objective or self.objective
         torch.manual_seed(seeded.number(self.settings.seed, "dropout", info.number, dist.get_rank()))
-        sums, computed = Sums(self.device, objective, loss=1, router=1, sources=len(info.source_targets)), 0
+        sums, computed = Sums(self.device, objective, loss=1, router=1, z=1, sources=len(info.source_targets)), 0
 
         def weights(packs: Packs) -> Any:
             """DDP and FSDP average gradients over the ranks, which the factor undoes."""
@@ -123,12 +132,14 @@ class TrainStep:
             for batch, packs, last in self._micro_batches(work, weights):
                 with self._communicating(last):
                     with autocast(self.device, self.dtype):
-                        loss, token_losses, router = self.wrapped(batch)
+                        loss, token_losses, router, z = self.wrapped(batch)
                     if packs and batch.weights is None:
                         losses = (token_losses, next(references))
                         loss = ranks * self._objective_loss(objective, *losses, batch, packs, info, sums)
                     else:
                         sums["loss"].add_(loss.detach() / ranks)
+                    if z is not None:
+                        sums["z"].add_(z / ranks)
                     sums["sources"].index_add_(0, batch.source_ids, token_losses.detach().double())
                     if router is not None:  # weighted by real tokens, so that fillers count for nothing
                         router = router * (self.layout.data_ranks * (len(packs.ids) if packs else 0) / info.tokens)
@@ -143,13 +154,14 @@ class TrainStep:
         sums.put("squared_norm", self.gradients.squared_norm()[None])
         totals, metrics = sums.of_all_ranks()
         return StepResult(
-            loss=totals["loss"][0] if info.target_tokens else None,
+            loss=totals["loss"][0] - self.packed.z_loss * totals["z"][0] if info.target_tokens else None,
             source_losses=totals["sources"],
             router_loss=totals["router"][0] / ranks if self.packed.router_coefficient else None,
             metrics=metrics,
             computed_tokens=round(totals["computed"][0] / self.layout.sequence_ranks),
             grad_norm=math.sqrt(totals["squared_norm"][0]),
             signals=[each > 0 for each in totals["signals"]],
+            z_loss=totals["z"][0] if self.packed.z_loss else None,
         )
 
     def _objective_loss(
@@ -202,13 +214,15 @@ class TrainStep:
     def evaluate(self, steps: Iterable[RankStep], sources: int) -> Evaluation:
         objective, own_loss = self.objective, not isinstance(self.objective, NextToken)
         sums, targets, total = Sums(self.device, objective, loss=1, sources=sources), np.zeros(sources, np.int64), 0.0
+        sizes = np.zeros(sources, np.int64)
         self.packed.eval()
         for work in steps:
+            sizes += work.info.source_bytes or 0
             weight, references = objective.step_weight(work.info), self._reference_log_probs(work, objective)
             targets, total = targets + work.info.source_targets, total + weight
             for batch, packs, _ in self._micro_batches(work, functools.partial(objective.weights, step=work.info)):
                 with autocast(self.device, self.dtype):
-                    loss, losses, _ = self.packed(batch)
+                    loss, losses, *_ = self.packed(batch)
                 sums["sources"].index_add_(0, batch.source_ids, losses.double())
                 if packs and batch.weights is None:
                     self._objective_loss(objective, losses, next(references), batch, packs, work.info, sums, weight)
@@ -219,7 +233,7 @@ class TrainStep:
         self._reshard()
         totals, metrics = sums.of_all_ranks()
         means = {name: each / (total or math.nan) for name, each in {"loss": totals["loss"][0], **metrics}.items()}
-        return Evaluation(totals["sources"], targets.tolist(), means if own_loss else {})
+        return Evaluation(totals["sources"], targets.tolist(), sizes.tolist(), means if own_loss else {})
 
     def _prepare(self) -> Prepared:
         settings, together = self.settings, self.layout.ranks > 1
@@ -271,7 +285,7 @@ class TrainStep:
             if packs is None:
                 yield filler_batch(self.device, **shape), None, number == count
             else:
-                arrays, sources = (packs.ids, packs.labels, packs.lengths), packs.origins["source"]
+                arrays, sources = (packs.ids, packs.labels, packs.lengths), packs.source_ids
                 yield make_batch(*arrays, self.device, weights(packs), sources, **shape), packs, number == count
 
     def _communicating(self, last: bool) -> AbstractContextManager[Any]:

@@ -19,6 +19,7 @@ from packing.training.run_folder import LOGS
 
 _MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"}
 _UPLOAD_EVERY_S = 60
+_EVENT_FILE_BYTES = 1 << 20  # on object storage, where a file is uploaded whole
 
 
 class _Tracker(Protocol):
@@ -80,16 +81,19 @@ class _TensorBoard:
         self.target = folder / "tensorboard"
         self.local = self.target.path if folder.is_local else tempfile.mkdtemp()
         self.writer: Any = None
-        self.step, self.uploaded_at = 0, time.monotonic()
+        self.sent: dict[str, int] = {}  # each file's size when it was last uploaded
+        self.step, self.opened_at, self.uploaded_at = 0, 0.0, time.monotonic()
 
     def log(self, step: int, numbers: dict[str, float]) -> None:
         from tensorboardX import SummaryWriter
 
-        if self.writer is None or step <= self.step:  # after going back, TensorBoard must drop the later steps
+        full = bool(self.sent) and self.sent[max(self.sent)] > _EVENT_FILE_BYTES and self.opened_at < self.uploaded_at
+        if self.writer is None or step <= self.step or full:  # after going back, TensorBoard must drop the later steps
             self.close()
             self.writer = SummaryWriter(
                 self.local, purge_step=step, flush_secs=10, filename_suffix=f".{time.time_ns()}"
             )
+            self.opened_at = time.monotonic()
         self.step = step
         for name, value in numbers.items():
             self.writer.add_scalar(name, value, step)
@@ -105,8 +109,10 @@ class _TensorBoard:
 
     def _upload(self) -> None:
         for file in () if self.target.is_local else Path(self.local).iterdir():
-            with file.open("rb") as source:
-                (self.target / file.name).upload(source)
+            if (size := file.stat().st_size) != self.sent.get(file.name):
+                with file.open("rb") as source:
+                    (self.target / file.name).upload(source)
+                self.sent[file.name] = size
         self.uploaded_at = time.monotonic()
 
 

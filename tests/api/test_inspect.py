@@ -18,7 +18,7 @@ from packing.errors import PackingError
 from packing.reports import survey
 from packing.stream.remarks import announce
 from tests.formats.chats import chat_config, exchange, jsonl
-from tests.support import config_of, documents_of, sentences, spec_of, write
+from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
 from tests.training.ranks import job_of
 
 HOSTILE = (
@@ -82,7 +82,7 @@ def test_it_marks_targets_and_warns_with_the_key_to_change(model, corpus, tmp_pa
     config = chat_config(model, {"path": chats, "weight": 1}, "phi3", seq_len=40)
     config["data"]["sources"].append({"path": str(corpus), "weight": 1})
     text = invoke(tmp_path, config)
-    assert "<|assistant|>\n⟦a dog <|end|>⟧" in text and "messages" in text
+    assert "<|assistant|>\n⟦a dog " in text and "<|end|>⟧" in text and "messages" in text
     assert "rows of 'chats' are cut off" in text and "Raise data.seq_len" in text and "'chats' is repeated" in text
 
 
@@ -196,3 +196,24 @@ def test_a_huge_row_group_that_is_ordered_by_length_is_not_judged_by_its_front(
     monkeypatch.setattr(survey, "_TEXT_BYTES", 200_000)
     found = survey.take_survey(spec, full=False)
     assert abs(found.counts[0].tokens - exact) <= found.errors[0]["tokens"] < 0.5 * exact
+
+
+def test_passes_and_shares_are_those_of_the_whole_run(model, tmp_path):
+    large = {"path": write(tmp_path / "large.parquet", text=sentences(3000)), "weight": 1}
+    small = {"path": write(tmp_path / "small.parquet", text=sentences(30)), "weight": [[0, 0.1], [20_000, 1]]}
+    short = packing.inspect(config_of(model, large, small, train={"max_tokens": 5000}))
+    assert short["run"]["passes"]["small"] < 1 and not any("repeated" in each for each in short["warnings"])
+    assert any("20,000 tokens never apply" in each for each in short["warnings"])
+    long = packing.inspect(config_of(model, large, small, train={"max_tokens": 100_000}), html=tmp_path / "a.html")
+    passes = (20_000 / 11 + 40_000) / epoch_of(config_of(model, small["path"]))[1].tokens
+    assert long["run"]["passes"]["small"] == pytest.approx(passes, rel=0.01)
+    assert any(f"'small' is repeated {long['run']['passes']['small']:.1f} times" in each for each in long["warnings"])
+    assert "share of the tokens, over the run" in (tmp_path / "a.html").read_text()
+
+
+def test_it_warns_of_steps_that_draw_on_few_files(model, tmp_path):
+    for topic in range(64):
+        write(tmp_path / f"{topic}.parquet", text=sentences(200, topic))
+    wide, narrow = (packing.inspect(config_of(model, tmp_path, block_bytes=8192, shuffle_groups=e)) for e in (64, 4))
+    assert wide["details"]["files_per_step"]["mean"] > 8 and not any("draws on" in each for each in wide["warnings"])
+    assert narrow["details"]["files_per_step"]["first_steps"] <= 12 and "data.shuffle_groups" in narrow["warnings"][-1]

@@ -5,6 +5,7 @@ import shutil
 import sys
 import time
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -19,7 +20,7 @@ from packing.stream.block_packer import local_blocks
 from packing.stream.cursor import Address
 from tests.formats.chats import jsonl
 from tests.model.tiny import tiny_model
-from tests.support import ROOT, config_of, epoch_of, sentences, spec_of, write
+from tests.support import ROOT, config_of, epoch_of, sentences, spec_of, steps_of, write
 from tests.training.reference import summed_losses
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -81,50 +82,95 @@ def test_packed_output_is_trained_on_as_it_is(model, corpus, tmp_path):
 
 
 def test_one_row_group_is_shared_by_both_actors_and_neither_imports_torch(model, tmp_path):
-    def report(block):
-        (tmp_path / f"{os.getpid()}.pid").touch()
-        while len(list(tmp_path.glob("*.pid"))) < 2:  # so that neither can finish before the other has started
-            time.sleep(0.05)
-        return os.getpid(), "torch" in sys.modules
+    driver = os.getpid()
 
-    spec = spec_of(config_of(model, write(tmp_path / "a.parquet", text=sentences(4000)), block_bytes=4096))
-    reports = set(ray_blocks(spec, Address(), 1, Pool(2, 2), report))
-    assert len(reports) == 2 and not any(torch for _, torch in reports)
+    def report(row):
+        if os.getpid() != driver:
+            (tmp_path / f"{os.getpid()}.pid").write_text(str("torch" in sys.modules))
+            while len(list(tmp_path.glob("*.pid"))) < 2:  # so that neither can finish before the other has started
+                time.sleep(0.05)
+        return row
+
+    source = {"path": write(tmp_path / "a.parquet", text=sentences(1000)), "transform": report}
+    assert list(ray_blocks(spec_of(config_of(model, source, block_bytes=1024)), Address(), 1, Pool(2, 2)))
+    assert [file.read_text() for file in tmp_path.glob("*.pid")] == ["False"] * 2
 
 
 def test_a_consumer_that_pauses_stops_the_reading(model, tmp_path, monkeypatch):
-    made, counts = tmp_path / "made", []
-    made.mkdir()
+    cache, counts = tmp_path / "cache", []
     monkeypatch.setattr(
-        Pacing, "on_execution_step", lambda *_: counts.append(len(os.listdir(made))) or time.sleep(0.05)
+        Pacing, "on_execution_step", lambda *_: counts.append(len(list(cache.rglob("*.arrow")))) or time.sleep(0.05)
     )
-    spec = spec_of(config_of(model, write(tmp_path / "a.parquet", 500, text=sentences(5000) * 20), block_bytes=1 << 16))
-    blocks = ray_blocks(spec, Address(), 1, Pool(1, 1), lambda block: (made / str(block.address)).touch() or block)
+    file = write(tmp_path / "a.parquet", 500, text=sentences(100_000))
+    spec = spec_of(config_of(model, file, block_bytes=1 << 16, cache_dir=str(cache)))
+    blocks = ray_blocks(spec, Address(), 1, Pool(1, 1))
     next(blocks)
     counts.clear()
     while len(counts) < 40 or len(set(counts[-40:])) > 1:  # until the scheduler has had 40 turns, and made nothing
         time.sleep(0.05)
-    assert counts[-1] < 60 < spec.estimates[0].bytes / (1 << 16) / 1.5
+    assert counts[-1] / 32 < 60 < spec.estimates[0].bytes / (1 << 16) / 1.5  # an entry is a 32nd of a block
     blocks.close()
 
 
-def test_a_short_run_prepares_little_and_gets_more_if_it_asks(model, corpus, monkeypatch):
-    spec, sizes, make = spec_of(config_of(model, corpus)), [], pipeline.block_dataset
-    monkeypatch.setattr(pipeline, "block_dataset", lambda *each: sizes.append(len(each[1])) or make(*each))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_short_run_prepares_little_and_gets_more_if_it_asks(model, corpus, monkeypatch, version):
+    spec, starts, make = spec_of(config_of(model, corpus, stream_version=version)), [], pipeline.block_dataset
+    monkeypatch.setattr(pipeline, "block_dataset", lambda *each, **more: starts.append(each[2]) or make(*each, **more))
     found = ray_blocks(spec, Address(), 2, Pool(1, 1), wanted_packs=1)
     expected = local_blocks(spec, Address(), 2)
     assert [each.packs.digest() for each in found] == [each.packs.digest() for each in expected]
-    assert sizes == [1, 2 * spec.plan.windows - 1]
+    assert len(starts) == 2
+
+
+def test_a_reader_that_dies_is_replaced_where_it_was(model, tmp_path):
+    spec = spec_of(config_of(model, write(tmp_path / "a.parquet", 500, text=sentences(100_000)), block_bytes=1 << 15))
+    blocks = ray_blocks(spec, Address(), 1, Pool(1, 1))
+    found = [next(blocks).packs.digest()]
+    (reader,) = [each for each in psutil.Process().children(recursive=True) if "_read" in " ".join(each.cmdline())]
+    reader.kill()
+    found += [each.packs.digest() for each in blocks]
+    assert found == [each.packs.digest() for each in local_blocks(spec, Address(), 1)]
+
+
+def test_stages_are_packed_as_they_are_trained_on_and_keep_their_names(model, corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("packing.stream.pack_output._FILE_BYTES", 30_000)
+    weights = {"web": [[0, 1], [6000, 0.5]], "code": [[0, 0], [6000, 0.5]]}
+    sources = [
+        {"name": k, "path": str(corpus / f"{i}.parquet"), "weight": w} for i, (k, w) in enumerate(weights.items())
+    ]
+    config = config_of(model, *sources, block_bytes=2000)
+    manifest, steps = packing.pack(config, out=tmp_path / "out"), list(steps_of(spec_of(config)))
+    files = sorted((tmp_path / "out").glob("*.parquet"))
+    assert 1 < len(files) < 6 and all(file.stat().st_size >= 30_000 for file in files[:-1])
+    again = list(steps_of(spec_of(config_of(model, tmp_path / "out", shuffle=False))))
+    assert [(e.info.digest, e.info.source_targets) for e in again] == [
+        (e.info.digest, e.info.source_targets) for e in steps
+    ]
+    assert again[-1].info.cursor.source_tokens == {name: each["tokens"] for name, each in manifest["sources"].items()}
+    mixed = spec_of(config_of(model, tmp_path / "out", corpus, {"path": str(tmp_path / "out"), "name": "all"}))
+    tokens = list(steps_of(mixed))[-1].info.cursor.source_tokens
+    assert list(tokens) == ["web", "code", "corpus", "all"] and tokens["all"] == tokens["web"] + tokens["code"]
+
+
+def test_max_tokens_stops_at_the_pack_that_reaches_it(model, corpus, tmp_path):
+    config = config_of(model, corpus, block_bytes=9000, seq_len=256)
+    manifest, table = packing.pack(config, out=tmp_path / "out", max_tokens=7e3), pq.read_table(tmp_path / "out")
+    ids = [each for pack in table["input_ids"].to_pylist() for each in pack]
+    assert 7000 <= manifest["tokens"] == manifest["input_tokens"] == len(ids) < 7256 and manifest["packs"] == len(table)
+    assert ids == epoch_of(config)[0].ids[: len(ids)].tolist()
+    assert manifest["rows"] == sum(map(len, table["rows"].to_pylist()))
+    with pytest.raises(PackingError, match="--max-tokens should be a number from 1"):
+        packing.pack(config, out=tmp_path / "other", max_tokens=0)
 
 
 def test_weights_that_the_sample_missed_are_in_every_file_and_are_read_back(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("packing.stream.startup._TOKENIZED_ROWS", 5)
+    monkeypatch.setattr("packing.stream.sample._TOKENIZED_ROWS", 5)
     rows = [{"text": each} for each in sentences(200)] + [{"text": "a cat", "weight": 0.5}]
     config = config_of(model, jsonl(tmp_path / "a.jsonl", rows), block_bytes=3000)
     assert not spec_of(config).remarks.weighted
     packing.pack(config, out=tmp_path / "out")
     schemas = [pq.read_schema(file) for file in (tmp_path / "out").glob("*.parquet")]
-    assert len(schemas) > 2 and all(each == schemas[0] and "loss_weights" in each.names for each in schemas)
+    assert len(schemas) == 2 and all(each == schemas[0] and "loss_weights" in each.names for each in schemas)
     again = epoch_of(config_of(model, tmp_path / "out", shuffle=False))[0]
     assert again.digest() == epoch_of(config)[0].digest() and again.token_columns["loss_weights"].min() == 0.5
 

@@ -74,8 +74,11 @@ def test_auto_splits_only_where_that_keeps_reasoning_and_each_turn_keeps_it_unde
 def test_a_stream_of_the_earlier_release_keeps_its_chats_whole(model, tmp_path):
     config = chat_config(model, jsonl(tmp_path / "a.jsonl", [{"messages": reasoned(2)}] * 9), "qwen3")
     config["data"]["cache_dir"] = str(tmp_path / "cache")
-    state, new = (batches := packing.Batches(config)).state_dict(), [step.digest for step in batches]
-    expected = [step.digest for step in packing.Batches(config, "data.reasoning=last_turn")]
+    state, new = (
+        packing.Batches(config, "data.stream_version=1").state_dict(),
+        [e.digest for e in packing.Batches(config)],
+    )
+    expected = [step.digest for step in packing.Batches(config, "data.reasoning=last_turn", "data.stream_version=1")]
     del state["stream"]["readers"]  # which that release did not write
     for _ in range(2):  # and again from the state that this release then writes
         (batches := packing.Batches(config)).load_state_dict(state)

@@ -102,7 +102,7 @@ def test_a_micro_batch_never_waits_for_the_device(backend):
         torch.cuda.set_sync_debug_mode(mode)
         try:
             with autocast(GPU, BF16):
-                loss, _, _ = packed(random_batch([30, 20, 7], GPU))
+                loss, *_ = packed(random_batch([30, 20, 7], GPU))
             loss.backward()
         finally:
             torch.cuda.set_sync_debug_mode("default")

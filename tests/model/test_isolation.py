@@ -119,7 +119,7 @@ def test_packs_of_1_and_99_targets_give_one_gradient_however_split():
 @pytest.mark.parametrize("batch", [filler_batch(CPU), random_batch([1, 1])], ids=["filler", "no targets"])
 def test_a_batch_without_loss_gives_every_weight_a_zero_gradient(batch):
     packed, _, _ = prepared("llama")
-    total, _, _ = packed(batch)
+    total, *_ = packed(batch)
     total.backward()
     assert total == 0
     assert all(p.grad is not None and not p.grad.any() for p in packed.parameters())

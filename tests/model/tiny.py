@@ -86,7 +86,7 @@ def packed_and_separate(packed, reference, lengths, dtype=torch.float32):
     reference.eval()
     with autocast(device, dtype):
         logits = packed(**batch.inputs()).logits[0].float()
-        loss, _, _ = packed(batch)
+        loss, _, *_ = packed(batch)
     loss.backward()
     documents = batch.input_ids[0].split(lengths)
     alone = [reference(input_ids=ids[None]).logits[0] for ids in documents]

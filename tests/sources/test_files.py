@@ -14,7 +14,7 @@ from packing.config_file import load_config
 from packing.errors import PackingError
 from packing.sources import arrow, base, converted, lines
 from packing.sources.opening import encoding_of
-from packing.stream.source import open_sources
+from packing.stream.opening import open_sources
 from tests.formats.chats import jsonl
 from tests.support import SHARED, config_of, documents_of, epoch_of, public_data, sentences, spec_of, steps_of, write
 

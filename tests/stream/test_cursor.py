@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from packing.config_file import load_config
 from packing.sources.parquet import ParquetFile
 from packing.stream.block_packer import BlockPacker
-from packing.stream.branch import cursor_at_origin, origin_at
+from packing.stream.branch import branch_cursor
 from packing.stream.cursor import Cursor
-from packing.stream.source import open_sources
+from packing.stream.opening import open_sources
 from packing.stream.startup import make_spec
+from packing.stream.version1.branch import origin_at
 from packing.tokenization.pretrained import load_pretrained
 from tests.formats.chats import jsonl
 from tests.support import config_of, sentences, spec_of, steps_of, write
@@ -38,13 +39,14 @@ def spec_with(model, tmp_path_factory):
     return make
 
 
-@settings(max_examples=5)
+@settings(max_examples=8)
 @given(
     weights=st.sampled_from([(None, None), (2, 1), (1, 3)]),
     block_bytes=st.sampled_from([60, 300, 2000]),
-    packing=st.sampled_from(["best_fit", "in_order", "wrap", "none"]),
+    packing=st.sampled_from(["fair", "best_fit", "in_order", "wrap", "none"]),
     packs_per_step=st.integers(15, 25),
     seed=st.integers(0, 99),
+    stream_version=st.sampled_from([2, 1]),
 )
 def test_the_rest_of_the_stream_is_identical_after_a_cut_at_any_step(spec_with, weights, packs_per_step, **data):
     """Two steps show it: they end on the same cursor, and the next cut goes on from there."""
@@ -55,6 +57,29 @@ def test_the_rest_of_the_stream_is_identical_after_a_cut_at_any_step(spec_with, 
         assert [step.info for step in islice(steps_of(spec, packs_per_step, 2, cursor), 2)] == infos[done : done + 2]
 
 
+STAGED = ([[0, 3], [2500, 0], [4000, 1]], [[0, 1], [2500, 2]], [[0, 0], [2500, 1]])
+RAMP = ((0, 2), (1000, 3), (4000, 6))
+
+
+@pytest.mark.parametrize("block_bytes", [300, 1 << 20])
+def test_that_holds_across_changes_of_the_weights_and_of_the_batch_size(spec_with, block_bytes):
+    spec = spec_with(STAGED, seq_len=48, block_bytes=block_bytes)
+    infos = [step.info for step in islice(steps_of(spec, RAMP, None), 50)]
+    assert {info.cursor.address.stage for info in infos} == {0, 1, 2} and infos[-1].packs == 6
+    for done, info in enumerate(infos[:-2], 1):
+        cursor = Cursor.from_json(json.loads(json.dumps(info.cursor.to_json())))
+        assert [step.info for step in islice(steps_of(spec, RAMP, None, cursor), 2)] == infos[done : done + 2]
+
+
+def test_a_branch_of_a_branch_within_one_block_replays_nothing_either(spec_with):
+    spec = spec_with((None, None, None))
+    steps = list(islice(steps_of(spec, 5), 3))
+    for count, data in ((2, {"block_bytes": 900}), (None, {"block_bytes": 200, "shuffle_groups": 2})):
+        spec = spec_with((None, None, None), **data)
+        steps += islice(steps_of(spec, 5, 1, branch_cursor(spec, steps[-1].info.cursor, list("abc"), [0, 1, 2])), count)
+    assert len(rows_of(steps)) == 145 and set(rows_of(steps).values()) == {1}
+
+
 def rows_of(steps):
     return Counter((origin[0], origin[2]) for step in steps for origin in step.packs.origins.tolist())
 
@@ -62,13 +87,15 @@ def rows_of(steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("block_bytes", [40, 600])
 @pytest.mark.parametrize("weights", [(None, None, None), (1, 2, 1), (9, 1)])
-def test_a_branch_at_any_step_replays_nothing_and_skips_nothing(spec_with, weights, block_bytes):
-    parent = spec_with((None, None), block_bytes=block_bytes)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_branch_at_any_step_replays_nothing_and_skips_nothing(spec_with, weights, block_bytes, version):
+    parent = spec_with((None, None), block_bytes=block_bytes, stream_version=version)
     steps = list(steps_of(parent, 5))
-    for done in range(1, len(steps)):
+    for done in range(1, len(steps), 3 - version):
         cursor = steps[done - 1].info.cursor
-        spec = spec_with(weights, origin_at(parent, cursor), block_bytes=block_bytes + 7)
-        rest = list(steps_of(spec, 5, 1, cursor_at_origin(spec, parent, cursor)))
+        origin = origin_at(parent, cursor) if version == 1 else None
+        spec = spec_with(weights, origin, block_bytes=block_bytes + 7, stream_version=version)
+        rest = list(steps_of(spec, 5, 1, branch_cursor(spec, cursor, ["a", "b"], [0, 1, None][: len(weights)])))
         assert rest[0].info.number == done + 1 and rest[0].info.cursor.tokens == cursor.tokens + rest[0].info.tokens
         seen = rows_of(steps[:done]) + rows_of(rest)
         for source, size in enumerate((90, 25, 30)[: len(weights)]):
@@ -86,7 +113,7 @@ def test_seeking_reads_one_window_and_tokenizes_nothing_earlier(model, tmp_path,
     )
     monkeypatch.setattr(BlockPacker, "__call__", lambda self, block: blocks.append(block.address) or pack(self, block))
     next(steps_of(spec, 4, 1, cursor))
-    assert cursor.address.window > 15 and len(groups) < 40 and blocks[0] == cursor.address
+    assert cursor.address.block > 500 and len(groups) <= 128 and blocks[0] == cursor.address
 
 
 def test_a_read_that_fails_now_and_then_changes_nothing(model, tmp_path, monkeypatch):

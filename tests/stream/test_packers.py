@@ -12,7 +12,7 @@ from packing.stream.packers import lay_out
 from packing.tokens import gather, offsets_of, ranges
 from tests.support import SHARED, public_data
 
-PACKERS = ["best_fit", "in_order", "wrap", "none"]
+PACKERS = ["fair", "best_fit", "in_order", "wrap", "none"]
 lengths = st.lists(st.integers(0, 12) | st.integers(0, 150), max_size=60).map(lambda each: np.array(each, np.int64))
 capacities = st.integers(2, 64) | st.just(300)
 
@@ -33,7 +33,7 @@ def test_every_token_is_placed_once_and_no_pack_is_too_long_or_empty(packer, len
     assert (sizes(layout) <= capacity).all()
 
 
-@pytest.mark.parametrize("packer", ["best_fit", "in_order", "none"])
+@pytest.mark.parametrize("packer", ["fair", "best_fit", "in_order", "none"])
 @given(lengths, capacities)
 def test_a_document_that_fits_stays_whole(packer, lengths, capacity):
     layout = lay_out(lengths, capacity, packer)
@@ -61,6 +61,38 @@ def test_best_fit_fills_gsm8k(smollm, capacity):
     ids = AutoTokenizer.from_pretrained(smollm)([row["question"] + row["answer"] for row in rows])["input_ids"]
     filled = sizes(lay_out(np.array([len(each) + 1 for each in ids]), capacity, "best_fit"))
     assert filled[:-1].mean() / capacity >= 0.999
+
+
+def explained(layout):
+    """The part of the variance of the segments' lengths that their pack explains."""
+    means = np.repeat(sizes(layout) / np.diff(layout.bounds), np.diff(layout.bounds))
+    return means.var() / layout.length.var()
+
+
+def assert_fair(lengths, capacity):
+    fair, tightest = lay_out(lengths, capacity, "fair"), lay_out(lengths, capacity, "best_fit")
+    chance = (len(fair) - 1) / (len(fair.length) - 1)
+    print(explained(fair), chance, explained(tightest), len(fair), len(tightest))
+    assert len(tightest) / len(fair) >= 0.999
+    assert abs(explained(fair) - chance) <= 0.08 < explained(tightest) - chance
+
+
+@pytest.mark.parametrize("capacity", [1024, 2048, 16384])
+def test_fair_fills_like_best_fit_and_its_packs_say_nothing_of_the_lengths(capacity):
+    assert_fair(np.random.default_rng(0).lognormal(5.1, 0.35, 7000).astype(int), capacity)
+
+
+@public_data
+@pytest.mark.parametrize("capacity", [1024, 2048])
+def test_fair_on_gsm8k(smollm, capacity):
+    rows = map(json.loads, (SHARED / "sft/gsm8k_train.jsonl").read_text().splitlines())
+    ids = AutoTokenizer.from_pretrained(smollm)([row["question"] + row["answer"] for row in rows])["input_ids"]
+    assert_fair(np.array([len(each) + 1 for each in ids]), capacity)
+
+
+@given(lengths, capacities)
+def test_fair_never_takes_more_packs_than_best_fit(lengths, capacity):
+    assert len(lay_out(lengths, capacity, "fair")) <= len(lay_out(lengths, capacity, "best_fit"))
 
 
 def test_best_fit_gives_the_layout_that_stored_runs_rely_on():

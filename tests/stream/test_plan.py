@@ -1,13 +1,14 @@
 import subprocess
 import sys
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pytest
 
 from packing.errors import PackingError
 from packing.sources.parquet import ParquetFile
-from packing.stream.blocks import read_window
+from packing.stream.cursor import Address
 from tests.support import ROOT, config_of, epoch_of, sentences, spec_of, steps_of, write
 
 
@@ -17,10 +18,20 @@ def origins(steps):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("block_bytes", [100, 700, 1 << 20])
-def test_every_row_comes_once_in_every_epoch(model, tmp_path, corpus, shuffle, block_bytes):
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_row_comes_once_in_every_epoch(model, tmp_path, corpus, shuffle, block_bytes, version):
     small = write(tmp_path / "small.parquet", text=sentences(37))
     spec = spec_of(
-        config_of(model, corpus, small, seq_len=256, block_bytes=block_bytes, shuffle=shuffle, packing="in_order")
+        config_of(
+            model,
+            corpus,
+            small,
+            seq_len=256,
+            block_bytes=block_bytes,
+            shuffle=shuffle,
+            packing="in_order",
+            stream_version=version,
+        )
     )
     steps = list(steps_of(spec, epochs=2))
     first, second = (origins(step for step in steps if step.info.epoch == epoch) for epoch in (1, 2))
@@ -47,6 +58,17 @@ def test_files_of_one_topic_each_give_mixed_steps(model, tmp_path):
     assert min(topics) >= 4 and np.mean(topics) > 7
 
 
+def test_64_large_groups_are_read_side_by_side_and_no_more_are_open(model, tmp_path, monkeypatch):
+    for topic in range(128):
+        write(tmp_path / f"{topic}.parquet", text=sentences(300, seed=topic, longest=10))
+
+    def files_drawn(**data):
+        steps = islice(steps_of(spec_of(config_of(model, tmp_path, block_bytes=8192, **data)), 8), 100)
+        return len({file for step in steps for file in step.packs.origins["file"].tolist()})
+
+    assert [files_drawn(), files_drawn(shuffle_groups=128)] == [64, 128]
+
+
 def test_one_huge_group_is_read_once_and_gives_many_even_blocks(model, tmp_path, monkeypatch):
     spec = spec_of(config_of(model, write(tmp_path / "a.parquet", text=sentences(20000)), block_bytes=8192))
     read, rows_read = ParquetFile.read, Counter()
@@ -57,12 +79,12 @@ def test_one_huge_group_is_read_once_and_gives_many_even_blocks(model, tmp_path,
             yield rows
 
     monkeypatch.setattr(ParquetFile, "read", counting)
-    blocks = (block for window in spec.plan.windows_from(0, 0, 1) for block in read_window(spec.plan, window, 8192))
+    blocks = spec.plan.blocks(Address(), 1)
     sizes = [sum(chunk.bytes for chunk in next(blocks).chunks)]
     assert rows_read[0] < 10000  # the first block does not wait for the whole group
     sizes += [sum(chunk.bytes for chunk in block.chunks) for block in blocks]
     assert rows_read == {0: 20000}
-    assert len(sizes) > 150 and min(sizes) > 6000 and max(sizes) < 10500
+    assert len(sizes) > 150 and min(sizes[:-1]) > 6000 and max(sizes) < 10500
 
 
 def test_a_file_that_changes_during_a_run_is_an_error(model, tmp_path):

@@ -85,3 +85,10 @@ def test_unpacked_steps_lose_nothing_and_resume_anywhere(model, corpus, packer, 
     for done, step in enumerate(steps[: unpacked + 3], 1):
         following = islice(steps_of(spec, 3, 2, step.info.cursor), 2)  # the next turn goes on from their cursor
         assert [each.info for each in following] == [each.info for each in steps[done : done + 2]]
+
+
+def test_what_grows_with_the_sources_is_serialized_once_for_all_ranks(model, corpus):
+    steps = list(steps_of(spec_of(config_of(model, corpus)), 16))[:2]
+    parts = assign_to_ranks(steps, 8, Cost(1, 1))
+    assert len({id(each.common) for each in parts}) == 1
+    assert all([each.info for each in part] == [step.info for step in steps] for part in parts)

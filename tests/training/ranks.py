@@ -16,8 +16,8 @@ from packing.stream.block_packer import steps_from
 from packing.stream.steps import rank_steps
 from packing.training import checkpoints, loop
 from packing.training.context import Log, WorkerContext
-from packing.training.job import make_job, open_run_sources
 from packing.training.run_folder import describe_run, read_metrics
+from packing.training.start import make_job, open_run_sources
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _USED = ["transformers.models.llama.modeling_llama", "peft", "pandas", "fastokens", "torch._inductor.compile_fx"]
@@ -33,7 +33,8 @@ class LocalContext(WorkerContext):
             self.notices.append(event.text)
 
     def steps(self, spec, cursor, epochs, batching, layout):
-        for step in steps_from(spec, cursor, self.job.config.train.packs_per_step, epochs):
+        stream = steps_from(spec, cursor, self.job.config.train.packs_per_step, epochs)
+        for step in stream if spec is self.job.spec else self.job.evaluation_set.steps():
             if spec is self.job.spec:
                 self.step = step.info.number
             yield rank_steps(step, layout.data_ranks, self.job.cost, batching)[layout.data_rank]

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import packing
 from packing.errors import PackingError
 from packing.storage import Location
+from packing.stream.cursor import Cursor
 from packing.training import checkpoints, export
 from tests.model.tiny import tiny_model
 from tests.support import config_of, sentences, write
@@ -40,8 +41,8 @@ def assert_same_stream(run, other):
 
 
 def test_the_last_checkpoints_and_every_snapshot_are_kept(unbroken):
-    assert unbroken.kept() == ["step-00000013", "step-00000016", "step-00000020"]
-    assert unbroken["epoch"][12:14] == [1, 2]
+    assert unbroken.kept() == ["step-00000014", "step-00000016", "step-00000020"]
+    assert unbroken["epoch"][13:15] == [1, 2]
     assert len(list((unbroken.folder / "checkpoints/step-00000020").glob("*.distcp"))) == 2
     AutoModelForCausalLM.from_pretrained(unbroken.folder / "snapshots/epoch-0001")
 
@@ -106,7 +107,7 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_last_checkpoint(config, unb
 def test_a_higher_limit_keeps_the_warm_up_and_says_how_the_rate_changes(config, copy, capsys):
     job = job_of(config, f"run.dir={copy}", "train.max_steps=200")
     assert (job.schedule.warmup, job.schedule.steps) == (1, 200)
-    assert f"step 21 changes from 0.000318 to {job.schedule.rate(21):.3g}" in capsys.readouterr().err
+    assert f"step 21 changes from 0.000318 to {job.schedule.rate(Cursor(step=20)):.3g}" in capsys.readouterr().err
 
 
 def test_a_finished_run_says_so_without_starting_ray(config, copy, capsys, monkeypatch):
@@ -155,11 +156,11 @@ def test_a_branch_with_a_model_of_another_shape_is_refused(config, model, copy, 
 
 
 def test_a_branch_keeps_the_optimizer_and_may_skip_steps(config, unbroken, tmp_path):
-    parent = f"run.branch_from={unbroken.folder / 'checkpoints/step-00000013'}"
+    parent = f"run.branch_from={unbroken.folder / 'checkpoints/step-00000014'}"
     Run(config, tmp_path / "same", parent, ranks=2)
     assert_identical(tmp_path / "same", unbroken.folder)
     skipped = Run(config, tmp_path / "skipped", parent, "run.skip_steps=3", "train.max_steps=17")
-    assert skipped["batch_digest"] == unbroken["batch_digest"][:13] + unbroken["batch_digest"][16:]
+    assert skipped["batch_digest"] == unbroken["batch_digest"][:14] + unbroken["batch_digest"][17:]
     assert skipped["consumed_tokens"][-1] == sum(skipped["tokens"])
 
 

@@ -138,7 +138,7 @@ def test_a_checkpoint_that_holds_a_file_of_the_users_is_not_pruned(model, corpus
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["sources", "eval"])
 def test_a_bad_row_loses_no_step(model, tmp_path, monkeypatch, where):
-    monkeypatch.setattr("packing.stream.startup._TOKENIZED_ROWS", 5)  # so that the sample misses it
+    monkeypatch.setattr("packing.stream.sample._TOKENIZED_ROWS", 5)  # so that the sample misses it
     rows = [{"text": each} for each in sentences(100)]
     good, bad = jsonl(tmp_path / "good.jsonl", rows), jsonl(tmp_path / "bad.jsonl", [*rows, {"text": None}])
     config = config_of(model, good, block_bytes=900, shuffle=False, train={"packs_per_step": 4})

@@ -2,16 +2,25 @@ import pytest
 
 from packing.config import TrainConfig
 from packing.stream.cursor import Address, Cursor
-from packing.stream.plan import Plan
 from packing.training.optimizer import make_optimizer
 from packing.training.schedule import limit_reached, make_schedule
 from tests.model.tiny import tiny_model
+from tests.support import config_of, spec_of, steps_of
 
-PLAN = Plan((), 1, 0, tokens=80_000, packs=80)
+
+@pytest.fixture(scope="module")
+def spec(model, corpus):
+    return spec_of(config_of(model, corpus))
 
 
-def schedule(**keys):
-    return make_schedule(TrainConfig(lr=1, **keys), PLAN)
+@pytest.fixture
+def schedule(spec):
+    return lambda **keys: make_schedule(TrainConfig(lr=1, **keys), spec, spec.start(), True)
+
+
+def at(step, tokens=0):
+    """The cursor before that step."""
+    return Cursor(step=step - 1, source_tokens={"": tokens})
 
 
 @pytest.mark.parametrize(
@@ -23,25 +32,39 @@ def schedule(**keys):
         ("wsd", [1, 1, 0.7333, 0.4667]),
     ],
 )
-def test_the_rate_warms_up_and_decays_towards_its_floor(name, rates):
+def test_the_rate_warms_up_and_decays_towards_its_floor(schedule, name, rates):
     found = schedule(schedule=name, max_steps=6, warmup=2, decay=2, min_lr_ratio=0.2)
-    assert [found.rate(step) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
+    assert [found.rate(at(step)) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "wsd"])
-def test_steps_past_an_estimate_still_train(name):
+def test_steps_past_an_estimate_still_train(spec, schedule, name):
     found = schedule(schedule=name, epochs=2, min_lr_ratio=0)
-    assert "about 20 steps (an estimate)" in str(found)
-    assert found.rate(500) == found.rate(20) > 0
+    steps = len(list(steps_of(spec, 8, 2)))
+    assert f"about {steps} steps (an estimate)" in str(found)
+    assert found.rate(at(500)) == found.rate(at(steps)) > 0
 
 
-def test_the_first_limit_decides_the_length():
-    assert [schedule(**keys).steps for keys in ({}, {"max_steps": 99}, {"max_steps": 99, "max_tokens": 20_000})] == [
-        10,
-        99,
-        3,
-    ]
+def test_the_first_limit_decides_the_length(spec, schedule):
+    limits = ({}, {"max_steps": 99}, {"max_steps": 99, "max_tokens": 1400})
+    assert [schedule(**keys).steps for keys in limits] == [len(list(steps_of(spec, 8))), 99, 3]
     assert not schedule(max_steps=5, epochs=1).estimated
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine", "wsd"])
+def test_under_max_tokens_the_rate_follows_tokens_whatever_the_batch_size(schedule, name):
+    keys = {"schedule": name, "max_tokens": "1e12", "warmup": 0.1, "min_lr_ratio": 0}
+    rates = {"linear": [1, 0.5, 0.1 / 0.9], "cosine": [1, 0.5, 0.0302], "wsd": [1, 1, 0.5]}[name]
+    for packs in (8, 32, [[0, 1], [5e11, 64]]):
+        found = schedule(packs_per_step=packs, **keys)
+        marks = (5e10, 1e11, 5.5e11, 9e11)
+        assert [found.rate(at(7, each)) for each in marks] == pytest.approx([0.5, *rates], abs=1e-4)
+        assert found.rate(at(1)) > 0 < found.rate(at(9, 10**12 - 10**5))
+
+
+def test_a_ramp_counts_in_the_length(spec, schedule):
+    ramp = ((0, 1), (5000, 4), (20_000, 16))
+    assert schedule(packs_per_step=ramp, epochs=2).steps == pytest.approx(len(list(steps_of(spec, ramp, 2))), abs=2)
 
 
 def test_a_run_ends_at_whichever_limit_comes_first():

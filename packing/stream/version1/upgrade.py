@@ -9,13 +9,15 @@ from itertools import islice
 import numpy as np
 
 from packing.formats.conversation import Correction
-from packing.stream.block_packer import BlockPacker, blocks_of
+from packing.stream.block_packer import BlockPacker
 from packing.stream.blocks import Chunk
 from packing.stream.cursor import Cursor
-from packing.stream.plan import make_plan
 from packing.stream.row_tokenizer import RowTokenizer
 from packing.stream.spec import Fingerprint, StreamSpec
-from packing.stream.startup import draw_sample
+from packing.stream.version1.branch import plan_of
+from packing.stream.version1.plan import make_plan
+from packing.stream.version1.sample import draw_sample
+from packing.stream.version1.windows import Windows
 
 CORRECTED = (
     "This stream began with a release that gave some of its rows wrong tokens or targets. "
@@ -24,13 +26,14 @@ CORRECTED = (
 REPEATED = "The block that it stopped in packs differently now, and starts again: no row is lost, and some come twice."
 
 
-def with_plan_of(old: Fingerprint, spec: StreamSpec) -> StreamSpec:
+def with_kept_plan(old: Fingerprint, spec: StreamSpec) -> StreamSpec:
     """A mixture is planned from token counts, which a correction changes."""
-    if old["plan"] == spec.plan.extents or len(old["plan"]) != len(spec.sources):
+    if old["plan"] == spec.plan.extents:
         return spec
     if not (old["readers"]["kept_plan"] if "readers" in old else sample_is_corrected(spec)):
         return spec
-    return replace(spec, plan=make_plan(spec.config, spec.sources, spec.estimates, spec.plan.origin, old["plan"]))
+    plan = make_plan(spec.config, spec.sources, spec.estimates, plan_of(spec).origin, old["plan"])
+    return replace(spec, plan=Windows(plan, spec.config.block_bytes), kept_plan=True)
 
 
 def upgraded(old: Fingerprint, spec: StreamSpec, cursor: Cursor) -> tuple[Cursor, str | None]:
@@ -38,8 +41,7 @@ def upgraded(old: Fingerprint, spec: StreamSpec, cursor: Cursor) -> tuple[Cursor
     if "readers" in old:
         return cursor, None
     tokenize, address = BlockPacker(spec).tokenize, cursor.address
-    window = next(spec.plan.windows_from(address.epoch, address.window, None))
-    chunks = [chunk for block in islice(blocks_of(spec, window, address), cursor.pack > 0) for chunk in block.chunks]
+    chunks = [chunk for block in islice(spec.plan.blocks(address, None), cursor.pack > 0) for chunk in block.chunks]
     corrections = _corrections(tokenize, chunks)
     if not corrections.any():
         return cursor, CORRECTED if sample_is_corrected(spec) else None

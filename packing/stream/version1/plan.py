@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from packing.config import DataConfig
+from packing.stream.sample import Estimate
 from packing.stream.source import Source
 
 _WINDOW_BLOCKS = 32
@@ -76,16 +77,6 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """One pass over a source."""
-
-    bytes: float
-    rows: float
-    tokens: float  # after the policy for long documents
-    packs: float
-
-
-@dataclass(frozen=True)
 class Window:
     """One read task: the positions `starts[s]:stops[s]` of each source."""
 
@@ -132,11 +123,23 @@ class Plan:
     packs: float
     origin: Origin = field(default_factory=Origin)
     first_share: float = 1.0  # the first epoch's length over that of the others
-    kept: bool = False  # from before its tokens were corrected
 
     @property
     def extents(self) -> list[list[int]]:
         return [[track.first_epoch, track.per_epoch, track.windows] for track in self.tracks]
+
+    def steps(self, packs_per_step: int, epochs: int | None, tokens: int | None) -> list[int]:
+        """To each of the limits that is given."""
+
+        def steps_in(share: float) -> int:
+            return max(1, math.ceil(round(self.packs * share, 6) / packs_per_step))
+
+        origin, steps = self.origin, []
+        if epochs:
+            steps.append(origin.step + steps_in(self.first_share) + (epochs - origin.epoch - 1) * steps_in(1))
+        if tokens:
+            steps.append(origin.step + math.ceil((tokens - origin.tokens) * steps_in(1) / max(self.tokens, 1)))
+        return steps
 
     def positions(self, epoch: int, window: int) -> tuple[int, ...]:
         return tuple(track.position(epoch - self.origin.epoch, window, self.seed) for track in self.tracks)
@@ -197,7 +200,6 @@ def make_plan(
         packs=total("packs", passes),
         origin=origin,
         first_share=total("bytes", first) / max(total("bytes", passes), 1),
-        kept=bool(kept),
     )
 
 

@@ -1,0 +1,118 @@
+"""Compressed shards and token files, which are read in place, and the index that a run keeps of its files."""
+
+import bz2
+import gzip
+import json
+import os
+import struct
+
+import numpy as np
+import pytest
+import zstandard
+
+from packing.config_file import load_config
+from packing.errors import PackingError
+from packing.storage import Location
+from packing.stream.opening import open_sources
+from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
+
+COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress}
+LINES = b"".join(json.dumps({"text": each}).encode() + b"\n" for each in sentences(6000))
+
+
+@pytest.mark.parametrize("ending", COMPRESS)
+def test_a_compressed_shard_is_one_group_and_is_never_copied(model, tmp_path, ending):
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+    shard = tmp_path / f"b.jsonl.{ending}"
+    shard.write_bytes(COMPRESS[ending](LINES[:99_999]) + COMPRESS[ending](LINES[99_999:-1]))  # as `cat` joins them
+    config = config_of(model, shard, cache_dir=str(tmp_path / "cache"))
+    assert documents_of(config) == documents_of(config_of(model, tmp_path / "a.jsonl"))
+    assert len(spec_of(config).sources[0].groups) == 1 and not (tmp_path / "cache/converted").exists()
+    half = epoch_of(config_of(model, {"path": str(shard), "max_epochs": 0.5}))[1]
+    assert half.rows == pytest.approx(3000, rel=0.05)
+
+
+@pytest.mark.parametrize("ending", COMPRESS)
+def test_a_shard_that_is_cut_off_is_named(model, tmp_path, ending):
+    (tmp_path / f"a.jsonl.{ending}").write_bytes(COMPRESS[ending](LINES)[:-20])
+    with pytest.raises(PackingError, match=rf"a\.jsonl\.{ending} is .*cut off"):
+        epoch_of(config_of(model, tmp_path))
+
+
+DOCUMENTS = [[*np.random.default_rng(i).integers(2, 300, 1 + i % 40).tolist(), 0] for i in range(500)]
+IDS = np.concatenate(DOCUMENTS)
+
+
+def megatron(prefix, dtype="<u2", code=8):
+    """Every third document is two sequences."""
+    sequences = [[each[:1], each[1:]] if i % 3 == 0 else [each] for i, each in enumerate(DOCUMENTS)]
+    lengths = np.array([len(each) for own in sequences for each in own], "<i4")
+    pointers = (np.cumsum(lengths) - lengths).astype("<i8") * np.dtype(dtype).itemsize
+    edges = np.cumsum([0, *map(len, sequences)]).astype("<i8")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(lengths), len(edges))
+    prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + pointers.tobytes() + edges.tobytes())
+    IDS.astype(dtype).tofile(prefix.with_suffix(".bin"))
+
+
+@pytest.fixture(params=[False, True])
+def small_groups(request, monkeypatch):
+    for name, size in {"_GROUP_TOKENS": 700, "_READ_TOKENS": 16, "_READ_DOCUMENTS": 7}.items() if request.param else ():
+        monkeypatch.setattr(f"packing.sources.token_files.{name}", size)
+
+
+def ids_of(model, source):
+    return sorted(ids for ids, _ in documents_of(config_of(model, source, block_bytes=4000)))
+
+
+@pytest.mark.parametrize("named", ["", "corpus", "corpus.bin", "corpus.idx"])
+def test_megatrons_files_give_their_documents(model, tmp_path, small_groups, named):
+    megatron(tmp_path / "corpus", *(("<i4", 4) if named else ()))
+    assert ids_of(model, tmp_path / named) == sorted(DOCUMENTS)
+
+
+def test_a_flat_array_is_cut_after_each_eos(model, tmp_path, small_groups):
+    np.save(tmp_path / "a.npy", IDS.astype(np.uint32))
+    assert ids_of(model, tmp_path / "a.npy") == sorted(DOCUMENTS)
+    np.where(IDS == 0, 1, IDS).astype(np.uint16)[:-1].tofile(tmp_path / "bare.npy")
+    bare = {"path": str(tmp_path / "bare.npy"), "token_dtype": "uint16", "eos_token_id": 1}
+    assert ids_of(model, bare) == sorted([[*each[:-1], 1] for each in DOCUMENTS[:-1]] + [DOCUMENTS[-1][:-1]])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named", "message"),
+    [
+        (lambda at: os.truncate(at / "m.bin", 1000), "m", r"m\.idx is damaged .*m\.bin is cut off"),
+        (lambda at: os.truncate(at / "m.idx", 1000), "m", r"m\.idx is cut off"),
+        (lambda at: (at / "m.idx").unlink(), "m.bin", "`token_dtype`"),
+        (lambda at: np.save(at / "a.npy", IDS + 1), "a.npy", "`eos_token_id`"),
+        (lambda at: np.save(at / "a.npy", IDS * 2), "a.npy", r"a\.npy, the row at byte \d+: .* outside the vocabulary"),
+        (lambda at: np.save(at / "a.npy", np.zeros((4, 4))), "a.npy", "not one flat array"),
+        (lambda at: np.save(at / "a.npy", IDS) or os.truncate(at / "a.npy", 999), "a.npy", "is cut off"),
+    ],
+)
+def test_a_token_file_that_cannot_be_right_is_refused(model, tmp_path, spoil, named, message):
+    megatron(tmp_path / "m")
+    spoil(tmp_path)
+    with pytest.raises(PackingError, match=message):
+        ids_of(model, tmp_path / named)
+
+
+def test_with_an_index_only_changed_files_are_opened_again(model, tmp_path, monkeypatch):
+    for i in range(5):
+        write(tmp_path / f"rows/{i}.parquet", 3, text=sentences(9, i))
+    (tmp_path / "a.jsonl.zst").write_bytes(zstandard.compress(LINES))
+    megatron(tmp_path / "m")
+    data = load_config(config_of(model, tmp_path / "rows", tmp_path / "a.jsonl.zst", tmp_path / "m")).data
+    index, opened, plain = Location.of(tmp_path / "index"), set(), Location.open
+    monkeypatch.setattr(Location, "open", lambda self: opened.add(self.name) or plain(self))
+
+    def files(**options):
+        opened.clear()
+        return [(list(each.files), each.formats) for each in open_sources(data, **options)]
+
+    assert files(index=index) == files(index=index) and all(each.endswith(".zlib") for each in opened)
+    write(tmp_path / "rows/2.parquet", text=["changed"])
+    assert files() == files(index=index) and {each for each in opened if not each.endswith(".zlib")} == {"2.parquet"}
+    for file in (tmp_path / "index").iterdir():
+        os.truncate(file, 20)
+    assert files(index=index) == files()
