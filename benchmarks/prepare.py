@@ -17,7 +17,7 @@ from packing.runtime.embedded import EmbeddedRay
 from packing.runtime.pipeline import Pool, ray_blocks
 from packing.storage import Location
 from packing.stream.cursor import Address
-from packing.stream.pack_output import BlockWriter
+from packing.stream.pack_output import PartWriter, packs_table
 
 
 def _steady(prepare, corpus):
@@ -36,8 +36,12 @@ def _steady(prepare, corpus):
 
 def ours(corpus, actors=2):
     def work(spec, out):
-        writer, pool = BlockWriter.of(Location.of(out), spec), Pool(actors, actors, restart=False)
-        counts = [written.counts[0] for written in ray_blocks(spec, Address(), 1, pool, writer)]
+        writer, pool = PartWriter(Location.of(out), spec), Pool(actors, actors, restart=False)
+        counts = []
+        with writer.open:
+            for block in ray_blocks(spec, Address(), 1, pool):
+                writer.write(packs_table(block.packs, spec.sources), "packs.parquet")
+                counts.append(block.counts[0])
         return {key: sum(getattr(each, key) for each in counts) for key in ("rows", "tokens")}
 
     with EmbeddedRay() as ray:

@@ -41,7 +41,7 @@ def _to_step(words, metrics, step):
         with suppress(psutil.Error):
             sizes = [each.memory_full_info().pss for each in [process, *process.children(recursive=True)]]
             driver, every = max(driver, sizes[0]), max(every, sum(sizes))
-        time.sleep(0.5)
+        time.sleep(2)  # reading them takes a good part of a core
     seconds = time.perf_counter() - began
     assert process.wait() == 0, f"{words} failed"
     return {"seconds": seconds, "driver_mb": driver / 1e6, "all_processes_mb": every / 1e6}

@@ -56,7 +56,15 @@ def test_a_run_reads_caches_packs_and_resumes_on_s3(bucket, model, corpus, tmp_p
     assert checked["all_reduce_bytes_per_s"] > 0 < checked["cpu_all_reduce_bytes_per_s"]
 
     folder = Location.of(bucket("run"))
-    assert folder.children() == ["checkpoints", "index", "metrics.jsonl", "model", "resolved.yaml", "run.json", "tensorboard"]
+    assert folder.children() == [
+        "checkpoints",
+        "index",
+        "metrics.jsonl",
+        "model",
+        "resolved.yaml",
+        "run.json",
+        "tensorboard",
+    ]
     assert {name.partition("/")[0] for name in (folder / "checkpoints").files() if "/" in name} == {"step-00000005"}
     AutoModelForCausalLM.from_pretrained(packing.export(bucket("run"), out=tmp_path / "out"))
 

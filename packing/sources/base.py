@@ -63,8 +63,10 @@ class DataFile(ABC):
         return number
 
     def check_ends(self) -> None:
-        """For a file whose digest is of its first and last bytes."""
-        if self.location.size() != self.size or digest_of(*read_ends(self.location, self.size)) != self.digest:
+        """For a file whose digest is of its first and last bytes, or is empty."""
+        if self.location.size() != self.size or (
+            self.digest and digest_of(*read_ends(self.location, self.size)) != self.digest
+        ):
             raise PackingError(f"{self.location} has changed since the run began.")
 
     def stored_sizes(self) -> tuple[int, ...]:

@@ -35,6 +35,10 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 class CompressedLines(LineFile):
     compression: str = "gzip"
 
+    @staticmethod
+    def groups_of(size: int) -> tuple[int, ...]:
+        return (size * _PLACES,)
+
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
         self.check_ends()
         begun: list[bytes] = []
@@ -75,5 +79,5 @@ class CompressedLines(LineFile):
 def open_compressed(
     location: Location, name: str, size: int, digest: str, holds_json: bool, compression: str
 ) -> CompressedLines:
-    common = (location, name, size, digest, line_schema(holds_json), (size * _PLACES,))
+    common = (location, name, size, digest, line_schema(holds_json), CompressedLines.groups_of(size))
     return CompressedLines(*common, compression=compression, holds_json=holds_json)

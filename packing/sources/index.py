@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -35,32 +36,42 @@ Columns = tuple[str, ...] | None  # a file's, or the keys of its first rows. Non
 
 @dataclass(frozen=True)
 class Files(Sequence[DataFile]):
-    """An object for each of 100,000 files would take ten times the memory, and seconds to send."""
+    """An object for each of 100,000 files would take 100 MB in every process, and seconds to send."""
 
     folder: Location
     schemas: tuple[pa.Schema, ...]
-    records: tuple[str | DataFile, ...]  # a converted file stays as it is
+    compressed: bytes  # a line of JSON for each
+    length: int
+    converted: dict[int, DataFile]  # these stay as they are
     eos: int | None = None  # the tokenizer's
 
     @classmethod
-    def of(cls, folder: Location, files: Iterable[DataFile]) -> "Files":
+    def of(cls, folder: Location, files: Sequence[DataFile]) -> "Files":
         schemas: dict[pa.Schema, int] = {}
 
-        def record(file: DataFile) -> str | DataFile:
+        def record(file: DataFile) -> str:
             if not (kind := _NAMES.get(type(file))):
-                return file
+                return ""
             values = [getattr(file, name) for name in _FIELDS[kind]]
             return json.dumps([kind, schemas.setdefault(file.schema, len(schemas)), *values], separators=(",", ":"))
 
-        records = tuple(map(record, files))
-        return cls(folder, tuple(schemas), records)
+        compressed = zlib.compress("\n".join(map(record, files)).encode(), 1)
+        converted = {number: each for number, each in enumerate(files) if type(each) not in _NAMES}
+        return cls(folder, tuple(schemas), compressed, len(files), converted)
+
+    @cached_property
+    def _records(self) -> list[bytes]:
+        return zlib.decompress(self.compressed).split(b"\n") if self.length else []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def __len__(self) -> int:
-        return len(self.records)
+        return self.length
 
     def __getitem__(self, index: Any) -> Any:
-        if not isinstance(record := self.records[index], str):
-            return record
+        if not (record := self._records[index]):
+            return self.converted[index % self.length]
         kind, schema, *values = json.loads(record)
         own = {name: tuple(e) if type(e) is list else e for name, e in zip(_FIELDS[kind], values, strict=True)}
         file = _KINDS[kind](location=self.folder / str(own["name"]), schema=self.schemas[schema], **own)
@@ -86,7 +97,7 @@ class Index:
         except (OSError, zlib.error):
             return {}
         schemas = tuple(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(each))) for each in saved["schemas"])
-        files = Files(self.listing.folder, schemas, tuple(saved["records"]))
+        files = Files(self.listing.folder, schemas, bytes.fromhex(saved["records"]), len(saved["stamps"]), {})
         return {
             file.name: (file, columns and tuple(columns))
             for file, stamp, columns in zip(files, saved["stamps"], saved["columns"], strict=True)
@@ -96,10 +107,10 @@ class Index:
     def save(self, opened: Iterable[tuple[DataFile, Columns]]) -> None:
         if not self.file or not (kept := [each for each in opened if type(each[0]) in _NAMES]):
             return
-        files = Files.of(self.listing.folder, (file for file, _ in kept))
+        files = Files.of(self.listing.folder, [file for file, _ in kept])
         saved = {
             "schemas": [each.serialize().to_pybytes().hex() for each in files.schemas],
-            "records": files.records,
+            "records": files.compressed.hex(),
             "stamps": [self._stamp(file.name) for file, _ in kept],
             "columns": [columns for _, columns in kept],
         }

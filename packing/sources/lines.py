@@ -33,6 +33,15 @@ class LineFile(DataFile):
             done += len(lines)
             yield Rows(pa.record_batch([pa.array(lines, pa.large_binary())], self.schema), offsets - start, numbers)
 
+    def like(self, location: Location, name: str, size: int) -> "LineFile":
+        """Another shard of this kind, unread, and so with no digest."""
+        return replace(self, location=location, name=name, size=size, digest="", groups=self.groups_of(size))
+
+    @staticmethod
+    def groups_of(size: int) -> tuple[int, ...]:
+        count = max(1, size // _GROUP_BYTES)
+        return tuple(size * (i + 1) // count - size * i // count for i in range(count))
+
     def counted(self) -> "LineFile":
         """This file with every row's number known, at the cost of reading it."""
         edges = offsets_of(np.array(self.groups)).tolist()
@@ -79,9 +88,9 @@ class LineFile(DataFile):
 
 
 def open_lines(location: Location, name: str, size: int, digest: str, holds_json: bool) -> LineFile:
-    count = max(1, size // _GROUP_BYTES)
-    groups = tuple(size * (i + 1) // count - size * i // count for i in range(count))
-    return LineFile(location, name, size, digest, line_schema(holds_json), groups, holds_json=holds_json)
+    return LineFile(
+        location, name, size, digest, line_schema(holds_json), LineFile.groups_of(size), holds_json=holds_json
+    )
 
 
 def line_schema(holds_json: bool) -> pa.Schema:

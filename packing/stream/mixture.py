@@ -26,6 +26,7 @@ from packing.tokens import offsets_of
 _FULL = 0.9  # of data.block_bytes
 _TASK_BLOCKS = 1 << 17  # Ray keeps a record of each. The next task has to read its windows again, so they are many.
 _WINDOW_BUFFERS = 2
+_MOST_ROUNDS = 16  # of lanes in a window. Groups that are this small need no more shuffle than their own order.
 _HELD_CHUNK_BYTES = 1 << 20
 
 
@@ -155,7 +156,7 @@ class Mixture:
             # Filling a whole buffer with held-out rows would take a thousand times the reading.
             whole = shuffle_buffer_bytes(block_bytes) if self.config.shuffle and not held else block_bytes
             group_bytes = max(rates.place_bytes * source.size / len(source.groups), 1)
-            groups = max(lanes, math.ceil(_WINDOW_BUFFERS * share * whole / group_bytes))
+            groups = min(max(lanes, math.ceil(_WINDOW_BUFFERS * share * whole / group_bytes)), _MOST_ROUNDS * lanes)
             chunk_bytes = max(1, block_bytes // CHUNKS_PER_BLOCK)
             chunk_bytes = min(math.ceil(chunk_bytes / held), _HELD_CHUNK_BYTES) if held else chunk_bytes
             return Shape(min(groups, len(source.groups)), lanes, chunk_bytes, math.ceil(share * whole))

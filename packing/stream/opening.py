@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from packing.config import DataConfig, SourceConfig
@@ -17,7 +16,7 @@ from packing.sources.base import DataFile, Record, records_of
 from packing.sources.index import Columns, Files, Index
 from packing.sources.lines import LineFile
 from packing.sources.listing import Listing, list_files
-from packing.sources.opening import Opener
+from packing.sources.opening import Opener, kind_of
 from packing.storage import Location, scratch_folder
 from packing.stream.source import SOURCES, Holdout, Source
 from packing.tokens import Problem
@@ -25,7 +24,8 @@ from packing.user_code import RowFunction, load_row_function
 
 _FIRST_ROWS = 100  # good rows whose keys stand for the columns of a file that has no schema
 _SEARCHED_ROWS = 100_000
-_SOURCES_AT_ONCE, _REMOTE_FILES_AT_ONCE = 4, 64
+_MANY_SHARDS, _PROBED_SHARDS = 1000, 32
+_SOURCES_AT_ONCE, _LOCAL_FILES_AT_ONCE, _REMOTE_FILES_AT_ONCE = 4, 4, 64  # a local path may be a network's
 
 
 def open_sources(
@@ -86,10 +86,11 @@ def _open(
     opener = Opener(config, scratch, lambda names: bool(fitting_formats(names, config)), True, data.version > 1)
     options = [data.version, bool(function), config.encoding, config.text_unit, config.token_dtype, config.eos_token_id]
     index = Index(index_folder, listing, options)
-    known = index.load()
-    opened = _open_files(listing, opener, known, name, bool(function))
-    if any(file.name not in known for file, _ in opened):
-        index.save(opened)
+    opened = _alike_shards(listing, opener, name, bool(function)) if data.version > 1 else []
+    if not opened:
+        opened = _open_files(listing, opener, known := index.load(), name, bool(function))
+        if any(file.name not in known for file, _ in opened):
+            index.save(opened)
     if len({isinstance(file, LineFile) for file, _ in opened if any(file.groups)}) > 1:
         # A source's places are all rows or all bytes.
         opened = _open_files(listing, replace(opener, in_place=False), {}, name, bool(function))
@@ -103,13 +104,27 @@ def _open(
         formats = list(_formats(opened, config, data.keep_columns))
     if not formats:
         raise PackingError(f"The source {config.path} is empty: it has no rows.")
-    counts = [len(file.groups) for file in files]
-    numbers = np.repeat(np.arange(len(files)), counts), np.concatenate([np.arange(each) for each in counts])
-    groups = np.stack([*numbers, np.concatenate([file.groups for file in files])], axis=1)
     named = not config.name and not function and all(SOURCES in file.schema.names for file in files)
     packed_from = listing.packed_from if named and formats[0].kind.prepacked and data.version > 1 else ()
-    common = (Files.of(listing.folder, files), tuple(formats), groups[groups[:, 2] > 0])
-    return Source(name, config, *common, function, listing.commit, packed_from=packed_from)
+    compact = Files.of(listing.folder, files)
+    return Source(name, config, compact, tuple(formats), function, listing.commit, packed_from=packed_from)
+
+
+def _alike_shards(listing: Listing, opener: Opener, source: str, transformed: bool) -> list[tuple[DataFile, Columns]]:
+    """Files of lines have no footer to read, so where many have one ending and a sample is alike, no more are opened."""
+    names = list(listing.files)
+    endings = {(kind_of(name), name.rpartition(".")[2]) for name in names}
+    if len(names) < _MANY_SHARDS or len(endings) > 1 or kind_of(names[0]) not in ("json", "text"):
+        return []
+    some = replace(listing, files={name: listing.files[name] for name in names[:: len(names) // _PROBED_SHARDS]})
+    probed = [(file, keys) for file, keys in _open_files(some, opener, {}, source, transformed) if keys is not None]
+    kinds = [
+        (type(e), getattr(e, "compression", None), fitting_formats(list(keys), opener.source)) for e, keys in probed
+    ]
+    if not probed or not isinstance(first := probed[0][0], LineFile) or kinds.count(kinds[0]) < len(kinds):
+        return []
+    shards = (first.like(listing.folder / name, name, info.size) for name, info in listing.files.items())
+    return [(each, probed[0][1] if each.size else None) for each in shards]
 
 
 def _open_files(
@@ -128,7 +143,7 @@ def _open_files(
         return file, None if blank and not next(file.read(0, []), None) else tuple(file.schema.names)
 
     new = [name for name in listing.files if name not in known]
-    threads = 2 if listing.folder.is_local else _REMOTE_FILES_AT_ONCE
+    threads = _LOCAL_FILES_AT_ONCE if listing.folder.is_local else _REMOTE_FILES_AT_ONCE
     opened = known | dict(zip(new, in_threads(open_file, [(name,) for name in new], threads), strict=True))
     return [opened[name] for name in listing.files]
 

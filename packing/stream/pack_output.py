@@ -90,7 +90,8 @@ def cut_block(block: PackedBlock, tokens: int) -> PackedBlock:
 
 def check_packed_with(tokenizer: Tokenizer, sources: Sequence[Source]) -> None:
     """Refuse packs whose ids stand for other tokens."""
-    files = (each for source in sources for each in source.files if isinstance(each, ParquetFile))
+    packed = (each for each in sources if each.function or any(form.kind.tokenized for form in each.formats))
+    files = (each for source in packed for each in source.files if isinstance(each, ParquetFile))
     for stamp, file in {each.vocabulary: each for each in files}.items():
         if stamp and tokenizer.vocabulary_digest(json.loads(stamp)[0]) != json.loads(stamp)[1]:
             raise PackingError(

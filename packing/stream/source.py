@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,7 @@ from packing.errors import PackingError
 from packing.formats.base import FileFormat, RowBatch
 from packing.sources.base import DataFile
 from packing.sources.index import Files
-from packing.tokens import offsets_of
+from packing.tokens import offsets_of, ranges
 from packing.user_code import RowFunction
 
 SOURCES = "sources"  # the column in which `pack` names each segment's source
@@ -39,7 +40,6 @@ class Source:
     config: SourceConfig
     files: Files
     formats: tuple[FileFormat, ...]  # one for each file, since shards may differ
-    groups: np.ndarray  # one row of (file, group, length) for each group that holds anything
     function: RowFunction | None = None
     commit: str | None = None  # of a hub dataset
     holdout: Holdout | None = None
@@ -81,6 +81,20 @@ class Source:
 
     def rows(self, file: int, batch: pa.RecordBatch) -> RowBatch:
         return RowBatch(batch, self.formats[file], self.file(file).holds_json, self.function)
+
+    @cached_property
+    def groups(self) -> np.ndarray:
+        """One row of (file, group, length) for each group that holds anything."""
+        sizes = [np.array(file.groups, np.int64) for file in self.files]
+        counts = np.array(list(map(len, sizes)))
+        groups = np.stack(
+            [np.repeat(np.arange(len(sizes)), counts), ranges(0 * counts, counts), np.concatenate(sizes)], 1
+        )
+        return groups[groups[:, 2] > 0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Less what is cached, which only the reader needs."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def size(self) -> int:

@@ -116,3 +116,15 @@ def test_with_an_index_only_changed_files_are_opened_again(model, tmp_path, monk
     for file in (tmp_path / "index").iterdir():
         os.truncate(file, 20)
     assert files(index=index) == files()
+
+
+def test_of_many_shards_that_are_alike_only_a_sample_is_opened(model, tmp_path, monkeypatch):
+    for i in range(1200):
+        (tmp_path / f"{i:04}.jsonl.gz").write_bytes(gzip.compress(b'{"text": "a cat %d"}\n' % i) if i != 5 else b"")
+    opened, plain = set(), Location.open
+    monkeypatch.setattr(Location, "open", lambda self: opened.add(self.name) or plain(self))
+    open_sources(load_config(config_of(model, tmp_path)).data)
+    assert len(opened) < 40 and epoch_of(config_of(model, tmp_path))[1].rows == 1199
+    (tmp_path / "0006.jsonl.gz").write_bytes(gzip.compress(b'{"body": "a dog"}\n'))
+    with pytest.raises(PackingError, match=r"0006\.jsonl\.gz, row 0: 'text' is null or missing"):
+        epoch_of(config_of(model, tmp_path))
