@@ -5,7 +5,20 @@ import json
 import tempfile
 from pathlib import Path
 
-from benchmarks import balance, faults, feeder, memory, modelled, packer, prepare, quality, start, steps, training
+from benchmarks import (
+    balance,
+    faults,
+    feeder,
+    memory,
+    merge,
+    modelled,
+    packer,
+    prepare,
+    quality,
+    start,
+    steps,
+    training,
+)
 from benchmarks.common import machine, show
 
 CASES = {
@@ -19,6 +32,7 @@ CASES = {
     "reader": feeder.reader,
     "start": start.start,
     "memory": memory.memory,
+    "merge": merge.merge,
     "training": training.training,
     "tuned": training.tuned,
     "shared-calls": steps.shared_calls,

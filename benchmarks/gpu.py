@@ -27,8 +27,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
 from benchmarks.shapes import shape
+from packing.model.adapter import Adapter
 from packing.model.backends import autocast, capability, compute_dtype
-from packing.model.load import Adapter
 from packing.stream.packers import lay_out
 from packing.stream.steps import RankStep
 from packing.tokens import IGNORE, Packs, offsets_of, ranges

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.common import fresh, spread
 from benchmarks.shapes import shape
-from packing.model.load import Adapter
+from packing.model.adapter import Adapter
 from packing.training.build import Blueprint
 from packing.training.gpus import GPUS, USABLE_MEMORY
 from packing.training.planner.search import Search

@@ -79,12 +79,14 @@ def pack(
 @app.command()
 def export(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, or one of its checkpoints.")],
-    out: Out,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URI to write to.")] = None,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     adapter: Annotated[bool, typer.Option("--adapter", help="For a LoRA run: the adapter alone, not merged.")] = False,
+    push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to the hub, with a card.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="With --push: let anyone see it.")] = False,
 ) -> None:
     """Turn a checkpoint into a folder for from_pretrained."""
-    packing.export(run_dir, out=out, dtype=dtype, adapter=adapter)
+    packing.export(run_dir, out=out, dtype=dtype, adapter=adapter, push=push, public=public)
 
 
 @app.command()
@@ -94,9 +96,10 @@ def inspect(
     as_json: AsJson = False,
     html: Html = None,
     full: Annotated[bool, typer.Option("--full", help="Count a large corpus exactly, not from a sample.")] = False,
+    row: Annotated[str | None, typer.Option(metavar="SOURCE:N", help="Show only this row, with its targets.")] = None,
 ) -> None:
     """Show what the config does to its data. Needs no weights and no cluster."""
-    _show(lambda: packing.inspect(config, *overrides or (), full=full, html=html), as_json)
+    _show(lambda: packing.inspect(config, *overrides or (), full=full, html=html, row=row), as_json)
 
 
 @app.command()

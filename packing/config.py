@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 import os
 import re
 from contextlib import suppress
@@ -39,6 +40,7 @@ _KEYS_OF_OBJECTIVES = {
     "simpo_gamma": ("simpo",),
     "z_loss": ("sft",),
 }
+_SLICE = re.compile(r"([^\[\]]*)\[\s*((?:-?\d+%?)?)\s*:\s*((?:-?\d+%?)?)\s*\]")
 _OWN_COLUMNS = {"input_ids", "labels", "seq_lengths", "position_ids", "sources", "files", "rows", "loss_weights"}
 _OWN_COLUMNS |= {"ids", "lengths", "marks", "starts", "breaks", "origins", "continues", "rejected", "source_ids"}
 
@@ -143,6 +145,21 @@ def _free_column(name: str) -> str:
     return name
 
 
+def _split_with_slice(split: str) -> str:
+    if set(split) & set("[]") and not _SLICE.fullmatch(split):
+        raise ValueError("should be a name, with at most one slice, such as train[:1000] or train[10%:20%]")
+    return split
+
+
+def _whole_if_it_is(value: float) -> float:
+    return int(value) if value == int(value) else value
+
+
+def _callbacks(value: Any) -> tuple[Any, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    return tuple(each if isinstance(each, str) else load_user_function(each, "callback") for each in given)
+
+
 def _text_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -182,6 +199,10 @@ class LoraConfig(Section):
     dropout: Annotated[Amount, Field(lt=1)] = 0.0
     targets: tuple[Text, ...] = ()
     merge: bool = True
+    rslora: bool = False
+    dora: bool = False
+    modules_to_save: tuple[Text, ...] = ()
+    init_from: Text | None = None
 
 
 class ModelConfig(Section):
@@ -198,6 +219,8 @@ class ModelConfig(Section):
     module: Text | None = None
     overrides: dict[str, Any] = {}
     lora: LoraConfig | None = None
+    quantize: Literal["nf4"] | None = None
+    freeze: tuple[Text, ...] = ()
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -205,6 +228,8 @@ class ModelConfig(Section):
             raise ValueError(f"{token} is in both add_tokens and add_plain_tokens")
         if self.lora and self.from_scratch:
             raise ValueError("lora cannot be combined with from_scratch: it would freeze random weights")
+        if self.quantize and not self.lora:
+            raise ValueError("quantize needs model.lora, since quantized weights cannot train")
         return self
 
 
@@ -213,11 +238,13 @@ class SourceConfig(Section):
     name: Text | None = None
     weight: Annotated[Any, _staged(Amount | None, Amount)] = None
     max_epochs: Positive | None = None
+    max_rows: Count | None = None
     format: Text = "auto"  # or a name in packing.formats.FORMATS
     columns: dict[str, str] = {}
     ignore_columns: tuple[Text, ...] = ()
     transform: Annotated[Any, PlainValidator(_row_function)] = None
-    split: Text | None = None
+    as_chat: bool = False
+    split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
     subset: Text | None = None
     revision: Text | None = None
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
@@ -225,6 +252,17 @@ class SourceConfig(Section):
     quoted: bool | None = None
     token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
     eos_token_id: Whole | None = None
+
+    @property
+    def split_name(self) -> str | None:
+        sliced = _SLICE.fullmatch(self.split or "")
+        return (sliced[1] or None) if sliced else self.split
+
+    @property
+    def slice(self) -> tuple[str, str] | None:
+        """Its two ends. Each is empty, a row or a percentage."""
+        sliced = _SLICE.fullmatch(self.split or "")
+        return (sliced[2], sliced[3]) if sliced else None
 
 
 class DataConfig(Section):
@@ -295,6 +333,8 @@ class DataConfig(Section):
             "a schedule of weights": any(isinstance(each.weight, tuple) for each in self.sources),
             "a weight of 0": any(each.weight == 0 for each in self.sources),
             "max_epochs": any(each.max_epochs for each in self.sources),
+            "max_rows": any(each.max_rows for each in self.sources + self.eval),
+            "a slice": any(each.slice for each in self.sources + self.eval),
             "shuffle_groups": self.shuffle_groups != DataConfig.model_fields["shuffle_groups"].default,
         }
         for what in filter(asked.get, asked if self.version == 1 else ()):
@@ -306,9 +346,10 @@ class TrainConfig(Section):
     use_gpu: Literal["auto"] | bool = "auto"
     cpus_per_worker: Count | None = None
     packs_per_step: Annotated[Any, _staged(Count, Count)] = 8
-    epochs: Count | None = None
+    epochs: Annotated[Positive, AfterValidator(_whole_if_it_is), PlainSerializer(_whole_if_it_is)] | None = None
     max_steps: Count | None = None
     max_tokens: Count | None = None
+    optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
     lr: Amount = 2e-5
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     warmup: Amount = 0.03
@@ -332,6 +373,11 @@ class TrainConfig(Section):
     skip_spikes: Positive | None = None
     eval_every: Count | None = None
     eval_steps: Count | None = None
+    eval_on_start: bool = False
+    eval_samples: Annotated[Whole, Field(le=64)] = 0
+    early_stopping: Count | None = None
+    token_accuracy: bool = False
+    callbacks: Annotated[Any, PlainValidator(_callbacks)] = ()
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
     shard_group: Count | None = None
     sequence_parallel: Count = 1
@@ -349,9 +395,10 @@ class TrainConfig(Section):
 
     @property
     def epoch_limit(self) -> int | None:
+        """The last that is begun."""
         if self.epochs is None and self.max_steps is None and self.max_tokens is None:
             return 1
-        return self.epochs
+        return math.ceil(self.epochs) if self.epochs else None
 
 
 class RunConfig(Section):
@@ -385,12 +432,22 @@ class Config(Section):
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         train, evaluates = self.train, self.data.eval or self.data.holdout
-        for key, value in (("train.eval_every", train.eval_every), ("run.keep_best", self.run.keep_best)):
+        needing = {
+            f"train.{key}": getattr(train, key)
+            for key in ("eval_every", "eval_on_start", "eval_samples", "early_stopping")
+        }
+        for key, value in (needing | {"run.keep_best": self.run.keep_best}).items():
             if value and not evaluates:
                 raise ValueError(f"{key} needs data.eval or data.holdout")
         for key, asked in (("shard_group", train.shard_group), ("expert_parallel", train.expert_parallel > 1)):
             if asked and train.sharding == "ddp":
                 raise ValueError(f"train.{key} needs train.sharding=fsdp")
+        if train.early_stopping and not train.eval_every:
+            raise ValueError("train.early_stopping needs train.eval_every")
+        if train.optimizer != "adamw" and train.expert_parallel > 1:
+            raise ValueError(f"train.optimizer={train.optimizer} cannot be combined with train.expert_parallel")
+        if train.float8 and self.model.quantize:
+            raise ValueError("train.float8 cannot be combined with model.quantize")
         if (train.shard_group or 0) % train.expert_parallel:
             raise ValueError("train.expert_parallel should divide train.shard_group")
         if isinstance(train.forward_tokens, int) and train.forward_tokens < self.data.seq_len:
@@ -434,21 +491,28 @@ class Config(Section):
         return self
 
     def begun_with(self, version: int = STREAM_VERSION) -> Self:
-        return self.model_copy(update={"data": self.data.begun_with(version)})
+        data = self.data.begun_with(version)
+        if data.version == 1 and (self.train.epochs or 0) % 1:
+            raise PackingError("A fraction in train.epochs needs data.stream_version=2, and a run keeps its version.")
+        return self.model_copy(update={"data": data})
 
-    def with_objective_loaded(self) -> Self:
-        """So that workers which cannot import its module can run it."""
-        if not isinstance(given := self.train.objective, str) or ":" not in given:
-            return self
-        train = self.train.model_copy(update={"objective": load_user_function(given, "objective")})
-        return self.model_copy(update={"train": train})
+    def with_code_loaded(self) -> Self:
+        """The objective's and the callbacks', so that workers which cannot import their modules can run them."""
+        loaded: dict[str, Any] = {"callbacks": tuple(load_user_function(e, "callback") for e in self.train.callbacks)}
+        if isinstance(given := self.train.objective, str) and ":" in given:
+            loaded["objective"] = load_user_function(given, "objective")
+        return self.model_copy(update={"train": self.train.model_copy(update=loaded)})
 
     def saved(self) -> dict[str, Any]:
         """The whole tree as JSON values, with absolute paths and with no password or signature from a URI."""
         tree = self.model_dump()
         model, data, run = tree["model"], tree["data"], tree["run"]
         paths = [(each, "path") for each in data["sources"] + data["eval"]]
-        paths_or_hub_ids = [(model, "name"), (model, "tokenizer"), (data, "chat_template")]
+        paths_or_hub_ids = [(model["lora"], "init_from")] * bool(model["lora"]) + [
+            (model, "name"),
+            (model, "tokenizer"),
+            (data, "chat_template"),
+        ]
         for owner, key in paths + [(each, key) for each, key in paths_or_hub_ids if os.path.exists(each[key] or "")]:
             owner[key] = _anchored(owner[key])
         for owner, key in [*paths, *paths_or_hub_ids, (data, "cache_dir"), (run, "dir"), (run, "branch_from")]:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from packing.config import Config, Section
 from packing.errors import PackingError, brief, suggestion
+from packing.foreign_keys import foreign_hint
 from packing.storage import Location
 from packing.tables_in_memory import write_tables
 from packing.uris import without_secrets
@@ -116,6 +117,8 @@ def _explain(fault: Any) -> str:
         siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
         elsewhere = [other for other in known if other.endswith(f".{name}")]
         hint = f" Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(name, siblings)
+        if (ours := foreign_hint(name)) and not elsewhere:
+            return f"Unknown key '{key}'. {ours}"
         return f"Unknown key '{key}'.{hint or ' The keys there are: ' + ', '.join(siblings) + '.'}"
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     shown = "" if isinstance(fault["input"], dict | list) else f" (got {without_secrets(repr(fault['input'])):.80})"

@@ -139,6 +139,17 @@ class Documents(Tokens):
             self.ids, np.diff(starts, append=len(self.ids)), columns, inherited, **self._notes(firsts)
         ), rows
 
+    def by_row(self, counts: np.ndarray) -> "Documents":
+        """With so many runs at a time as one, which `divided` cuts again. If any of them is bad, all are."""
+        rows, edges = np.repeat(np.arange(len(counts)), counts).tolist(), offsets_of(counts)
+        starts, lengths = self.column("starts", bool).copy(), sums(self.lengths, edges)
+        starts[self.offsets[:-1][self.lengths > 0]] = True
+        starts[offsets_of(lengths)[:-1][lengths > 0]] = False
+        omitted = {rows[run]: each for run, each in self.omitted.items()}
+        firsts = {name: each[edges[:-1]] for name, each in self.segment_columns.items()}
+        joined = Documents(self.ids, lengths, self.token_columns | {"starts": starts}, firsts, omitted=omitted)
+        return joined.without({rows[run]: each for run, each in reversed(self.problems.items())})
+
     def weighed(self, weights: np.ndarray) -> "Documents":
         """With each token's weight multiplied by its own of these. A token of weight 0 is no target."""
         weights = (self.column(WEIGHTS, np.float32) * weights).astype(np.float32)

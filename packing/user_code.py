@@ -43,16 +43,20 @@ class UserFunction:
 
 
 class RowFunction(UserFunction):
-    def __call__(self, record: dict[str, Any]) -> dict[str, Any] | Problem:
+    def __call__(self, record: dict[str, Any]) -> list[dict[str, Any] | Problem]:
+        """At least one."""
         try:
             result = self.function(record)
+            result = list(result) if isinstance(result, Iterator) else result
         except Exception as error:  # the user's own code
-            return Problem(f"{self.name} raised {type(error).__name__}", brief(error))
-        if isinstance(result, dict):
-            return result
+            return [Problem(f"{self.name} raised {type(error).__name__}", brief(error))]
         if result is None or isinstance(result, bool):
-            return record if result else FILTERED
-        raise PackingError(f"{self.name} should return a dict, True, False or None, not {type(result).__name__}.")
+            return [record if result else FILTERED]
+        rows = list(result) if isinstance(result, list | tuple) else [result]
+        for each in (each for each in rows if not isinstance(each, dict)):
+            wanted = "a dict, a list of dicts, True, False or None"
+            raise PackingError(f"{self.name} should return {wanted}, not {type(each).__name__}.")
+        return rows or [FILTERED]
 
 
 def load_row_function(given: str | Callable[..., Any]) -> RowFunction:
@@ -91,7 +95,7 @@ def _imported(path: str, what: str) -> Callable[..., Any]:
         function = getattr(import_from(os.getcwd(), module), name)
     except Exception as error:  # the user's own code
         raise PackingError(f"Cannot import the {what} '{path}' (module:function): {brief(error)}") from None
-    if not callable(function):
+    if not callable(function) and what != "callback":
         raise PackingError(f"The {what} '{path}' cannot be called.")
     return function
 

@@ -4,6 +4,7 @@ import pytest
 
 from packing.config_file import config_keys, load_config
 from packing.errors import PackingError
+from packing.foreign_keys import FOREIGN_KEYS
 from tests.support import ROOT
 
 BASE = {"model": {"name": "m"}, "data": {"sources": ["a", {"path": "b"}]}}
@@ -55,3 +56,23 @@ def test_the_docs_list_exactly_the_keys_that_exist():
     leaves = {key for key in keys if "." in key}
     documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
     assert documented == {key for key in leaves if not key.startswith("data.eval.")}
+
+
+@pytest.mark.parametrize(
+    ("key", "ours"),
+    [
+        ("train.gradient_accumulation_steps", "train.packs_per_step"),
+        ("cutoff_len", "data.seq_len"),
+        ("model.lora.r", "model.lora.rank"),
+    ],
+)
+def test_another_trainers_key_gets_ours_as_a_hint(key, ours):
+    with pytest.raises(PackingError, match=f"Unknown key '{key}'. It is another trainer's. Here, use {ours}"):
+        load_config({"model": {"name": "m"}, "data": {"sources": ["d"]}}, [f"{key}=4"])
+
+
+def test_the_docs_have_each_such_key_and_what_they_name_exists():
+    page = (ROOT / "docs/migrating.md").read_text()
+    for theirs, ours in FOREIGN_KEYS.items():
+        assert f"| {', '.join(f'`{each}`' for each in theirs.split())} | {ours} |" in page
+        assert set(re.findall(r"`(\w+\.[\w.]+)`", ours)) <= set(config_keys())

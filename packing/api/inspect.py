@@ -13,6 +13,7 @@ from packing.prefixes import WORTH_SHARING, distinct_tokens
 from packing.reports.decode import decode, describe_segments
 from packing.reports.lengths import compare_lengths, compare_packers, count_packs, describe_lengths
 from packing.reports.pages import Shown
+from packing.reports.row import describe_row
 from packing.reports.survey import Survey, take_survey
 from packing.stages import value_at
 from packing.stream.balance import Cost
@@ -28,7 +29,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.tokens import Packs
-from packing.training.schedule import Pace, forecast_run
+from packing.training.schedule import Pace, batch_warnings, forecast_run, make_schedule
 
 _PICTURED_PACKS, _DECODED_PACKS = 32, 2
 _WATCHED_BLOCKS = 8
@@ -42,10 +43,22 @@ class Inspection(Shown):
     page = "inspection"
 
 
-def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any = None) -> Inspection:
-    """Survey one epoch. A large corpus is sampled, unless `full`. `html` is a file to write the page to."""
+class Row(Shown):
+    page = "row"
+
+
+def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any = None, row: str | None = None) -> Shown:
+    """Survey one epoch. A large corpus is sampled, unless `full`. `html` is a file to write the page to.
+
+    With `row`, as "SOURCE:N", show only that row.
+    """
     settings = load_config(config, overrides).begun_with()
     sources, pretrained = open_sources(settings.data, count_rows=full), load_pretrained(settings)
+    if row is not None:
+        shown = Row(describe_row(settings.data, sources, pretrained, row))
+        if html:
+            shown.write_html(html)
+        return shown
     spec = make_spec(settings.data, sources, pretrained)
     survey = take_survey(spec, full)
     data, per_step = spec.config, settings.train.most_packs
@@ -86,6 +99,10 @@ def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any =
     }
     ahead = forecast_run(settings.train, spec, spec.start())
     result["run"], result["details"]["files_per_step"] = _run(spec, ahead), _files_per_step(spec, settings.train)
+    steps = max(result["packs"] / per_step, 1)
+    used = result["rows"] - result["skipped_rows"] - result["filtered_rows"] - result["dropped_rows"]
+    result["examples_per_step"], result["tokens_per_step"] = used / steps, tokens / steps
+    result["run"]["steps"] = make_schedule(settings.train, spec, spec.start(), True).steps
     result["details"]["notes"] = describe_remarks(spec)
     result["warnings"] = _warnings(settings, spec, result) + run_warnings(spec, ahead)
     result["prefix_sharing"] = sharing = _sharing(settings, first.slice(0, min(len(first), per_step)))
@@ -219,8 +236,4 @@ def _warnings(config: Config, spec: StreamSpec, result: Inspection) -> list[str]
             f"A step draws on {drawn['mean']:.0f} of {drawn['files']:,} files, and the first {drawn['steps']:,} "
             f"steps on {drawn['first_steps']:,}. If a file holds one topic, steps are no fair sample. {key}."
         )
-    if result["steps_per_epoch"] < 10 and not config.train.max_steps:
-        warnings.append(
-            f"An epoch has only {result['steps_per_epoch']} steps. Lower train.packs_per_step or data.seq_len."
-        )
-    return warnings
+    return warnings + batch_warnings(config.train, result["run"]["steps"], result["examples_per_step"])

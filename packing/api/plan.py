@@ -7,6 +7,7 @@ from typing import Any
 from packing.config import Config
 from packing.config_file import ConfigLike, load_config
 from packing.errors import PackingError
+from packing.model.adapter import Adapter
 from packing.model.packed import router_coefficient
 from packing.prefixes import distinct_tokens
 from packing.reports.pages import Shown
@@ -34,14 +35,14 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
 
     `gpus` defaults to `train.workers` where that is a number, and else to 1.
     """
-    settings, card = load_config(config, overrides).with_objective_loaded(), named_gpu(gpu)
+    settings, card = load_config(config, overrides).with_code_loaded(), named_gpu(gpu)
     ranks = _ranks(settings, gpus)
     with planner() as call:
         pretrained, per_step = load_pretrained(settings), settings.train.most_packs
         spec = make_spec(settings.data, open_sources(settings.data), pretrained)
         count = min(max(_SAMPLED_TOKENS // (per_step * settings.data.seq_len), 1), _SAMPLED_STEPS)
         sample = list(islice(steps_from(spec, spec.start(), per_step, 1), count))
-        model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens)
+        model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens, Adapter.of(settings))
         steps = make_schedule(settings.train, spec, spec.start(), True).steps
         if not isinstance(
             settings.train.packs_per_step, int

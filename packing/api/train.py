@@ -15,12 +15,13 @@ from packing.storage import Location
 from packing.stream.pack_output import describe_account
 from packing.stream.remarks import announce, run_warnings
 from packing.training import checkpoints
+from packing.training.callbacks import check_callbacks
 from packing.training.changes import announce_changes
 from packing.training.checkpoints import Checkpoint
 from packing.training.export import write_model
 from packing.training.job import Job
 from packing.training.run_folder import check_exports, check_run_folder, describe_run, read_metrics
-from packing.training.schedule import forecast_run, limit_reached
+from packing.training.schedule import batch_warnings, describe_batch, forecast_run, has_finished
 from packing.training.stamps import is_exported
 from packing.training.start import as_begun, make_job, open_run_sources
 from packing.training.tensor_store import TensorStore
@@ -30,7 +31,7 @@ from packing.training.trackers import Trackers, check_trackers
 @dataclass(frozen=True)
 class Result:
     run_dir: str
-    model_dir: str | None  # None if the run was stopped short of its limit
+    model_dir: str | None  # None if a signal stopped the run
     steps: int
     tokens: int
     stopped_by: int | None  # a signal's number. The same call resumes the run.
@@ -47,12 +48,13 @@ class Result:
 
 def train(config: ConfigLike, *overrides: str) -> Result:
     """Train a model, or resume. `config` is a YAML file or a dict, and each override is a "key=value"."""
-    settings = load_config(config, overrides).with_objective_loaded()
+    settings = load_config(config, overrides).with_code_loaded()
     folder = Location.of(settings.run.dir)
     refuse_job_folder(folder, "run.dir")
     check_run_folder(folder)
     check_trackers(settings)
     make_objective(settings.train)
+    check_callbacks(settings.train.callbacks)
     embedded = None if has_cluster() else embedded_placement(settings)
     with exclusive(folder) as lease:
         latest = checkpoints.newest(folder)
@@ -63,13 +65,16 @@ def train(config: ConfigLike, *overrides: str) -> Result:
             job = replace(make_job(settings, sources, latest), lease=lease)
             if earlier := latest or job.parent:
                 announce_changes(settings, earlier, branch=not latest)
-            if latest and limit_reached(settings.train, latest.cursor) and _can_finish(job, latest):
+            if latest and has_finished(settings.train, latest) and _can_finish(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, None)
             run_id = describe_run(folder, settings)
             announce(job.spec, job.evaluation)
             notice(f"Schedule: {job.schedule}")
-            for line in run_warnings(job.spec, forecast_run(settings.train, job.spec, job.start)):
+            examples, tokens = describe_batch(settings.train, job.spec)
+            notice(f"Batch size: about {examples:,.0f} examples and {tokens:,.0f} tokens a step.")
+            ahead = forecast_run(settings.train, job.spec, job.start)
+            for line in run_warnings(job.spec, ahead) + batch_warnings(settings.train, job.schedule.steps, examples):
                 warn(line)
             start_ray(embedded.total_cpus if embedded else 0)
             with Trackers(settings, folder, run_id) as trackers:
@@ -103,15 +108,17 @@ def _can_finish(job: Job, last: Checkpoint) -> bool:
 
 def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
     cursor, model = last.cursor, job.folder / "model"
-    limit = limit_reached(job.config.train, cursor)
-    exports = _exports(job, last) if limit else {}
+    limit = has_finished(job.config.train, last)
+    by_callback = not limit and not signal
+    exports = _exports(job, last) if limit or by_callback else {}
     for name, (checkpoint, adapter) in exports.items():  # here, once the GPUs have been given back
         if not is_exported(job.folder / name, checkpoint.record, adapter):
             job.confirm_lease()
             store, source = TensorStore(checkpoint.folder), job.model.source
             write_model(store, checkpoint.record, job.folder / name, adapter=adapter, source=source)
+    ending = f"Reached {limit}" if limit else "Stopped" + " by a callback" * by_callback
     notice(
-        f"{f'Reached {limit}' if limit else 'Stopped'} after {cursor.step:,} steps: {cursor.documents:,} documents, "
+        f"{ending} after {cursor.step:,} steps: {cursor.documents:,} documents, "
         f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, "
         f"packs {cursor.tokens / (cursor.packs * job.config.data.seq_len):.2%} full."
     )
@@ -124,12 +131,15 @@ def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
         notice(f"  The best evaluation loss was {history['best_loss']:.4f}, at step {history['best_step']:,}.")
     if "best" in exports:
         notice(f"The model of that step is in {job.folder / 'best'}")
-    elif limit and job.config.run.keep_best:
+    elif exports and job.config.run.keep_best:
         warn("No intact checkpoint has the best evaluation loss, so best/ is not written.")
-    notice(f"The model is in {model}" if limit else f"Saved in {last.folder}. The same command resumes.")
+    if exports:
+        notice(f"The model is in {model}")
+    if not limit:
+        notice(f"Saved in {last.folder}. The same command resumes.")
     return Result(
         str(job.folder),
-        str(model) if limit else None,
+        str(model) if exports else None,
         cursor.step,
         cursor.tokens,
         signal,

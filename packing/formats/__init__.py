@@ -55,7 +55,13 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
         own = {part: column for part in kind.required + kind.optional if (column := columns[part])}
         taken = {*own.values(), *(columns[part] for part in source.columns)}
         free = [part for part in kind.modifiers if part in source.columns or columns[part] not in taken]
-        return FileFormat(kind, own, {part: column for part in free if (column := columns[part])}, frozenset(ignored))
+        return FileFormat(
+            kind,
+            own,
+            {part: column for part in free if (column := columns[part])},
+            frozenset(ignored),
+            as_chat=source.as_chat,
+        )
 
     return [of_file(kind) for kind in kinds if not any(set(kind.required) < set(other.required) for other in kinds)]
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from packing.formats.chat import RowEncoder
 from packing.formats.modifiers import OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
-from packing.sources.base import BadRow, Record, records_of
+from packing.sources.base import BadRow, Record, records_by_row
 from packing.tokens import Documents, Problem
 from packing.user_code import RowFunction
 
@@ -60,6 +60,7 @@ class FileFormat:
     modifiers: dict[str, str] = field(default_factory=dict)  # likewise. They do not count towards a row's size.
     ignored: frozenset[str] = frozenset()  # on purpose; in lower case
     kept: tuple[str, ...] = ()  # data.keep_columns
+    as_chat: bool = False  # a prompt that is text becomes the user's message
 
     @cached_property
     def named(self) -> dict[str, str]:
@@ -76,6 +77,9 @@ class FileFormat:
         if len(row) < len(record):
             others = (key for key in record if key not in self.named.values())
             row = {part: record[key] for key in others if (part := self._spellings.get(str(key).strip().lower()))} | row
+        if self.as_chat and type(row.get("prompt")) in (str, int, float) and not _is_missing(row["prompt"], False):
+            row["prompt"] = [{"role": "user", "content": str(row["prompt"])}]
+            row |= {"completion": str(row["completion"])} if type(row.get("completion")) in (int, float) else {}
         blank = self.kind.modifiers  # in a table, a row that has none has an empty cell
         return {part: each for part, each in row.items() if not _is_missing(each, part in blank)}
 
@@ -111,7 +115,12 @@ class RowBatch:
 
     @cached_property
     def records(self) -> list[Record | Problem]:
-        return records_of(self.batch, self.holds_json, self.function)
+        """A row function may have made several of a row."""
+        return [record for each in self._by_row for record in each]
+
+    @cached_property
+    def _by_row(self) -> list[list[Record | Problem]]:
+        return records_by_row(self.batch, self.holds_json, self.function)
 
     @cached_property
     def _by_part(self) -> list[Record | Problem]:
@@ -121,7 +130,9 @@ class RowBatch:
         documents, (weights, refused) = self.format.kind.documents(self, encoder), self.weights()
         documents = documents.without(refused) if refused else documents
         documents = self._with_kept_columns(documents) if self.format.kept else documents
-        return documents.weighed(np.repeat(weights, documents.lengths)) if (weights != 1).any() else documents
+        documents = documents.weighed(np.repeat(weights, documents.lengths)) if (weights != 1).any() else documents
+        several = len(documents) > len(self.batch)
+        return documents.by_row(np.array(list(map(len, self._by_row)))) if several else documents
 
     def _with_kept_columns(self, documents: Documents) -> Documents:
         """Each becomes a token column."""
@@ -153,7 +164,7 @@ class RowBatch:
         """Each row's weight in the loss, and the rows that a modifier rules out."""
         kind, named = self.format.kind, self.format.named
         parts = set(OF_CHATS if kind.has_prompts else ROW_WEIGHTS) & set(kind.modifiers)
-        weights, refused, rows = np.ones(len(self.batch)), {}, self
+        weights, refused, rows = np.ones(len(self.batch if self.columnar else self.records)), {}, self
         if self.columnar:
             columns = [column for part, column in self.format.modifiers.items() if part in parts]
             if not columns:

@@ -54,8 +54,9 @@ class RowEncoder:
     def finders(self) -> dict[str, "TurnFinder"]:
         if not self.templates:
             raise PackingError(
-                "The rows are chats, but the tokenizer has no chat template. Set data.chat_template to a jinja file, "
-                "or to the hub id or folder of a model that has one, and list its special tokens in model.add_tokens."
+                "The rows are chats, but the tokenizer has no chat template. Set data.chat_template to chatml or "
+                "llama3. Or set it to a jinja file or to the hub id or folder of a model that has one, and "
+                "list its special tokens in model.add_tokens."
             )
         added = list(self.text.tokenizer.added)
         return {name: TurnFinder(each, added, self.targets, self.reasoning) for name, each in self.templates.items()}

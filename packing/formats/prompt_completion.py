@@ -27,8 +27,7 @@ class PromptCompletion(ChatFormat):
             if is_filled(row.get(part)):
                 raise BadRow(
                     f"'{part}' has no place in a prompt and a completion that are joined with no template",
-                    "for a chat, set the source's `columns` to {instruction: prompt, output: completion}; "
-                    "or list it in `ignore_columns`",
+                    "for a chat, set the source's `as_chat`; or list it in `ignore_columns`",
                 )
         text = f"{row['prompt']}{row['completion']}"
         return Rendered(text, [(len(str(row["prompt"])), len(text))], plain=True)

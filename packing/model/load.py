@@ -1,8 +1,7 @@
-"""Loading a model: its weights, rows for tokens that it has never been trained on, and a LoRA adapter through peft."""
+"""Loading a model: its weights, and rows for tokens that it has never been trained on."""
 
-import re
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from packing.errors import PackingError, brief
-from packing.model.products import replace_forward
-from packing.model.structure import is_multimodal
-from packing.model.towers import frozen_towers, towers_of
+from packing.model.quantized import adopt_stored
+from packing.model.structure import is_multimodal, matching
+from packing.model.towers import towers_of
 
 _FAINT = 1e-2  # of the median row's norm
 _NEAR = 2e-2  # of its own norm: several times what bfloat16 rounds off
@@ -41,6 +40,12 @@ def _for_text(model: Any, named_class: bool) -> Any:
 
 def load_model(name: str, config: Any, dtype: torch.dtype | str, named_class: bool = True, **options: Any) -> Any:
     """The model on the CPU. In the precision that it is stored in ("auto"), its files are only mapped."""
+    stored = stored_quantization(config)
+    if stored:
+        options |= {"device_map": "cpu"}
+        if stored.get("quant_method") in ("fp8", "mxfp4"):
+            config = copy.deepcopy(config)
+            config.quantization_config = stored | {"dequantize": True}
     try:
         model, loading = model_class(config, named_class).from_pretrained(
             name, config=config, dtype=dtype, output_loading_info=True, **options
@@ -54,11 +59,48 @@ def load_model(name: str, config: Any, dtype: torch.dtype | str, named_class: bo
             f"model.name: {name} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
             "To start from random weights, set model.from_scratch=true."
         )
-    return _for_text(model, named_class)
+    return _for_text(_unquantized(model, name, stored) if stored else model, named_class)
+
+
+def stored_quantization(config: Any) -> dict[str, Any]:
+    return dict(getattr(config, "quantization_config", None) or {})
+
+
+def is_4bit(stored: dict[str, Any]) -> bool:
+    return stored.get("quant_method") == "bitsandbytes" and bool(stored.get("load_in_4bit"))
+
+
+def _unquantized(model: Any, name: str, stored: dict[str, Any]) -> Any:
+    """As far as transformers can tell. bitsandbytes' 4 bits become our own layers, and any others full weights."""
+    if is_4bit(stored):
+        adopt_stored(model)
+    elif getattr(model, "hf_quantizer", None):
+        try:
+            model.dequantize()
+        except NotImplementedError:
+            raise PackingError(
+                f"model.name: {name} is stored in {stored.get('quant_method')}, which can be neither trained "
+                "nor merged. Name the original model, and set model.quantize=nf4."
+            ) from None
+    for key in (
+        "hf_quantizer",
+        "quantization_method",
+        "is_quantized",
+        "is_loaded_in_4bit",
+        "is_loaded_in_8bit",
+        "hf_device_map",
+    ):
+        vars(model).pop(key, None)
+    vars(model.config).pop("quantization_config", None)
+    model._weight_conversions = None
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    return model
 
 
 def new_model(config: Any, device: str = "cpu", trust_remote_code: bool = False, named_class: bool = True) -> Any:
     """Random weights in float32; or on the "meta" device, none."""
+    vars(config).pop("quantization_config", None)
     try:
         kind = model_class(config, named_class)
         with torch.device(device):
@@ -110,67 +152,8 @@ def _matrices(model: Any) -> list[Tensor]:
     return list({id(each): each for each in matrices if each is not None}.values())
 
 
-@dataclass(frozen=True)
-class Adapter:
-    rank: int = 16
-    alpha: float | None = None
-    dropout: float = 0.0
-    targets: Sequence[str] = ()
-
-    @classmethod
-    def of(cls, lora: Any) -> "Adapter":
-        """From the config's `model.lora`."""
-        return cls(lora.rank, lora.alpha, lora.dropout, lora.targets)
-
-
-def add_adapter(model: Any, lora: Adapter, tokens: Sequence[int] = ()) -> Any:
-    """Adds it in place, and returns peft's wrapper. The rows of `tokens` train too."""
-    try:
-        import peft
-    except ImportError:
-        raise PackingError("model.lora needs peft: install this package with its `lora` extra.") from None
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft follows a tie by itself
-    ends = {name: module for name, module in model.named_modules() if module in (embedding, head)}
-    adapted = [name for name in ends if any(f".{name}".endswith(f".{target}") for target in lora.targets)]
-    if tokens and adapted and len(layers) == 1:
-        adapted = list(ends)
-    # peft gives a layer either an adapter or rows that train. An adapter moves each token's row by itself too.
-    rows = {name: list(tokens) for name, module in ends.items() if tokens and module in layers and name not in adapted}
-    # Mamba's mixers read these weights and never call their modules, so an adapter there would do nothing.
-    mixers = [name for name, each in model.named_modules() if hasattr(each, "A_log") and hasattr(each, "D")]
-    excluded = [
-        *frozen_towers(model),
-        *(f"{name}.{e}_proj" for name in mixers for e in ("out", "dt") if not lora.targets),
-    ]
-    settings = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        lora_dropout=lora.dropout,
-        target_modules=[*lora.targets, *(adapted if tokens else ())] or "all-linear",
-        exclude_modules=f"({'|'.join(map(re.escape, excluded))})([.].*)?" if excluded else None,
-        trainable_token_indices=rows or None,
-        task_type="CAUSAL_LM",
-    )
-    try:
-        wrapper = peft.get_peft_model(model, settings)
-    except ValueError as error:
-        raise PackingError(f"model.lora.targets: {brief(error)}") from None
-    for module in model.modules():
-        if hasattr(module, "cast_input_dtype_enabled"):
-            # peft would cast each input up to the adapter's float32, and autocast would cast it back.
-            module.cast_input_dtype_enabled = False
-        if isinstance(module, peft.tuners.lora.ParamWrapper):
-            replace_forward(module, _with_merged_weights)
-    return wrapper
-
-
-def _with_merged_weights(former: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """For experts and routers, peft makes a new class in every pass, which no graph can hold. This is its sum."""
-    if not torch.compiler.is_compiling():
-        return former(module, *args, **kwargs)
-    weights = {}
-    while hasattr(module, "parameter_name"):  # one wrapper for each of the module's weights
-        weights[module.parameter_name] = module.get_param() + module.get_delta_weight("default")
-        module = module.base_layer
-    return torch.func.functional_call(module, weights, args, kwargs)
+def freeze(model: Any, patterns: Sequence[str]) -> None:
+    for name in matching(model, patterns, "model.freeze"):
+        model.get_parameter(name).requires_grad_(False)
+    if not any(each.requires_grad for each in model.parameters()):
+        raise PackingError("model.freeze leaves no weight to train.")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from packing.model.head import LogitMap, Slope, head_loss, losses_of, weighted
+from packing.model.head import PLAIN, Extras, HeadLoss, LogitMap, Slope, head_loss, losses_of, weighted
 from packing.model.objectives import Targets
 from packing.prefixes import PrefixTree
 from packing.tokens import IGNORE, Packs, offsets_of, ranges
@@ -168,9 +168,8 @@ class Losses(NamedTuple):
     total: Tensor  # the weighted sum
     token_losses: Tensor  # for each target; detached if the batch has weights
     router: Tensor | None  # a mixture of experts' auxiliary loss, before its coefficient
-    z: Tensor | None = (
-        None  # the weighted sum of squared log-normalizers, detached. `total` has it, times its coefficient.
-    )
+    z: Tensor | None  # the z-loss before its coefficient. `total` has it too.
+    predictions: Tensor | None  # for each target, the likeliest token
 
 
 def router_coefficient(config: Any) -> float:
@@ -187,18 +186,18 @@ class PackedModel(nn.Module):
         self.logit_map: LogitMap | None = None  # None: not known, so the model makes its own logits
         self.fused_slope: Slope | None = None  # set with compilation
         self.router_coefficient = router_coefficient(model.config)
-        self.z_loss = 0.0  # its coefficient, in training
+        self.extras = PLAIN
 
     def forward(self, batch: Batch | None = None, **inputs: Any) -> Any:
         """With a batch, its `Losses`. Otherwise the model's own output."""
         if batch is None:
             return self.model(**inputs)
         inputs = batch.inputs() | ({"output_router_logits": self.training} if self.router_coefficient else {})
-        z_loss = self.z_loss * (self.training and batch.weights is not None)
+        extras = self.extras if self.training and batch.weights is not None else Extras(0, self.extras.predict)
         if self.logit_map is None:
             output = self.model(**inputs)
-            losses = losses_of(output.logits[0, batch.predictors].float(), batch.targets, z_loss)
-            return _losses(batch, output, *weighted(losses, batch.weights, z_loss))
+            losses = losses_of(output.logits[0, batch.predictors].float(), batch.targets, extras)
+            return _losses(batch, output, weighted(losses, batch.weights, extras))
 
         head = self.model.get_output_embeddings()
         caught = []
@@ -212,9 +211,12 @@ class PackedModel(nn.Module):
         hidden = caught[0][0].index_select(0, batch.predictors)
         vocab_size, fused = output.logits.shape[-1], self.fused_slope if self.training else None
         targets = (batch.targets, batch.weights, vocab_size)
-        return _losses(batch, output, *head_loss(head, self.logit_map, hidden, *targets, fused, z_loss))
+        return _losses(batch, output, head_loss(head, self.logit_map, hidden, *targets, fused, extras))
 
 
-def _losses(batch: Batch, output: Any, total: Tensor, token_losses: Tensor, z: Tensor | None) -> Losses:
-    token_losses = token_losses if batch.copies is None else token_losses.index_select(0, batch.copies)
-    return Losses(total, token_losses, getattr(output, "aux_loss", None), z)
+def _losses(batch: Batch, output: Any, head: HeadLoss) -> Losses:
+    def for_each_copy(values: Any) -> Any:
+        return values if values is None or batch.copies is None else values.index_select(0, batch.copies)
+
+    router = getattr(output, "aux_loss", None)
+    return Losses(head.total, for_each_copy(head.token_losses), router, head.z, for_each_copy(head.predictions))

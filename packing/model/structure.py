@@ -1,10 +1,13 @@
 """Finding the parts of a transformers model: its layers, and the configs that choose its attention."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+
+from packing.errors import PackingError
 
 
 def base_of(model: Any) -> Any:
@@ -29,6 +32,18 @@ def path_to_layers(model: Any) -> list[nn.Module]:
     layers = layer_list(model)
     name = next((name for name, each in model.named_modules() if each is layers), "").split(".")
     return [model.get_submodule(".".join(name[:depth])) for depth in range(len(name))]
+
+
+def matching(model: Any, patterns: Sequence[str], key: str) -> list[str]:
+    """The parameters that have one of the patterns as whole parts of their name, such as `layers.[0-3]`."""
+    names, found = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
+    for pattern in patterns:
+        if not (own := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
+            raise PackingError(
+                f"{key}: no weight matches '{pattern}'. They have names such as {names[len(names) // 2]}."
+            )
+        found |= own
+    return [name for name in names if name in found]
 
 
 def is_multimodal(config: Any) -> bool:

@@ -37,7 +37,11 @@ class Survey:
 def take_survey(spec: StreamSpec, full: bool) -> Survey:
     epoch = spec.plan.passes
     work = sum(_work(spec, index, each.bytes, each.rows) * epoch[index] for index, each in enumerate(spec.estimates))
-    return _exact(spec) if full or work <= 2 * _TEXT_BYTES else _sampled(spec, epoch)
+    return (
+        _exact(spec)
+        if full or work <= 2 * _TEXT_BYTES or any(e.selection for e in spec.sources)
+        else _sampled(spec, epoch)
+    )
 
 
 def _work(spec: StreamSpec, source: int, size: float, rows: float) -> float:

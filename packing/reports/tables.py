@@ -34,7 +34,8 @@ def headline(result: Result) -> str:
         f"One epoch: {_count(result, 'tokens')} tokens in {_count(result, 'packs')} packs of {result['seq_len']:,}, "
         f"{about}{result['fill']:.2%} full, with {about}{details['documents_per_pack']:.1f} documents in each. That is "
         f"{_count(result, 'steps_per_epoch')} steps of {details['packs_per_step']} packs. {kind} "
-        f"A step draws on {details['files_per_step']['mean']:.0f} of the {details['files_per_step']['files']:,} files."
+        f"A step holds about {result['examples_per_step']:,.0f} examples and {result['tokens_per_step']:,.0f} tokens, "
+        f"and draws on {details['files_per_step']['mean']:.0f} of the {details['files_per_step']['files']:,} files."
     )
 
 

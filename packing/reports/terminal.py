@@ -58,6 +58,12 @@ def show(page: str, result: dict[str, Any]) -> None:
     elif page == "cluster":
         table(tables.workers(result))
         write(f"\n{tables.cluster_note(result)}")
+    elif page == "row":
+        write(f"{tables.origin(result)}. Targets are in ⟦ ⟧.", "bold")
+        for each in result["segments"]:
+            document(f"{each['tokens']:,} tokens, {each['target_tokens']:,} targets", each["text"])
+        for note in result["notes"]:
+            write(note, "yellow")
     elif page == "trace":
         write(f"Step {result['step']:,}, epoch {result['epoch']}, loss {result['loss']}. Targets are in ⟦ ⟧.", "bold")
         for each in result["documents"]:

@@ -145,10 +145,14 @@ class Supervisor:
         elif isinstance(event, StepDone):
             self.stepping = True
             progress.show(_progress_line(event.metrics), event.metrics["step"] / self.job.schedule.steps)
+            if "initial_eval_loss" in event.metrics:
+                notice(f"before step 1  eval loss {event.metrics['initial_eval_loss']:.4f}")
             if "eval_loss" in (record := event.metrics):
                 pairs = "eval_reward_accuracy" in record
                 more = "reward accuracy {eval_reward_accuracy:.1%}" if pairs else "perplexity {eval_perplexity:.2f}"
                 notice(("step {step}  eval loss {eval_loss:.4f}  " + more).format(**record))
+            for sample in record.get("eval_samples", ()):
+                notice(f"  {sample['prompt'][-200:]!r} → {sample['completion']!r}")
             for callback in self.callbacks:
                 callback.on_step(record)
         elif isinstance(event, Saved):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -49,6 +49,8 @@ class DataFile(ABC):
     groups: tuple[int, ...]  # the length of each group: in rows, unless the file has to be read to count those
     # Rows of JSON are parsed in the actors, one by one, so no schema is forced on them.
     holds_json: bool = field(default=False, kw_only=True)
+
+    places_are_rows: ClassVar[bool] = True
 
     @abstractmethod
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
@@ -126,12 +128,18 @@ class BadRow(Exception):
 
 
 def records_of(batch: pa.RecordBatch, holds_json: bool, function: RowFunction | None) -> list[Record | Problem]:
-    """The rows as dicts, after the row function."""
+    """The rows as dicts, after the row function, which may make several of one."""
+    return [record for each in records_by_row(batch, holds_json, function) for record in each]
+
+
+def records_by_row(
+    batch: pa.RecordBatch, holds_json: bool, function: RowFunction | None
+) -> list[list[Record | Problem]]:
     records = _as_stored(batch, holds_json)
     if function is None:
-        return records
+        return [[each] for each in records]
     nulls = {} if holds_json else dict.fromkeys(batch.schema.names)
-    return [each if isinstance(each, Problem) else function(nulls | each) for each in records]
+    return [[each] if isinstance(each, Problem) else function(nulls | each) for each in records]
 
 
 def _as_stored(batch: pa.RecordBatch, holds_json: bool) -> list[Record | Problem]:

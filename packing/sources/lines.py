@@ -6,6 +6,7 @@ They are split by bytes, so that nothing has to count their rows before training
 import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ _READ_BYTES = 1 << 20
 class LineFile(DataFile):
     """A row in a group that has not been counted up to has the number -1 less its byte offset."""
 
+    places_are_rows: ClassVar[bool] = False
     first_rows: tuple[int, ...] = (0,)  # of as many groups as have been counted
 
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:

@@ -68,7 +68,8 @@ def list_files(source: SourceConfig, version: int) -> Listing:
         splits = {name: name.partition("/")[0] for name in files}
     else:
         splits = {name: split_of(name) for name in files}
-    names = choose_split(splits, source.split, source.path)
+    unnamed = source.slice and source.split_name == "train" and not any(splits.values())  # as `datasets` calls them
+    names = choose_split(splits, None if unnamed else source.split_name, source.path)
     packed = all(packed_from) and all(map(PACKED_PART.search, names))
     sources = tuple(dict.fromkeys(name for each in packed_from for name in each if packed))
     return Listing(folder, {name: files[name] for name in names}, dataset.commit if dataset else None, sources)

@@ -63,10 +63,18 @@ def shuffle_buffer_bytes(block_bytes: int) -> int:
 
 def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
     """One group of the source numbered `index`. A chunk holds the rows that begin in one stretch of bytes."""
+    wanted, done = source.selection[file, group].wanted(file, group) if source.selection else None, 0
     for chunk in _cut(source, index, file, group, chunk_bytes):
-        yield (
-            chunk.keeping(held_out(source, file, group, chunk.rows) == source.holdout.held) if source.holdout else chunk
-        )
+        if wanted is not None:
+            if done >= len(wanted):
+                return
+            chunk, done = (
+                replace(chunk, kept=np.flatnonzero(wanted[done:][: len(chunk.sizes)])),
+                done + len(chunk.sizes),
+            )
+        if source.holdout:
+            chunk = chunk.keeping(held_out(source, file, group, chunk.rows) == source.holdout.held)
+        yield chunk
 
 
 def _cut(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:

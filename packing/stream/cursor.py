@@ -148,6 +148,7 @@ class Cursor:
     source_tokens: dict[str, int] = field(default_factory=dict)  # a branch also keeps those of the sources it dropped
     counts: tuple[Counts, ...] = ()  # for each source, of every block that has been begun
     singles: int = 0  # packs of one document that were still due when the block at `address` began
+    epoch_part: float = 0  # of the epoch's estimated tokens, that lie before it
     # For a branch: the block's `spans`, and a bit for each of those rows that the packs before `pack` have.
     spans: tuple[int, ...] = ()
     read: bytes = b""
@@ -168,6 +169,7 @@ class Cursor:
             "counts": [each.to_json() for each in self.counts],
             "singles": self.singles,
             **self.address.mixture_json(),
+            **({"epoch_part": self.epoch_part} if self.epoch_part else {}),
             **({"spans": list(self.spans), "read": self.read.hex()} if self.spans else {}),
         }
 
@@ -183,6 +185,7 @@ class Cursor:
             source_tokens=saved["source_tokens"],
             counts=tuple(map(Counts.from_json, saved["counts"])),
             singles=saved["singles"],
+            epoch_part=saved.get("epoch_part", 0),
             spans=tuple(saved.get("spans", ())),
             read=bytes.fromhex(saved.get("read", "")),
         )

@@ -12,12 +12,13 @@ from packing.config import DataConfig, SourceConfig
 from packing.errors import PackingError, brief
 from packing.formats import check_types, find_format, fitting_formats
 from packing.formats.base import FileFormat
-from packing.sources.base import DataFile, Record, records_of
+from packing.sources.base import DataFile, Record, records_by_row
 from packing.sources.index import Columns, Files, Index
 from packing.sources.lines import LineFile
 from packing.sources.listing import Listing, list_files
 from packing.sources.opening import Opener, kind_of
 from packing.storage import Location, scratch_folder
+from packing.stream.selection import selecting
 from packing.stream.source import SOURCES, Holdout, Source
 from packing.tokens import Problem
 from packing.user_code import RowFunction, load_row_function
@@ -44,7 +45,9 @@ def open_sources(
 
     def open_one(config: SourceConfig, name: str, function: RowFunction | None) -> Source:
         try:
-            return replace(_open(data, config, name, function, count_rows, index), holdout=holdout)
+            return replace(
+                selecting(_open(data, config, name, function, count_rows, index), data.seed), holdout=holdout
+            )
         except OSError as error:
             raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
 
@@ -106,12 +109,16 @@ def _open(
         raise PackingError(f"The source {config.path} is empty: it has no rows.")
     named = not config.name and not function and all(SOURCES in file.schema.names for file in files)
     packed_from = listing.packed_from if named and formats[0].kind.prepacked and data.version > 1 else ()
+    if config.as_chat and not all("prompt" in each.kind.parts for each in formats):
+        raise PackingError(
+            f"`as_chat` is for rows with a prompt, and {config.path} has the format {formats[0].kind.name}."
+        )
     compact = Files.of(listing.folder, files)
     return Source(name, config, compact, tuple(formats), function, listing.commit, packed_from=packed_from)
 
 
 def _alike_shards(listing: Listing, opener: Opener, source: str, transformed: bool) -> list[tuple[DataFile, Columns]]:
-    """Files of lines have no footer to read, so where many have one ending and a sample is alike, no more are opened."""
+    """Files of lines have no footer. So if many have one ending and a sample is alike, no more are opened."""
     names = list(listing.files)
     endings = {(kind_of(name), name.rpartition(".")[2]) for name in names}
     if len(names) < _MANY_SHARDS or len(endings) > 1 or kind_of(names[0]) not in ("json", "text"):
@@ -167,8 +174,8 @@ def _first_keys(source: str, files: Sequence[DataFile], function: RowFunction | 
         for file in files:
             for rows in (rows for group in range(len(file.groups)) for rows in file.read(group, file.schema.names)):
                 for at in range(0, len(rows.batch), _FIRST_ROWS):
-                    converted = records_of(rows.batch.slice(at, _FIRST_ROWS), file.holds_json, function)
-                    yield from ((file, int(rows.numbers[at + i]), each) for i, each in enumerate(converted))
+                    converted = records_by_row(rows.batch.slice(at, _FIRST_ROWS), file.holds_json, function)
+                    yield from ((file, int(rows.numbers[at + i]), e) for i, own in enumerate(converted) for e in own)
 
     keys: dict[str, None] = {}
     good, first = 0, None

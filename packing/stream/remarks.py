@@ -1,5 +1,6 @@
 """Telling the user, at the start, what of their data is ignored or left out."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -100,15 +101,30 @@ def overlap_warnings(training: Sequence[Source], evaluation: Sequence[Source]) -
 
     if all(source.holdout for source in evaluation):
         return []
-    trained = {identity(file): source.name for source in training for file in source.files}
-    return [
-        f"{file.location} is in data.eval, and is also trained on, in the source '{trained[identity(file)]}'. "
+    by_file: dict[str, list[tuple[Source, int]]] = {}
+    for source in training:
+        for number, file in enumerate(source.files):
+            by_file.setdefault(identity(file), []).append((source, number))
+
+    def rows(source: Source, file: int) -> dict[int, tuple[float, float]]:
+        """By group."""
+        if source.selection is None:
+            return dict.fromkeys(range(len(source.files[file].groups)), (0, math.inf))
+        return {group: each[:2] for (at, group), each in source.selection.items() if at == file}
+
+    def meet(left: dict[int, tuple[float, float]], right: dict[int, tuple[float, float]]) -> bool:
+        return any(left[each][0] < right[each][1] and right[each][0] < left[each][1] for each in left.keys() & right)
+
+    warnings = [
+        f"{file.location} is in data.eval, and is also trained on, in the source '{other.name}'. "
         "Move it, or narrow that source with a glob or `split`."
         for source in evaluation
         if not source.holdout
-        for file in source.files
-        if identity(file) in trained
+        for number, file in enumerate(source.files)
+        for other, at in by_file.get(identity(file), ())
+        if meet(rows(source, number), rows(other, at))
     ]
+    return list(dict.fromkeys(warnings))
 
 
 def run_warnings(spec: StreamSpec, ahead: Forecast) -> list[str]:

@@ -134,12 +134,16 @@ class RowTokenizer:
         recipes = [cache_recipe(base_recipe, form.kind.name, form.columns, each) for each in digests]
         reasoning = self.config.reasoning if form.kind.has_prompts else "auto"
         settings = [form.modifiers, sorted(form.ignored), reasoning, tokenizer.chat_opening, tokenizer.turn_ends]
-        settings += form.kept
+        settings += [*form.kept, *[{"as_chat": True}] * form.as_chat]
         entry = cache.entry(recipes[0] + readers_recipe(settings), batch)
         if (stored := cache.load(entry)) is not None:
             return stored, 1
         # Version 1 had no other entries.
-        if reasoning in ("auto", WHOLE_CHATS) and form.ignored.isdisjoint(form.kind.optional) and not form.kept:
+        if (
+            reasoning in ("auto", WHOLE_CHATS)
+            and form.ignored.isdisjoint(form.kind.optional)
+            and not (form.kept or form.as_chat)
+        ):
             columns = batch.drop_columns(list(set(source.modifiers(chunk.file).values())))
             for stored in (cache.load(cache.entry(recipe, columns)) for recipe in recipes):
                 if stored is not None and not (found := self.review(chunk, batch)).corrections.any():

@@ -128,6 +128,8 @@ def draw_sample(source: Source, index: int, seed: int, share: float = 1, thoroug
         if not ordered or (budget := budget - measured[number].read) <= 0:
             break
     stored = np.concatenate([np.array(each.stored_sizes())[np.array(each.groups) > 0] for each in source.files])
+    if source.selection:
+        stored = np.array([each.count for each in source.selection.values()])
     by_bin, trusted = (
         np.array([each.bytes for each in measured]),
         np.array([e.scale == 1 or not ordered for e in measured]),
@@ -182,12 +184,12 @@ def _measure(
     """Keeps about `part` of what may be tokenized."""
     by_bin, parts, draws, means = np.zeros(len(_EDGES) + 1), [], [], []
     rows = read = kept = 0
-    squares, chance, places = 0.0, 1.0, size
+    squares, chance, places, selected = 0.0, 1.0, float(size), source.selection and source.selection[file, group]
     for chunk in read_chunks(source, index, file, group, _CHUNK_BYTES):
-        if read >= most:
-            places = max(int(chunk.rows.places[0]), 1)
+        if read >= most and (rows or not selected):
+            places = size * rows / selected.count if selected else max(int(chunk.rows.places[0]), 1)
             break
-        sizes, read = chunk.sizes[chunk.kept], read + int(chunk.sizes.sum())
+        sizes, read = chunk.sizes[chunk.kept], read + (chunk.bytes if selected else int(chunk.sizes.sum()))
         own = seeded.fractions(rows + np.arange(len(sizes)), seed, "sample rows", source.key, file, group)
         rows, kept, squares = rows + len(sizes), kept + int(sizes.sum()), squares + math.fsum(sizes.astype(float) ** 2)
         means.append(chunk.sizes.mean())

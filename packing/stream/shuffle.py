@@ -186,7 +186,10 @@ class SourceReader:
             chunks = self._memory[key] = self._memory.get(key) or list(chunks)
         for chunk in chunks:
             before, done = done, int(chunk.rows.places[-1]) + 1
-            few = self.source.holdout and self.source.holdout.held  # they would hold all the others in memory
+            # A few kept rows would hold all the others in memory.
+            few = (self.source.holdout and self.source.holdout.held) or (
+                self.source.selection and 4 * len(chunk.kept) < len(chunk.sizes)
+            )
             yield (before + done) / 2 / size, chunk.compact() if few else chunk, done - before
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,21 @@ class Holdout:
     held: bool = False  # whether the source gives the held-out rows, or the rest
 
 
+class Selected(NamedTuple):
+    """So many of the rows `start:stop` of a group."""
+
+    start: int
+    stop: int
+    count: int  # type: ignore[assignment]
+    seed: int = 0
+
+    def wanted(self, *key: int) -> np.ndarray:
+        """For each row up to `stop`."""
+        wanted, rows = np.zeros(self.stop, bool), self.stop - self.start
+        wanted[self.start :] = self.count == rows or seeded.permutation(rows, self.seed, "selected", *key) < self.count
+        return wanted
+
+
 @dataclass(frozen=True)
 class Source:
     """A source is read as an endless line of passes, each a seeded order of its groups.
@@ -44,6 +59,7 @@ class Source:
     commit: str | None = None  # of a hub dataset
     holdout: Holdout | None = None
     packed_from: tuple[str, ...] = ()  # for the output of `pack`: its tokens are metered under these names
+    selection: dict[tuple[int, int], Selected] | None = None  # by file and group, under a slice or max_rows
 
     @property
     def has_prompts(self) -> bool:
@@ -90,6 +106,8 @@ class Source:
         groups = np.stack(
             [np.repeat(np.arange(len(sizes)), counts), ranges(0 * counts, counts), np.concatenate(sizes)], 1
         )
+        if self.selection is not None:
+            return groups[offsets_of(counts)[[file for file, _ in self.selection]] + [e for _, e in self.selection]]
         return groups[groups[:, 2] > 0]
 
     def __getstate__(self) -> dict[str, Any]:

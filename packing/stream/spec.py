@@ -22,7 +22,7 @@ from packing.stream.source import Source, metered_names
 from packing.tokenization.encoder import Tokenizer
 
 _KEYS = ("seq_len", "packing", "overlong", "block_bytes", "shuffle", "seed", "holdout")
-_SOURCE_KEYS = ("max_epochs", "token_dtype", "eos_token_id")
+_SOURCE_KEYS = ("max_epochs", "token_dtype", "eos_token_id", "max_rows", "slice")
 _CHAT_KEYS = ("targets", "date", "chat_template_kwargs")
 OTHER_PLAN = "a sample of the sources' rows gives other token counts, so the rows or their policy have changed"
 Fingerprint = dict[str, Any]
@@ -155,6 +155,7 @@ def _source_fingerprint(source: Source) -> dict[str, Any]:
         "name": source.name,
         "weight": source.config.weight,
         **{key: value for key in _SOURCE_KEYS if (value := getattr(source.config, key)) is not None},
+        **({"as_chat": True} if source.config.as_chat else {}),
         "commit": source.commit,
         "format": sorted({json.dumps([e.kind.name, e.columns]) for e in {id(e): e for e in source.formats}.values()}),
         "transform": source.function and source.function.digests[0],
@@ -209,7 +210,7 @@ def differences(old: Fingerprint, spec: StreamSpec, train: TrainConfig | None = 
 
 
 def source_differences(was: dict[str, Any], source: Source, now: dict[str, Any] | None = None) -> list[str]:
-    now = now or _source_fingerprint(source)
+    now = now or json.loads(json.dumps(_source_fingerprint(source)))
     before, after = was["files"], now["files"]
     changes = {
         "is gone": [name for name in before if name not in after],
@@ -221,9 +222,11 @@ def source_differences(was: dict[str, Any], source: Source, now: dict[str, Any] 
         for change, names in changes.items()
         if names
     ]
+    if any(was.get(key) != now.get(key) for key in ("max_rows", "slice")):
+        reasons.append("max_rows or the slice in `split` differs")
     if was["transform"] not in (source.function.digests if source.function else [None]):
         reasons.append("the row function (transform) differs")
-    if any(was.get(key) != now.get(key) for key in ("format", "token_dtype", "eos_token_id")):
+    if any(was.get(key) != now.get(key) for key in ("format", "token_dtype", "eos_token_id", "as_chat")):
         reasons.append("the format or columns differ")
     return reasons
 

@@ -68,6 +68,7 @@ def cut_steps(
         by_source = dict(cursor.source_tokens)
         for name, tokens in zip(spec.names, packs.by_source(packs.lengths, len(spec.names)), strict=True):
             by_source[name] = by_source.get(name, 0) + tokens
+        part = cursor.epoch_part + len(packs.ids) / max(spec.epoch.tokens, 1)
         cursor = Cursor(
             address=address,
             pack=offset,
@@ -78,6 +79,7 @@ def cut_steps(
             source_tokens=by_source,
             counts=counts,
             singles=singles,
+            epoch_part=part if address.epoch == epoch and address.bookmarks else 0,
             spans=block.spans if offset else (),
             read=np.packbits(block.first_packs < offset, bitorder="little").tobytes() if offset else b"",
         )

@@ -1,5 +1,6 @@
 """The model's config, tokenizer and chat template, without its weights."""
 
+import importlib.resources
 import json
 import os
 from dataclasses import dataclass, replace
@@ -15,6 +16,13 @@ from packing.user_code import import_from
 
 _STORED = ("name", "revision", "trust_remote_code", "module", "module_folder", "overrides")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+TEMPLATE_TOKENS = {  # for each of the templates that have a name
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "llama3": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+    "gemma": ("<start_of_turn>", "<end_of_turn>"),
+    "phi3": ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
+    "alpaca": (),
+}
 _SLICES, _SLICE_BYTES = 256, 16 << 10
 
 
@@ -115,7 +123,7 @@ class Pretrained:
     source: ModelSource
     config: Any
     tokenizer: Any  # with the added tokens and the chosen template
-    new_tokens: tuple[int, ...]  # the ids that model.add_tokens and model.add_plain_tokens added
+    new_tokens: tuple[int, ...]  # the ids that model.add_tokens, model.add_plain_tokens and a named template added
 
     @property
     def vocab_size(self) -> int:
@@ -147,8 +155,13 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
         tokenizer.add_tokens(list(model.add_tokens), special_tokens=True)
     if model.add_plain_tokens:
         tokenizer.add_tokens([AddedToken(each, normalized=False, special=False) for each in model.add_plain_tokens])
-    if config.data.chat_template:
-        tokenizer.chat_template = _chat_template(config.data.chat_template)
+    if (template := config.data.chat_template or "") in TEMPLATE_TOKENS and not os.path.exists(template):
+        tokenizer.add_tokens(
+            [e for e in TEMPLATE_TOKENS[template] if e not in tokenizer.get_added_vocab()], special_tokens=True
+        )
+        tokenizer.chat_template = (importlib.resources.files(__package__) / f"templates/{template}.jinja").read_text()
+    elif template:
+        tokenizer.chat_template = _chat_template(template)
     return Pretrained(source, model_config, tokenizer, tuple(range(before, len(tokenizer))))
 
 
@@ -170,7 +183,10 @@ def _chat_template(given: str) -> str | dict[str, str]:
             raise PackingError(f"data.chat_template: {file} is not UTF-8.") from None
     if given.endswith((".jinja", ".j2")) or "{" in given:
         raise PackingError(f"data.chat_template: the file {given[:100]} does not exist.")
-    template = load(AutoTokenizer, "data.chat_template", locate("data.chat_template", given)).chat_template
+    try:
+        template = load(AutoTokenizer, "data.chat_template", locate("data.chat_template", given)).chat_template
+    except PackingError as error:
+        raise PackingError(f"{error} The templates that have a name are {', '.join(TEMPLATE_TOKENS)}.") from None
     if not template:
         raise PackingError(f"data.chat_template: {given} has no chat template.")
     return template

@@ -1,7 +1,7 @@
 """From a checkpoint's files to the model that trains. `TrainStep` then checks, compiles and replicates it."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -10,20 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from packing.model.adapter import Adapter, add_adapter, earlier_tokens, load_adapter, stacked_experts
 from packing.model.backends import Capability, capability
 from packing.model.load import (
-    Adapter,
-    add_adapter,
+    freeze,
     grow_vocabulary,
+    is_4bit,
     load_model,
     new_model,
     set_to_mean,
+    stored_quantization,
     untrained_tokens,
 )
 from packing.model.packed import PackedModel
 from packing.model.products import use_float8, use_grouped_products
+from packing.model.quantized import Format, dequantize, formats_of, quantizable, quantize, store_as
 from packing.model.random_weights import RandomWeights
-from packing.model.structure import layers_of
+from packing.model.structure import layers_of, matching
 from packing.model.towers import frozen_towers, park_towers, parked_tensors
 from packing.training.parallel import ParallelLayout, fill_shards, named_tensors
 from packing.training.settings import StepSettings
@@ -43,33 +46,46 @@ class Blueprint:
     trained_tokens: tuple[int, ...] = ()  # whose rows train beside the adapter
     trust_remote_code: bool = False
     named_class: bool = True
+    frozen: tuple[str, ...] = ()  # patterns
+    quantized: bool | dict[str, Format] = False  # true: every layer that can be
 
     @classmethod
-    def of(cls, config: Any, source: Any, vocab_size: int, tokens: Sequence[int]) -> "Blueprint":
-        lora = config.model.lora
-        return cls(
-            source,
-            vocab_size,
-            Adapter.of(lora) if lora else None,
-            tuple(tokens),
-            source.trust_remote_code,
-            source.named_class,
-        )
+    def of(
+        cls, config: Any, source: Any, vocab_size: int, tokens: Sequence[int], adapter: Adapter | None
+    ) -> "Blueprint":
+        quantized = bool(adapter and (config.model.quantize or is_4bit(stored_quantization(source.load_config()))))
+        code = (source.trust_remote_code, source.named_class)
+        return cls(source, vocab_size, adapter, tuple(tokens), *code, config.model.freeze, quantized)
+
+    @classmethod
+    def of_job(cls, job: "Job", tokens: Sequence[int] = ()) -> "Blueprint":
+        return cls.of(job.config, job.model.source, job.model.vocab_size, tokens, job.model.adapter)
 
     def skeleton(self, device: str = "meta") -> Any:
         config = self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)
         shape = config.get_text_config()
         shape.vocab_size = self.vocab_size or shape.vocab_size
-        model = new_model(config, device, self.trust_remote_code, self.named_class)
-        return _for_training(model, self.adapter, self.trained_tokens)
+        return self.for_training(new_model(config, device, self.trust_remote_code, self.named_class))
 
-
-def _for_training(model: Any, adapter: Adapter | None, tokens: Sequence[int]) -> Any:
-    towers = frozen_towers(model)  # first, as an adapter freezes all else too
-    if adapter:
-        add_adapter(model, adapter, tokens)
-    park_towers(model, towers)
-    return model
+    def for_training(self, model: Any, init_from: str | None = None, device: torch.device | None = None) -> Any:
+        """In place. `device`: one to quantize on."""
+        towers = frozen_towers(model)  # first, as an adapter freezes all else too
+        if not self.adapter:
+            dequantize(model)
+            freeze(model, self.frozen)
+        else:
+            formats = quantizable(model) if self.quantized is True else self.quantized or {}
+            if formats and self.adapter.dora:  # its magnitudes start from the weights as they will be
+                whole = matching(model, self.adapter.modules_to_save, "model.lora.modules_to_save")
+                for name in (each for each in formats if f"{each}.weight" not in whole):
+                    quantize(model.get_submodule(name).requires_grad_(False), {"": formats[name]}, device)
+            wrapper = add_adapter(model, self.adapter, self.trained_tokens)
+            if init_from:
+                load_adapter(wrapper, init_from)
+            if formats:
+                quantize(model, formats, device)
+        park_towers(model, towers)
+        return model
 
 
 def assemble(
@@ -81,15 +97,17 @@ def assemble(
         use_float8(layers_of(model), dtype, gpu)
     packed = PackedModel(model)
     if settings.sharded:
+        store_as(model, dtype)
         layout.shard(packed, dtype)
     return packed
 
 
-def set_precision(model: Any, dtype: torch.dtype) -> None:
-    """What trains is float32, and what is frozen is in the compute precision. Buffers stay as they are."""
+def set_precision(model: Any, dtype: torch.dtype, lightest: bool = False) -> None:
+    """Under an adapter, what is frozen is in the compute precision. All else is float32, and is saved as that."""
+    frozen = dtype if hasattr(model, "peft_config") or lightest else torch.float32
     for parameter in model.parameters():
         if parameter.is_floating_point():
-            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else dtype)
+            parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen)
     use_grouped_products(model, dtype)
 
 
@@ -110,21 +128,22 @@ def build(
     downloading: Callable[[], Any] = nullcontext,
 ) -> Built:
     """Under FSDP only the first rank loads weights. The others are sent their shards, a tensor at a time."""
-    blueprint = Blueprint.of(job.config, job.model.source, job.model.vocab_size, ())
+    blueprint = Blueprint.of_job(job)
     with downloading():
         random = _random_weights(job) if settings.sharded else None
         loads = not settings.sharded or (dist.get_rank() == 0 and not random)
-        whole, fresh = load_whole(job, log, origin) if loads else (None, [])
+        whole, fresh = load_whole(job, log, origin, device) if loads else (None, [])
     if random:
         return Built(
             _in_shards(job, blueprint.skeleton(), random, settings, layout, device, dtype), [*job.model.new_tokens]
         )
     if not settings.sharded:
         return Built(assemble(whole, settings, layout, dtype, capability(device)).to(device), fresh)
-    shared = [fresh]
+    shared: list[Any] = [fresh, whole and formats_of(whole)]
     dist.broadcast_object_list(shared)
-    skeleton = replace(blueprint, trained_tokens=tuple(shared[0])).skeleton()
+    skeleton = replace(blueprint, trained_tokens=tuple(shared[0]), quantized=shared[1]).skeleton()
     if whole is not None:
+        store_as(whole, dtype)
         skeleton.generation_config, skeleton.packing_parked = whole.generation_config, parked_tensors(whole)
     packed = assemble(skeleton, settings, layout, dtype, capability(device))
     fill_shards(named_tensors(skeleton.to_empty(device=device)), None if whole is None else named_tensors(whole))
@@ -135,7 +154,7 @@ def _random_weights(job: "Job") -> RandomWeights | None:
     """None unless the model starts from scratch, and can be made a layer at a time."""
     if not job.config.model.from_scratch:
         return None
-    skeleton = Blueprint.of(job.config, job.model.source, job.model.vocab_size, ()).skeleton()
+    skeleton = Blueprint.of_job(job).skeleton()
     random = RandomWeights(skeleton, job.config.data.seed)
     return random if random.possible() else None
 
@@ -162,14 +181,16 @@ def _in_shards(
     return packed
 
 
-def load_whole(job: "Job", log: Callable[[str], Any], origin: "Checkpoint | None" = None) -> tuple[Any, list[int]]:
+def load_whole(
+    job: "Job", log: Callable[[str], Any], origin: "Checkpoint | None" = None, device: torch.device | None = None
+) -> tuple[Any, list[int]]:
     """On the CPU, with its adapter; and its fresh tokens. A run that has begun, at `origin`, keeps its own."""
     settings, source = job.config.model, job.model.source
     config = source.load_config()
     torch.manual_seed(job.config.data.seed)
     new, added = list(job.model.new_tokens), job.spec.tokenizer.added
     if random := _random_weights(job):
-        model = Blueprint.of(job.config, source, job.model.vocab_size, ()).skeleton()
+        model = Blueprint.of_job(job).skeleton()
         tensors = named_tensors(model)
         for name, made in (each for part in range(len(random.parts)) for each in random.make(part).items()):
             own = tensors[name]
@@ -192,8 +213,23 @@ def load_whole(job: "Job", log: Callable[[str], Any], origin: "Checkpoint | None
         set_to_mean(model, untrained)
     grow_vocabulary(model, job.model.vocab_size, new)
     _set_stop_tokens(model.generation_config, job.spec.stop_tokens, set(added.values()))
+    init_from = settings.lora.init_from if settings.lora and not origin else None
+    fresh = list(
+        dict.fromkeys(new + untrained + (earlier_tokens(init_from, job.model.vocab_size) if init_from else []))
+    )
+    blueprint = Blueprint.of_job(job, fresh)
+    blueprint = replace(blueprint, quantized=formats_of(model)) if formats_of(model) else blueprint
+    for line in _about_experts(blueprint) if stacked_experts(model) else ():
+        log(line)
     torch.manual_seed(job.config.data.seed)
-    return _for_training(model, Adapter.of(settings.lora) if settings.lora else None, new + untrained), new + untrained
+    return blueprint.for_training(model, init_from, device), fresh
+
+
+def _about_experts(blueprint: Blueprint) -> Iterator[str]:
+    if (lora := blueprint.adapter) and not (lora.experts or lora.targets or lora.placement):
+        yield "Warning: the experts get no adapter: peft has none for them with dropout, DoRA or train.expert_parallel."
+    if blueprint.quantized:
+        yield "Warning: stacked experts are not quantized, so this model takes nearly its full memory."
 
 
 def _about_untrained(names: str, settings: Any) -> str:

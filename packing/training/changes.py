@@ -4,6 +4,7 @@ Those that decide the stream are checked by its fingerprint, in stream/spec.py.
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,12 +16,13 @@ from packing.errors import PackingError
 from packing.storage import Location
 from packing.tokenization.pretrained import ModelSource, Pretrained, load_pretrained
 from packing.training.checkpoints import Checkpoint
-from packing.training.schedule import limit_reached
+from packing.training.schedule import has_finished
 
-_ADAPTER = r"model\.lora(\.(rank|alpha|targets))?"
+_ADAPTER = r"model\.lora(\.(rank|alpha|targets|rslora|dora|modules_to_save))?|model\.quantize"
 _MODEL = rf"{_ADAPTER}|model\.(from_scratch|init_untrained_tokens|overrides(\..*)?)|run\.skip_steps"
+_MODEL += r"|model\.lora\.init_from|train\.optimizer"
 _TRAINING = (
-    r"model\.(dtype|lora\.dropout)|train\.(lr|schedule|warmup|decay|min_lr_ratio|betas|eps|weight_decay|max_grad_norm"
+    r"model\.(dtype|freeze|lora\.dropout)|train\.(lr|schedule|warmup|decay|min_lr_ratio|betas|eps|weight_decay|max_grad_norm"
     r"|objective|beta|label_smoothing|sft_weight|simpo_gamma|loss_weighting|float8|rewarmup|z_loss|skip_spikes)"
 )
 _LIMITS = r"train\.(epochs|max_steps|max_tokens)"
@@ -40,6 +42,13 @@ def refuse_another_model(config: Config, source: ModelSource, checkpoint: Checkp
     """A branch takes all its weights from its parent, and so needs the same base only under LoRA."""
     changes, lora = _changes(config, checkpoint), config.model.lora
     reasons = _matching(_ADAPTER if branch else _MODEL, changes)
+    reasons += [changes["model.freeze"]] if lora and "model.freeze" in changes else []
+    if "model.lora.init_from" in changes and not os.path.exists(
+        checkpoint.record["config"]["model"]["lora"].get("init_from") or "/"
+    ):
+        reasons = [
+            each for each in reasons if each != changes["model.lora.init_from"]
+        ]  # it has moved, and is not needed
     if (lora or not branch) and (other := other_base(source, checkpoint.record)):
         reasons.insert(0, other)
     if branch and reasons:
@@ -80,8 +89,8 @@ def other_base(source: ModelSource, record: dict[str, Any]) -> str | None:
 
 def announce_changes(config: Config, checkpoint: Checkpoint, branch: bool = False) -> None:
     changes = _changes(config, checkpoint)
-    if not branch and (limit := limit_reached(config.train, checkpoint.cursor)):
-        had_finished = limit_reached(_before(checkpoint).train, checkpoint.cursor)
+    if not branch and (limit := has_finished(config.train, checkpoint)):
+        had_finished = has_finished(_before(checkpoint).train, checkpoint)
         if reasons := _matching(f"{_TRAINING}|{_LIMITS}" if had_finished else _TRAINING, changes):
             raise PackingError(
                 f"The run in {checkpoint.folder.parent.parent} has already reached {limit}, so this would have no "

@@ -1,8 +1,7 @@
 """A checkpoint as a `from_pretrained` folder, a few tensors at a time; and a LoRA run as an adapter, or merged."""
 
+import functools
 import json
-import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,20 +12,17 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
 from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from packing.config import LoraConfig
-from packing.errors import PackingError
-from packing.model.load import Adapter, add_adapter, grow_vocabulary, load_model, new_model, set_to_mean
+from packing.model.load import new_model
 from packing.model.structure import is_multimodal
 from packing.storage import Location, files_in, writing_to
 from packing.tokenization.pretrained import ModelSource
-from packing.training.changes import other_base
+from packing.training.merge import Merged, adapter_files, layer_of
 from packing.training.stamps import LAST_FILES, begin_export, stamp_of
-from packing.training.tensor_store import MODEL, TensorStore, model_tensors
+from packing.training.tensor_store import MODEL, TensorStore
 
 PRETRAINED = "pretrained"  # in a checkpoint: the config, the generation config and the tokenizer
 _SHARD_BYTES = 1 << 30
@@ -59,43 +55,50 @@ def write_model(
     config = json.loads(files.pop("config.json")) | {"dtype": dtype}
     shapes = {name.removeprefix(MODEL): each for name, each in store.shapes().items() if name.startswith(MODEL)}
 
-    def stored(names: list[str]) -> dict[str, torch.Tensor]:
+    def stored(names: list[str], dtype: str = dtype) -> dict[str, torch.Tensor]:
         tensors = {name: _empty(shapes[name], dtype) for name in names}
         store.load({MODEL + name: each for name, each in tensors.items()}, alone=True)
         return tensors
 
-    sizes, load = {name: each.size for name, each in shapes.items()}, stored
+    sizes, merged = {name: each.size for name, each in shapes.items()}, None
+    config.pop("quantization_config", None)
     if record["config"]["model"]["lora"] and adapter:  # with a config.json, transformers would look for whole weights
-        files |= adapter_files(skeleton, source, record, stored(list(shapes)))
+        files |= adapter_files(skeleton, source, record, stored(list(shapes), dtype))
         sizes = {}
     elif record["config"]["model"]["lora"]:
-        merged, untied = merged_weights(skeleton, source, record, stored(list(shapes)), getattr(torch, dtype))
-        sizes, load = {name: each.shape for name, each in merged.items()}, lambda names: {e: merged[e] for e in names}
-        for each in (config, config.get("text_config") or {}) if untied else ():
+        merged = Merged(skeleton, source, record, lambda name: stored([name], "float32")[name], set(shapes))
+        sizes = merged.sizes
+        for each in (config, config.get("text_config") or {}) if merged.untied else ():
             each["tie_word_embeddings"] = False
     if sizes:
         files["config.json"] = json.dumps(config, indent=2).encode()
     with writing_to(out):
         begin_export(out, stamp_of(record, adapter), list(files))
+
+        def write_stored(names: list[str], file: Location) -> dict[str, int]:
+            tensors = revert_weight_conversion(skeleton, stored(names))  # to the names that it is published under
+            with _local_file(file) as path:
+                save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
+            return {name: each.nbytes for name, each in tensors.items()}
+
         if sizes:
-            _write_shards(skeleton, sizes, load, out)
+            _write_shards(
+                sizes, functools.partial(merged.write, getattr(torch, dtype)) if merged else write_stored, out
+            )
         for name in sorted(files, key=lambda name: name in LAST_FILES):
             (out / name).write(files[name])
 
 
-def _write_shards(
-    skeleton: Any, sizes: dict[str, Any], load: Callable[[list[str]], dict[str, torch.Tensor]], out: Location
-) -> None:
+def _write_shards(sizes: dict[str, Any], write: Callable[[list[str], Location], dict[str, int]], out: Location) -> None:
+    """`write` gives the bytes of each tensor in the file."""
     shards = list(_shards(sizes))
     weight_map: dict[str, str] = {}
     total = 0
     for number, names in enumerate(shards, 1):
-        tensors = revert_weight_conversion(skeleton, load(names))  # to the names that the model is published under
         file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        with _local_file(out / file) as path:
-            save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, file)
-        total += sum(each.nbytes for each in tensors.values())
+        written = write(names, out / file)
+        weight_map |= dict.fromkeys(written, file)
+        total += sum(written.values())
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (out / "model.safetensors.index.json").write(json.dumps(index, indent=2))
@@ -114,14 +117,9 @@ def _skeleton(files: dict[str, bytes], source: ModelSource) -> Any:
 
 def _shards(sizes: dict[str, Any]) -> Iterator[list[str]]:
     """A layer stays in one shard, since renaming may join or split its tensors."""
-
-    def layer(name: str) -> str:
-        match = re.match(r".*?\.\d+\.", name)
-        return match[0] if match else name
-
     shard: list[str] = []
     held = 0
-    for _, group in groupby(sorted(sizes, key=layer), layer):
+    for _, group in groupby(sorted(sizes, key=layer_of), layer_of):
         names = list(group)
         size = sum(4 * sizes[name].numel() for name in names)
         if shard and held + size > _SHARD_BYTES:
@@ -149,54 +147,3 @@ def _local_file(file: Location) -> Iterator[str]:
         if not file.is_local:
             with open(path, "rb") as source:
                 file.upload(source)
-
-
-def adapter_files(
-    skeleton: Any, source: ModelSource, record: dict[str, Any], trained: dict[str, Tensor]
-) -> dict[str, bytes]:
-    wrapper = _adapted(skeleton, record, trained)
-    wrapper.active_peft_config.base_model_name_or_path, wrapper.active_peft_config.revision = (
-        source.name,
-        source.revision,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        wrapper.save_pretrained(folder, save_embedding_layers=False)
-        return {name: data for name, data in files_in(folder).items() if name.startswith("adapter_")}
-
-
-def merged_weights(
-    skeleton: Any, source: ModelSource, record: dict[str, Any], trained: dict[str, Tensor], dtype: torch.dtype
-) -> tuple[dict[str, Tensor], bool]:
-    """A checkpoint holds only the adapter, so this loads the base model, whole. Also whether its head was untied."""
-    if os.path.isabs(source.name) and not source.digest():
-        raise PackingError(f"The run's base model is no longer in {source.name}. Put it back, or export the --adapter.")
-    if reason := other_base(source, record):
-        raise PackingError(f"The adapter cannot be merged into another base model than its own: {reason}.")
-    model, fresh = (
-        load_model(source.name, source.load_config(), dtype, source.named_class, **source.options),
-        record["model"]["fresh_tokens"],
-    )
-    new = record["model"].get("new_tokens", fresh)
-    if record["config"]["model"]["init_untrained_tokens"] and (untrained := sorted(set(fresh) - set(new))):
-        set_to_mean(model, untrained)
-    grow_vocabulary(model, skeleton.config.get_text_config().vocab_size, new)
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    wrapper = _adapted(model, record, trained)
-    ends = (model.get_output_embeddings(), model.get_input_embeddings())
-    # An adapter on one end of a tie has trained that end alone.
-    untie = head.weight is embedding.weight and any(
-        "lora_" in name for end in ends for name, _ in end.named_parameters()
-    )
-    if untie:
-        head.weight = torch.nn.Parameter(head.weight.detach().clone())
-    tensors = model_tensors(wrapper.merge_and_unload(), adapter_only=False)
-    return {name.removeprefix(MODEL): each for name, each in tensors.items()}, untie
-
-
-def _adapted(model: Any, record: dict[str, Any], trained: dict[str, Tensor]) -> Any:
-    adapter = Adapter.of(LoraConfig(**record["config"]["model"]["lora"]))
-    wrapper = add_adapter(model, adapter, record["model"]["fresh_tokens"])
-    for name, parameter in model.named_parameters():
-        if name in trained:  # swapped, so that a tied head sees it too, and so that it works on a skeleton
-            torch.utils.swap_tensors(parameter, torch.nn.Parameter(trained[name].to(parameter.dtype)))
-    return wrapper

@@ -7,6 +7,7 @@ from typing import Any
 
 from packing.config import Config
 from packing.lock import Lease
+from packing.model.adapter import Adapter
 from packing.storage import Location, files_in
 from packing.stream.balance import Cost
 from packing.stream.cursor import Cursor
@@ -28,16 +29,19 @@ class History:
     best_loss: float | None = None  # in evaluation
     best_step: int | None = None
     spikes: Spikes = field(default_factory=Spikes)
+    stale: int = 0  # under train.early_stopping: evaluations since the best
 
     def to_json(self) -> dict[str, Any]:
         skipped = {"skipped": self.skipped, "skipped_in_a_row": self.skipped_in_a_row}
         spikes = {"spikes": self.spikes.to_json()} if self.spikes.recent else {}
-        return {**skipped, "best_loss": self.best_loss, "best_step": self.best_step, **spikes}
+        return {**skipped, "best_loss": self.best_loss, "best_step": self.best_step, **spikes} | (
+            {"stale": self.stale} if self.stale else {}
+        )
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "History":
         skipped, spikes = (saved["skipped"], saved["skipped_in_a_row"]), Spikes.from_json(saved.get("spikes"))
-        return cls(*skipped, saved["best_loss"], saved["best_step"], spikes)
+        return cls(*skipped, saved["best_loss"], saved["best_step"], spikes, saved.get("stale", 0))
 
 
 @dataclass(frozen=True)
@@ -50,14 +54,15 @@ class JobModel:
     new_tokens: tuple[int, ...]
     tokenizer_files: dict[str, bytes]
     processor_files: dict[str, bytes]
+    adapter: Adapter | None
 
     @classmethod
-    def of(cls, pretrained: Pretrained, own_template: bool) -> "JobModel":
+    def of(cls, pretrained: Pretrained, own_template: bool, adapter: Adapter | None) -> "JobModel":
         source = pretrained.source
         with tempfile.TemporaryDirectory() as folder:
             pretrained.tokenizer.save_pretrained(folder)
             files = files_in(folder), source.processor_files(not own_template) if pretrained.config.sub_configs else {}
-        return cls(source, source.digest(), pretrained.vocab_size, pretrained.new_tokens, *files)
+        return cls(source, source.digest(), pretrained.vocab_size, pretrained.new_tokens, *files, adapter)
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,7 @@ class Job:
                 "digest": self.model.digest,
                 "new_tokens": self.model.new_tokens,
                 "fresh_tokens": fresh_tokens,
+                **({"adapter": self.model.adapter.to_json()} if self.model.adapter else {}),
             },
             "config": self.saved_config,
         }

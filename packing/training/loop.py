@@ -30,7 +30,7 @@ from packing.training.network import bus_bandwidth, describe_network, first_on_e
 from packing.training.parallel import ParallelLayout
 from packing.training.run_folder import MetricsLog
 from packing.training.saver import Saver
-from packing.training.schedule import limit_reached
+from packing.training.schedule import has_finished, limit_reached
 from packing.training.settings import StepSettings
 from packing.training.step import StepResult, TrainStep
 from packing.training.tensor_store import TensorStore, restore, restore_reference, training_tensors
@@ -59,8 +59,8 @@ def run(job: Job, context: WorkerContext, device: torch.device) -> None:
     resumed = _newest_intact(job, context)
     if resumed is None and job.config.run.branch_from and job.parent is None:
         raise PackingError(f"Every checkpoint in {job.folder} is damaged. The same command will now branch again.")
-    if not (resumed and limit_reached(job.config.train, resumed.cursor)):
-        blueprint = Blueprint.of(job.config, job.model.source, job.model.vocab_size, job.model.new_tokens)
+    if not (resumed and has_finished(job.config.train, resumed)):
+        blueprint = Blueprint.of_job(job, job.model.new_tokens)
         asked, dtype = StepSettings.of(job.config, job.spec.remarks.shared), job.config.model.dtype
         for line in hardware_notices(device, compute_dtype(dtype, device)):
             context.log(line)
@@ -133,29 +133,49 @@ class Trainer:
     def run(self) -> None:
         train = self.job.config.train
         self.context.emit(Ready())
+        initial = self._initial_evaluation()
         began = time.monotonic()
         while work := self._next():
             metrics, signals = self._train(work, began)
+            metrics, initial = metrics | initial, {}
             done, stopping = limit_reached(train, work.info.cursor), signals.stop
             if self.job.evaluation and (done or (train.eval_every and work.info.number % train.eval_every == 0)):
                 with self._saving_on_bad_data(metrics):
                     metrics |= self._evaluate(self.job.evaluation)
                 self._call("on_evaluate", metrics)
-                stopping |= any(from_all_ranks(self.state.stop))
+                stopping |= self._agree() or bool(limit_reached(train, work.info.cursor, self.state.history.stale))
             self._call("on_step", metrics)
             self._log(metrics)
             self._refuse_to_diverge()
             if not signals.saving:
                 self.saver.finish()
+            stopping |= bool(train.callbacks) and self._agree()
             self._save_if_due(
                 work.info, not self.state.history.skipped_in_a_row, bool(done or stopping or signals.save)
             )
             if done or stopping:
-                self.saver.finish(last=True)
-                self._close_log()
-                return self._call("on_end")
+                return self._end()
             began = time.monotonic()
         raise RuntimeError(f"The stream ended after step {self.state.cursor.step:,}, before any limit was reached.")
+
+    def _initial_evaluation(self) -> dict[str, Any]:
+        if not (self.job.evaluation and self.job.config.train.eval_on_start and self.state.cursor.step == 0):
+            return {}
+        return {f"initial_{name}": each for name, each in self._evaluate(self.job.evaluation).items()}
+
+    def _agree(self) -> bool:
+        """Whether a callback has asked to stop, or has failed, on any rank."""
+        stops, failures = zip(*from_all_ranks((self.state.stop, self.state.failure)), strict=True)
+        self.state.failure = next(filter(None, failures), None)
+        return any(stops) or bool(self.state.failure)
+
+    def _end(self) -> None:
+        self.saver.finish(last=True)
+        self._close_log()
+        self._call("on_end")
+        self._agree()
+        if self.state.failure:
+            raise PackingError(f"{self.state.failure}Step {self.state.cursor.step:,} has been saved.")
 
     def _next(self) -> RankStep | None:
         with self._saving_on_bad_data():

@@ -36,7 +36,7 @@ _UPLOAD_EVERY_S = 30
 _OUTPUTS = {METRICS, "model", "checkpoints", "snapshots", "adapter", RESOLVED}
 EXPORTS = ("model", "adapter", "best")
 _LIBRARIES = ["ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy", "peft", "torchao"]
-_LIBRARIES += ("flash-attn", "flash-attn-3", "flash-attn-4")
+_LIBRARIES += ("flash-attn", "flash-attn-3", "flash-attn-4", "bitsandbytes")
 
 
 def check_run_folder(folder: Location) -> None:
@@ -174,4 +174,6 @@ def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

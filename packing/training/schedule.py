@@ -10,6 +10,9 @@ from packing.stream.cursor import Cursor
 from packing.stream.forecast import Forecast, forecast
 from packing.stream.spec import StreamSpec
 from packing.stream.version1.windows import Windows
+from packing.training.checkpoints import Checkpoint
+
+_FEW_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,13 @@ class Pace:
 def forecast_run(config: TrainConfig, spec: StreamSpec, start: Cursor) -> Forecast:
     by_steps = config.max_steps and Pace.of(config, spec).tokens(start.tokens, config.max_steps - start.step)
     tokens = min(config.max_tokens or math.inf, by_steps or math.inf)
+    if part := (config.epochs or 0) % 1:
+        whole = math.floor(config.epochs or 0)
+        before = (
+            forecast(spec.sources, spec.estimates, whole, start=start).tokens if whole > start.address.epoch else None
+        )
+        before = start.tokens - start.epoch_part * spec.epoch.tokens if before is None else before
+        tokens = min(tokens, before + part * spec.epoch.tokens)
     return forecast(spec.sources, spec.estimates, config.epoch_limit, tokens, start)
 
 
@@ -136,6 +146,8 @@ def _steps_to_limits(config: TrainConfig, spec: StreamSpec, start: Cursor, pace:
     first, every = steps_until(start.address.epoch + 1), steps_until(epochs)
     later = max((epochs or 0) - start.address.epoch - 1, 1)
     to_end = every if math.isinf(every) else math.ceil(first) + later * math.ceil(round((every - first) / later, 6))
+    if part := (config.epochs or 0) % 1:
+        to_end = max(math.ceil(to_end - (1 - part) * spec.epoch.packs / config.most_packs - 0.5), 1)
     each_epoch = max(spec.epoch.packs / config.most_packs, 1e-9)
     to_tokens = (
         math.ceil(round(pace.steps(start.tokens, most) * math.ceil(each_epoch) / each_epoch, 6)) if most else math.inf
@@ -151,13 +163,33 @@ def _in_steps(amount: float, steps: int) -> int:
     return math.ceil(round(amount * steps, 6)) if amount < 1 else round(amount)
 
 
-def limit_reached(config: TrainConfig, cursor: Cursor) -> str | None:
-    """The key that ends the run at this cursor, if one does."""
+def limit_reached(config: TrainConfig, cursor: Cursor, stale: int = 0) -> str | None:
+    """The key that ends the run at this cursor, if one does. `stale`: evaluations since the best."""
     for key, limit, done in (
         ("max_steps", config.max_steps, cursor.step),
         ("max_tokens", config.max_tokens, cursor.tokens),
-        ("epochs", config.epoch_limit, cursor.address.epoch),
+        ("epochs", config.epochs or config.epoch_limit, cursor.address.epoch + min(cursor.epoch_part, 1 - 1e-9)),
+        ("early_stopping", config.early_stopping, stale),
     ):
         if limit is not None and done >= limit:
             return f"train.{key}={limit}"
     return "every source's max_epochs" if cursor.address.ended else None
+
+
+def has_finished(config: TrainConfig, checkpoint: Checkpoint) -> str | None:
+    return limit_reached(config, checkpoint.cursor, checkpoint.record["history"].get("stale", 0))
+
+
+def describe_batch(config: TrainConfig, spec: StreamSpec) -> tuple[float, float]:
+    """The rows and the tokens of a step, estimated."""
+    packs = max(spec.epoch.packs / config.most_packs, 1)
+    return spec.epoch.rows / packs, spec.epoch.tokens / packs
+
+
+def batch_warnings(config: TrainConfig, steps: int, examples: float) -> list[str]:
+    if steps >= _FEW_STEPS or steps == config.max_steps:
+        return []
+    return [
+        f"The run has only {steps} steps, each of about {examples:,.0f} examples. A learning rate that was tuned for "
+        "fewer examples a step expects more updates: lower train.packs_per_step or data.seq_len, or raise train.epochs."
+    ]

@@ -29,6 +29,8 @@ class StepSettings:
     share_prefixes: bool | Literal["auto"] = "auto"
     loss_weighting: str = "token"
     z_loss: float = 0.0
+    token_accuracy: bool = False
+    optimizer: str = "adamw"
     lr: float = 2e-5
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -55,6 +57,9 @@ class StepSettings:
     def of(cls, config: Any, shared: float = 0) -> "StepSettings":
         train = {each.name: getattr(config.train, each.name) for each in fields(cls) if each.name in vars(config.train)}
         train["may_split"] = tuple(key for key in SPLITS if key not in config.train.model_fields_set)
+        train["may_split"] = tuple(
+            e for e in train["may_split"] if e != "expert_parallel" or train["optimizer"] == "adamw"
+        )
         train |= {"shared": shared, "packs_per_step": config.train.most_packs}
         return cls(config.data.seq_len, seed=config.data.seed, attention=config.model.attention, **train)
 

@@ -6,6 +6,7 @@ from packing.config import Config, DataConfig
 from packing.config_file import load_config
 from packing.console import notice
 from packing.errors import PackingError
+from packing.model.adapter import Adapter
 from packing.stages import value_at
 from packing.storage import Location
 from packing.stream.balance import Cost
@@ -75,7 +76,9 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         _evaluation(config, sources, pretrained, index),
     )
     cost = Cost.of_model(pretrained.config)
-    model = JobModel.of(pretrained, bool(config.data.chat_template))
+    model = JobModel.of(
+        pretrained, bool(config.data.chat_template), Adapter.of(config, earlier.record["model"] if earlier else None)
+    )
     return Job(config, config.saved(), model, spec, evaluation, cost, schedule, folder, start, parent, upgrades)
 
 

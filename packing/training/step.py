@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from packing import seeded
 from packing.model.backends import autocast
-from packing.model.head import slope_to_fuse
+from packing.model.head import Extras, slope_to_fuse
 from packing.model.isolation import Check, check_sequence_parallel
 from packing.model.objectives import NextToken, Objective, make_objective
 from packing.model.packed import Batch, PackedModel, filler_batch, make_batch, targets_of
@@ -26,7 +26,7 @@ from packing.model.products import FLOAT8_ALIGNMENT
 from packing.model.sharing import not_exact, why_not_shared
 from packing.model.structure import layer_list, layers_of
 from packing.stream.steps import RankStep, StepInfo
-from packing.tokens import Packs
+from packing.tokens import IGNORE, Packs
 from packing.training.compiler import Compiler
 from packing.training.layers import wrap_layers
 from packing.training.optimizer import Gradients, make_optimizer
@@ -83,7 +83,7 @@ class TrainStep:
             raise not_exact(self.unshared)
         self.sharing = settings.wants_sharing and not self.unshared
         self._reshard()
-        packed.z_loss = settings.z_loss
+        packed.extras = Extras(settings.z_loss, settings.token_accuracy)
         self.reference = Reference(packed.model) if self.objective.needs_reference else None
         self.compiler = self._make_compiler() if settings.compile else None
         wrap_layers(packed.model, settings, self.compiler)
@@ -120,7 +120,10 @@ class TrainStep:
         """Gradient accumulation. `signals` ride along with the loss, so all ranks learn of them at the same step."""
         info, ranks, objective = work.info, self.layout.ranks, objective or self.objective
         torch.manual_seed(seeded.number(self.settings.seed, "dropout", info.number, dist.get_rank()))
-        sums, computed = Sums(self.device, objective, loss=1, router=1, z=1, sources=len(info.source_targets)), 0
+        sums, computed = (
+            Sums(self.device, objective, loss=1, router=1, z=1, hits=1, sources=len(info.source_targets)),
+            0,
+        )
 
         def weights(packs: Packs) -> Any:
             """DDP and FSDP average gradients over the ranks, which the factor undoes."""
@@ -132,12 +135,13 @@ class TrainStep:
             for batch, packs, last in self._micro_batches(work, weights):
                 with self._communicating(last):
                     with autocast(self.device, self.dtype):
-                        loss, token_losses, router, z = self.wrapped(batch)
+                        loss, token_losses, router, z, predictions = self.wrapped(batch)
                     if packs and batch.weights is None:
                         losses = (token_losses, next(references))
                         loss = ranks * self._objective_loss(objective, *losses, batch, packs, info, sums)
                     else:
                         sums["loss"].add_(loss.detach() / ranks)
+                    _count_hits(sums, batch, predictions)
                     if z is not None:
                         sums["z"].add_(z / ranks)
                     sums["sources"].index_add_(0, batch.source_ids, token_losses.detach().double())
@@ -153,15 +157,17 @@ class TrainStep:
         sums.put("signals", signals())
         sums.put("squared_norm", self.gradients.squared_norm()[None])
         totals, metrics = sums.of_all_ranks()
+        if self.settings.token_accuracy:
+            metrics["token_accuracy"] = totals["hits"][0] / (info.target_tokens or math.nan)
         return StepResult(
-            loss=totals["loss"][0] - self.packed.z_loss * totals["z"][0] if info.target_tokens else None,
+            loss=totals["loss"][0] - self.settings.z_loss * totals["z"][0] if info.target_tokens else None,
             source_losses=totals["sources"],
             router_loss=totals["router"][0] / ranks if self.packed.router_coefficient else None,
             metrics=metrics,
             computed_tokens=round(totals["computed"][0] / self.layout.sequence_ranks),
             grad_norm=math.sqrt(totals["squared_norm"][0]),
             signals=[each > 0 for each in totals["signals"]],
-            z_loss=totals["z"][0] if self.packed.z_loss else None,
+            z_loss=totals["z"][0] if self.settings.z_loss else None,
         )
 
     def _objective_loss(
@@ -213,7 +219,11 @@ class TrainStep:
     @torch.no_grad()
     def evaluate(self, steps: Iterable[RankStep], sources: int) -> Evaluation:
         objective, own_loss = self.objective, not isinstance(self.objective, NextToken)
-        sums, targets, total = Sums(self.device, objective, loss=1, sources=sources), np.zeros(sources, np.int64), 0.0
+        sums, targets, total = (
+            Sums(self.device, objective, loss=1, hits=1, sources=sources),
+            np.zeros(sources, np.int64),
+            0.0,
+        )
         sizes = np.zeros(sources, np.int64)
         self.packed.eval()
         for work in steps:
@@ -222,7 +232,8 @@ class TrainStep:
             targets, total = targets + work.info.source_targets, total + weight
             for batch, packs, _ in self._micro_batches(work, functools.partial(objective.weights, step=work.info)):
                 with autocast(self.device, self.dtype):
-                    loss, losses, *_ = self.packed(batch)
+                    loss, losses, *_, predictions = self.packed(batch)
+                _count_hits(sums, batch, predictions)
                 sums["sources"].index_add_(0, batch.source_ids, losses.double())
                 if packs and batch.weights is None:
                     self._objective_loss(objective, losses, next(references), batch, packs, work.info, sums, weight)
@@ -233,7 +244,28 @@ class TrainStep:
         self._reshard()
         totals, metrics = sums.of_all_ranks()
         means = {name: each / (total or math.nan) for name, each in {"loss": totals["loss"][0], **metrics}.items()}
-        return Evaluation(totals["sources"], targets.tolist(), sizes.tolist(), means if own_loss else {})
+        accuracy = (
+            {"token_accuracy": totals["hits"][0] / (targets.sum() or math.nan)} if self.settings.token_accuracy else {}
+        )
+        return Evaluation(totals["sources"], targets.tolist(), sizes.tolist(), (means if own_loss else {}) | accuracy)
+
+    @torch.no_grad()
+    def next_tokens(self, texts: list[list[int]]) -> list[int]:
+        """The likeliest after each. Every rank gives the same texts, and gets the first rank's answer."""
+        ids, lengths = (
+            np.concatenate([[*each, each[-1]] for each in texts]),
+            np.array([len(each) + 1 for each in texts]),
+        )
+        labels, extras = np.full(len(ids), IGNORE), self.packed.extras
+        labels[lengths.cumsum() - 1] = 0
+        self.packed.eval().extras = Extras(predict=True)
+        with autocast(self.device, self.dtype):
+            tokens = self.packed(make_batch(ids, labels, lengths, self.device)).predictions
+        self.packed.train().extras = extras
+        self._reshard()
+        dist.broadcast(tokens, 0)
+        self.heartbeat()
+        return tokens.tolist()
 
     def _prepare(self) -> Prepared:
         settings, together = self.settings, self.layout.ranks > 1
@@ -301,3 +333,10 @@ class TrainStep:
         for module in self.packed.modules() if self.settings.sharded else ():
             if hasattr(module, "reshard"):
                 module.reshard()  # type: ignore[operator]
+
+
+def _count_hits(sums: Sums, batch: Batch, predictions: Tensor | None) -> None:
+    if predictions is not None:
+        sums["hits"].add_(
+            (predictions == (batch.targets if batch.copies is None else batch.targets[batch.copies])).sum()
+        )

@@ -19,10 +19,10 @@ from torch.distributed.checkpoint.filesystem import FileSystemBase
 from packing.errors import PackingError
 from packing.model.towers import parked_tensors
 from packing.storage import Location
+from packing.training.optimizer import Optimizer
 from packing.training.reference import Reference
 
 MODEL, OPTIMIZER = "model/", "optimizer/"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class _Hashing(io.RawIOBase):
@@ -145,8 +145,8 @@ def training_tensors(model: nn.Module, optimizer: torch.optim.Optimizer, adapter
     return {name: each for name, each in model_tensors(model, adapter_only).items() if not each.is_meta} | moments
 
 
-def restore(model: nn.Module, optimizer: torch.optim.Optimizer, store: TensorStore, adapter_only: bool) -> None:
-    """The optimizer's settings come from the config, not from the checkpoint."""
+def restore(model: nn.Module, optimizer: Optimizer, store: TensorStore, adapter_only: bool) -> None:
+    """The optimizer's settings come from the config. A weight whose rule has changed starts with no state."""
     stored: dict[str, Any] = store.shapes()
     expected = model_tensors(model, adapter_only)
     for name in expected.keys() | {name for name in stored if name.startswith(MODEL)}:
@@ -155,9 +155,9 @@ def restore(model: nn.Module, optimizer: torch.optim.Optimizer, store: TensorSto
                 f"The checkpoint {store.folder} is of another model: {name.removeprefix(MODEL)} does not fit."
             )
     for name, parameter in model.named_parameters():
-        if f"{OPTIMIZER}{name}/step" in stored:
-            step = torch.zeros((), dtype=torch.float32, device=parameter.device)
-            optimizer.state[parameter] = {"step": step, **{key: torch.zeros_like(parameter) for key in _MOMENTS}}
+        state = optimizer.new_state(parameter) if parameter.requires_grad else {}
+        if state and all(f"{OPTIMIZER}{name}/{key}" in stored for key in state):
+            optimizer.state[parameter] = state
     store.load(training_tensors(model, optimizer, adapter_only))
 
 

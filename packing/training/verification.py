@@ -118,7 +118,7 @@ def lighten(model: Any, dtype: torch.dtype) -> bool:
         watched = {id(each) for layer in (layers[0], layers[-1]) for each in layer.parameters()}
         for each in model.parameters():
             each.requires_grad_(each.requires_grad and id(each) in watched)
-    set_precision(model, dtype)
+    set_precision(model, dtype, lightest=True)
     # Eager attention would keep every layer's scores.
     wrap_layers(model, StepSettings(0, activation_checkpointing=True), None)
     return partial

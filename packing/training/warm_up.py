@@ -11,7 +11,6 @@ from packing.model.backends import random_states
 from packing.model.objectives import stand_in_for
 from packing.stream.steps import RankStep
 from packing.tokens import IGNORE, Packs, offsets_of
-from packing.training.parallel import local
 from packing.training.settings import StepSettings
 from packing.training.step import TrainStep
 
@@ -42,9 +41,9 @@ def warm_up(step: TrainStep, trial: bool) -> None:
     """It changes no weight. With `trial`, it raises `torch.OutOfMemoryError` if a step of full packs would."""
     settings, vocab_size = step.settings, step.packed.model.config.get_text_config().vocab_size
     if trial:
-        # The second micro-batch runs beside the first one's gradients, and both beside AdamW's two moments.
+        # The second micro-batch runs beside the first one's gradients, and both beside the optimizer's state.
         pending = (each for each in step.packed.parameters() if each.requires_grad and each not in step.optimizer.state)
-        moments = [torch.empty_like(local(each)) for each in pending for _ in range(2)]
+        moments = list(map(step.optimizer.new_state, pending))
         _try(step, fullest_step(settings, step.layout.ranks, vocab_size)[:2])
         del moments
     elif step.compiler:

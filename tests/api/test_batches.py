@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import packing
 from packing.errors import PackingError
-from packing.model.load import Adapter, add_adapter
+from packing.model.adapter import Adapter, add_adapter
 from packing.runtime.train_job import torch_config
 from tests.formats.chats import jsonl
 from tests.model.tiny import gradient

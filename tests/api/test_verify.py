@@ -12,8 +12,8 @@ from benchmarks.shapes import shape
 from packing.cli import app
 from packing.errors import PackingError
 from packing.model import backends, head, kernels
+from packing.model.adapter import Adapter
 from packing.model.attention import KERNELS, NAME, LayerSetting
-from packing.model.load import Adapter
 from packing.model.packed import PackedModel
 from packing.model.structure import set_attention
 from packing.training import verification

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from benchmarks.shapes import shape
+from packing.model.adapter import Adapter
 from packing.model.backends import PACKAGES, Needs, _unloadable, autocast, choose_backend
 from packing.model.isolation import Check
-from packing.model.load import Adapter
 from packing.model.sharing import why_not_shared
 from packing.stream.steps import RankStep
 from packing.training.build import Blueprint

@@ -86,7 +86,7 @@ def on_ranks(ranks, function):
 
 
 def job_of(tree, *overrides):
-    config = load_config(tree, overrides).with_objective_loaded()
+    config = load_config(tree, overrides).with_code_loaded()
     latest = checkpoints.newest(Location.of(config.run.dir))
     return make_job(config, open_run_sources(config, latest), latest)
 

@@ -7,8 +7,8 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from packing.errors import PackingError
+from packing.model.adapter import Adapter
 from packing.model.attention import KERNELS, attend
-from packing.model.load import Adapter
 from packing.training.step import TrainStep
 from tests.model.tiny import tiny_config, tiny_model
 from tests.support import config_of, in_ci, spec_of, steps_of

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,7 +41,7 @@ def memorising(model, tmp_path, template="qwen3", answer=ANSWER, steps=60, **set
 
 def finish(config, **options):
     """The ranks train, and the command exports."""
-    run = Run(config, packing.load_config(config).run.dir, **options)
+    run = Run(config, Path(packing.load_config(config).run.dir), **options)
     packing.train(config)
     return run
 

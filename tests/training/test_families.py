@@ -22,7 +22,7 @@ from benchmarks.families import (
     way_of,
 )
 from packing.errors import PackingError
-from packing.model.load import Adapter
+from packing.model.adapter import Adapter
 from packing.model.packed import PackedModel, make_batch
 from packing.model.prepare import prepare
 from packing.model.towers import parked_tensors

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.families import family_config
 from benchmarks.shapes import shape
-from packing.model.load import Adapter
+from packing.model.adapter import Adapter
 from packing.stream.steps import RankStep
 from packing.training import gpus
 from packing.training.build import Blueprint
@@ -221,3 +221,13 @@ def test_a_gpu_is_known_by_its_drivers_name(device, name):
 
 def test_an_unlisted_gpu_has_its_own_memory_and_no_peak_for_mfu():
     assert listed_gpu("NVIDIA A10G") is None and gpu_like("NVIDIA A10G", (8, 6), 24e9, 4).memory == 24e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "memory"), in_ci([("Llama-3-8B", 24e9), ("Llama-3-70B", 80e9)], ("Llama-3-8B", 24e9))
+)
+def test_qlora_fits_one_gpu_at_4096(model, memory):
+    asked = StepSettings(4096, packs_per_step=2, compile=False, optimizer="adamw_8bit")
+    tracer = Tracer(Blueprint(shape(model), adapter=Adapter(), quantized=True), asked, H100)
+    assert Search(tracer, asked, 0.8 * memory).fastest(1).peak_memory <= 0.8 * memory

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from packing.errors import PackingError
+from packing.model.adapter import Adapter
 from packing.model.head import LogitMap, slope_in_place, slope_to_fuse
-from packing.model.load import Adapter
 from packing.model.products import use_float8
 from tests.model.tiny import gradient, tiny_config, tiny_model
 from tests.training.steps import AWKWARD, figures_of, operators_of, step_of, work_of

@@ -10,8 +10,8 @@ import torch
 import packing
 from benchmarks.families import family_config
 from packing.errors import PackingError
+from packing.model.adapter import Adapter
 from packing.model.attention import KERNELS, attend
-from packing.model.load import Adapter
 from packing.model.packed import Segments
 from packing.stream.steps import RankStep
 from packing.tokens import IGNORE, WEIGHTS, Packs, offsets_of

@@ -67,7 +67,7 @@ class Tracer:
         """`adapt` may change each model before it is traced, so that another trainer's step can be costed."""
         self.gpu, self.adapt, self.settings = gpu, adapt, settings
         self.dtype = getattr(torch, dtype if dtype != "auto" else "bfloat16" if gpu.capability[0] >= 8 else "float32")
-        self.model = blueprint.skeleton()
+        self.model, self.frozen = blueprint.skeleton(), bool(blueprint.frozen)
         self.model.packing_parked = {}  # the towers are on no GPU
         self.layers = list(layer_list(self.model))
         self.notices: list[str] = []
@@ -112,6 +112,9 @@ class Tracer:
             self.scans.stand_in(model, meter)
             self.adapt(packed)
             step = _TracedStep(settings, packed, layout, _CPU, self.dtype, log=self.notices.append)
+            step.optimizer.gathers = False  # one rank's state is then its even share
+            if self.frozen:  # a timeline has a backward pass for every layer
+                model.get_input_embeddings().register_forward_hook(lambda *call: call[-1].requires_grad_())
             step.objective = stand_in_for(step.objective)
             step(RankStep.made_up(traced[:1]), 0.0)  # compiles, and makes the optimizer's state
             meter.spans = [Span("root")]
@@ -149,7 +152,7 @@ class Tracer:
         depth = len(self.layers)
         types = getattr(self.model.config.get_text_config(), "layer_types", None) or [None] * depth
         weights = [
-            (index >= depth - gathered_layers, *(each.shape for each in layer.parameters()))
+            (index >= depth - gathered_layers, *((e.shape, e.requires_grad) for e in layer.parameters()))
             for index, layer in enumerate(self.layers)
         ]
         first: dict[Any, int] = {}
@@ -165,7 +168,7 @@ class Tracer:
         skipped = {id(layer): _skipped(layer) for index, layer in enumerate(self.layers) if stand_ins[index] != index}
         packed = PackedModel(_copied(self.model, lambda each: each.detach().clone(), skipped))
         for each in packed.parameters():  # the meta device has no autocast
-            each.data = each.data.bfloat16()
+            each.data = each.data.bfloat16() if each.is_floating_point() else each.data
 
         def imitate(_layer: nn.Module, _args: Any, output: Any) -> None:
             for each in skipped.values():
