@@ -83,7 +83,8 @@ class Quantized(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         device = states.device.type
-        states = states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
+        if not states.is_meta and torch.is_autocast_enabled(device):
+            states = states.to(torch.get_autocast_dtype(device))
         output = _Product.apply(states, self.codes, self.scales, self.format, self.matrix_shape)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
