@@ -43,6 +43,7 @@ _KEYS_OF_OBJECTIVES = {
 _SLICE = re.compile(r"([^\[\]]*)\[\s*((?:-?\d+%?)?)\s*:\s*((?:-?\d+%?)?)\s*\]")
 _OWN_COLUMNS = {"input_ids", "labels", "seq_lengths", "position_ids", "sources", "files", "rows", "loss_weights"}
 _OWN_COLUMNS |= {"ids", "lengths", "marks", "starts", "breaks", "origins", "continues", "rejected", "source_ids"}
+_OWN_COLUMNS |= {"images", "image_keys"}
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -221,6 +222,8 @@ class ModelConfig(Section):
     lora: LoraConfig | None = None
     quantize: Literal["nf4"] | None = None
     freeze: tuple[Text, ...] = ()
+    vision_tower: Literal["frozen", "full", "lora"] = "frozen"
+    projector: Literal["frozen", "full", "lora"] = "frozen"
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -228,6 +231,9 @@ class ModelConfig(Section):
             raise ValueError(f"{token} is in both add_tokens and add_plain_tokens")
         if self.lora and self.from_scratch:
             raise ValueError("lora cannot be combined with from_scratch: it would freeze random weights")
+        for key in ("vision_tower", "projector"):
+            if getattr(self, key) == "lora" and not self.lora:
+                raise ValueError(f"{key}=lora needs model.lora")
         if self.quantize and not self.lora:
             raise ValueError("quantize needs model.lora, since quantized weights cannot train")
         return self
@@ -244,6 +250,7 @@ class SourceConfig(Section):
     ignore_columns: tuple[Text, ...] = ()
     transform: Annotated[Any, PlainValidator(_row_function)] = None
     as_chat: bool = False
+    image_root: Annotated[Text, AfterValidator(_anchored)] | None = None
     split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
     subset: Text | None = None
     revision: Text | None = None
@@ -276,6 +283,7 @@ class DataConfig(Section):
     bad_rows: Literal["error", "skip"] = "error"
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    processor_kwargs: dict[str, Any] = {}
     date: datetime.date = datetime.date(2024, 7, 26)
     targets: Literal["assistant", "last_turn", "all"] = "assistant"
     reasoning: Literal["auto", "each_turn", "last_turn", "drop"] = "auto"
@@ -335,6 +343,8 @@ class DataConfig(Section):
             "max_epochs": any(each.max_epochs for each in self.sources),
             "max_rows": any(each.max_rows for each in self.sources + self.eval),
             "a slice": any(each.slice for each in self.sources + self.eval),
+            "image_root": any(each.image_root for each in self.sources + self.eval),
+            "processor_kwargs": bool(self.processor_kwargs),
             "shuffle_groups": self.shuffle_groups != DataConfig.model_fields["shuffle_groups"].default,
         }
         for what in filter(asked.get, asked if self.version == 1 else ()):
@@ -515,6 +525,7 @@ class Config(Section):
         ]
         for owner, key in paths + [(each, key) for each, key in paths_or_hub_ids if os.path.exists(each[key] or "")]:
             owner[key] = _anchored(owner[key])
+        paths += [(each, "image_root") for each, _ in paths]
         for owner, key in [*paths, *paths_or_hub_ids, (data, "cache_dir"), (run, "dir"), (run, "branch_from")]:
             owner[key] = owner[key] and without_secrets(owner[key])
         return json.loads(json.dumps(tree, default=str))

@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
+from packing.images import IMAGE_KEYS, Image, spans_of
+
 IGNORE = -100  # the label of a token that has no loss
 WEIGHTS = "loss_weights"  # a token column: each target's weight in the loss. Without it, all weigh 1.
 REJECTED = "rejected"  # a token column: true on the second side of a preference pair
@@ -60,6 +62,18 @@ class Tokens:
     @property
     def origins(self) -> np.ndarray:
         return self.segment_columns["origins"]
+
+    @property
+    def prefix_ids(self) -> np.ndarray:
+        """Equal only where the model is given the same, so not for the placeholders of different images."""
+        keys = self.token_columns.get(IMAGE_KEYS)
+        return self.ids if keys is None else np.where(keys > 0, -keys, self.ids)
+
+    @cached_property
+    def image_counts(self) -> np.ndarray:
+        """For each run."""
+        keys = self.token_columns.get(IMAGE_KEYS)
+        return np.zeros(len(self.lengths), np.int64) if keys is None else sums(keys % 2, self.offsets)
 
     def pieces(self, runs: np.ndarray, starts: np.ndarray | int, lengths: np.ndarray) -> dict[str, Any]:
         """The fields of a copy that holds a piece of each of these runs."""
@@ -190,6 +204,7 @@ class Packs(Tokens):
     """One run for each segment, unpadded. A segment's first token is never a target."""
 
     bounds: np.ndarray = field(kw_only=True)  # pack i holds the segments bounds[i]:bounds[i + 1]
+    images: dict[int, Image] = field(kw_only=True, default_factory=dict)  # by key
 
     @classmethod
     def of(cls, ids: np.ndarray, labels: np.ndarray, lengths: np.ndarray, bounds: np.ndarray | None = None) -> "Packs":
@@ -220,10 +235,18 @@ class Packs(Tokens):
         """The number of each segment's example. The column `continues` is true on all but an example's first."""
         return np.cumsum(~self.segment_columns.get("continues", np.zeros(len(self.lengths), bool))) - 1
 
+    def images_in_order(self) -> list[Image]:
+        return [self.images[key] for key in spans_of(self.token_columns[IMAGE_KEYS]).keys] if self.images else []
+
+    def with_images(self, images: dict[int, Image]) -> "Packs":
+        """With those of them that it holds."""
+        keys = spans_of(self.token_columns[IMAGE_KEYS]).keys if images else ()
+        return replace(self, images={key: images[key] for key in keys}) if images else self
+
     def own_columns(self) -> tuple[Columns, Columns]:
         """The token columns and the segment columns, less those that all packs have."""
         return (
-            {name: each for name, each in sorted(self.token_columns.items()) if name != "labels"},
+            {name: each for name, each in sorted(self.token_columns.items()) if name not in ("labels", IMAGE_KEYS)},
             {name: each for name, each in sorted(self.segment_columns.items()) if name not in ("origins", SOURCE_IDS)},
         )
 
@@ -245,7 +268,7 @@ class Packs(Tokens):
             {name: each[tokens] for name, each in self.token_columns.items()},
             {name: each[segments] for name, each in self.segment_columns.items()},
             bounds=bounds - bounds[0],
-        )
+        ).with_images(self.images)
 
     def take(self, packs: np.ndarray) -> "Packs":
         sizes, starts = np.diff(self.bounds)[packs], self.pack_offsets[packs]
@@ -256,19 +279,21 @@ class Packs(Tokens):
             {name: gather(each, starts, tokens) for name, each in self.token_columns.items()},
             {name: each[segments] for name, each in self.segment_columns.items()},
             bounds=offsets_of(sizes),
-        )
+        ).with_images(self.images)
 
     @staticmethod
     def join(parts: Sequence["Packs"]) -> "Packs":
         if len(parts) == 1:
             return parts[0]
-        return Packs(**_joined(parts), bounds=offsets_of(np.concatenate([np.diff(part.bounds) for part in parts])))
+        bounds = offsets_of(np.concatenate([np.diff(part.bounds) for part in parts]))
+        return Packs(**_joined(parts), bounds=bounds, images={k: e for part in parts for k, e in part.images.items()})
 
     def digest(self) -> str:
         """A hash of all that the loss may depend on. It is in every run's metrics, so its order is fixed."""
         arrays = [(self.ids, "<i4"), (self.labels, "<i4"), (self.lengths, "<i8"), (self.bounds, "<i8")]
         own = [(name, each) for columns in self.own_columns() for name, each in columns.items()]
         arrays += [(each, "<f8") for name, each in own if name != WEIGHTS or (each != 1).any()]
+        arrays += [(self.token_columns[IMAGE_KEYS], "<i8")] if self.images else []
         state = xxhash.xxh3_128()
         for array, kind in arrays:
             state.update(len(array).to_bytes(8, "little"))

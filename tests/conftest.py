@@ -1,3 +1,4 @@
+import functools
 import os
 import re
 import tempfile
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from packing.runtime.embedded import EmbeddedRay
 from tests.model.tiny import tiny_model
+from tests.pictures import save_vlm
 from tests.support import sentences, write
 
 LONGEST_FILES = (
@@ -26,7 +28,7 @@ LONGEST_FILES = (
 # What transformers 5.17 lacks, isolates in a slower way, or does with more waits. The README lists these limits.
 NOT_ON_OLDEST = (
     r"expert_parallel|split_experts|mixture-|Qwen4|alone\[(Falcon|GLM-5|DeepSeek V4)\]|scans\[Jamba|takes_boundaries"
-    r"|gpu_once\[.*(moe|mixtral|gpt_oss)"
+    r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py"
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -64,6 +66,12 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vlm(model, tmp_path_factory):
+    """From a family's name to the folder of a tiny vision-language model, with its processor."""
+    return functools.cache(lambda family: save_vlm(family, model, tmp_path_factory.mktemp("vlm")))
+
+
+@pytest.fixture(scope="session")
 def tokenizer(model):
     return AutoTokenizer.from_pretrained(model)
 
@@ -97,7 +105,7 @@ def cluster():
 def pytest_collection_modifyitems(items):
     oldest = Version(transformers.__version__) < Version("5.18")
     for item in items:
-        if oldest and re.search(NOT_ON_OLDEST, item.name):
+        if oldest and re.search(NOT_ON_OLDEST, item.nodeid):
             item.add_marker(pytest.mark.skip("it needs a newer transformers"))
         if "cluster" in item.fixturenames:
             item.add_marker("slow")

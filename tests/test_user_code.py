@@ -44,7 +44,7 @@ def test_it_runs_where_its_module_is_missing(source, tmp_path):
     function = load_row_function(source("mine:rewrite")["transform"])
     (tmp_path / "mine.py").unlink()
     del sys.modules["mine"]
-    assert function({"text": "a", "score": 9}) == {"text": "A"}
+    assert function({"text": "a", "score": 9}) == [{"text": "A"}]
 
 
 def test_a_change_in_what_it_refers_to_misses_the_cache(model, source, tmp_path):

@@ -13,6 +13,7 @@ import torch
 from packing.config_file import ConfigLike, load_config
 from packing.console import notice
 from packing.errors import PackingError
+from packing.images import ImageSetup
 from packing.model.objectives import NextToken
 from packing.model.packed import Batch, filler_batch, make_batch
 from packing.runtime.cluster import cluster_pool, this_node
@@ -73,6 +74,11 @@ class Batches:
         if rank == 0:
             announce(self._spec)
 
+    @property
+    def images(self) -> ImageSetup | None:
+        """For `prepare_model`. None if the data has no images."""
+        return self._spec.processor.setup if self._spec.processor else None
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last step given out, as JSON values. It is the same on every rank, for any `size`."""
         return {
@@ -119,7 +125,7 @@ class Batches:
         objective, batches = NextToken(self._config.train), []
         for packs in work.micro_batches:
             weights = objective.weights(packs, info) * targets
-            batch = make_batch(packs.ids, packs.labels, packs.lengths, self._device, weights)
+            batch = make_batch(packs.ids, packs.labels, packs.lengths, self._device, weights, images=packs)
             batches.append(
                 _arguments(batch, targets / self._size, weighted=not np.allclose(weights, 1, rtol=1e-9, atol=0))
             )
@@ -129,7 +135,7 @@ class Batches:
     def _rank_steps(self) -> Generator[RankStep, None, None]:
         train = self._config.train
         forward_tokens = None if train.forward_tokens == "auto" else train.forward_tokens
-        cost = Cost.of_model(self._pretrained.config)
+        cost = Cost.of_model(self._pretrained.config, self._config.model.vision_tower != "frozen")
         feed = Feed(
             self._spec,
             self._cursor,

@@ -2,6 +2,7 @@
 
 import atexit
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from packing.config_file import ConfigLike, load_config
@@ -32,4 +33,4 @@ def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
     with ExitStack() as stack:
         stack.enter_context(ray_session())(cores() + _SPARE_CPUS)
         atexit.register(stack.pop_all().close)
-    return packs_dataset(spec, epoch - 1, cluster_pool(settings.data.actors))
+    return packs_dataset(replace(spec, pixels=False), epoch - 1, cluster_pool(settings.data.actors))

@@ -59,7 +59,7 @@ def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any =
         if html:
             shown.write_html(html)
         return shown
-    spec = make_spec(settings.data, sources, pretrained)
+    spec = replace(make_spec(settings.data, sources, pretrained), pixels=False)
     survey = take_survey(spec, full)
     data, per_step = spec.config, settings.train.most_packs
     mixed = survey.lengths.mixed([each.rows - each.skipped_rows - each.filtered_rows for each in survey.counts])
@@ -95,7 +95,7 @@ def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any =
         "packers": compare_packers(mixed, data.seq_len, block_documents, tokens, per_step),
         "seq_lens": compare_lengths(mixed, data.packer, block_documents),
         "pictured": describe_segments(spec, None, first.slice(0, min(len(first), _PICTURED_PACKS)), None),
-        "decoded": describe_segments(spec, pretrained.tokenizer, first.take(_busiest(first)), 160),
+        "decoded": describe_segments(spec, pretrained.tokenizer, first.take(_busiest(first)), 160, thumbnails=True),
     }
     ahead = forecast_run(settings.train, spec, spec.start())
     result["run"], result["details"]["files_per_step"] = _run(spec, ahead), _files_per_step(spec, settings.train)
@@ -113,7 +113,9 @@ def inspect(config: ConfigLike, *overrides: str, full: bool = False, html: Any =
             f"which is {tokens / computed:.2f} times less work."
         )
     if held := evaluation_sources(data, sources):
-        _add_evaluation(result, make_spec(data, held, pretrained), spec, full, pretrained.tokenizer)
+        _add_evaluation(
+            result, replace(make_spec(data, held, pretrained), pixels=False), spec, full, pretrained.tokenizer
+        )
     if html:
         result.write_html(html)
     return result
@@ -126,7 +128,7 @@ def _sharing(config: Config, packs: Packs) -> dict[str, int]:
     parts = (replace(packs, bounds=assignment.bounds).take(np.array(each)) for each in assignment.units[0])
     return {
         "tokens": len(packs.ids),
-        "computed_tokens": sum(distinct_tokens(e.ids, e.offsets[:-1], e.lengths) for e in parts),
+        "computed_tokens": sum(distinct_tokens(e.prefix_ids, e.offsets[:-1], e.lengths) for e in parts),
     }
 
 
@@ -156,8 +158,8 @@ def _run(spec: StreamSpec, ahead: Forecast) -> dict[str, Any]:
 
 def _files_per_step(spec: StreamSpec, train: TrainConfig) -> dict[str, Any]:
     """Over the steps of the first few blocks. `possible`: what that many rows would draw on, if drawn at random."""
-    packer, by_step = BlockPacker(spec), []
-    packs = Packs.join([packer(each).packs for each in islice(spec.plan.blocks(Address(), 1), _WATCHED_BLOCKS)])
+    packer, by_step, watched = BlockPacker(spec), [], 2 if spec.processor else _WATCHED_BLOCKS
+    packs = Packs.join([packer(each).packs for each in islice(spec.plan.blocks(Address(), 1), watched)])
     per_step, files = value_at(train.packs_per_step, 0), packs.origins[["source", "file"]]
     for at in range(0, len(packs), per_step):
         by_step.append(len(np.unique(files[packs.bounds[at] : packs.bounds[min(at + per_step, len(packs))]])))

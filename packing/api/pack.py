@@ -56,7 +56,7 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str], max_t
     sources = open_sources(data, count_rows=True)
     embedded = None if has_cluster() else embedded_pool(data.actors)
     with ray_session() as start_ray:
-        spec = make_spec(data, sources, load_pretrained(settings))
+        spec = replace(make_spec(data, sources, load_pretrained(settings)), pixels=False)
         announce(spec)
         with exclusive(folder) as lease:
             output = _Output(settings, spec, folder, lease, int(max_tokens) if max_tokens else None)

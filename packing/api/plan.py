@@ -1,6 +1,7 @@
 """`packing plan`: the memory, speed and settings of a run, modelled with no GPU and no weights."""
 
 import math
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -15,13 +16,14 @@ from packing.stream.balance import Cost
 from packing.stream.block_packer import steps_from
 from packing.stream.opening import open_sources
 from packing.stream.startup import make_spec
-from packing.stream.steps import rank_steps
+from packing.stream.steps import Step, rank_steps
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.build import Blueprint
 from packing.training.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
 from packing.training.planner.process import planner
 from packing.training.schedule import forecast_run, make_schedule
 from packing.training.settings import StepSettings, describe_choices
+from packing.training.start import cost_of
 
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
 
@@ -39,17 +41,23 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
     ranks = _ranks(settings, gpus)
     with planner() as call:
         pretrained, per_step = load_pretrained(settings), settings.train.most_packs
-        spec = make_spec(settings.data, open_sources(settings.data), pretrained)
+        spec = replace(make_spec(settings.data, open_sources(settings.data), pretrained), pixels=False)
+        images, cost = spec.processor.setup if spec.processor else None, cost_of(settings, pretrained, spec)
         count = min(max(_SAMPLED_TOKENS // (per_step * settings.data.seq_len), 1), _SAMPLED_STEPS)
-        sample = list(islice(steps_from(spec, spec.start(), per_step, 1), count))
-        model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens, Adapter.of(settings))
+        sample = list(map(_without_files, islice(steps_from(spec, spec.start(), per_step, 1), count)))
+        model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens, Adapter.of(settings), bool(images))
         steps = make_schedule(settings.train, spec, spec.start(), True).steps
         if not isinstance(
             settings.train.packs_per_step, int
         ):  # the time goes by the tokens, in steps of the most packs
             steps = math.ceil(forecast_run(settings.train, spec, spec.start()).packs / per_step)
-        asked = StepSettings.of(settings, spec.remarks.shared)
-        return Plan(call(f"{__name__}:_model_the_run", settings, asked, model, card, ranks, sample, steps))
+        asked = StepSettings.of(settings, spec.remarks.shared, images)
+        return Plan(call(f"{__name__}:_model_the_run", settings, asked, model, card, ranks, sample, steps, cost))
+
+
+def _without_files(step: Step) -> Step:
+    images = {key: replace(each, file=None) for key, each in step.packs.images.items()}
+    return replace(step, packs=replace(step.packs, images=images))
 
 
 def _ranks(config: Config, gpus: int | None) -> int:
@@ -64,7 +72,7 @@ def _ranks(config: Config, gpus: int | None) -> int:
 
 
 def _model_the_run(
-    config: Config, asked: StepSettings, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int
+    config: Config, asked: StepSettings, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int, cost: Cost
 ) -> dict[str, Any]:
     """In the planner's process. Memory is that of full packs, and speed that of the sample's median step."""
     from packing.training.planner.search import Search
@@ -75,20 +83,24 @@ def _model_the_run(
     search = Search(tracer, asked, limit)
     choice = search.fastest(ranks)
 
-    cost, data_ranks = Cost.of_model(tracer.model.config), ranks // choice.settings.sequence_parallel
+    data_ranks = ranks // choice.settings.sequence_parallel
 
     batching = choice.settings.batching(tracer.sharing, bool(router_coefficient(tracer.model.config)))
 
     def computed(part: Any) -> int:
         counts = (
-            distinct_tokens(e.ids, e.offsets[:-1], e.lengths) if tracer.sharing else len(e.ids)
+            distinct_tokens(e.prefix_ids, e.offsets[:-1], e.lengths) if tracer.sharing else len(e.ids)
             for e in part.micro_batches
         )
         return sum(counts)
 
     def work(part: Any) -> float:
         tokens = sum(len(each.ids) for each in part.micro_batches)
-        return sum(cost.of(each.lengths).sum() for each in part.micro_batches) * computed(part) / max(tokens, 1)
+        return (
+            sum((cost.of(e.lengths) + cost.of_images(e)).sum() for e in part.micro_batches)
+            * computed(part)
+            / max(tokens, 1)
+        )
 
     full = [rank_steps(step, data_ranks, cost, batching) for step in sample if step.info.packs == sample[0].info.packs]
     parts = sorted(full, key=lambda each: max(map(work, each)) / each[0].info.tokens)[len(full) // 2]
@@ -96,7 +108,7 @@ def _model_the_run(
     estimate = tracer.estimate(tracer.trace(choice.settings, ranks, part.micro_batches))
     speed = part.info.tokens / estimate.step_s / ranks
     flops = cost.of_step(part.info.tokens, part.info.squared_lengths, frozen=bool(config.model.lora))
-    flops *= computed_tokens / part.info.tokens
+    flops = (flops + part.tower_flops) * computed_tokens / part.info.tokens
     fits, fewest = choice.peak_memory <= limit, search.fewest_gpus()
     return {
         "modelled": True,

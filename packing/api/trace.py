@@ -1,6 +1,7 @@
 """`packing trace`: the documents of one step of a run."""
 
 import os
+from dataclasses import replace
 
 from packing.config_file import load_config
 from packing.errors import PackingError
@@ -39,6 +40,7 @@ def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
     config = config if latest or "stream_version" in config.data.model_fields_set else config.begun_with(1)
     job = make_job(config, open_run_sources(config, latest), latest)
     spec, (*key, pack, singles) = job.spec, line["cursor"]
+    spec = replace(spec, pixels=False)
     address, first = Address.from_json(key, line), job.start.step
     if spec.config.version == 1:
         plan = plan_of(spec)

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from packing.formats.chat import RowEncoder
-from packing.formats.modifiers import OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
+from packing.formats.images import REFERENCES, Measured, with_marks
+from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
 from packing.sources.base import BadRow, Record, records_by_row
 from packing.tokens import Documents, Problem
 from packing.user_code import RowFunction
@@ -107,6 +108,7 @@ class RowBatch:
     format: FileFormat
     holds_json: bool
     function: RowFunction | None
+    images: Measured | None = None  # by what the rows call them. None: their source has none.
 
     @property
     def columnar(self) -> bool:
@@ -124,7 +126,12 @@ class RowBatch:
 
     @cached_property
     def _by_part(self) -> list[Record | Problem]:
-        return _each(self.format.by_part, self.records)
+        rows = _each(self.format.by_part, self.records)
+        return rows if self.images is None else _each(with_marks, rows)
+
+    def references(self) -> list[list[Any]]:
+        """To each row's images."""
+        return [[] if isinstance(row, Problem) else row[REFERENCES][0] for row in self._by_part]
 
     def documents(self, encoder: RowEncoder) -> Documents:
         documents, (weights, refused) = self.format.kind.documents(self, encoder), self.weights()
@@ -163,7 +170,8 @@ class RowBatch:
     def weights(self) -> tuple[np.ndarray, dict[int, Problem]]:
         """Each row's weight in the loss, and the rows that a modifier rules out."""
         kind, named = self.format.kind, self.format.named
-        parts = set(OF_CHATS if kind.has_prompts else ROW_WEIGHTS) & set(kind.modifiers)
+        parts = set(OF_CHATS if kind.has_prompts else (*ROW_WEIGHTS, *IMAGES)) & set(kind.modifiers)
+        parts -= set() if self.images is None else set(IMAGES)
         weights, refused, rows = np.ones(len(self.batch if self.columnar else self.records)), {}, self
         if self.columnar:
             columns = [column for part, column in self.format.modifiers.items() if part in parts]

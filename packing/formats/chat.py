@@ -7,9 +7,9 @@ the turn runs from the template's header to its end token.
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,13 @@ from packing.config import DataConfig
 from packing.errors import PackingError, brief
 from packing.formats import reasoning
 from packing.formats.conversation import Chat
+from packing.formats.images import MISMATCH, Measured, looked_up, with_image_keys
 from packing.formats.style import Style, learn_style
-from packing.formats.template import Message, Template, Templates, message_of, refusal
+from packing.formats.template import FIRST_MARK, MARKS, Message, Template, Templates, message_of, refusal
+from packing.images import Image
 from packing.sources.base import BadRow
 from packing.tokenization.encoder import Encoder, SpanEncoder, long_words
+from packing.tokenization.processor import Processor
 from packing.tokens import IGNORE, Documents, Problem, offsets_of, ranges
 
 _MARK = "zq7kxj"  # letters and digits, which survive any escaping
@@ -40,12 +43,31 @@ class Rendered:
     omitted: tuple[str, ...] = ()
     written: str | None = None  # the template's own text, if reasoning has been put back
     closing: Span | None = None  # among the turns, an EOS that is there only because the chat ends
+    images: tuple[Any, ...] = ()  # for each of the processor's marks in the text
+
+    def expanded(self, mark: str, images: list[Image]) -> "Rendered":
+        """With the processor's text for each image in place of its mark. That text has no loss."""
+        pieces = self.text.split(mark)
+        starts = offsets_of(np.array([len(each) + len(mark) for each in pieces]))[1:-1] - len(mark)
+        growth = offsets_of(np.array([len(each.text) - len(mark) for each in images]))
+
+        def moved(span: Span) -> Span:
+            start, stop = (span + growth[np.searchsorted(starts, span)]).tolist()
+            return start, stop
+
+        weighed = [(moved(span), weight) for span, weight in self.weighed]
+        weighed += [(moved((at, at + len(mark))), 0.0) for at in starts.tolist()]
+        text = pieces[0] + "".join(each.text + piece for each, piece in zip(images, pieces[1:], strict=True))
+        return replace(self, text=text, turns=list(map(moved, self.turns)), weighed=tuple(weighed))
 
 
 class RowEncoder:
     """What a row format makes tokens with."""
 
-    def __init__(self, config: DataConfig, text: Encoder, templates: Templates) -> None:
+    def __init__(
+        self, config: DataConfig, text: Encoder, templates: Templates, processor: Processor | None = None
+    ) -> None:
+        self.processor = processor
         self.targets, self.reasoning, self.text, self.templates = config.targets, config.reasoning, text, templates
         self.spans = SpanEncoder(text)
         self.checked_styles: dict[int, Style] = {}
@@ -59,7 +81,8 @@ class RowEncoder:
                 "list its special tokens in model.add_tokens."
             )
         added = list(self.text.tokenizer.added)
-        return {name: TurnFinder(each, added, self.targets, self.reasoning) for name, each in self.templates.items()}
+        settings = (added, self.targets, self.reasoning, self.processor.mark if self.processor else "")
+        return {name: TurnFinder(each, *settings) for name, each in self.templates.items()}
 
     def finder(self, chat: Chat) -> "TurnFinder":
         return self.finders["tool_use" if chat.tools and "tool_use" in self.finders else "default"]
@@ -73,7 +96,7 @@ class RowEncoder:
         options = {"tools": chat.tools, "chat_template": finder.template.dated_source(), "tokenize": False}
         try:
             expected = reference.apply_chat_template(
-                finder.adapted(chat), **finder.template.variables | chat.variables | options
+                finder.template.given(finder.adapted(chat)), **finder.template.variables | chat.variables | options
             )
         except Exception as error:  # a template is code, and may raise anything
             raise refusal(f"transformers cannot render it ({brief(error)})") from None
@@ -82,8 +105,21 @@ class RowEncoder:
         self.checked_styles[id(finder)] = finder.style
         return rendered.text
 
-    def documents(self, rows: list[Rendered | Problem]) -> Documents:
+    def documents(self, rows: list[Rendered | Problem], measured: Measured | None = None) -> Documents:
         """With labels on the tokens of each turn, and a mark on its last."""
+        if not measured or not self.processor:
+            return self._encoded(rows)
+        rows, images = list(rows), [list[Image]() for _ in rows]
+        for index, row in enumerate(rows):
+            try:
+                if isinstance(row, Rendered) and row.images:
+                    images[index] = looked_up(row.images, measured)
+                    rows[index] = row.expanded(self.processor.mark, images[index])
+            except BadRow as bad:
+                rows[index] = bad.problem
+        return with_image_keys(self._encoded(rows), images, self.processor.token, self.processor.frame)
+
+    def _encoded(self, rows: list[Rendered | Problem]) -> Documents:
         problems = {index: each for index, each in enumerate(rows) if isinstance(each, Problem)}
         problems |= long_words(["" if isinstance(each, Problem) else each.text for each in rows])
         rendered: list[Any] = [Rendered("", []) if index in problems else each for index, each in enumerate(rows)]
@@ -115,8 +151,15 @@ class RowEncoder:
 
 class TurnFinder:
     def __init__(
-        self, template: Template, added_tokens: list[str], targets: str = "assistant", reasoning: str = "auto"
+        self,
+        template: Template,
+        added_tokens: list[str],
+        targets: str = "assistant",
+        reasoning: str = "auto",
+        image: str = "",
     ) -> None:
+        """`image`: what the template writes for one."""
+        self.image = image
         self.template, self.targets, self.reasoning = template, "assistant", reasoning
         self.style: Style = learn_style(template, added_tokens)
         self._check()
@@ -144,7 +187,14 @@ class TurnFinder:
             omitted=chat.omitted + self._omitted(chat, trained, text, answers),
             written=None if written is text else written,
             closing=closing,
+            images=self._images(chat, text) if chat.images else (),
         )
+
+    def _images(self, chat: Chat, text: str) -> tuple[Any, ...]:
+        marks = MARKS.findall("".join(each["content"] for each in chat.messages))
+        if text.count(self.image) != len(marks):
+            raise BadRow(MISMATCH, f"the chat template writes {text.count(self.image)} marks for {len(marks)} images")
+        return tuple(chat.images[ord(each) - FIRST_MARK] for each in marks)
 
     def _trained(self, chat: Chat, answers: dict[int, Span]) -> list[int]:
         wanted = list(answers)[-1:] if self.targets == "last_turn" else list(answers)
@@ -233,6 +283,15 @@ class TurnFinder:
                 starts[int(index)] = at
             else:
                 bounds[int(index)] = (starts.get(int(index), at), at)
+        return self._of_lone_images(messages, text) | bounds if chat.images else bounds
+
+    def _of_lone_images(self, messages: list[Message], text: str) -> dict[int, Span]:
+        """A message that has no text takes no marks, which would be one more part."""
+        written, bounds = re.finditer(re.escape(self.image), text), {}
+        for index, message in enumerate(messages):
+            own = list(islice(written, len(MARKS.findall(message["content"]))))
+            if own and message["role"] != "assistant":
+                bounds[index] = (own[0].start(), own[-1].end())
         return bounds
 
     def _locate(self, text: str, low: int, high: int, run: list[int], messages: list[Message]) -> dict[int, Span]:
@@ -240,6 +299,8 @@ class TurnFinder:
         style, spans = self.style, {}
         previous = messages[run[0] - 1]["role"] if run[0] else "any"
         headers = style.headers.get(previous) or style.headers["any"]
+        if self.image and run[0] and MARKS.search(messages[run[0] - 1]["content"]):
+            headers = [each.lstrip() for each in headers]  # a template may put that space after a text alone
         # The earliest wins, and of those the fullest: an answer may quote a header.
         places = [(at, -len(header)) for header in headers if (at := text.find(header, low, high)) >= 0]
         if not places:
@@ -289,8 +350,11 @@ class TurnFinder:
 def _marked(message: Message, index: int, inside: bool) -> Message:
     """Marks go within the white space that a template may trim; or `inside`, if it looks at how the text begins."""
     text = message["content"]
-    start = len(text) - len(text.lstrip())
-    stop = max(start, len(text.rstrip()))
+    bare = text if text.isascii() else MARKS.sub(" ", text)  # an image is a part of its own
+    if text.strip() and not bare.strip():
+        return message
+    start = len(bare) - len(bare.lstrip())
+    stop = max(start, len(bare.rstrip()))
     if inside:
         start = stop = (start + stop) // 2
     return {**message, "content": f"{text[:start]}{_MARK}{index}a{text[start:stop]}{_MARK}{index}b{text[stop:]}"}

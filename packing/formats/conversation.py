@@ -39,6 +39,7 @@ class Chat:
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # the row's own chat_template_kwargs
     omitted: tuple[str, ...] = ()
+    images: list[Any] = field(default_factory=list)  # what the marks in the messages stand for
     corrected: Correction = Correction.NONE
 
     def add(self, message: Message, weight: float = 1.0, asked_for: bool = False) -> None:

@@ -7,15 +7,16 @@ import numpy as np
 
 from packing.formats.chat import Rendered, RowEncoder, TurnFinder
 from packing.formats.conversation import Chat
+from packing.formats.images import Measured
 from packing.formats.reasoning import REASONING
 from packing.sources.base import BadRow
 from packing.tokens import Documents, Problem, offsets_of, sums
 
 
-def in_segments(encoder: RowEncoder, rows: list[list[Rendered] | Problem]) -> Documents:
+def in_segments(encoder: RowEncoder, rows: list[list[Rendered] | Problem], images: Measured | None) -> Documents:
     """One document for each row. The column `breaks` is true where a further segment of it begins."""
     parts: list = [[each] if isinstance(each, Problem) else each for each in rows]
-    segments = encoder.documents([each for row in parts for each in row])
+    segments = encoder.documents([each for row in parts for each in row], images)
     if len(segments) == len(rows):
         return segments
     edges = offsets_of(np.array(list(map(len, parts))))

@@ -10,6 +10,7 @@ from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat import Rendered, RowEncoder
 from packing.formats.conversation import Chat, add_tools, add_turns, as_object, as_text
 from packing.formats.examples import in_segments, segments_of
+from packing.formats.images import REFERENCES, place_images
 from packing.formats.modifiers import OF_CHATS, is_filled, refused
 from packing.sources.base import BadRow, Record, is_list, is_text
 from packing.tokens import Documents, Problem
@@ -40,6 +41,8 @@ class ChatFormat(RowFormat):
                 chat.prepend({"role": "system", "content": as_text(row["system"], "system")})
             elif row["system"] != chat.messages[0]["content"]:
                 chat.omitted = (SYSTEM_COLUMN,)
+        if REFERENCES in row:
+            place_images(chat, row)
         if tools := row.get("tools") or row.get("functions"):
             add_tools(chat, tools)
         if row.get("chat_template_kwargs"):
@@ -64,7 +67,7 @@ class ChatFormat(RowFormat):
         def segments(row: Record) -> list[Rendered]:
             return [plain] if (plain := self.without_template(row)) else segments_of(encoder, self.chat(row))
 
-        return in_segments(encoder, rows.map(segments))
+        return in_segments(encoder, rows.map(segments), rows.images)
 
     def expected_type(self, part: str, kind: pa.DataType) -> str | None:
         return None if part not in self.required or is_text(kind) or is_list(kind) else "text or a list"

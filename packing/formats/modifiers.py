@@ -12,13 +12,18 @@ from packing.sources.base import BadRow, Record
 ROW_WEIGHTS = ("weight", "loss_weight", "sample_weight")
 VERDICTS = ("label", "kto_tag")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "negative_messages", "non_preferred_output")
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+IMAGES = ("image", "images")
+MEDIA = (*IMAGES, "video", "videos", "audio", "audios")
 OF_CHATS = (*ROW_WEIGHTS, "loss_scale", *VERDICTS, *REJECTED, *MEDIA)
 
 TURN_FLAGS = ("train", "training")  # these can also give a loss to a turn that is not the assistant's
 TURN_WEIGHTS = (*TURN_FLAGS, "weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "masked")
 TURN_REFUSED = ("train_detail", "training_detail", *MEDIA)
 
+_IMAGES_NEED = (
+    "images need a vision-language model and stream version 2, and if they are rare, the source's `image_root`; "
+    "its `ignore_columns` can leave the column out"
+)
 _FLAGS = {"true": 1.0, "false": 0.0}
 HEAVIEST = 1e6
 
@@ -68,8 +73,10 @@ def row_weight(row: Record, columns: dict[str, str]) -> float:
             raise refused(name, "marks the answer as a bad one, as for KTO")
         if part in REJECTED and is_filled(value):
             raise refused(name, "makes it a preference pair with no train.objective for pairs, such as dpo")
+        if part in IMAGES and is_filled(value):
+            raise BadRow(f"{name} holds more than text, which is unsupported", _IMAGES_NEED)
         if part in MEDIA and is_filled(value):
-            raise refused(name, "holds more than text")
+            raise refused(name, f"holds {part.removesuffix('s')}")
         if part in (*ROW_WEIGHTS, "loss_scale"):
             weight *= checked_weight(value, name)
     return weight

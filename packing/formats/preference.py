@@ -42,7 +42,7 @@ class Preference(ChatFormat):
         def rendered(row: Record) -> list[Rendered]:
             return [each if isinstance(each, Rendered) else encoder.render(each) for each in self.chats(row)]
 
-        documents = in_segments(encoder, rows.map(rendered))
+        documents = in_segments(encoder, rows.map(rendered), rows.images)
         columns = dict(documents.token_columns)
         breaks = columns.pop("breaks", np.zeros(len(documents.ids), bool))
         before = np.append(0, breaks.cumsum())

@@ -2,8 +2,9 @@
 
 from packing.formats.chat import Rendered
 from packing.formats.conversation import Chat, add_turns
+from packing.formats.images import REFERENCES
 from packing.formats.messages import ChatFormat
-from packing.formats.modifiers import is_filled
+from packing.formats.modifiers import IMAGES, is_filled
 from packing.sources.base import BadRow, Record
 
 
@@ -23,7 +24,7 @@ class PromptCompletion(ChatFormat):
         for part in self.required:
             if type(row[part]) not in (str, int, float):
                 raise BadRow(f"'{part}' is not text", type(row[part]).__name__)
-        for part in ("system", "tools", "functions", "history"):
+        for part in ("system", "tools", "functions", "history", *IMAGES * (REFERENCES in row)):
             if is_filled(row.get(part)):
                 raise BadRow(
                     f"'{part}' has no place in a prompt and a completion that are joined with no template",

@@ -4,7 +4,8 @@ import datetime
 import functools
 import json
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jinja2
@@ -18,6 +19,9 @@ from packing.errors import PackingError
 _DICT_ATTRIBUTES = frozenset(dir(dict))  # these come before the keys
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 
+FIRST_MARK = 0xD801  # in a message's text, the character that stands for the row's first image
+MARKS = re.compile("[\ud801-\udfff]")
+
 Message = dict[str, Any]
 
 
@@ -26,6 +30,40 @@ class Template:
     source: str
     variables: dict[str, Any]  # the tokenizer's special tokens, and data.chat_template_kwargs
     date: datetime.date
+    image_text: str = ""  # what is written for an image, if the template takes no part that is one
+    only_parts: bool = False  # it takes no plain text for a message's content
+    has_images: bool = False
+
+    def given(self, messages: list[Message]) -> list[Message]:
+        """In the form that this template takes."""
+        if not self.has_images and not self.only_parts:
+            return messages
+        return [each | {"content": self._content(each["content"])} for each in messages]
+
+    def _content(self, text: str | None) -> Any:
+        if text and self.image_text:
+            text = MARKS.sub(lambda _: self.image_text, text)
+        if text is None or not (self.only_parts or MARKS.search(text)):
+            return text
+        parts = [part for each in MARKS.split(text) for part in ({"type": "image"}, {"type": "text", "text": each})]
+        return [part for part in parts[1:] if part.get("text") != "" or not text]
+
+    def for_model_with_images(self, mark: str = "", framed_mark: str = "") -> "Template":
+        """`mark`: what it is to write for an image, if the data has any."""
+
+        def render(template: Template, text: str) -> str:
+            with suppress(Exception):  # a template is code, and may raise anything
+                return template.render([message_of("user", text), message_of("assistant", "REPLY1")])
+            return ""
+
+        own = replace(self, only_parts=True)
+        own = own if "ASK1" not in render(self, "ASK1") and "ASK1" in render(own, "ASK1") else self
+        written = render(own := replace(own, has_images=bool(mark)), f"{chr(FIRST_MARK)}ASK1") if mark else ""
+        return (
+            own
+            if not mark or (written.count(mark) == 1 and "ASK1" in written)
+            else replace(own, image_text=framed_mark)
+        )
 
     def dated_source(self) -> str:
         """The source with the date written in, for transformers, which takes no function as a variable."""
@@ -39,7 +77,7 @@ class Template:
         compiled = _compile(self.source)
         values = {**compiled.environment.globals, "documents": None, "strftime_now": self.date.strftime}
         values.update(self.variables, **variables)
-        values.update(messages=messages, tools=tools, add_generation_prompt=prompt)
+        values.update(messages=self.given(messages), tools=tools, add_generation_prompt=prompt)
         # `Template.render` spends longer on copying its globals than a short chat takes to render.
         return "".join(compiled.root_render_func(Context(compiled.environment, values, None, compiled.blocks)))
 
@@ -50,10 +88,10 @@ Templates = dict[str, Template]  # "default", and "tool_use" where a tokenizer h
 _RESERVED = {"messages", "tools", "add_generation_prompt", "prompt", "self", "conversation"}
 
 
-def templates_of(tokenizer: Any, data: DataConfig) -> Templates:
+def templates_of(tokenizer: Any, data: DataConfig, instead: str | None = None) -> Templates:
     for name in _RESERVED & set(data.chat_template_kwargs):
         raise PackingError(f"data.chat_template_kwargs cannot set '{name}'.")
-    given = tokenizer.chat_template
+    given = instead or tokenizer.chat_template
     sources = given if isinstance(given, dict) else {"default": given}
     if not sources.get("default"):
         return {}

@@ -8,22 +8,24 @@ import pyarrow.compute as pc
 
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat import RowEncoder
+from packing.formats.images import REFERENCES, looked_up, with_image_keys
 from packing.formats.modifiers import HEAVIEST, ROW_WEIGHTS
 from packing.sources.base import BadRow, Record, integers, is_list, parse_json
 from packing.tokens import IGNORE, REJECTED, WEIGHTS, Documents, Problem, offsets_of, ranges, sums
 
 _MASKS = ("assistant_masks", "assistant_mask", "completion_mask", "loss_mask", "label_mask")
 _WEIGHTS = (*_MASKS, "loss_scale", WEIGHTS)  # each multiplies a token's part in the loss
+_OF_ROWS = (*ROW_WEIGHTS, "images", REFERENCES)
 
 
 class TokenIds(RowFormat):
     name, tokenized = "tokens", True
     required: tuple[str, ...] = ("input_ids",)
     optional: tuple[str, ...] = ("labels", "attention_mask")
-    modifiers = (*ROW_WEIGHTS, *_WEIGHTS, "position_ids", "seq_lengths")
+    modifiers: tuple[str, ...] = (*ROW_WEIGHTS, *_WEIGHTS, "position_ids", "seq_lengths")
 
     def documents(self, rows: RowBatch, encoder: RowEncoder) -> Documents:
-        named = {part: column for part, column in rows.format.named.items() if part not in ROW_WEIGHTS}
+        named = {part: column for part, column in rows.format.named.items() if part not in _OF_ROWS}
         lists, problems = (
             ({part: rows.batch[each] for part, each in named.items()}, {}) if rows.columnar else _lists(rows)
         )
@@ -32,6 +34,11 @@ class TokenIds(RowFormat):
                 problems.setdefault(row, Problem(f"'{named[part]}' is null"))
         reader = _Reader(lists, {part: f"'{named.get(part, part)}'" for part in lists}, problems)
         documents = reader.documents(encoder.text.tokenizer.vocab_size)
+        if rows.images and (processor := encoder.processor):
+            images = rows.map(lambda row: looked_up(row[REFERENCES][0], rows.images or {}))
+            documents = documents.without({row: each for row, each in enumerate(images) if isinstance(each, Problem)})
+            images = [[] if isinstance(each, Problem) else each for each in images]
+            documents = with_image_keys(documents, images, processor.token, processor.frame)
         if not self.segmented:
             return documents
         columns = dict(documents.token_columns)
@@ -41,7 +48,7 @@ class TokenIds(RowFormat):
     def expected_type(self, part: str, kind: pa.DataType) -> str | None:
         item = kind.value_type if is_list(kind) else pa.string()
         flags = item == pa.bool_() and part in (*_WEIGHTS, "attention_mask", REJECTED)
-        if pa.types.is_integer(item) or item == pa.null() or flags or part in ROW_WEIGHTS:
+        if pa.types.is_integer(item) or item == pa.null() or flags or part in _OF_ROWS:
             return None
         return (
             "lists of integers" if part not in _WEIGHTS else None if pa.types.is_floating(item) else "lists of numbers"
@@ -53,7 +60,7 @@ class Packed(TokenIds):
 
     name, optional = "packed", ("labels",)
     required: tuple[str, ...] = ("input_ids", "seq_lengths")
-    modifiers = (*ROW_WEIGHTS, *_WEIGHTS, "position_ids", "attention_mask")
+    modifiers = (*ROW_WEIGHTS, *_WEIGHTS, "position_ids", "attention_mask", "images")
     notes = ("sources", "files", "rows", "continues")
     segmented = prepacked = True
 
@@ -164,7 +171,7 @@ def _lists(rows: RowBatch) -> tuple[dict[str, pa.Array], dict[int, Problem]]:
     """Every part that any row has. It is null in the others."""
 
     def arrays_of(row: Record) -> dict[str, np.ndarray]:
-        given = {part: each for part, each in row.items() if part not in ROW_WEIGHTS}
+        given = {part: each for part, each in row.items() if part not in _OF_ROWS}
         return {part: _numbers(each, part, rows.format.named.get(part, part)) for part, each in given.items()}
 
     arrays = rows.map(arrays_of)

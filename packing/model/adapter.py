@@ -18,7 +18,7 @@ from packing.errors import PackingError, brief
 from packing.model.products import replace_forward
 from packing.model.quantized import dequantize
 from packing.model.structure import matching
-from packing.model.towers import frozen_towers
+from packing.model.towers import VISION_PARTS, frozen_towers, vision_modules
 
 PEFT_PREFIX = "base_model.model."  # of the names in an adapter's file
 _KEY = "model.lora.init_from"
@@ -50,6 +50,8 @@ class Adapter:
     experts: bool = True  # whether the default targets take in stacked experts
     all_linear: bool = False  # the default targets are peft's, as in the first release: routers too
     placement: dict[str, Any] = field(default_factory=dict)  # peft's own keys, from the adapter that it goes on from
+    vision_tower: str = "frozen"
+    projector: str = "frozen"
 
     @classmethod
     def of(cls, config: Any, saved: dict[str, Any] | None = None) -> "Adapter | None":
@@ -60,7 +62,7 @@ class Adapter:
             return replace(cls.from_record(saved, lora), dropout=lora.dropout)
         experts = not (lora.dropout or lora.dora or config.train.expert_parallel > 1)
         own = (lora.rank, lora.alpha, lora.dropout, lora.targets, lora.rslora, lora.dora, lora.modules_to_save)
-        adapter = cls(*own, config.model.freeze, experts)
+        adapter = cls(*own, config.model.freeze, experts, **{key: getattr(config.model, key) for key in VISION_PARTS})
         return adapter._like(lora) if lora.init_from else adapter
 
     @classmethod
@@ -77,6 +79,8 @@ class Adapter:
         for key, value in values.items():
             if (given := getattr(lora, key)) not in (value, type(lora).model_fields[key].default):
                 raise PackingError(f"model.lora.{key}={given} differs from the adapter in {_KEY}. Leave it out.")
+        for key in (key for key in VISION_PARTS if getattr(self, key) == "lora"):
+            raise PackingError(f"model.{key}=lora cannot move the adapter in {_KEY}, which trains wherever it lies.")
         return replace(self, **values, placement={key: earlier[key] for key in _PLACEMENT if earlier.get(key)})
 
     def to_json(self) -> dict[str, Any]:
@@ -112,6 +116,9 @@ def add_adapter(model: Any, lora: Adapter, tokens: Sequence[int] = ()) -> Any:
         if any(f".{name}".endswith(f".{each}") for each in lora.modules_to_save):
             dequantize(module)
     names = matching(model, lora.modules_to_save, "model.lora.modules_to_save")
+    for at, module in _vision(model, lora, "full").items():
+        spared = matching(model, lora.spared, "model.freeze")
+        names += [name for name, _ in module.named_parameters(at) if name not in spared]
     whole = {id(each): each for each in map(model.get_parameter, names)}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     layers = [embedding] if head.weight is embedding.weight else [embedding, head]  # peft follows a tie by itself
@@ -149,19 +156,38 @@ def add_adapter(model: Any, lora: Adapter, tokens: Sequence[int] = ()) -> Any:
     return wrapper
 
 
+def _vision(model: Any, lora: Adapter, way: str) -> dict[str, nn.Module]:
+    parts = (part for part in VISION_PARTS if getattr(lora, part) == way)
+    return {name: each for part in parts for name, each in vision_modules(model, part).items()}
+
+
 def _placement(model: Any, lora: Adapter, whole: list[str], ends: list[str]) -> dict[str, Any]:
     # Mamba's mixers read these weights and never call their modules, so an adapter there would do nothing.
     mixers = [name for name, each in model.named_modules() if hasattr(each, "A_log") and hasattr(each, "D")]
+    towers, seeing = [*frozen_towers(model)], _vision(model, lora, "lora")
+    if seeing:
+        towers = [each for each in towers if "audio" in each] + [*_vision(model, lora, "frozen")]
     excluded = [
-        *frozen_towers(model),
+        *towers,
         *(f"{name}.{e}_proj" for name in mixers for e in ("out", "dt") if not lora.targets),
     ]
     owners = (name.rpartition(".")[0] for name in [*whole, *matching(model, lora.spared, "model.freeze")])
     excluded += [name for name in dict.fromkeys(owners) if not next(model.get_submodule(name).children(), None)]
     pattern = f"({'|'.join(map(re.escape, excluded))})([.].*)?" if excluded else None
-    if lora.targets or lora.all_linear:
-        return {"target_modules": [*lora.targets, *ends] or "all-linear", "exclude_modules": pattern}
     modules = {name: each for name, each in model.named_modules() if not (pattern and re.fullmatch(pattern, name))}
+    # SigLIP's pooling head is never called, and torch's attention in it reads its layers' weights itself.
+    unused = tuple(f"{name}." for name, each in modules.items() if isinstance(each, nn.MultiheadAttention))
+    modules = {name: each for name, each in modules.items() if not (seeing and name.startswith(unused))}
+    # Gemma 3's projector is a bare matrix.
+    bare = [name for at, e in seeing.items() for name, own in e.named_parameters(at, False) if name.endswith("_weight")]
+    if lora.targets or lora.all_linear:
+        inner = (each for at, module in seeing.items() for each in module.named_modules(prefix=at))
+        targets = [*lora.targets, *ends, *(name for name, e in inner if isinstance(e, nn.Linear) and name in modules)]
+        return {
+            "target_modules": targets or "all-linear",
+            "target_parameters": bare or None,
+            "exclude_modules": pattern,
+        }
     mixtures = [f"{name}." for name, each in model.named_modules() if "experts" in dict(each.named_children())]
     linear = [
         name
@@ -175,7 +201,7 @@ def _placement(model: Any, lora: Adapter, whole: list[str], ends: list[str]) -> 
     fused = [r".*\.gate_up_proj"] * any(name.endswith(".gate_up_proj") for name in stacked)
     return {
         "target_modules": linear,
-        "target_parameters": stacked or None,
+        "target_parameters": stacked + bare or None,
         "exclude_modules": pattern,
         "rank_pattern": dict.fromkeys(fused, 2 * lora.rank),
         "alpha_pattern": dict.fromkeys(fused, 2 * (lora.alpha or 2 * lora.rank)),

@@ -80,6 +80,7 @@ class LayerSetting:
     backend: str
     window: int | None
     carrier: Carrier | None = None
+    both_ways: bool = False  # an image's tokens see each other so
 
 
 def unknown_tensors(keywords: dict[str, Any]) -> list[str]:
@@ -115,13 +116,23 @@ def varlen_attention(
     # Rotary embeddings and norms leave float32 behind under autocast.
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
     query, key, value = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
-    options = Options(scaling, dropout, setting.window, softcap, s_aux)
+    options = Options(scaling, dropout, setting.window, softcap, sinks=s_aux)
     kernel = KERNELS[setting.backend]
+    kernel = functools.partial(with_blocks, kernel) if setting.both_ways and segments.blocks else kernel
     attend = functools.partial(across_ranks, kernel) if segments.group else kernel
     return attend(query, key, value, segments, options)[None], None
 
 
 AttentionInterface.register(NAME, varlen_attention)
+
+
+def with_blocks(
+    kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options
+) -> Tensor:
+    """No flash kernel takes such a mask, but each takes both of its halves."""
+    blocks: Any = segments.blocks
+    again = kernel(query.index_select(0, blocks.queries), key, value, blocks.segments, replace(options, causal=False))
+    return torch.cat([kernel(query, key, value, segments, options), again]).index_select(0, blocks.outputs)
 
 
 def attend(backend: str, query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
@@ -132,7 +143,7 @@ def attend(backend: str, query: Tensor, key: Tensor, value: Tensor, segments: Se
     seed = torch.randint(1 << 31, (), device="cpu") if options.dropout else None
     keys = (segments.keys.cu_seqlens, segments.keys.host_cu_seqlens) if segments.keys else (None, None)
     tensors = (options.sinks, seed, segments.cu_seqlens, segments.host_cu_seqlens, segments.key_places, *keys)
-    settings = (backend, options.scale, options.dropout, options.window, options.softcap)
+    settings = (backend, options.scale, options.dropout, options.window, options.softcap, options.causal)
     output, _ = torch.ops.packing.attention(*states, *tensors, *settings)
     return output[..., : value.shape[-1]] if output.shape[-1] != value.shape[-1] else output
 
@@ -144,7 +155,7 @@ KERNELS: dict[str, Callable[..., torch.Tensor]] = {  # fastest first
 _INPUTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor cu_seqlens, Tensor host_cu_seqlens, "
     "Tensor? key_places, Tensor? cu_seqlens_k, Tensor? host_cu_seqlens_k, "
-    "str backend, float? scale, float dropout, int? window, float? softcap"
+    "str backend, float? scale, float dropout, int? window, float? softcap, bool causal"
 )
 
 
@@ -156,11 +167,12 @@ def _unpack(inputs: tuple[Any, ...]) -> tuple[str, States, Tensor | None, Segmen
 
     query, key, value, sinks, seed, cu_seqlens, host_cu_seqlens, places, *key_bounds = inputs[:_TENSORS]
     (backend, *settings), keys = inputs[_TENSORS:], {}
-    if places is not None and len(places) > len(key):
+    options = replace(Options(*settings), sinks=sinks)
+    if places is not None and (len(places) > len(key) or not options.causal):
         key, value = key.index_select(0, places), value.index_select(0, places)
         keys = {"key_places": places, "keys": bounded(*key_bounds)}
     segments = bounded(cu_seqlens, host_cu_seqlens, **keys)
-    return backend, (query, key, value), seed, segments, replace(Options(*settings), sinks=sinks)
+    return backend, (query, key, value), seed, segments, options
 
 
 @torch.library.custom_op("packing::attention", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)")

@@ -42,11 +42,12 @@ class Isolation:
     difference: float
     tolerance: float
     unused_parameters: bool  # such as an indexer's, which DDP must be told to expect
+    images: bool = False  # they were checked too
 
     def __str__(self) -> str:
         return (
-            f"packed and separate logits differ by {self.difference:.1e} (limit {self.tolerance:.0e}), "
-            "and no gradient reaches another document or a later token"
+            f"packed and separate logits{', also with images,' * self.images} differ by {self.difference:.1e} "
+            f"(limit {self.tolerance:.0e}), and no gradient reaches another document or a later token"
         )
 
 

@@ -32,6 +32,7 @@ class Options:
     dropout: float = 0.0
     window: int | None = None  # as transformers counts it: the token itself included
     softcap: float | None = None
+    causal: bool = True  # false: a query sees later keys too, however far, and earlier ones within the window
     sinks: Tensor | None = None  # [heads]
 
 
@@ -47,6 +48,8 @@ def _one_segment(query: Tensor, key: Tensor, value: Tensor, options: Options) ->
     """All of [1, heads, length, size]."""
     length, prefix = query.shape[2], key.shape[2] - query.shape[2]
     window = min(options.window or key.shape[2], key.shape[2])
+    if not options.causal:
+        return _band(query, key, value, window, options)
     if window == key.shape[2] and prefix < length and options.softcap is None and options.sinks is None:
         padded = F.pad(query, (0, 0, prefix, 0)) if prefix else query  # a few idle queries cost less than a mask
         output = F.scaled_dot_product_attention(padded, key, value, None, options.dropout, True, scale=options.scale)
@@ -65,7 +68,7 @@ def _band(query: Tensor, key: Tensor, value: Tensor, window: int, options: Optio
     """The queries are the last of the keys' tokens."""
     places = torch.arange(key.shape[2], device=key.device)
     distance = places[-query.shape[2] :, None] - places
-    visible = (distance >= 0) & (distance < window)
+    visible = (distance >= 0) & (distance < window) if options.causal else distance < window
     if options.softcap is None and options.sinks is None:
         return F.scaled_dot_product_attention(query, key, value, visible, options.dropout, scale=options.scale)
     scale = query.shape[-1] ** -0.5 if options.scale is None else options.scale
@@ -145,14 +148,14 @@ def _arguments(segments: Segments, options: Options) -> dict[str, Any]:
         "max_seqlen_q": segments.longest,
         "max_seqlen_k": (segments.keys or segments).longest,
         "softmax_scale": options.scale,
-        "causal": True,
+        "causal": options.causal,
         "softcap": float(options.softcap or 0),
     }
 
 
 def _torch_arguments(segments: Segments, options: Options) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    keys, dropout, causal = segments.keys or segments, 0.0, True
-    named = {"scale": options.scale, "window_size_left": _window(options)[0], "window_size_right": 0}
+    keys, dropout, causal = segments.keys or segments, 0.0, options.causal
+    named = {"scale": options.scale, "window_size_left": _window(options)[0], "window_size_right": 0 if causal else -1}
     return (segments.cu_seqlens, keys.cu_seqlens, segments.longest, keys.longest, dropout, causal), named
 
 
@@ -163,7 +166,7 @@ def _window_left(options: Options) -> int | None:
 
 def _window(options: Options) -> tuple[int, int]:
     left = _window_left(options)
-    return (-1, -1) if left is None else (left, 0)
+    return (-1, -1) if left is None else (left, 0 if options.causal else -1)
 
 
 @torch._dynamo.config.patch(specialize_float=True)  # as symbols, the scale and the cap would not compile
@@ -180,7 +183,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options:
     output, extras = _compiled()(
         *states,
         score_mod=None if cap is None else lambda score, *_: torch.tanh(score / cap) * cap,
-        block_mask=block_mask(segments, padded, keys, options.window),
+        block_mask=block_mask(segments, padded, keys, options.window, options.causal),
         scale=options.scale,
         enable_gqa=True,
         return_aux=AuxRequest(lse=options.sinks is not None),
@@ -190,7 +193,7 @@ def flex(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options:
     return output[0, :, :tokens].transpose(0, 1)
 
 
-def block_mask(segments: Segments, queries: int, keys: int, window: int | None) -> BlockMask:
+def block_mask(segments: Segments, queries: int, keys: int, window: int | None, causal: bool = True) -> BlockMask:
     """Made from the first and last key that each query sees, not token by token. The padding is one more segment."""
     bounds, key_bounds = segments.cu_seqlens, (segments.keys or segments).cu_seqlens
     places = torch.arange(queries, dtype=torch.int32, device=bounds.device)
@@ -199,6 +202,8 @@ def block_mask(segments: Segments, queries: int, keys: int, window: int | None) 
     last_key = places + (key_bounds - bounds)[following.clamp_max(len(bounds) - 1)]
     if window is not None:
         first_key = torch.maximum(first_key, last_key - window + 1)
+    if not causal:
+        last_key = torch.maximum(last_key, key_bounds[following.clamp_max(len(bounds) - 1)] - 1)
     starts = torch.arange(0, keys, _BLOCK, dtype=torch.int32, device=bounds.device)
     # Neither ever falls, so a block's first and last queries bound the others.
     first, last = slice(None, None, _BLOCK), slice(_BLOCK - 1, None, _BLOCK)

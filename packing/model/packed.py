@@ -25,6 +25,7 @@ class Segments:
     # With shared prefixes a segment is a branch, whose keys are its prefix's and then its own.
     key_places: torch.Tensor | None = None  # int32, the token of each key
     keys: "Segments | None" = None  # their boundaries
+    blocks: "Blocks | None" = None  # for a model whose image tokens see each other both ways
     groups: dict[Any, Any] = field(default_factory=dict, init=False)  # what regrouping has made of them, for all layers
 
     @classmethod
@@ -41,6 +42,24 @@ class Segments:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """Runs of tokens that attend a second time, to all of their document up to the run's end."""
+
+    queries: torch.Tensor  # their tokens
+    segments: Segments  # one for each, with its keys
+    outputs: torch.Tensor  # for each token, its row among the causal outputs and then these
+
+
+@dataclass(frozen=True)
+class BatchImages:
+    """On the host. What it becomes on the device depends on the model: see vision.py."""
+
+    packs: Packs
+    tree: PrefixTree | None
+    own: slice  # this rank's, of the tokens that are computed
+
+
+@dataclass(frozen=True)
 class Batch:
     input_ids: torch.Tensor  # [1, tokens]
     position_ids: torch.Tensor  # [1, tokens], from 0 in each segment
@@ -52,6 +71,7 @@ class Batch:
     source_ids: torch.Tensor  # for each target of the packs
     target_places: torch.Tensor | None  # likewise, under sequence parallelism: its number among those of all ranks
     computed_tokens: int  # of all ranks that share the micro-batch, less any padding
+    images: BatchImages | None = None
 
     def inputs(self) -> dict[str, object]:
         """The arguments of a transformers model's forward."""
@@ -60,6 +80,7 @@ class Batch:
             "position_ids": self.position_ids,
             "segments": self.segments,
             "use_cache": False,
+            **({"images": self.images} if self.images else {}),
         }
 
 
@@ -74,18 +95,21 @@ def make_batch(
     multiple: int = 1,
     least: int = 1,
     share: bool = False,
+    images: Packs | None = None,
 ) -> Batch:
     """`labels` are unshifted; `weight` may differ by token, and `source` by segment. A `group` gives this rank's slice.
 
     A segment's first token is never a target: nothing of its own precedes it. Each rank's tokens are padded to
     at least `least`, and to a multiple of `multiple`. With `share`, the tokens are those of the prefix tree.
+    `images` are the packs themselves, if they may have any.
     """
     ranks, rank = (group.size(), group.rank()) if group else (1, 0)
     positions = ranges(np.zeros_like(lengths), lengths)
     wanted = np.flatnonzero((labels != IGNORE) & (positions > 0))
     sources = np.broadcast_to(source, len(lengths))[np.searchsorted(offsets_of(lengths), wanted, side="right") - 1]
     weights = None if weight is None else np.broadcast_to(weight, len(ids))[wanted]
-    predictors, tree = wanted - 1, PrefixTree.of(ids, lengths) if share else None
+    images = images if images and images.images else None
+    predictors, tree = wanted - 1, PrefixTree.of(images.prefix_ids if images else ids, lengths) if share else None
     if tree:
         ids, positions, lengths, predictors = (
             ids[tree.tokens],
@@ -122,6 +146,7 @@ def make_batch(
         source_ids=tensor(sources[own], np.int64),
         target_places=tensor(own, np.int64) if group else None,
         computed_tokens=computed,
+        images=BatchImages(images, tree, slice(start, stop)) if images else None,
     )
 
 

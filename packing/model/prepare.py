@@ -16,6 +16,7 @@ from torch import nn
 
 from packing.console import notice
 from packing.errors import PackingError, brief
+from packing.images import ImageSetup
 from packing.model.attention import KERNELS, NAME, Carrier, LayerSetting, NotVarlen
 from packing.model.backends import WIDEST_HEAD, Backend, choose_backend
 from packing.model.groups import MOST_PADDING
@@ -27,6 +28,7 @@ from packing.model.probe import Findings, probe
 from packing.model.products import replace_forward
 from packing.model.regroup import Regrouping, carry_segments, regroup, regrouped, takes_keywords
 from packing.model.structure import attention_of, base_of, is_multimodal, set_attention
+from packing.model.vision_check import prepare_images
 
 _KERNEL_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 
@@ -39,18 +41,25 @@ class Prepared:
     warnings: tuple[str, ...] = ()
 
 
-def prepare_model(model: Any, seq_len: int, *, dtype: torch.dtype | None = None, attention: str = "auto") -> Any:
+def prepare_model(
+    model: Any,
+    seq_len: int,
+    *,
+    dtype: torch.dtype | None = None,
+    attention: str = "auto",
+    images: ImageSetup | None = None,
+) -> Any:
     """Make a transformers causal language model safe for packed batches, in place, or raise `PackingError`.
 
     Call it once the model is on its device, and before wrapping it. `dtype` is the precision that you will compute
     in, if you use autocast. Afterwards the model refuses packed input that comes without its boundaries,
-    and its loss follows a batch's `loss_weights`.
+    and its loss follows a batch's `loss_weights`. For data with images, give `images=batches.images`.
     """
     dtype = dtype or model.dtype
     if dtype not in (torch.float32, torch.bfloat16) or attention not in ("auto", *KERNELS):
         raise PackingError(f"dtype should be float32 or bfloat16, and attention auto or one of {', '.join(KERNELS)}.")
     training, packed = model.training, PackedModel(model)
-    prepared = prepare(packed, seq_len, dtype, attention, forward_tokens=None)
+    prepared = prepare(packed, seq_len, dtype, attention, forward_tokens=None, images=images)
     with naming_failures(model):
         remarks = prepare_own_loss(model, Check(packed, dtype, seq_len))
     for line in [*[f"Isolation: {prepared.way}"] * bool(regrouped(model)), *prepared.warnings, *remarks]:
@@ -66,10 +75,12 @@ def prepare(
     forward_tokens: int | None = 0,
     weight_gradients: bool = True,
     agree: bool = False,
+    images: ImageSetup | None = None,
 ) -> Prepared:
     """The model is left in training mode. `forward_tokens`: None if it is not known. `agree`: with the other ranks."""
     model = base_of(packed.model)
-    for module in regrouped(model):  # by an earlier call
+    vars(model).pop("packing_vision", None)  # these two are of an earlier call
+    for module in regrouped(model):
         module.packing_regrouping = None  # type: ignore[assignment]
     with naming_failures(model), awakened(packed):
         found = probe(packed, seq_len, dtype, math.inf if forward_tokens is None else forward_tokens)
@@ -77,6 +88,7 @@ def prepare(
         backend = search.install_attention(attention)
         isolation = search.run()
     packed.train()
+    isolation = prepare_images(search.check, images, isolation, agree) if images else isolation
     if not found.windows:
         backend = Backend(_own_attention(model, found), {"varlen attention": "no layer of this model can take it"})
     warnings = (*search.warnings, *_slow_paths(model, search.check.device))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten_with_path
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from packing.model.attention import unknown_tensors
 from packing.model.backends import Needs, autocast
@@ -24,6 +25,7 @@ from packing.model.isolation import Unfit
 from packing.model.packed import PackedModel, filler_batch
 from packing.model.regroup import Masks, carry_segments, takes_keywords
 from packing.model.structure import base_of, layer_list, path_to_layers, using_attention
+from packing.model.vision import token_types
 
 _NAME = "packing_probe"
 _CACHES = {"cache", "cache_params", "past_key_values", "layer_past"}  # a module needs one only if it looks back
@@ -57,6 +59,25 @@ def probe(packed: PackedModel, seq_len: int, dtype: torch.dtype, forward_tokens:
             if packed.router_coefficient and not _has_router_logits(packed, found.decoder, device):
                 packed.router_coefficient = 0
     _add_what_length_changes(model, found, seq_len, max(seq_len, forward_tokens))
+    return found
+
+
+@torch.no_grad()
+def looking_ahead(packed: PackedModel, dtype: torch.dtype) -> set[nn.Module]:
+    """The attention modules in which the first token of an image sees the second."""
+    model, device, found = base_of(packed.model), next(packed.parameters()).device, set[nn.Module]()
+    ids = torch.ones(1, 2, dtype=torch.long, device=device)
+
+    def attention(module: nn.Module, query: Tensor, _key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        mask = args[0] if args else kwargs.get("attention_mask")
+        if mask is not None and not mask[0, 0, 0, 1]:
+            found.add(module)
+        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[-1]), None
+
+    AttentionInterface.register(_NAME, attention)
+    AttentionMaskInterface.register(_NAME, eager_mask)
+    with using_attention(model, _NAME), autocast(device, dtype):
+        packed(input_ids=ids, use_cache=False, **token_types(model, ids))
     return found
 
 

@@ -19,6 +19,7 @@ from packing.model.groups import Groups
 from packing.model.packed import Segments
 from packing.model.products import replace_forward
 from packing.model.structure import layer_list
+from packing.model.vision import with_images
 
 Masks = dict[Any, dict[str, Any]]  # by its place among a module's arguments: what transformers made a mask from
 _OPTIONAL = ("position_ids", "use_cache", "num_items_in_batch")
@@ -62,7 +63,9 @@ def carrying(carrier: Carrier, segments: Segments | None) -> Iterator[None]:
 
 def _in_model(former: Any, model: Any, *args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
     if segments and (media := [key for key, each in kwargs.items() if key.startswith(_MEDIA) and each is not None]):
-        raise PackingError(f"Packed batches are of text only, and this one has `{media[0]}`.")
+        raise PackingError(f"A packed batch cannot be given `{media[0]}`. `Batches` brings the data's images along.")
+    if segments and (kwargs.get("images") or getattr(model, "packing_vision", None)):
+        segments, kwargs = with_images(model, segments, kwargs)
     positions = kwargs.get("position_ids")
     if not segments and positions is not None and not kwargs.get("use_cache") and (positions.diff() < 0).any():
         raise PackingError(NO_BOUNDARIES)

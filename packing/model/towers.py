@@ -1,4 +1,4 @@
-"""A multimodal model's encoders and projectors. Text does not need them, so they stay frozen, and on the host."""
+"""A multimodal model's encoders and projectors. Those that the data does not need stay frozen, and on the host."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from transformers import PreTrainedModel
 
 from packing.errors import PackingError
 from packing.model.structure import is_multimodal, layer_list, path_to_layers
+
+VISION_PARTS = ("vision_tower", "projector")  # as the config calls them
 
 
 def towers_of(model: Any) -> dict[str, nn.Module]:
@@ -22,6 +24,23 @@ def towers_of(model: Any) -> dict[str, nn.Module]:
 
 def frozen_towers(model: Any) -> dict[str, nn.Module]:
     return {name: e for name, e in towers_of(model).items() if not any(p.requires_grad for p in e.parameters())}
+
+
+def vision_modules(model: Any, part: str) -> dict[str, nn.Module]:
+    """Those of the "vision_tower" or of the "projector", by name. Qwen has its projectors inside its tower."""
+    found: dict[str, nn.Module] = {}
+    for name, tower in (each for each in towers_of(model).items() if "audio" not in each[0]):
+        inner = {f"{name}.{key}": each for key, each in tower.named_children()}
+        if any("merger" in key for key in inner):
+            found |= {key: each for key, each in inner.items() if ("merger" in key) == (part == "projector")}
+        elif isinstance(tower, PreTrainedModel) != (part == "projector"):
+            found[name] = tower
+    return found
+
+
+def vision_trains(model: Any) -> bool:
+    modules = (module for part in VISION_PARTS for module in vision_modules(model, part).values())
+    return any(each.requires_grad for module in modules for each in module.parameters())
 
 
 def park_towers(model: Any, towers: dict[str, nn.Module]) -> None:

@@ -8,13 +8,14 @@ from packing.errors import PackingError, suggestion
 from packing.reports.decode import describe_segments
 from packing.stream.block_packer import BlockPacker
 from packing.stream.blocks import Block, read_chunks
-from packing.stream.cursor import Address
+from packing.stream.cursor import Address, Counts
 from packing.stream.holdout import held_out
 from packing.stream.opening import open_sources
 from packing.stream.selection import sliced
 from packing.stream.source import Source
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
+from packing.tokens import Packs
 
 
 def describe_row(data: DataConfig, training: tuple[Source, ...], pretrained: Pretrained, given: str) -> dict[str, Any]:
@@ -34,11 +35,17 @@ def describe_row(data: DataConfig, training: tuple[Source, ...], pretrained: Pre
     # Whatever is wrong with it is to be shown, and is no error.
     lenient = {"bad_rows": "skip", "shuffle": False, "cache_dir": None, "packing": "none"}
     lenient |= {"overlong": "auto"} if data.overlong == "error" else {}
-    spec = make_spec(data.model_copy(update=lenient), (source,), pretrained)
+    spec = replace(make_spec(data.model_copy(update=lenient), (source,), pretrained), pixels=False)
+    source = spec.sources[0]
     alone = replace(spec.sources[0], selection=selection, holdout=None)
     chunk = next(each for each in read_chunks(alone, 0, file, group, 1 << 16) if len(each.kept)).compact()
-    packed = BlockPacker(spec)(Block(Address(), Address(), [chunk]))
-    counts, taken = packed.counts[0], source.selection and source.selection.get((file, group))
+    packer = BlockPacker(spec)
+    parts = list(packer.finished(packer(Block(Address(), Address(), [chunk]))))
+    packs = Packs.join([each.packs for each in parts])
+    counts, taken = (
+        sum((each.counts[0] for each in parts), Counts()),
+        source.selection and source.selection.get((file, group)),
+    )
     notes = {
         "It is outside the source's slice or its max_rows.": source.selection
         and not (taken and taken.wanted(file, group)[own.start :][:1].any()),
@@ -49,7 +56,7 @@ def describe_row(data: DataConfig, training: tuple[Source, ...], pretrained: Pre
         f"{counts.truncated_tokens:,} of its tokens are cut off.": counts.truncated_rows,
         **{f"Its tokens leave out {what}.": True for what in counts.omitted},
     }
-    segments = describe_segments(spec, pretrained.tokenizer, packed.packs, spec.config.seq_len)
+    segments = describe_segments(spec, pretrained.tokenizer, packs, spec.config.seq_len, thumbnails=True)
     row = alone.files[file].row_number(int(chunk.rows.numbers[0]))
     return {
         **spec.name_origin(0, file, row),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ _ROW_COST = 200  # bytes of text that take as long as a row does; a chat takes f
 _CHAT_COST = 10
 _BATCH_BYTES = 4 << 20
 _GROUPS = 48
+_FIRST_PACKS = 32  # that are kept, where blocks come in parts
 _READ_FACTOR = 8  # reading is cheaper than tokenizing, so this many times as much is measured in bytes
 
 
@@ -45,26 +47,28 @@ def take_survey(spec: StreamSpec, full: bool) -> Survey:
 
 
 def _work(spec: StreamSpec, source: int, size: float, rows: float) -> float:
-    slow = spec.sources[source].has_prompts or not spec.tokenizer.fast
+    slow = spec.sources[source].has_prompts or spec.sources[source].images or not spec.tokenizer.fast
     return (size + rows * _ROW_COST) * (_CHAT_COST if slow else 1)
 
 
 def _exact(spec: StreamSpec) -> Survey:
     packer, lengths = BlockPacker(spec), Lengths(spec)
-    counts, packs, first = (Counts(),) * len(spec.sources), 0, None
+    counts, packs, first = (Counts(),) * len(spec.sources), 0, list[Packs]()
     latest: list[Tokenized] = []
 
     def blocks(start: Address, _singles: int) -> Blocks:
         for block in spec.plan.blocks(start, 1):
             latest[:] = [packer.tokenize(block.chunks)]
-            yield packer.pack(block, latest[0])
+            yield from packer.finished(packer.pack(block, latest[0]))
 
     for packed in in_stages(spec, spec.start(), blocks):
-        lengths.add(latest[0])
-        counts, packs, first = add_counts(counts, packed.counts), packs + len(packed.packs), first or packed.packs
+        if not packed.address.part:
+            lengths.add(latest[0])
+        if not first or (packed.address.part and packs < _FIRST_PACKS):
+            first += [packed.packs] * bool(packed.packs)
+        counts, packs = add_counts(counts, packed.counts), packs + len(packed.packs)
     spec.require_yield(counts)
-    assert first
-    return Survey(counts, None, packs, lengths, first)
+    return Survey(counts, None, packs, lengths, Packs.join(first))
 
 
 def _sampled(spec: StreamSpec, epoch: list[float]) -> Survey:
@@ -73,7 +77,8 @@ def _sampled(spec: StreamSpec, epoch: list[float]) -> Survey:
     estimates = [_Sampler(spec, index, packer, lengths).estimate(passes) for index, passes in enumerate(epoch)]
     counts, errors = zip(*estimates, strict=True)
     spec.require_yield(counts)
-    first = next(filter(len, (packer(each).packs for each in spec.plan.blocks(Address(), 1))))
+    block = next(each for each in map(packer, spec.plan.blocks(Address(), 1)) if each.packs)
+    first = Packs.join([each.packs for each in islice(packer.finished(block), _FIRST_PACKS)])
     return Survey(counts, errors, None, lengths, first)
 
 
@@ -167,7 +172,8 @@ class _Sampler:
     def _count(self, chunk: Chunk) -> list[int]:
         rows = self.packer.tokenize([chunk])
         self.lengths.add(rows)
-        counts = self.packer.pack(Block(Address(), Address(), []), rows).counts[self.index]
+        parts = self.packer.finished(self.packer.pack(Block(Address(), Address(), []), rows))
+        counts = sum((each.counts[self.index] for each in parts), Counts())
         self.seen += counts
         return list(counts.numbers().values())
 

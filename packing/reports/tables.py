@@ -5,6 +5,10 @@ from typing import Any
 
 Result = dict[str, Any]
 _MOST_STAGES = 6  # the page plots them all
+_IMAGES = (
+    "Images: documents with {images} of your data's differ by {logits:.1e} in their logits "
+    "and {gradient:.1e} in their gradient."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ def headline(result: Result) -> str:
 def account(result: Result, title: str = "Where every row and token goes") -> Table:
     names = ["rows", "skipped_rows", "filtered_rows", "dropped_rows", "truncated_rows", "split_rows"]
     names += ["input_tokens", "truncated_tokens", "dropped_tokens", "tokens", "target_tokens"]
+    names += ["images", "image_tokens"] * any(each.get("images") for each in result["sources"].values())
     rows = [[name.replace("_", " "), *(_count(result, name, source) for source in result["sources"])] for name in names]
     omitted = [each.get("omitted", {}) for each in result["sources"].values()]
     for what in dict.fromkeys(what for each in omitted for what in each):
@@ -155,6 +160,7 @@ def verification_notes(result: Result) -> list[str]:
         f"Isolation: {result['isolated_by']}.",
         f"Isolation check: {result['isolation']}.",
         f"Shared prefixes: {_shared(result['shared_prefixes'])}.",
+        *([_IMAGES.format(**result["images"])] if "images" in result else []),
         f"Documents of {result['lengths']} tokens from your data{', shortened to fit' * result['shortened']}. "
         f"The gradient is of {result['gradient_of']}.",
         f"Speed on them, forward and backward with every layer recomputed: {speeds['packed']:,.0f} tokens/s packed "

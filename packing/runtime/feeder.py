@@ -28,6 +28,7 @@ from packing.stream.steps import RankStep, Step, assign_to_ranks, rank_steps
 _DELIVERY_TOKENS = 1 << 18  # for each rank; a call to an actor costs about the same whatever it carries
 _ALL_RANKS_TOKENS = 1 << 28  # 2 GiB
 _DELIVERY_STEPS = 32
+_DELIVERY_PIXELS = 64 << 20  # bytes, for all ranks; a single step may have more
 _DELIVERIES_AHEAD = 3
 _LEAVE_S = 30
 
@@ -109,10 +110,11 @@ class _Feeder:
 
     def _make(self) -> list[_Delivery]:
         steps: list[Step] = []
-        last = False
+        last, pixels = False, 0
         try:
-            while not self.error and len(steps) < self.steps_per_delivery:
+            while not self.error and len(steps) < self.steps_per_delivery and pixels < _DELIVERY_PIXELS:
                 steps.append(next(self.steps))
+                pixels += sum(each.nbytes for each in steps[-1].packs.images.values())
         except StopIteration:
             last = True
         except PackingError as error:

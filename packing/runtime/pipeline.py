@@ -17,13 +17,16 @@ from packing.errors import PackingError
 from packing.runtime import compat
 from packing.stream.block_packer import BlockPacker, Blocks
 from packing.stream.cursor import Address
+from packing.stream.decoding import BATCH_BYTES, decoded, in_batches, parts_of
 from packing.stream.pack_output import packs_table
 from packing.stream.source import Source
 from packing.stream.spec import StreamSpec
+from packing.stream.steps import PackedBlock
 from packing.tokens import offsets_of
 
 # The two differ, or Ray would fuse the stages and give one actor a whole read task. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
+_MEASURING_CPUS, _DECODERS_EACH = 0.04, 4  # with images, the pool decodes, and a few more actors tokenize and pack
 PIPELINE_ERRORS = (ray.exceptions.RayError, OSError)  # after which it may be started again
 _LOST = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError)
 _MOST_LOSSES = 5  # with no block between them
@@ -54,7 +57,7 @@ def ray_blocks(
         dataset = block_dataset(spec, spec.plan.tasks(start, epochs, wanted), start, pool, max_retries=0)
         try:
             for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                for block in deserialize(table):
+                for block in _blocks_in(table):
                     start, losses = block.following, 0
                     yield block
             wanted = min(4 * wanted, _MOST_EPOCHS)
@@ -65,7 +68,7 @@ def ray_blocks(
 
 def block_dataset(spec: StreamSpec, tasks: list[Any], start: Address, pool: Pool, **read_options: Any) -> Any:
     dataset = ray.data.from_arrow([serialize(task) for task in tasks])
-    _configure(dataset.context, spec.config.block_bytes, pool)
+    _configure(dataset.context, max(spec.config.block_bytes, BATCH_BYTES // 4 * bool(spec.processor)), pool)
     warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts and max_retries
     readers = 1 if pool.most <= 2 else 2  # the second task's blocks wait in memory for the first's
     blocks = dataset.map_batches(
@@ -78,15 +81,21 @@ def block_dataset(spec: StreamSpec, tasks: list[Any], start: Address, pool: Pool
         **read_options,
     )
     warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # it counts read tasks, not blocks
-    return blocks.map_batches(
-        _Packer,
-        fn_constructor_args=(spec,),
-        batch_size=None,
-        batch_format="pyarrow",
-        num_cpus=_ACTOR_CPUS,
-        max_restarts=-1 if pool.restart else 0,
-        compute=ray.data.ActorPoolStrategy(min_size=pool.least, max_size=pool.most, max_tasks_in_flight_per_actor=4),
-    )
+    stages: list[tuple[type, float, int]] = [(_Packer, _ACTOR_CPUS, 1)]
+    if spec.processor:
+        stages = [(_Packer, _MEASURING_CPUS, _DECODERS_EACH), (_Decoder, _ACTOR_CPUS, 1)]
+    for actor, cpus, divisor in stages:
+        least, most = (math.ceil(each / divisor) for each in (pool.least, pool.most))
+        blocks = blocks.map_batches(
+            actor,
+            fn_constructor_args=(spec,),
+            batch_size=None,
+            batch_format="pyarrow",
+            num_cpus=cpus,
+            max_restarts=-1 if pool.restart else 0,
+            compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most, max_tasks_in_flight_per_actor=4),
+        )
+    return blocks
 
 
 def packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> Any:
@@ -102,8 +111,12 @@ def packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> Any:
     )
 
 
+def _blocks_in(table: pa.Table) -> Iterator[PackedBlock]:
+    return (block for batch in deserialize(table) for block in batch)
+
+
 def _rows(table: pa.Table, sources: tuple[Source, ...], weighted: bool) -> pa.Table:
-    return pa.concat_tables(packs_table(block.packs, sources, weighted) for block in deserialize(table))
+    return pa.concat_tables(packs_table(block.packs, sources, weighted) for block in _blocks_in(table))
 
 
 def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
@@ -133,14 +146,33 @@ class _Packer:
     def __init__(self, spec: StreamSpec) -> None:
         # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
         os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        spec.credentials.apply()
         self.pack = BlockPacker(spec)
         self.pack.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         try:
-            yield from map(serialize, map(self.pack, deserialize(table)))
+            for block in map(self.pack, deserialize(table)):
+                yield from map(serialize, in_batches(parts_of(block)) if self.pack.spec.processor else [[block]])
         except PackingError as error:
             yield serialize(error)
+
+
+class _Decoder:
+    def __init__(self, spec: StreamSpec) -> None:
+        os.environ.update(RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+        spec.credentials.apply()
+        assert spec.processor
+        self.spec, self.loaded = spec, spec.processor.own  # before Ray counts this actor as ready
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        done: list[PackedBlock] = []
+        try:
+            for part in _blocks_in(table):
+                done.append(decoded(self.spec, part))
+            yield serialize(done)
+        except PackingError as error:
+            yield from map(serialize, (done, error))
 
 
 def serialize(value: Any) -> pa.Table:

@@ -34,6 +34,8 @@ def data_paths(spec: StreamSpec) -> list[Needed]:
             else:
                 place = Needed(file.location.key, f"the source '{source.name}'")
             needed += [place] * file.stored_at.is_local
+        if (root := source.config.image_root) and "://" not in root:
+            needed.append(Needed(root, f"the `image_root` of '{source.name}'"))
     return needed
 
 

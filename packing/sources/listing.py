@@ -30,7 +30,7 @@ _NOT_DATA = re.compile(
 )
 _EXPECTED = re.compile(  # of those that are skipped, the ones that nobody would take for data
     r"(^|/)(\.|~\$|_(success|started|committed|(common_)?metadata|manifest\.json|logs/|delta_log/|_macosx/)"
-    r"|(readme|licen[cs]e)(\.\w+)?$|(dataset_infos?|dataset_dict)\.json$)",
+    r"|(readme|licen[cs]e)(\.\w+)?$|(dataset_infos?|dataset_dict)\.json$)|\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$",
     re.IGNORECASE,
 )
 _NAMED_FILES = 20

@@ -7,9 +7,49 @@ from typing import Any
 
 import numpy as np
 
+from packing.images import Image
+from packing.tokens import Packs
+
 _SWAPS = 32
 _SCAN_WEIGHTS = 6  # times the squared width: the projections into and out of a state of twice the width
 _GOOD_ENOUGH = 1.005
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A vision transformer, by its usual sizes."""
+
+    width: int
+    depth: int
+    inner: int
+    patch_values: int  # in the pixels of one patch
+    tile_patches: int | None  # that see each other. None: all of an image's.
+    trains: bool
+
+    @classmethod
+    def of(cls, config: Any, trains: bool) -> "Tower | None":
+        own = getattr(config, "vision_config", None)
+
+        def setting(*names: str) -> int:
+            return next((each for name in names if isinstance(each := getattr(own, name, None), int)), 0)
+
+        width, patch = setting("embed_dim", "hidden_size"), setting("patch_size")
+        if not patch:
+            return None
+        values, side = 3 * patch**2 * (setting("temporal_patch_size") or 1), setting("image_size") // patch
+        inner = setting("intermediate_size") or 4 * width
+        return cls(width, setting("depth", "num_hidden_layers"), inner, values, side**2 or None, trains)
+
+    def flops(self, image: Image) -> float:
+        patches = image.values / self.patch_values
+        each = 2 * (4 * self.width + 2 * self.inner) * self.width + 4 * (self.tile_patches or patches) * self.width
+        return patches * self.depth * each * (3 if self.trains else 1)
+
+    def activations(self, image: Image, recomputed: bool) -> float:
+        """How many values a pass holds at its peak."""
+        layer = 8 * self.width + 2 * self.inner
+        kept = self.depth * (2 * self.width if recomputed else layer) * self.trains
+        return image.values + image.values / self.patch_values * (kept + layer)
 
 
 @dataclass(frozen=True)
@@ -18,6 +58,14 @@ class Cost:
 
     linear: float
     quadratic: float
+    tower: "Tower | None" = None
+
+    def of_images(self, packs: Packs) -> np.ndarray:
+        """The tower's work for each segment."""
+        segments = np.repeat(np.arange(len(packs.lengths)), packs.image_counts)
+        if not self.tower or not len(segments):
+            return np.zeros(len(packs.lengths))
+        return np.bincount(segments, list(map(self.tower.flops, packs.images_in_order())), len(packs.lengths))
 
     def of(self, lengths: np.ndarray) -> np.ndarray:
         return lengths * (self.linear + self.quadratic * lengths)
@@ -27,9 +75,9 @@ class Cost:
         return self.linear * tokens * (2 / 3 if frozen else 1) + self.quadratic * squared_lengths
 
     @classmethod
-    def of_model(cls, config: Any) -> "Cost":
+    def of_model(cls, config: Any, tower_trains: bool = False) -> "Cost":
         """From a transformers config. It takes the usual sizes for each kind of layer, and attention as full."""
-        config = config.get_text_config()
+        config, tower = config.get_text_config(), Tower.of(config, tower_trains)
 
         def setting(*names: str, default: Any) -> Any:
             for name in names:
@@ -50,7 +98,7 @@ class Cost:
         attending = len(kinds) - mlps - scans
         weights = attending * 2 * width * head_size * (heads + (kv_heads or heads)) + scans * _SCAN_WEIGHTS * width**2
         weights += (mlps or depth * bool(heads)) * mlp + width * config.vocab_size
-        return cls(6.0 * weights, 6.0 * attending * heads * head_size)
+        return cls(6.0 * weights, 6.0 * attending * heads * head_size, tower)
 
 
 def balance(costs: np.ndarray, ranks: int) -> np.ndarray:

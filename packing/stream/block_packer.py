@@ -8,10 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from packing import seeded
+from packing.images import IMAGE_KEYS
 from packing.stages import BatchSize, value_at
 from packing.stream.blocks import Block
 from packing.stream.cache import TokenCache
 from packing.stream.cursor import Address, Counts, Cursor
+from packing.stream.decoding import decoded, parts_of
 from packing.stream.examples import with_pairs_cut
 from packing.stream.packers import Layout, even_paces, lay_out, split
 from packing.stream.row_tokenizer import RowTokenizer, Tokenized
@@ -23,12 +25,18 @@ from packing.tokens import IGNORE, REJECTED, SOURCE_IDS, WEIGHTS, Packs, offsets
 
 class BlockPacker:
     def __init__(self, spec: StreamSpec) -> None:
-        self.config, self.sources = spec.config, spec.sources
+        self.spec, self.config, self.sources = spec, spec.config, spec.sources
         cache = TokenCache.at(spec.config.cache_dir) if spec.config.cache_dir else None
-        self.tokenize = RowTokenizer(spec.config, spec.sources, Encoder(spec.tokenizer), spec.templates, cache)
+        self.tokenize = RowTokenizer(
+            spec.config, spec.sources, Encoder(spec.tokenizer), spec.templates, cache, spec.processor
+        )
 
     def __call__(self, block: Block, singles: int = 0) -> PackedBlock:
         return self.pack(block, self.tokenize(block.chunks), singles)
+
+    def finished(self, packed: PackedBlock) -> Iterator[PackedBlock]:
+        """The block itself; or where the stream has images, its parts, decoded."""
+        return (decoded(self.spec, each) for each in parts_of(packed)) if self.spec.processor else iter([packed])
 
     def pack(self, block: Block, rows: Tokenized, singles: int = 0) -> PackedBlock:
         """The first `singles` segments of the seeded order get a pack each, and the rest are packed."""
@@ -42,11 +50,12 @@ class BlockPacker:
         alone = split(lengths if singles else lengths[:0], config.seq_len)
         alone = alone.reorder(np.arange(min(singles, len(alone))))
         taken = np.bincount(alone.document, alone.length, len(lengths)).astype(np.int64)
-        # `wrap` would cut an example in two, so those are laid out beside it.
-        apart = (rows.segmented & (config.packer == "wrap"))[order] * (lengths - taken)
+        # `wrap` would cut an example or an image in two, so those are laid out beside it.
+        whole = rows.segmented | (rows.documents.image_counts > 0)
+        apart = (whole & (config.packer == "wrap"))[order] * (lengths - taken)
         layout = lay_out(lengths - taken - apart, config.seq_len, config.packer)
         layout = replace(layout, start=layout.start + taken[layout.document])
-        if rows.segmented.any():
+        if whole.any():
             layout += lay_out(apart, config.seq_len, "in_order") + split(
                 (rows.kept * rows.prepacked)[order], config.seq_len
             )
@@ -148,7 +157,7 @@ def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
     if WEIGHTS in columns:  # like every token that is no target, so that packs which are read back have one digest
         packs.token_columns[WEIGHTS][packs.offsets[:-1]] = 1
     packs.segment_columns.update(continues)
-    return packs
+    return packs.with_images(rows.images if IMAGE_KEYS in columns else {})
 
 
 Blocks = Generator[PackedBlock, None, None]
@@ -158,7 +167,7 @@ def local_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Blocks
     """Within the stage of `start`. `in_stages` goes on to the next."""
     spec.credentials.apply()
     pack = BlockPacker(spec)
-    return (pack(block) for block in spec.plan.blocks(start, epochs))
+    return (part for block in spec.plan.blocks(start, epochs) for part in pack.finished(pack(block)))
 
 
 def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, int], Blocks]) -> Blocks:
@@ -172,7 +181,8 @@ def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, 
         with closing(packed_from(address, singles)) as blocks:
             for block in blocks:
                 at, size = block.address, len(block.packs.ids) - int(block.packs.pack_offsets[pack])
-                if not pack and at.turn_in is None and at.stage < len(turns) and tokens + size > turns[at.stage]:
+                begins = not pack and not at.part and at.turn_in is None
+                if begins and at.stage < len(turns) and tokens + size + block.later_tokens > turns[at.stage]:
                     address, singles = replace(at, turn_in=max(turns[at.stage] - tokens, 0)), block.singles
                     break
                 yield block
@@ -199,7 +209,7 @@ def steps_from(
             address, singles = block.following, packed.singles_after
             if address.epoch > block.address.epoch:  # an epoch's last step is short, but is a step
                 singles -= singles % value_at(packs_per_step, 0)
-            yield replace(packed, singles_after=singles)
+            yield from pack.finished(replace(packed, singles_after=singles))
             if not singles:
                 break
         yield from packed_from(address) if packed_from else local_blocks(spec, address, epochs)

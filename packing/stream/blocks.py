@@ -25,6 +25,10 @@ _READ_TRIES = 8
 _FIRST_PAUSE_S = 0.03  # doubling, so about eight seconds in all
 _BUFFER_BLOCKS = 16
 _BUFFER_BYTES = 64 << 20
+# A row of a source with images counts as so many bytes, plus a part of its own. So at the default data.block_bytes a
+# block has up to 1,024 such rows and 64 MB of them: enough to fill its packs, and few enough to be read in seconds.
+_IMAGE_ROW_BYTES, _IMAGE_DISCOUNT = 4096, 16
+IMAGE_THRIFT = 8  # what is held of such a source at once is cut by this: its sample, its shuffle buffer, its lanes
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,7 @@ def _cut(source: Source, index: int, file: int, group: int, chunk_bytes: int) ->
             batch = batch.set_column(batch.schema.get_field_index(name), name, _emptied(batch[name]))
         if (huge := sizes > base.MAX_ROW_BYTES).any():  # such a row goes on as nulls, known by its size
             batch = batch.take(pa.array(np.arange(len(batch)), mask=huge))
+        sizes = np.where(huge, sizes, _IMAGE_ROW_BYTES + sizes // _IMAGE_DISCOUNT) if source.images else sizes
         starts = done + offsets_of(sizes)
         stretches, done = starts[:-1] // chunk_bytes, int(starts[-1])
         edges = [0, *(np.flatnonzero(np.diff(stretches)) + 1).tolist(), len(batch)]

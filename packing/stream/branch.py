@@ -16,7 +16,7 @@ from packing.stream.spec import StreamSpec, source_differences
 def skip_steps(spec: StreamSpec, cursor: Cursor, packs_per_step: BatchSize, steps: int) -> Cursor:
     """Move on in the data. The meters count what was trained on, so they stay."""
     meters = {key: getattr(cursor, key) for key in ("step", "packs", "documents", "target_tokens", "source_tokens")}
-    for step in islice(steps_from(spec, cursor, packs_per_step, None), steps):
+    for step in islice(steps_from(replace(spec, pixels=False), cursor, packs_per_step, None), steps):
         cursor = replace(step.info.cursor, **meters)
     return cursor
 

@@ -24,6 +24,8 @@ class Counts:
     truncated_tokens: int = 0
     dropped_tokens: int = 0
     target_tokens: int = 0
+    images: int = 0
+    image_tokens: int = 0  # their placeholders
     skipped_by_reason: dict[str, int] = field(default_factory=dict)
     skipped_examples: list[str] = field(default_factory=list)
     omitted: dict[str, int] = field(default_factory=dict)  # rows, by what they hold and their tokens do not
@@ -45,6 +47,8 @@ class Counts:
             "truncated_tokens": self.truncated_tokens,
             "dropped_tokens": self.dropped_tokens,
             "target_tokens": self.target_tokens,
+            "images": self.images,
+            "image_tokens": self.image_tokens,
         }
 
     def to_json(self) -> dict[str, Any]:
@@ -54,7 +58,7 @@ class Counts:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Counts":
-        return cls(**{key: saved[key] for key in cls().to_json()}, omitted=saved.get("omitted", {}))
+        return cls(**{key: saved[key] for key in (*cls().to_json(), "omitted") if key in saved})
 
     def __add__(self, other: "Counts") -> "Counts":
         totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in self.numbers().items()}
@@ -118,6 +122,7 @@ class Address:
     bookmarks: tuple[Bookmark, ...] = ()  # for each source. With none, the epoch's beginning has to be looked for.
     turn_in: int | None = None  # this block is its stage's last, and has about this many tokens
     ended: bool = False  # every source has reached its max_epochs
+    part: int = 0  # a block with images goes on in parts. This one begins with the block's pack of that number.
 
     @property
     def key(self) -> tuple[int, int, int]:
@@ -127,14 +132,15 @@ class Address:
     def mixture_json(self) -> dict[str, Any]:
         """The other fields."""
         marks = [each.to_json() for each in self.bookmarks]
-        return {"mixture": {"bookmarks": marks, "turn_in": self.turn_in, "ended": self.ended}} if marks else {}
+        own = {"bookmarks": marks, "turn_in": self.turn_in, "ended": self.ended}
+        return {"mixture": own | ({"part": self.part} if self.part else {})} if marks else {}
 
     @classmethod
     def from_json(cls, key: Sequence[int], saved: dict[str, Any]) -> "Address":
         if not (own := saved.get("mixture")):
             return cls(key[0], key[1], key[2])
         marks = tuple(map(Bookmark.from_json, own["bookmarks"]))
-        return cls(key[0], key[1], key[2], marks, own["turn_in"], own["ended"])
+        return cls(key[0], key[1], key[2], marks, own["turn_in"], own["ended"], own.get("part", 0))
 
 
 @dataclass(frozen=True)

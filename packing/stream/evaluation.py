@@ -1,28 +1,33 @@
 """The evaluation set. It is collected when it is first needed, and the run keeps it."""
 
+import io
 import json
 import math
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
+from packing.images import Image
 from packing.sources.base import digest_of
 from packing.storage import Location, writing_to
 from packing.stream.block_packer import steps_from
 from packing.stream.cache import TokenCache
 from packing.stream.cursor import Cursor
+from packing.stream.decoding import with_pixels
 from packing.stream.spec import StreamSpec, fingerprint
 from packing.stream.steps import Step, StepInfo
 from packing.tokenization.encoder import Encoder, SpanEncoder
 from packing.tokens import IGNORE, ORIGIN, Documents, Packs
 
-_FILE_TOKENS = 1 << 22
+_FILE_TOKENS, _FILE_BYTES = 1 << 22, 64 << 20
+_DECODERS = 4
 _BYTES_PER_TOKEN = 6  # more than most text has
 _COUNT = "parts.json"  # written last
-_OPENS_PACK = "opens pack"
+_OPENS_PACK, _IMAGES, _IMAGE_FILES = "opens pack", "images", "image files"
 
 
 def block_bytes_for(block_bytes: int, tokens: int | None) -> int:
@@ -43,10 +48,14 @@ class EvaluationSet:
         return cls(spec, packs_per_step, most_steps, folder / digest_of(key.encode()))
 
     def steps(self) -> Iterator[Step]:
+        """It keeps images as their files' bytes, which take a small part of what their pixels do."""
         sizes, names, number = SpanEncoder(Encoder(self.spec.tokenizer)).text_sizes(), len(self.spec.names), 0
         for part in self._parts():
             for at in range(0, len(part), self.packs_per_step):
                 packs, number = part.slice(at, at + self.packs_per_step), number + 1
+                if packs.images and self.spec.processor:
+                    with ThreadPoolExecutor(_DECODERS) as pool:
+                        packs = with_pixels(packs, self.spec.processor, pool.map)
                 spelt = sizes[np.clip(packs.labels, 0, len(sizes) - 1)] * (packs.labels != IGNORE)
                 own = tuple(packs.by_source(np.add.reduceat(spelt, packs.offsets[:-1]), names))
                 more = {"epoch": 1, "digest": packs.digest(), "cursor": Cursor(step=number), "source_bytes": own}
@@ -70,12 +79,13 @@ class EvaluationSet:
 
     def _collected(self) -> Iterator[Packs]:
         held: list[Packs] = []
-        tokens = 0
-        for step in islice(steps_from(self.spec, self.spec.start(), self.packs_per_step, 1), self.most_steps):
+        spec, full = replace(self.spec, pixels=False), 0.0
+        for step in islice(steps_from(spec, spec.start(), self.packs_per_step, 1), self.most_steps):
             held.append(step.packs)
-            if (tokens := tokens + step.info.tokens) >= _FILE_TOKENS:
+            full += step.info.tokens / _FILE_TOKENS + sum(e.nbytes for e in step.packs.images.values()) / _FILE_BYTES
+            if full >= 1:
                 yield Packs.join(held)
-                held, tokens = [], 0
+                held, full = [], 0
         if held:
             yield Packs.join(held)
 
@@ -87,10 +97,16 @@ def _documents_of(packs: Packs) -> Documents:
     columns, opens = dict(packs.segment_columns), np.zeros(len(packs.lengths), bool)
     opens[packs.bounds[:-1]] = True
     columns |= {"origins": packs.origins.view(f"V{ORIGIN.itemsize}"), _OPENS_PACK: opens}
+    if images := packs.images.values():
+        listed = json.dumps([[each.key, each.text, each.tokens, each.values, len(each.file)] for each in images])
+        columns[_IMAGES] = np.frombuffer(listed.encode(), np.uint8)
+        columns[_IMAGE_FILES] = np.frombuffer(b"".join(each.file for each in images), np.uint8)
     return Documents(packs.ids, packs.lengths, packs.token_columns, columns)
 
 
 def _packs_of(stored: Documents) -> Packs:
     columns = stored.segment_columns | {"origins": stored.origins.view(ORIGIN)}
     bounds = np.append(np.flatnonzero(columns.pop(_OPENS_PACK)), len(stored))
-    return Packs(stored.ids, stored.lengths, stored.token_columns, columns, bounds=bounds)
+    listed, files = json.loads(bytes(columns.pop(_IMAGES, b"[]"))), io.BytesIO(columns.pop(_IMAGE_FILES, b""))  # type: ignore[arg-type]
+    images = {key: Image(key, text, tokens, values, files.read(size)) for key, text, tokens, values, size in listed}
+    return Packs(stored.ids, stored.lengths, stored.token_columns, columns, bounds=bounds, images=images)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from packing.images import IMAGE_KEYS, outside_images
 from packing.tokens import IGNORE, REJECTED, Documents, ranges, sums
 
 
@@ -35,7 +36,7 @@ def with_segments_marked(documents: Documents) -> tuple[Documents, np.ndarray]:
 def kept_sides(documents: Documents, capacity: int) -> np.ndarray:
     """[documents, 2]: the first tokens of each side that fit together. The longer side gives way first.
 
-    Both are 0 if either would have no target.
+    Both are 0 if either would have no target, or would end inside an image.
     """
     rejected = sums(documents.column(REJECTED, bool), documents.offsets)
     sides = np.stack([documents.lengths - rejected, rejected], axis=1)
@@ -43,6 +44,8 @@ def kept_sides(documents: Documents, capacity: int) -> np.ndarray:
     starts = documents.offsets[:-1, None] + sides[:, :1] * [0, 1]
     targets = np.flatnonzero(documents.labels != IGNORE)
     found = np.searchsorted(targets, starts + kept) - np.searchsorted(targets, starts + 1)
+    if (keys := documents.token_columns.get(IMAGE_KEYS)) is not None:
+        found *= outside_images(keys, starts + kept) == starts + kept
     return kept * (found > 0).all(axis=1)[:, None]
 
 

@@ -61,7 +61,7 @@ def assign(packs: Packs, ranks: int, cost: Cost, batching: Batching) -> Assignme
 
 
 def _by_packs(packs: Packs, ranks: int, cost: Cost, forward_tokens: int) -> Assignment:
-    costs = np.add.reduceat(cost.of(packs.lengths), packs.bounds[:-1])
+    costs = np.add.reduceat(cost.of(packs.lengths) + cost.of_images(packs), packs.bounds[:-1])
     made, room = Assignment(packs.bounds, [[] for _ in range(ranks)], [[] for _ in range(ranks)]), [0] * ranks
     columns = (balance(costs, ranks), np.diff(packs.pack_offsets), costs)
     for pack, (rank, tokens, own) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
@@ -82,7 +82,7 @@ class _Examples:
     """
 
     def __init__(self, packs: Packs, cost: Cost, share: bool) -> None:
-        self.ids, self.cost, self.share = packs.ids, cost, share
+        self.ids, self.cost, self.share = packs.prefix_ids if share else packs.ids, cost, share
         starts, lengths = packs.offsets[:-1], packs.lengths
         firsts = np.flatnonzero(np.diff(packs.examples, prepend=-1))
         self.bounds = np.append(firsts, len(lengths))
@@ -90,9 +90,10 @@ class _Examples:
         self.starts, self.lengths = starts[firsts][self.order], lengths[firsts][self.order]
         within = self._shared(starts, lengths)
         within[firsts] = 0
+        images = cost.of_images(packs) * (within == 0)  # an example's further segments repeat its images
         self.tokens, self.computed, self.costs = (
             np.add.reduceat(each, firsts)[self.order]
-            for each in (lengths, lengths - within, cost.of(lengths) - cost.of(within))
+            for each in (lengths, lengths - within, cost.of(lengths) - cost.of(within) + images)
         )
 
     def _shared(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from packing.config import DataConfig
 from packing.stages import value_at
-from packing.stream.blocks import CHUNKS_PER_BLOCK, Block, shuffle_buffer_bytes
+from packing.stream.blocks import CHUNKS_PER_BLOCK, IMAGE_THRIFT, Block, shuffle_buffer_bytes
 from packing.stream.cursor import Address, Bookmark, Shape
 from packing.stream.forecast import forecast, turns_of
 from packing.stream.sample import Estimate, TokenRates
@@ -150,7 +150,7 @@ class Mixture:
         block_bytes, stages = self.config.block_bytes, self._stage_weights.tolist()
 
         def shape(source: Source, rates: TokenRates, share: float) -> Shape:
-            share = max(share, 1 / 2 / len(self.sources))
+            share = max(share, 1 / 2 / len(self.sources)) / (IMAGE_THRIFT if source.images else 1)
             held = source.holdout.share if source.holdout and source.holdout.held else None
             lanes = math.ceil(share * self.config.shuffle_groups) if self.config.shuffle else 1
             # Filling a whole buffer with held-out rows would take a thousand times the reading.

@@ -20,11 +20,12 @@ from packing.stream.source import Source, metered_names
 from packing.stream.spec import StreamSpec
 from packing.stream.steps import PackedBlock
 from packing.tokenization.encoder import Tokenizer
-from packing.tokens import WEIGHTS, Packs, ranges
+from packing.tokens import WEIGHTS, Packs, offsets_of, ranges
 
 # A dictionary of ids, and statistics of them, cost more time than tokenizing and help no reader.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-_FILE_BYTES = 256 << 20
+_FILE_BYTES, _GROUP_BYTES = 256 << 20, 16 << 20
+_IMAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})  # as `datasets` has it
 
 
 class PartWriter:
@@ -35,6 +36,7 @@ class PartWriter:
         # Each file has the vocabulary, so that a copy of some of them does too.
         self.folder, self.notes = folder, {VOCABULARY: json.dumps([size, spec.tokenizer.vocabulary_digest(size)])}
         self.open, self.schema = ExitStack(), None
+        self.held: list[pa.Table] = []  # parts of blocks with images, which are too small for a row group each
 
     @property
     def full(self) -> bool:
@@ -49,9 +51,17 @@ class PartWriter:
             self.writer = self.open.enter_context(
                 pq.ParquetWriter(self.sink, table.schema.with_metadata(self.notes), **_PARQUET)
             )
-        self.writer.write_table(table)
+        self.held.append(table)
+        if "images" not in table.column_names or sum(each.nbytes for each in self.held) >= _GROUP_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self.held:
+            self.writer.write_table(pa.concat_tables(self.held))
+            self.held = []
 
     def close(self) -> None:
+        self._flush()
         self.schema = None
         self.open.close()
 
@@ -70,6 +80,7 @@ class PartWriter:
                 if weighted and WEIGHTS not in names:
                     table = table.append_column(WEIGHTS, lists(offsets, np.ones(len(positions), np.float32)))
                 self.write(table, name)
+            self._flush()
 
 
 def cut_block(block: PackedBlock, tokens: int) -> PackedBlock:
@@ -110,6 +121,8 @@ def _positions(lengths: np.ndarray) -> np.ndarray:
 
 def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = False) -> pa.Table:
     origins, (token_columns, segment_columns) = packs.origins, packs.own_columns()
+    files = pa.array([{"bytes": each.file} for each in packs.images_in_order()], _IMAGE)
+    images = lists(offsets_of(packs.image_counts)[packs.bounds], files)
     if weighted:
         token_columns[WEIGHTS] = packs.column(WEIGHTS, np.float32)
     places, place = np.unique(origins["source"].astype(np.int64) << 32 | origins["file"], return_inverse=True)
@@ -125,6 +138,7 @@ def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = Fals
             "position_ids": lists(packs.pack_offsets, _positions(packs.lengths)),
             **{name: lists(packs.pack_offsets, each) for name, each in token_columns.items()},
             **{name: lists(packs.bounds, each) for name, each in segment_columns.items()},
+            **({"images": images} if any(each.images for each in sources) else {}),
         }
     )
 
@@ -157,6 +171,8 @@ def describe_account(spec: StreamSpec, counts: Sequence[Counts]) -> str:
             f"{tally.truncated_rows:,} truncated ({tally.truncated_tokens:,} tokens), "
             f"{tally.dropped_rows:,} dropped ({tally.dropped_tokens:,} tokens), {tally.skipped_rows:,} skipped as bad"
         )
+        if source.images:
+            line += f"; {tally.images:,} images ({tally.image_tokens:,} tokens)"
         if source.function:
             line += f", {tally.filtered_rows:,} filtered out"
         if len(counts) > 1:

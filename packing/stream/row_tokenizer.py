@@ -1,8 +1,9 @@
 """From chunks of rows to documents, and how much of each is kept."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,14 +13,18 @@ from packing.config import WHOLE_CHATS, DataConfig, Overlong
 from packing.errors import PackingError
 from packing.formats.chat import RowEncoder
 from packing.formats.corrections import Review, review
+from packing.formats.images import Measured
 from packing.formats.template import Templates
+from packing.images import IMAGE_KEYS, Image, outside_images
 from packing.sources import base
 from packing.sources.base import integers
 from packing.stream.blocks import Chunk
 from packing.stream.cache import TokenCache, cache_recipe, chat_recipe, readers_recipe
 from packing.stream.examples import kept_sides, spread, with_segments_marked
+from packing.stream.images import measure, without_stray_placeholders
 from packing.stream.source import SOURCES, Source, metered_names, naming_file
 from packing.tokenization.encoder import Encoder
+from packing.tokenization.processor import Processor
 from packing.tokens import IGNORE, ORIGIN, REJECTED, SOURCE_IDS, Documents, Problem, sums
 
 
@@ -34,6 +39,7 @@ class Tokenized:
     prepacked: np.ndarray
     opens_row: np.ndarray  # false for a row's further documents
     cached: np.ndarray  # 1: found in the cache; -1: tokenized and stored; 0: no cache
+    images: dict[int, Image] = field(default_factory=dict)  # by key; not yet decoded
 
     @property
     def origins(self) -> np.ndarray:
@@ -65,15 +71,20 @@ class RowTokenizer:
         encoder: Encoder,
         templates: Templates,
         cache: TokenCache | None = None,
+        processor: Processor | None = None,
     ) -> None:
         self.config, self.sources, self.encoder, self.cache = config, sources, encoder, cache
-        self.row_encoder = RowEncoder(config, encoder, templates)
+        self.row_encoder = RowEncoder(config, encoder, templates, processor)
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tokenized:
-        parts = [self._kept_documents(chunk) for chunk in chunks]
+        processor = self.row_encoder.processor
+        measured = [self._measured(chunk) for chunk in chunks]
+        parts = [self._kept_documents(*each) for each in zip(chunks, measured, strict=True)]
         if any(each.packed_from for each in self.sources):
             parts = [(self._metered(chunk, part), cached) for chunk, (part, cached) in zip(chunks, parts, strict=True)]
         documents = Documents.join([part for part, _ in parts])
+        documents = without_stray_placeholders(documents, processor) if processor else documents
+        images = {e.key: e for own in measured for e in (own or {}).values() if isinstance(e, Image)}
         sizes = [len(chunk.kept) for chunk in chunks]
         origins = np.zeros(len(documents), ORIGIN)
         if chunks:
@@ -89,20 +100,27 @@ class RowTokenizer:
         opens_row = np.diff(row, prepend=-1) > 0
         cached = np.repeat([cached for _, cached in parts], sizes)[row] * opens_row
         flags = (segmented | several, segmented & ~prepacked, prepacked, opens_row)
-        rows = Tokenized(documents, documents.lengths, *flags, cached)
+        rows = Tokenized(documents, documents.lengths, *flags, cached, images)
         self._enforce(rows)
         return replace(rows, kept=rows.kept_at(self.config.seq_len, self.config.overlong))
 
     def where(self, origin: np.void, exact: bool = False) -> str:
         return self.sources[origin["source"]].files[origin["file"]].where(int(origin["row"]), exact)
 
-    def _kept_documents(self, chunk: Chunk) -> tuple[Documents, int]:
+    def _measured(self, chunk: Chunk) -> Measured | None:
+        """The cache has whole chunks, and its entries follow the images' bytes."""
+        source, processor = self.sources[chunk.source], self.row_encoder.processor
+        if not source.images or not processor:
+            return None
+        return measure(source, chunk.file, chunk.rows.batch if self.cache else chunk.compact().rows.batch, processor)
+
+    def _kept_documents(self, chunk: Chunk, images: Measured | None) -> tuple[Documents, int]:
         source, batch = self.sources[chunk.source], chunk.rows.batch
         whole = len(chunk.kept) == len(batch)
         if self.cache is None or (source.formats[chunk.file].kind.tokenized and not source.function):
-            documents, cached = self._convert(chunk, batch if whole else batch.take(chunk.kept)), 0
+            documents, cached = self._convert(chunk, batch if whole else batch.take(chunk.kept), images), 0
         else:
-            documents, cached = self._through_cache(self.cache, chunk)
+            documents, cached = self._through_cache(self.cache, chunk, images)
             documents = documents if whole else documents.select(chunk.kept)
         if huge := np.flatnonzero(chunk.sizes[chunk.kept] > base.MAX_ROW_BYTES).tolist():  # the reader left them out
             problem = Problem(f"the row is over the limit of {base.MAX_ROW_BYTES:,} bytes")
@@ -126,15 +144,18 @@ class RowTokenizer:
             ids = np.repeat(integers(given), lengths)
         return replace(documents, token_columns=documents.token_columns | {SOURCE_IDS: ids.astype(np.int32)})
 
-    def _through_cache(self, cache: TokenCache, chunk: Chunk) -> tuple[Documents, int]:
+    def _through_cache(self, cache: TokenCache, chunk: Chunk, images: Measured | None) -> tuple[Documents, int]:
         source, batch, tokenizer = self.sources[chunk.source], chunk.rows.batch, self.encoder.tokenizer
         form = source.formats[chunk.file]
         base_recipe = self._recipes[form.kind.has_prompts or form.kind.tokenized]
         digests: Sequence[str | None] = source.function.digests if source.function else [None]
         recipes = [cache_recipe(base_recipe, form.kind.name, form.columns, each) for each in digests]
         reasoning = self.config.reasoning if form.kind.has_prompts else "auto"
-        settings = [form.modifiers, sorted(form.ignored), reasoning, tokenizer.chat_opening, tokenizer.turn_ends]
+        settings: list[Any] = [form.modifiers, sorted(form.ignored), reasoning]
+        settings += [tokenizer.chat_opening, tokenizer.turn_ends]
         settings += [*form.kept, *[{"as_chat": True}] * form.as_chat]
+        if images is not None:
+            settings.append([[e.key, e.text] if isinstance(e, Image) else str(e) for e in images.values()])
         entry = cache.entry(recipes[0] + readers_recipe(settings), batch)
         if (stored := cache.load(entry)) is not None:
             return stored, 1
@@ -142,13 +163,13 @@ class RowTokenizer:
         if (
             reasoning in ("auto", WHOLE_CHATS)
             and form.ignored.isdisjoint(form.kind.optional)
-            and not (form.kept or form.as_chat)
+            and not (form.kept or form.as_chat or source.images)
         ):
             columns = batch.drop_columns(list(set(source.modifiers(chunk.file).values())))
             for stored in (cache.load(cache.entry(recipe, columns)) for recipe in recipes):
                 if stored is not None and not (found := self.review(chunk, batch)).corrections.any():
                     return replace(stored, omitted=found.omitted), 1
-        documents = self._convert(chunk, batch)
+        documents = self._convert(chunk, batch, images)
         cache.store(entry, documents)
         return documents, -1
 
@@ -156,9 +177,9 @@ class RowTokenizer:
         with naming_file(self.sources[chunk.source], chunk.file):
             return review(self.sources[chunk.source].rows(chunk.file, batch), self.row_encoder)
 
-    def _convert(self, chunk: Chunk, batch: pa.RecordBatch) -> Documents:
-        with naming_file(self.sources[chunk.source], chunk.file):
-            return self.sources[chunk.source].rows(chunk.file, batch).documents(self.row_encoder)
+    def _convert(self, chunk: Chunk, batch: pa.RecordBatch, images: Measured | None) -> Documents:
+        with naming_file(source := self.sources[chunk.source], chunk.file):
+            return replace(source.rows(chunk.file, batch), images=images).documents(self.row_encoder)
 
     @cached_property
     def _recipes(self) -> tuple[str, str]:
@@ -190,6 +211,9 @@ class RowTokenizer:
         if config.overlong in ("split", "error"):
             both = ", or set data.overlong to truncate or drop. A pair counts both its sides, each with the prompt."
             refuse(np.flatnonzero(too_long & paired).tolist(), unfit + both)
+        if config.overlong == "split":
+            whole = ", or set data.overlong to truncate or drop. A row with images is never split."
+            refuse(np.flatnonzero(too_long & (documents.image_counts > 0)).tolist(), unfit + whole)
         if config.overlong != "drop":
             refuse(np.flatnonzero(too_long & bound & ~paired).tolist(), unfit + ", or set data.overlong=drop.")
         if config.overlong == "error":
@@ -224,6 +248,8 @@ def kept_lengths(documents: Documents, capacity: int, policy: Overlong) -> np.nd
         kept = np.where(too_long & (has_prompt | (policy == "truncate")), cut, lengths)
     else:
         kept = lengths
+    if (keys := documents.token_columns.get(IMAGE_KEYS)) is not None:
+        kept = outside_images(keys, documents.offsets[:-1] + kept) - documents.offsets[:-1]
     if "labels" not in documents.token_columns:
         return kept
     # A one-token text has no target either, but it is no masked row, and every token of a text is kept.

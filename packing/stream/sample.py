@@ -9,7 +9,7 @@ import numpy as np
 
 from packing import seeded
 from packing.config import DataConfig
-from packing.stream.blocks import Chunk, read_chunks
+from packing.stream.blocks import IMAGE_THRIFT, Chunk, read_chunks
 from packing.stream.packers import lay_out
 from packing.stream.row_tokenizer import Tokenized
 from packing.stream.source import Source
@@ -103,6 +103,7 @@ def draw_sample(source: Source, index: int, seed: int, share: float = 1, thoroug
     """The fronts of groups that lie evenly along the source. `thorough`: see whether the rest is like them."""
     part = min(max(2 * share, _LEAST_PART), 1)
     count, sizes = max(round(_GROUPS * part), 16), source.groups[:, 2]
+    part, thorough = (part / IMAGE_THRIFT, False) if source.images else (part, thorough)
     drawn, stands_for = np.arange(len(sizes)), np.ones(len(sizes))
     if len(sizes) > count:
         points = (np.arange(count) + seeded.fractions(np.zeros(1), seed, "sample", source.key)) * (source.size / count)

@@ -13,6 +13,7 @@ from packing import seeded
 from packing.config import SourceConfig
 from packing.errors import PackingError
 from packing.formats.base import FileFormat, RowBatch
+from packing.formats.modifiers import IMAGES
 from packing.sources.base import DataFile
 from packing.sources.index import Files
 from packing.tokens import offsets_of, ranges
@@ -60,6 +61,7 @@ class Source:
     holdout: Holdout | None = None
     packed_from: tuple[str, ...] = ()  # for the output of `pack`: its tokens are metered under these names
     selection: dict[tuple[int, int], Selected] | None = None  # by file and group, under a slice or max_rows
+    images: bool = False  # its rows may have some, and the model takes them
 
     @property
     def has_prompts(self) -> bool:
@@ -86,17 +88,20 @@ class Source:
         """Those that have to be read."""
         if self.function or self.file(file).holds_json:
             return self.file(file).schema.names
-        return list(dict.fromkeys([*self.formats[file].columns.values(), *self.modifiers(file).values()]))
+        return list(dict.fromkeys([*self.formats[file].named.values(), *self.modifiers(file).values()]))
 
     def modifiers(self, file: int) -> dict[str, str]:
         """By part, those of its columns that do not count towards a row's size, so that ignoring one moves no row."""
         form = self.formats[file]
         kept = {name: name for name in (*form.kept, *[SOURCES] * bool(self.packed_from))}
         kept = {name: name for name in kept if name not in form.named.values()}
-        return {} if self.function or self.file(file).holds_json else form.modifiers | kept
+        modifiers = {part: each for part, each in form.modifiers.items() if not (self.images and part in IMAGES)}
+        return {} if self.function or self.file(file).holds_json else modifiers | kept
 
     def rows(self, file: int, batch: pa.RecordBatch) -> RowBatch:
-        return RowBatch(batch, self.formats[file], self.file(file).holds_json, self.function)
+        return RowBatch(
+            batch, self.formats[file], self.file(file).holds_json, self.function, {} if self.images else None
+        )
 
     @cached_property
     def groups(self) -> np.ndarray:

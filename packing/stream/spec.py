@@ -20,6 +20,7 @@ from packing.stream.cursor import Address, Counts, Cursor
 from packing.stream.sample import Estimate
 from packing.stream.source import Source, metered_names
 from packing.tokenization.encoder import Tokenizer
+from packing.tokenization.processor import Processor
 
 _KEYS = ("seq_len", "packing", "overlong", "block_bytes", "shuffle", "seed", "holdout")
 _SOURCE_KEYS = ("max_epochs", "token_dtype", "eos_token_id", "max_rows", "slice")
@@ -75,6 +76,8 @@ class StreamSpec:
     credentials: Credentials
     remarks: Remarks
     kept_plan: bool = False  # under stream version 1: it is from before the tokens were corrected
+    processor: Processor | None = None  # if a source has images
+    pixels: bool = True  # false: images are decoded to find the bad ones, and go on as their files' bytes
 
     @cached_property
     def names(self) -> list[str]:
@@ -138,6 +141,7 @@ def fingerprint(spec: StreamSpec, train: TrainConfig | None = None) -> Fingerpri
         "template": digest_of(json.dumps([each.source for each in spec.templates.values()]).encode()),
         "sources": [_source_fingerprint(source) for source in spec.sources],
         "plan": spec.plan.extents,
+        **({"processor": spec.processor.digest} if spec.processor else {}),
         "readers": {
             "version": READERS_VERSION,
             "kept_plan": spec.kept_plan,
@@ -156,6 +160,7 @@ def _source_fingerprint(source: Source) -> dict[str, Any]:
         "weight": source.config.weight,
         **{key: value for key in _SOURCE_KEYS if (value := getattr(source.config, key)) is not None},
         **({"as_chat": True} if source.config.as_chat else {}),
+        **({"images": True} if source.images else {}),
         "commit": source.commit,
         "format": sorted({json.dumps([e.kind.name, e.columns]) for e in {id(e): e for e in source.formats}.values()}),
         "transform": source.function and source.function.digests[0],
@@ -183,6 +188,8 @@ def differences(old: Fingerprint, spec: StreamSpec, train: TrainConfig | None = 
     ]
     if old["tokenizer"] != new["tokenizer"]:
         changes.append("the tokenizer differs (model.tokenizer, model.add_tokens)")
+    if old.get("processor") != new.get("processor"):
+        changes.append("images are prepared in another way (data.processor_kwargs)")
     if ("data.keep_columns" in old["keys"]) != ("data.keep_columns" in new["keys"]):
         changes.append("data.keep_columns differs")
     whole = WHOLE_CHATS if "data.targets" in old["keys"] else "auto"
@@ -226,7 +233,7 @@ def source_differences(was: dict[str, Any], source: Source, now: dict[str, Any] 
         reasons.append("max_rows or the slice in `split` differs")
     if was["transform"] not in (source.function.digests if source.function else [None]):
         reasons.append("the row function (transform) differs")
-    if any(was.get(key) != now.get(key) for key in ("format", "token_dtype", "eos_token_id", "as_chat")):
+    if any(was.get(key) != now.get(key) for key in ("format", "token_dtype", "eos_token_id", "as_chat", "images")):
         reasons.append("the format or columns differ")
     return reasons
 

@@ -1,5 +1,6 @@
 """Start-up: sample each source, check our tokens against transformers' own, and plan the stream."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from packing.prefixes import distinct_tokens
 from packing.sources.token_files import FlatFile
 from packing.stages import stages_of
 from packing.storage import Credentials
+from packing.stream.images import knowing_images
 from packing.stream.mixture import Mixture
 from packing.stream.opening import in_threads
 from packing.stream.pack_output import check_packed_with
@@ -30,6 +32,7 @@ from packing.stream.version1.upgrade import with_kept_plan
 from packing.stream.version1.windows import Windows
 from packing.tokenization.encoder import Encoder, Tokenizer, checked_encoder, describe
 from packing.tokenization.pretrained import Pretrained
+from packing.tokenization.processor import Processor, load_processor, takes_images
 
 _SAMPLED_AT_ONCE = 8
 _CHUNKS, _ROWS = 16, 3  # checked of each source, and of each of those chunks
@@ -43,6 +46,8 @@ def make_spec(
     if data.version == 1 and data.reasoning == "auto":
         data = data.model_copy(update={"reasoning": WHOLE_CHATS})
     sources = tuple(replace(each, files=replace(each.files, eos=tokenizer.eos)) for each in sources)
+    sources = knowing_images(data, sources, pretrained.config)
+    processor = load_processor(pretrained, data.processor_kwargs) if any(each.images for each in sources) else None
     check_packed_with(tokenizer, sources)
     weights = np.array([max(weight or 0 for _, weight in stages_of(each.config.weight)) for each in sources], float)
     shares = weights / weights.sum() if weights.any() else np.full(len(sources), 1 / len(sources))
@@ -58,11 +63,11 @@ def make_spec(
         samples = list(in_threads(draw, list(enumerate(sources)), _SAMPLED_AT_ONCE))
     except OSError as error:
         raise PackingError(f"Cannot read the data: {brief(error)}") from None
-    templates = templates_of(pretrained.tokenizer, data)
+    templates = _templates(data, pretrained, processor)
     encoder, styles = check_against_reference(
-        data, sources, samples, _knowing_turns(tokenizer, templates), pretrained.tokenizer, templates
+        data, sources, samples, _knowing_turns(tokenizer, templates), pretrained.tokenizer, templates, processor
     )
-    tokenize = RowTokenizer(data, sources, encoder, templates)
+    tokenize = RowTokenizer(data, sources, encoder, templates, processor=processor)
     tokenized = []
     for source, sample in zip(sources, samples, strict=True):
         rows = tokenize(sample.chunks)
@@ -94,13 +99,25 @@ def make_spec(
         sources,
         encoder.tokenizer,
         templates if any(source.has_prompts for source in sources) else {},
-        tuple(sorted(written | seen)),
+        tuple(sorted((written | seen) - {processor.token if processor else None})),
         tuple(dict.fromkeys(stops)),
         estimates,
         plan,
         Credentials.of_this_process(),
         remarks_on(tokenize, [sample.chunks for sample in samples], tokenized, styles, shared),
+        processor=processor,
     )
+
+
+def _templates(data: DataConfig, pretrained: Pretrained, processor: Processor | None) -> Templates:
+    """An older vision-language model has its template in a file that only its processor reads."""
+    if data.version == 1 or not takes_images(pretrained.config):
+        return templates_of(pretrained.tokenizer, data)
+    wanted = not data.chat_template and (processor or not pretrained.tokenizer.chat_template)
+    file = pretrained.source.processor_files(True).get("chat_template.json") if wanted else None
+    templates = templates_of(pretrained.tokenizer, data, json.loads(file)["chat_template"] if file else None)
+    marks = (processor.mark, processor.framed_mark) if processor else ()
+    return {name: each.for_model_with_images(*marks) for name, each in templates.items()}
 
 
 def with_plan_of(old: Fingerprint, spec: StreamSpec) -> StreamSpec:
@@ -118,7 +135,7 @@ def _shared(rows: Tokenized, seq_len: int) -> float:
     ends = ends[rows.segmented[np.searchsorted(offsets, ends) - 1]]
     edges = np.union1d(offsets, ends)
     lengths = np.minimum(np.diff(edges), seq_len)
-    return (lengths.sum() - distinct_tokens(rows.documents.ids, edges[:-1], lengths)) / max(offsets[-1], 1)
+    return (lengths.sum() - distinct_tokens(rows.documents.prefix_ids, edges[:-1], lengths)) / max(offsets[-1], 1)
 
 
 def _knowing_turns(tokenizer: Tokenizer, templates: Templates) -> Tokenizer:
@@ -136,9 +153,10 @@ def check_against_reference(
     tokenizer: Tokenizer,
     reference: Any,
     templates: Templates,
+    processor: Processor | None = None,
 ) -> tuple[Encoder, list[Style]]:
     """The encoder that passed, and the style of each template that the sample's chats use."""
-    encoder = RowEncoder(config, Encoder(tokenizer), templates)
+    encoder = RowEncoder(config, Encoder(tokenizer), templates, processor)
     texts: list[str] = []
     for source, sample in zip(sources, samples, strict=True):
         for chunk in sample.chunks[:: len(sample.chunks) // _CHUNKS + 1]:

@@ -28,6 +28,7 @@ class PackedBlock:
     singles_after: int = 0
     spans: tuple[int, ...] = ()  # the block's
     first_packs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # for each of those rows
+    later_tokens: int = 0  # of the block's further parts
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class StepInfo(StepCounts):
     epoch: int  # from 1
     digest: str
     cursor: Cursor  # after the step
+    images: int = 0
     source_bytes: tuple[int, ...] = ()  # in an evaluation: of the text that each source's targets spell
 
     @property
@@ -68,6 +70,7 @@ def cut_steps(
         by_source = dict(cursor.source_tokens)
         for name, tokens in zip(spec.names, packs.by_source(packs.lengths, len(spec.names)), strict=True):
             by_source[name] = by_source.get(name, 0) + tokens
+        read = address.part + offset  # of the block's packs
         part = cursor.epoch_part + len(packs.ids) / max(spec.epoch.tokens, 1)
         cursor = Cursor(
             address=address,
@@ -80,11 +83,12 @@ def cut_steps(
             counts=counts,
             singles=singles,
             epoch_part=part if address.epoch == epoch and address.bookmarks else 0,
-            spans=block.spans if offset else (),
-            read=np.packbits(block.first_packs < offset, bitorder="little").tobytes() if offset else b"",
+            spans=block.spans if read else (),
+            read=np.packbits(block.first_packs < read, bitorder="little").tobytes() if read else b"",
         )
         held, room = [], value_at(packs_per_step, cursor.tokens)
-        return Step(StepInfo.of(packs, len(spec.names), epoch=epoch + 1, digest=packs.digest(), cursor=cursor), packs)
+        more = {"epoch": epoch + 1, "digest": packs.digest(), "cursor": cursor, "images": int(packs.image_counts.sum())}
+        return Step(StepInfo.of(packs, len(spec.names), **more), packs)
 
     for block in blocks:
         epoch = block.address.epoch
@@ -115,6 +119,7 @@ class RankStep:
     micro_batches: Sequence[Packs]  # there may be none
     num_micro_batches: int  # the most that any rank has
     imbalance: float = 1.0  # the slowest rank's modelled cost over the mean
+    tower_flops: float = 0  # of the whole step, modelled
 
     @classmethod
     def made_up(cls, micro_batches: Sequence[Packs]) -> "RankStep":
@@ -146,7 +151,8 @@ def assign_to_ranks(steps: Sequence[Step], ranks: int, cost: Cost, batching: Bat
     sizes: list[list[list[int]]] = [[] for _ in range(ranks)]
     first, empty = 0, []
     for step, assignment in zip(steps, assignments, strict=True):
-        empty.append(RankStep(step.info, (), max(map(len, assignment.units)), assignment.imbalance))
+        tower = float(cost.of_images(step.packs).sum())
+        empty.append(RankStep(step.info, (), max(map(len, assignment.units)), assignment.imbalance, tower))
         for rank, micro_batches in enumerate(assignment.units):
             taken[rank] += [first + unit for each in micro_batches for unit in each]
             sizes[rank].append(list(map(len, micro_batches)))

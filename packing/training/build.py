@@ -27,7 +27,7 @@ from packing.model.products import use_float8, use_grouped_products
 from packing.model.quantized import Format, dequantize, formats_of, quantizable, quantize, store_as
 from packing.model.random_weights import RandomWeights
 from packing.model.structure import layers_of, matching
-from packing.model.towers import frozen_towers, park_towers, parked_tensors
+from packing.model.towers import VISION_PARTS, frozen_towers, park_towers, parked_tensors, vision_modules
 from packing.training.parallel import ParallelLayout, fill_shards, named_tensors
 from packing.training.settings import StepSettings
 
@@ -48,18 +48,27 @@ class Blueprint:
     named_class: bool = True
     frozen: tuple[str, ...] = ()  # patterns
     quantized: bool | dict[str, Format] = False  # true: every layer that can be
+    sees: bool = False  # the data has images
+    trained_whole: tuple[str, ...] = ()  # of `VISION_PARTS`
 
     @classmethod
     def of(
-        cls, config: Any, source: Any, vocab_size: int, tokens: Sequence[int], adapter: Adapter | None
+        cls,
+        config: Any,
+        source: Any,
+        vocab_size: int,
+        tokens: Sequence[int],
+        adapter: Adapter | None,
+        sees: bool = False,
     ) -> "Blueprint":
         quantized = bool(adapter and (config.model.quantize or is_4bit(stored_quantization(source.load_config()))))
         code = (source.trust_remote_code, source.named_class)
-        return cls(source, vocab_size, adapter, tuple(tokens), *code, config.model.freeze, quantized)
+        whole = tuple(part for part in VISION_PARTS if getattr(config.model, part) == "full")
+        return cls(source, vocab_size, adapter, tuple(tokens), *code, config.model.freeze, quantized, sees, whole)
 
     @classmethod
     def of_job(cls, job: "Job", tokens: Sequence[int] = ()) -> "Blueprint":
-        return cls.of(job.config, job.model.source, job.model.vocab_size, tokens, job.model.adapter)
+        return cls.of(job.config, job.model.source, job.model.vocab_size, tokens, job.model.adapter, bool(job.images))
 
     def skeleton(self, device: str = "meta") -> Any:
         config = self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)
@@ -72,6 +81,8 @@ class Blueprint:
         towers = frozen_towers(model)  # first, as an adapter freezes all else too
         if not self.adapter:
             dequantize(model)
+            for module in (each for part in self.trained_whole for each in vision_modules(model, part).values()):
+                module.requires_grad_()
             freeze(model, self.frozen)
         else:
             formats = quantizable(model) if self.quantized is True else self.quantized or {}
@@ -84,7 +95,10 @@ class Blueprint:
                 load_adapter(wrapper, init_from)
             if formats:
                 quantize(model, formats, device)
-        park_towers(model, towers)
+        idle = towers.keys() & frozen_towers(model)
+        park_towers(
+            model, {name: e for name, e in towers.items() if name in idle and (not self.sees or "audio" in name)}
+        )
         return model
 
 

@@ -11,12 +11,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch.distributed as dist
 
 from packing.errors import PackingError, whole_traceback
+from packing.images import IMAGE_KEYS
 from packing.stream.cursor import Cursor
 from packing.tokenization.encoder import Encoder
-from packing.tokens import IGNORE
+from packing.tokens import IGNORE, Packs
 from packing.training.checkpoints import Checkpoint
 from packing.training.context import WorkerContext
 from packing.training.job import History, Job
@@ -78,17 +80,19 @@ class Samples(WorkerCallback):
         job = self.state.job
         if not job.config.train.eval_samples:
             return
-        prompts = from_all_ranks(self._prompts() if dist.get_rank() == 0 else [])[0]
+        given = from_all_ranks(self._prompts() if dist.get_rank() == 0 else [])[0]
+        prompts = [each.ids.tolist() for each in given]
         texts, room = [list(each) for each in prompts], job.config.data.seq_len
         for _ in range(_SAMPLE_TOKENS):
             going = [
-                e
-                for e, p in zip(texts, prompts, strict=True)
+                (e, own)
+                for e, p, own in zip(texts, prompts, given, strict=True)
                 if len(e) < room and (e == p or e[-1] not in job.spec.stop_tokens)
             ]
-            together = max(room // max(map(len, going), default=room), 1)
+            together = max(room // max((len(each) for each, _ in going), default=room), 1)
             for some in (going[at : at + together] for at in range(0, len(going), together)):
-                for text, token in zip(some, self.state.step.next_tokens(some), strict=True):
+                tokens = self.state.step.next_tokens([_like(own, [*text, 0]) for text, own in some])
+                for (text, _), token in zip(some, tokens, strict=True):
                     text.append(token)
         decode = functools.partial(self.tokenizer.decode, skip_special_tokens=False)
         pairs = zip(prompts, texts, strict=True)
@@ -98,18 +102,28 @@ class Samples(WorkerCallback):
     def tokenizer(self) -> Any:
         return Encoder(self.state.job.spec.tokenizer).reference
 
-    def _prompts(self) -> list[list[int]]:
+    def _prompts(self) -> list[Packs]:
         """What precedes a document's first target, or of plain text its beginning."""
-        job, prompts = self.state.job, dict[tuple[int, ...], None]()
+        job, prompts = self.state.job, dict[tuple[int, ...], Packs]()
         assert job.evaluation_set
         for packs in (step.packs for step in job.evaluation_set.steps()):
             for start, stop in pairwise(packs.offsets.tolist()):
                 if (first := int((packs.labels[start:stop] != IGNORE).argmax())) == 1:
                     first = min(_OPENING_TOKENS, (stop - start) // 2)
-                prompts |= {tuple(packs.ids[start : start + first].tolist()): None} if first else {}
+                own = slice(start, start + first)
+                if first:
+                    prompt = Packs.of(packs.ids[own], packs.ids[own], np.array([first]))
+                    prompt.token_columns[IMAGE_KEYS] = packs.column(IMAGE_KEYS, np.int64)[own]
+                    prompts[tuple(prompt.prefix_ids.tolist())] = prompt.with_images(packs.images)
                 if len(prompts) == job.config.train.eval_samples:
-                    return list(map(list, prompts))
-        return list(map(list, prompts))
+                    return list(prompts.values())
+        return list(prompts.values())
+
+
+def _like(prompt: Packs, ids: list[int]) -> Packs:
+    """With its images, and with these ids, which begin as its own do."""
+    keys = np.pad(prompt.token_columns[IMAGE_KEYS], (0, len(ids) - len(prompt.ids)))
+    return replace(prompt, ids=np.array(ids), lengths=np.array([len(ids)]), token_columns={IMAGE_KEYS: keys})
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _ADAPTER = r"model\.lora(\.(rank|alpha|targets|rslora|dora|modules_to_save))?|mo
 _MODEL = rf"{_ADAPTER}|model\.(from_scratch|init_untrained_tokens|overrides(\..*)?)|run\.skip_steps"
 _MODEL += r"|model\.lora\.init_from|train\.optimizer"
 _TRAINING = (
-    r"model\.(dtype|freeze|lora\.dropout)|train\.(lr|schedule|warmup|decay|min_lr_ratio|betas|eps|weight_decay|max_grad_norm"
+    r"model\.(dtype|freeze|vision_tower|projector|lora\.dropout)|train\.(lr|schedule|warmup|decay|min_lr_ratio|betas|eps|weight_decay|max_grad_norm"
     r"|objective|beta|label_smoothing|sft_weight|simpo_gamma|loss_weighting|float8|rewarmup|z_loss|skip_spikes)"
 )
 _LIMITS = r"train\.(epochs|max_steps|max_tokens)"
@@ -42,7 +42,7 @@ def refuse_another_model(config: Config, source: ModelSource, checkpoint: Checkp
     """A branch takes all its weights from its parent, and so needs the same base only under LoRA."""
     changes, lora = _changes(config, checkpoint), config.model.lora
     reasons = _matching(_ADAPTER if branch else _MODEL, changes)
-    reasons += [changes["model.freeze"]] if lora and "model.freeze" in changes else []
+    reasons += _matching(r"model\.(freeze|vision_tower|projector)", changes) if lora else []
     if "model.lora.init_from" in changes and not os.path.exists(
         checkpoint.record["config"]["model"]["lora"].get("init_from") or "/"
     ):

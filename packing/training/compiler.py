@@ -97,7 +97,12 @@ def _mark_dynamic(arguments: Any) -> None:
     for each in tensors:
         if tokens in each.shape:
             torch._dynamo.maybe_mark_dynamic(each, each.shape.index(tokens))
-    for segments in (each for each in leaves if isinstance(each, Segments)):
+    every = [each for each in leaves if isinstance(each, Segments)]
+    for blocks in [each.blocks for each in every if each.blocks]:
+        every.append(blocks.segments)
+        for each in (blocks.queries, blocks.outputs):
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+    for segments in every:
         keys: Any = segments.keys
         keys = (segments.key_places, keys.cu_seqlens, keys.host_cu_seqlens) if keys else ()
         for each in (segments.cu_seqlens, segments.host_cu_seqlens, *keys):

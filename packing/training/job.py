@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from packing.config import Config
+from packing.images import ImageSetup
 from packing.lock import Lease
 from packing.model.adapter import Adapter
 from packing.storage import Location, files_in
@@ -84,6 +85,11 @@ class Job:
     @property
     def evaluation(self) -> StreamSpec | None:
         return self.evaluation_set.spec if self.evaluation_set else None
+
+    @property
+    def images(self) -> ImageSetup | None:
+        processor = self.spec.processor or (self.evaluation and self.evaluation.processor)
+        return processor.setup if processor else None
 
     @cached_property
     def _stream(self) -> Fingerprint:

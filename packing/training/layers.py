@@ -19,6 +19,7 @@ from transformers.utils.output_capturing import _active_collector
 
 from packing.model.regroup import regrouped
 from packing.model.structure import layer_list
+from packing.model.towers import vision_modules
 from packing.training.compiler import Compiler
 from packing.training.settings import StepSettings
 
@@ -36,6 +37,8 @@ def wrap_layers(model: Any, settings: StepSettings, compiler: Compiler | None) -
         compiler = None
     if not recompute and not compiler:
         return
+    for block in _tower_layers(model) if recompute else ():
+        block.forward = functools.partial(_recomputed, block)
     compiled = compiler.compile(_run, _run_in_pieces(compiler.in_pieces(_layer_forward))) if compiler else _run
     around_groups = _run_in_pieces(compiler.compile(_layer_forward, in_one_graph=False)) if compiler else _run
     for index, layer in enumerate(layer_list(model)):
@@ -43,6 +46,17 @@ def wrap_layers(model: Any, settings: StepSettings, compiler: Compiler | None) -
         policy = as_policy(settings.kept_products) if selective else _WHOLE if recompute else None
         if next(layer.parameters(), None) is not None:
             layer.forward = functools.partial(_forward, layer, around_groups if regrouped(layer) else compiled, policy)
+
+
+def _tower_layers(model: Any) -> list[nn.Module]:
+    """Those that train. They are recomputed whole, and are not compiled: their shapes follow the images."""
+    towers = vision_modules(model, "vision_tower").values()
+    lists = [each for tower in towers for each in tower.modules() if isinstance(each, nn.ModuleList)]
+    return [layer for each in lists for layer in each if any(own.requires_grad for own in layer.parameters())]
+
+
+def _recomputed(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(_layer_forward, layer, args, kwargs, use_reentrant=False)
 
 
 def _forward(layer: nn.Module, run: Callable[..., Any], policy: str | None, *args: Any, **kwargs: Any) -> Any:

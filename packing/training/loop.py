@@ -61,7 +61,7 @@ def run(job: Job, context: WorkerContext, device: torch.device) -> None:
         raise PackingError(f"Every checkpoint in {job.folder} is damaged. The same command will now branch again.")
     if not (resumed and has_finished(job.config.train, resumed)):
         blueprint = Blueprint.of_job(job, job.model.new_tokens)
-        asked, dtype = StepSettings.of(job.config, job.spec.remarks.shared), job.config.model.dtype
+        asked, dtype = StepSettings.of(job.config, job.spec.remarks.shared, job.images), job.config.model.dtype
         for line in hardware_notices(device, compute_dtype(dtype, device)):
             context.log(line)
         tuning = tune(blueprint, asked, dtype, device, context.log, job.memory_limit)
@@ -107,6 +107,8 @@ class Trainer:
         log(f"Attention: {self.step.prepared.backend}")
         log("\n".join([f"Isolation: {self.step.prepared.way}", *self.step.prepared.warnings]))
         log(f"Isolation check passed: {self.step.prepared.isolation}")
+        if job.images:
+            log(f"Images: model.vision_tower={config.model.vision_tower} model.projector={config.model.projector}")
         self.steps = early or stream(self.step.sharing)
         if settings.wants_sharing:
             log(f"Prefix sharing: {'on' if self.step.sharing else f'off, since {self.step.unshared}'}.")

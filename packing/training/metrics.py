@@ -24,7 +24,7 @@ def step_metrics(
 ) -> dict[str, Any]:
     info = work.info
     flops = job.cost.of_step(info.tokens, info.squared_lengths, frozen=bool(job.config.model.lora))
-    flops *= result.computed_tokens / info.tokens
+    flops = (flops + work.tower_flops) * result.computed_tokens / info.tokens
     peak = job.config.train.peak_flops or peak_flops(device)
     metrics = {
         "step": info.number,
@@ -38,6 +38,7 @@ def step_metrics(
         "packs": info.packs,
         "documents": info.documents,
         "tokens": info.tokens,
+        **({"images": info.images} if job.spec.processor else {}),
         "computed_tokens": result.computed_tokens,
         "target_tokens": info.target_tokens,
         "consumed_tokens": info.cursor.tokens,

@@ -1,9 +1,10 @@
 """The settings of the training step, as plain data."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
+from packing.images import ImageSetup
 from packing.prefixes import WORTH_SHARING
 from packing.stream.micro_batches import Batching
 
@@ -47,6 +48,7 @@ class StepSettings:
 
     # These have no key.
     shared: float = 0  # the part of the data's sample that sharing would save
+    images: ImageSetup | None = field(default=None, compare=False, repr=False)  # if the data has any
     gathered_layers: int = 0  # FSDP gathers this many last layers once a step, and not for every pass
     kept_products: tuple[int, ...] | None = None  # under `selective`, by their order in a layer; None: every second
     whole_layers: int = 0  # under `selective`, this many first layers keep only their input
@@ -54,13 +56,13 @@ class StepSettings:
     may_run_eager: bool = False  # `compile` was `auto`, so a layer that does not compile is no error
 
     @classmethod
-    def of(cls, config: Any, shared: float = 0) -> "StepSettings":
+    def of(cls, config: Any, shared: float = 0, images: ImageSetup | None = None) -> "StepSettings":
         train = {each.name: getattr(config.train, each.name) for each in fields(cls) if each.name in vars(config.train)}
         train["may_split"] = tuple(key for key in SPLITS if key not in config.train.model_fields_set)
         train["may_split"] = tuple(
             e for e in train["may_split"] if e != "expert_parallel" or train["optimizer"] == "adamw"
         )
-        train |= {"shared": shared, "packs_per_step": config.train.most_packs}
+        train |= {"shared": shared, "images": images, "packs_per_step": config.train.most_packs}
         return cls(config.data.seq_len, seed=config.data.seed, attention=config.model.attention, **train)
 
     @property

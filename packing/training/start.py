@@ -7,12 +7,14 @@ from packing.config_file import load_config
 from packing.console import notice
 from packing.errors import PackingError
 from packing.model.adapter import Adapter
+from packing.model.towers import VISION_PARTS
 from packing.stages import value_at
 from packing.storage import Location
 from packing.stream.balance import Cost
 from packing.stream.branch import branch_cursor, parents_of, skip_steps
 from packing.stream.cursor import Cursor
 from packing.stream.evaluation import EvaluationSet, block_bytes_for
+from packing.stream.images import knowing_images
 from packing.stream.opening import evaluation_sources, open_sources
 from packing.stream.source import Source
 from packing.stream.spec import StreamSpec, differences, pinned, source_differences
@@ -21,6 +23,7 @@ from packing.stream.version1.branch import origin_at
 from packing.stream.version1.plan import Origin
 from packing.stream.version1.upgrade import upgraded
 from packing.tokenization.pretrained import Pretrained
+from packing.tokenization.processor import with_options
 from packing.training import checkpoints
 from packing.training.changes import load_base, refuse_another_model
 from packing.training.checkpoints import Checkpoint
@@ -75,11 +78,20 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         _schedule(config, spec, start, earlier, not latest),
         _evaluation(config, sources, pretrained, index),
     )
-    cost = Cost.of_model(pretrained.config)
+    cost, processor = cost_of(config, pretrained, spec), spec.processor or (evaluation and evaluation.spec.processor)
+    if config.data.processor_kwargs and not processor:
+        raise PackingError("data.processor_kwargs is for images, and the data has none.")
     model = JobModel.of(
         pretrained, bool(config.data.chat_template), Adapter.of(config, earlier.record["model"] if earlier else None)
     )
+    model = replace(model, processor_files=with_options(model.processor_files, processor)) if processor else model
     return Job(config, config.saved(), model, spec, evaluation, cost, schedule, folder, start, parent, upgrades)
+
+
+def cost_of(config: Config, pretrained: Pretrained, spec: StreamSpec) -> Cost:
+    for key in (key for key in VISION_PARTS if getattr(config.model, key) != "frozen" and not spec.processor):
+        raise PackingError(f"model.{key}={getattr(config.model, key)} needs images, and data.sources has none.")
+    return Cost.of_model(pretrained.config, config.model.vision_tower != "frozen")
 
 
 def _evaluation(
@@ -160,6 +172,7 @@ def _branch(
     began = {"stream_version": version} | {key: stream["keys"][f"data.{key}"] for key in ("seed", "shuffle", "holdout")}
     for key in (key for key, was in began.items() if was != getattr(config.data, key)):
         raise PackingError(f"A branch cannot change data.{key}: it would lose its place in the data.")
+    sources = knowing_images(config.data, sources, pretrained.config)
     names, parents = [each["name"] for each in stream["sources"]], parents_of(sources, stream["sources"])
     sources = _named_as_before(sources, names, parents)
     kept = {at: source for source, at in zip(sources, parents, strict=True) if at is not None}

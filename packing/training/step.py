@@ -250,17 +250,14 @@ class TrainStep:
         return Evaluation(totals["sources"], targets.tolist(), sizes.tolist(), (means if own_loss else {}) | accuracy)
 
     @torch.no_grad()
-    def next_tokens(self, texts: list[list[int]]) -> list[int]:
-        """The likeliest after each. Every rank gives the same texts, and gets the first rank's answer."""
-        ids, lengths = (
-            np.concatenate([[*each, each[-1]] for each in texts]),
-            np.array([len(each) + 1 for each in texts]),
-        )
-        labels, extras = np.full(len(ids), IGNORE), self.packed.extras
-        labels[lengths.cumsum() - 1] = 0
+    def next_tokens(self, texts: list[Packs]) -> list[int]:
+        """The likeliest in place of each one's last token. All ranks give the same, and get the first's answer."""
+        packs, extras = Packs.join(texts), self.packed.extras
+        labels = np.full(len(packs.ids), IGNORE)
+        labels[packs.offsets[1:] - 1] = 0
         self.packed.eval().extras = Extras(predict=True)
         with autocast(self.device, self.dtype):
-            tokens = self.packed(make_batch(ids, labels, lengths, self.device)).predictions
+            tokens = self.packed(make_batch(packs.ids, labels, packs.lengths, self.device, images=packs)).predictions
         self.packed.train().extras = extras
         self._reshard()
         dist.broadcast(tokens, 0)
@@ -271,7 +268,8 @@ class TrainStep:
         settings, together = self.settings, self.layout.ranks > 1
         gradients = together or settings.sharded  # whether the check needs those of the weights
         longest = settings.micro_batch_tokens
-        prepared = prepare(self.packed, settings.seq_len, self.dtype, settings.attention, longest, gradients, together)
+        options = (settings.attention, longest, gradients, together, settings.images)
+        prepared = prepare(self.packed, settings.seq_len, self.dtype, *options)
         if group := self.layout.sequence_group:
             check_sequence_parallel(self.packed, self.dtype, settings.seq_len, group)
         return prepared
@@ -318,7 +316,11 @@ class TrainStep:
                 yield filler_batch(self.device, **shape), None, number == count
             else:
                 arrays, sources = (packs.ids, packs.labels, packs.lengths), packs.source_ids
-                yield make_batch(*arrays, self.device, weights(packs), sources, **shape), packs, number == count
+                yield (
+                    make_batch(*arrays, self.device, weights(packs), sources, **shape, images=packs),
+                    packs,
+                    number == count,
+                )
 
     def _communicating(self, last: bool) -> AbstractContextManager[Any]:
         """DDP all-reduces gradients on the last micro-batch only. FSDP reduce-scatters after each, to keep shards."""

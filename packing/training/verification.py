@@ -5,8 +5,8 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,12 @@ from packing.model.packed import PackedModel, make_batch
 from packing.model.prepare import naming_failures, prepare
 from packing.model.sharing import why_not_shared
 from packing.model.structure import attention_of, layers_of, using_attention
+from packing.model.vision import inputs_alone
+from packing.model.vision_check import prepare_images
 from packing.prefixes import PrefixTree
 from packing.storage import writing_to
 from packing.stream.block_packer import steps_from
+from packing.stream.decoding import with_pixels
 from packing.tokens import IGNORE, Packs
 from packing.training.build import Blueprint, load_whole, set_precision
 from packing.training.context import Finished, Ready, WorkerContext
@@ -60,7 +63,8 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
     model, _ = load_whole(job, notice)
     partial = lighten(model, dtype)
     packed = PackedModel(model).to(device)
-    packs = Packs.join([step.packs for step in islice(steps_from(job.spec, job.spec.start(), 8, 1), 8)])
+    spec = replace(job.spec, pixels=False)
+    packs = Packs.join([step.packs for step in islice(steps_from(spec, spec.start(), 8, 1), 8)])
     documents, shortened = _documents(packs, min(job.config.data.seq_len, _MOST_TOKENS[device.type]))
 
     with emulated(device, dtype), naming_failures(model):
@@ -75,6 +79,14 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         unshared = why_not_shared(check, prepared.isolation.tolerance) if asked else "the config says so"
         runner = _Runner(packed.eval(), _branching(documents), device, dtype)
         shared = {} if unshared else _differences(runner.together(True, share=True), runner.separate())
+        isolation, pictured = prepared.isolation, {}
+        if spec.processor:  # so far, their placeholders have been tokens like any other
+            isolation = prepare_images(check, spec.processor.setup, isolation)
+            if chosen := _with_images(packs, _MOST_TOKENS[device.type]):
+                chosen = with_pixels(chosen, spec.processor)
+                runner = _Runner(packed.eval(), _documents_of(chosen), device, dtype, chosen)
+                pictured = _differences(runner.together(True), runner.separate())
+                pictured["images"] = int(chosen.image_counts.sum())
     limits = TOLERANCES[dtype]
     failures = [
         f"the difference in {name} is {differences[name]:.1e}, over {limits[name]:.0e}"
@@ -82,9 +94,10 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         if not differences[name] <= limits[name]
     ]
     failures += [
-        f"with shared prefixes, the difference in {name} is {shared[name]:.1e}, over {limits[name]:.0e}"
+        f"with {what}, the difference in {name} is {found[name]:.1e}, over {limits[name]:.0e}"
+        for what, found in (("shared prefixes", shared), ("images", pictured))
         for name in limits
-        if shared and not shared[name] <= limits[name]
+        if found and not found[name] <= limits[name]
     ]
     if unshared and asked is True:
         failures.append(f"train.share_prefixes is true, but {unshared}")
@@ -96,7 +109,7 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         "device": device.type,
         "dtype": str(dtype).removeprefix("torch."),
         "attention": str(prepared.backend),
-        "isolation": str(prepared.isolation),
+        "isolation": str(isolation),
         "isolated_by": prepared.way,
         "lengths": [len(ids) for ids, _ in documents],
         "shortened": shortened,
@@ -105,6 +118,7 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         "differences": differences,
         "control": control,
         "shared_prefixes": shared or {"reason": unshared},
+        **({"images": pictured} if pictured else {}),
         "tokens_per_s": speeds,
         "failures": failures,
     }
@@ -128,8 +142,7 @@ def _documents(packs: Packs, budget: int) -> tuple[list[Document], bool]:
     """Those of the pack that has the most. To fit the budget they lose their ends, or their prompts' beginnings."""
     order = np.argsort(-np.diff(packs.bounds), kind="stable")
     chosen = packs.take(order[: 1 if len(packs.slice(order[0], order[0] + 1).lengths) > 1 else 3])
-    edges = chosen.offsets.tolist()
-    documents = [(chosen.ids[a:b], chosen.labels[a:b]) for a, b in zip(edges, edges[1:], strict=False)]
+    edges, documents = chosen.offsets.tolist(), _documents_of(chosen)
     fitting = int(np.searchsorted(edges, budget, side="right")) - 1
     if fitting >= 2 and (chosen.labels[: edges[fitting]] != IGNORE).any():
         return documents[:fitting], False
@@ -142,6 +155,18 @@ def _documents(packs: Packs, budget: int) -> tuple[list[Document], bool]:
         start = max(0, int((labels != IGNORE).argmax()) - size // 2)
         cut.append((ids[start : start + size], np.append(IGNORE, labels[start + 1 : start + size])))
     return cut, True
+
+
+def _documents_of(packs: Packs) -> list[Document]:
+    return [(packs.ids[a:b], packs.labels[a:b]) for a, b in pairwise(packs.offsets.tolist())]
+
+
+def _with_images(packs: Packs, budget: int) -> Packs | None:
+    """The shortest documents that have images, whole: two, and more if they fit."""
+    having = np.flatnonzero(packs.image_counts)
+    having = having[np.argsort(packs.lengths[having], kind="stable")]
+    having = having[: max(2, int(np.searchsorted(packs.lengths[having].cumsum(), budget, side="right")))]
+    return replace(packs, bounds=np.arange(len(packs.lengths) + 1)).take(having) if len(having) else None
 
 
 def _branching(documents: list[Document]) -> list[Document]:
@@ -167,8 +192,15 @@ def _differences(actual: _Pass, expected: _Pass) -> dict[str, float]:
 
 class _Runner:
     def __init__(
-        self, packed: PackedModel, documents: list[Document], device: torch.device, dtype: torch.dtype
+        self,
+        packed: PackedModel,
+        documents: list[Document],
+        device: torch.device,
+        dtype: torch.dtype,
+        images: Packs | None = None,
     ) -> None:
+        """`images` has the same documents, each as a pack."""
+        self.images = images
         self.packed, self.model, self.device, self.dtype = packed, packed.model, device, dtype
         self.ids, self.labels = (np.concatenate(each) for each in zip(*documents, strict=True))
         self.lengths, self.targets = np.array([len(ids) for ids, _ in documents]), int((self.labels != IGNORE).sum())
@@ -184,6 +216,7 @@ class _Runner:
             self.device,
             1 / self.targets,
             share=share,
+            images=self.images,
         )
         with autocast(self.device, self.dtype), torch.no_grad():
             logits = self.packed(**batch.inputs()).logits[0].cpu()
@@ -194,13 +227,17 @@ class _Runner:
         """Plain transformers, with eager attention and its own logits."""
         logits = []
 
-        def loss_of(ids: Tensor, labels: Tensor) -> Tensor:
-            output = self.model(input_ids=ids[None], use_cache=False).logits[0]
+        def loss_of(number: int, ids: Tensor, labels: Tensor) -> Tensor:
+            inputs = {"input_ids": ids[None], "use_cache": False}
+            if self.images:
+                own = self.images.slice(number, number + 1)
+                inputs = inputs_alone(self.model, own.ids, own.images_in_order(), self.model.packing_vision.setup)
+            output = self.model(**inputs).logits[0]
             logits.append(output.detach().cpu())
             return F.cross_entropy(output[:-1].float(), labels[1:], reduction="sum") / self.targets
 
         with reference_attention(self.model, self.dtype):
-            loss = sum(self._backward(functools.partial(loss_of, *each)) for each in self.tensors)
+            loss = sum(self._backward(functools.partial(loss_of, i, *e)) for i, e in enumerate(self.tensors))
         return self._result(logits, loss)
 
     def speeds(self) -> dict[str, float]:

@@ -9,6 +9,7 @@ import torch
 from packing.errors import PackingError
 from packing.model.backends import random_states
 from packing.model.objectives import stand_in_for
+from packing.model.vision_check import made_up
 from packing.stream.steps import RankStep
 from packing.tokens import IGNORE, Packs, offsets_of
 from packing.training.settings import StepSettings
@@ -30,16 +31,25 @@ def random_packs(lengths: Sequence[int], vocab_size: int) -> Packs:
 
 
 def fullest_step(settings: StepSettings, ranks: int, vocab_size: int = 2) -> list[Packs]:
-    """A rank's micro-batches when all are as large as they can be."""
+    """A rank's micro-batches when all are as large as they can be. If the data has images, they are full of them."""
     tokens = settings.packs_per_rank(ranks) * settings.seq_len
     size = min(tokens, settings.micro_batch_tokens)
     whole, rest = divmod(size, settings.seq_len)
-    return [random_packs([settings.seq_len] * whole + [rest] * bool(rest), vocab_size)] * math.ceil(tokens / size)
+    packs = random_packs([settings.seq_len] * whole + [rest] * bool(rest), vocab_size)
+    if not settings.images:
+        return [packs] * math.ceil(tokens / size)
+    image, token, documents = settings.images.samples[0], settings.images.token, []
+    for ids in np.split(np.where(packs.ids == token, 0, packs.ids), packs.offsets[1:-1]):
+        count = (len(ids) - 1) // (image.tokens + 1)
+        filled = [part for at in range(count) for part in (ids[at : at + 1], image)]
+        documents.append([*filled, ids[count * (image.tokens + 1) :]])
+    return [made_up(documents, token)] * math.ceil(tokens / size)
 
 
 def warm_up(step: TrainStep, trial: bool) -> None:
     """It changes no weight. With `trial`, it raises `torch.OutOfMemoryError` if a step of full packs would."""
     settings, vocab_size = step.settings, step.packed.model.config.get_text_config().vocab_size
+    vocab_size = min(vocab_size, settings.images.token or vocab_size) if settings.images else vocab_size
     if trial:
         # The second micro-batch runs beside the first one's gradients, and both beside the optimizer's state.
         pending = (each for each in step.packed.parameters() if each.requires_grad and each not in step.optimizer.state)

@@ -80,7 +80,9 @@ def test_the_ray_job_has_a_token_an_account_time_to_save_and_no_idle_gpu():
 
 def test_all_nodes_install_one_list_which_is_the_projects_with_the_tuned_path():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [each for name in ("flash", "float8", "lora") for each in project["optional-dependencies"][name]]
+    extras = [
+        each for name in ("flash", "float8", "qlora", "images") for each in project["optional-dependencies"][name]
+    ]
     assert (ROOT / "jobs/requirements.txt").read_text().splitlines()[1:] == project["dependencies"] + extras
     for file in ("cluster.yaml", "jobs/Dockerfile"):
         assert re.search(r"pip install .*-r \S+requirements.txt -c \S+constraints.txt", (ROOT / file).read_text())

@@ -122,7 +122,7 @@ class Meter(TorchDispatchMode):
 
     def _attention(self, name: str, args: Any, moved: int, output: int) -> Kernel:
         """Two products for each pair of a query and a key that it sees, and five in backward."""
-        backward, window = name.endswith("backward"), args[-2]
+        backward, window = name.endswith("backward"), args[-3]
         query = args[3 * backward]
         pairs = _pairs(self.lengths, window) - _pairs(self.prefixes, window)
         products = 5 + 2 * (self.backend in RUN_TWICE) if backward else 2

@@ -28,7 +28,7 @@ class Kernel:
 class Span:
     """A stretch of a step: one layer's forward or backward, or what lies between."""
 
-    phase: str  # "forward", "backward", "root" or "optimizer"
+    phase: str  # "forward", "backward", "root", "tower" or "optimizer"
     layer: int | None = None
     kernels: list[Kernel] = field(default_factory=list)
     growth: float = 0  # of memory, from its start to its end
@@ -101,7 +101,7 @@ class Timeline:
             for depth, (a, b) in enumerate(zip(forwards, reversed(backwards), strict=True)):
                 whole = settings.activation_checkpointing is True or depth < settings.whole_layers
                 changed_spans[a], changed_spans[b] = changed(spans[a], spans[b], whole)
-            return changed_spans
+            return recomputing_tower(changed_spans)
 
         if not settings.activation_checkpointing:
             return self
@@ -112,11 +112,21 @@ class Timeline:
 _PASSES = ("forward", "backward")
 
 
+def recomputing_tower(spans: list[Span]) -> list[Span]:
+    """A pass with images begins and ends with a span of the tower. Its `activations` are what recomputation frees."""
+    first, freed = spans[0], spans[0].activations
+    if first.phase != "tower" or not freed:
+        return spans
+    kernels = [replace(each, flops=each.flops * 4 / 3) for each in first.kernels]
+    first = replace(first, kernels=kernels, growth=first.growth - freed, peak=first.peak - freed, activations=0)
+    return [first, *spans[1:-1], replace(spans[-1], growth=-first.growth)]
+
+
 def _forward_only(spans: list[Span]) -> list[Span]:
     """It keeps nothing. Of the head's four products, it takes one."""
     at_head = spans[[each.phase for each in spans].index("backward") - 1]
     products = [each for each in at_head.kernels if each.kind == "products"]
-    layers = [Span("forward", kernels=each.kernels) for each in spans if each.phase == "forward"]
+    layers = [Span("forward", kernels=each.kernels) for each in spans if each.phase in ("forward", "tower")]
     return [*layers, Span("root", kernels=products[: len(products) // 4])]
 
 

@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from transformers import masking_utils, modeling_utils
 from transformers.integrations import moe
 
+from packing.images import Image
 from packing.model import head
 from packing.model.backends import PACKAGES, Backend, Needs, first_backend, unsupported
 from packing.model.isolation import Isolation, refuse_to_slice
@@ -35,7 +36,9 @@ from packing.model.probe import Findings, probe
 from packing.model.regroup import regrouped
 from packing.model.sharing import DROPOUT, carries_state, not_exact
 from packing.model.structure import layer_list
+from packing.model.towers import VISION_PARTS, vision_modules, vision_trains
 from packing.prefixes import PrefixTree
+from packing.stream.balance import Tower
 from packing.stream.steps import RankStep
 from packing.tokens import Packs
 from packing.training.build import Blueprint, assemble
@@ -46,7 +49,7 @@ from packing.training.planner.fusion import costing_backend
 from packing.training.planner.meter import Meter
 from packing.training.planner.process import TraceError
 from packing.training.planner.scans import Scans
-from packing.training.planner.timeline import Estimate, Kernel, Span, Timeline
+from packing.training.planner.timeline import Estimate, Kernel, Span, Timeline, recomputing_tower
 from packing.training.settings import StepSettings
 from packing.training.step import TrainStep
 from packing.training.warm_up import random_packs
@@ -68,7 +71,10 @@ class Tracer:
         self.gpu, self.adapt, self.settings = gpu, adapt, settings
         self.dtype = getattr(torch, dtype if dtype != "auto" else "bfloat16" if gpu.capability[0] >= 8 else "float32")
         self.model, self.frozen = blueprint.skeleton(), bool(blueprint.frozen)
-        self.model.packing_parked = {}  # the towers are on no GPU
+        self.model.packing_parked = {}  # those towers are on no GPU
+        self.trained_tower = any(
+            e.requires_grad for m in vision_modules(self.model, "vision_tower").values() for e in m.parameters()
+        )
         self.layers = list(layer_list(self.model))
         self.notices: list[str] = []
         self.mode = FakeTensorMode(allow_non_fake_inputs=True)
@@ -102,7 +108,8 @@ class Tracer:
         places = np.linspace(0, len(micro_batches) - 1, min(len(micro_batches), _MOST_MICRO_BATCHES)).round()
         alike = all(each is micro_batches[0] for each in micro_batches)
         traced = micro_batches[:3] if alike else [micro_batches[int(each)] for each in places]
-        traced = [_as_one_group(each) for each in traced] if self.whole else traced
+        images = [each.images_in_order() for each in micro_batches]
+        traced = [_as_one_group(each) if self.whole else _as_text(each) for each in traced]
         small, layout = self._probed(stand_ins)[0], _layout(settings, ranks)
         meter = Meter(self.gpu, self.backend.name)
         with self.mode, _as_on_a_gpu(meter, settings):
@@ -115,6 +122,8 @@ class Tracer:
             step.optimizer.gathers = False  # one rank's state is then its even share
             if self.frozen:  # a timeline has a backward pass for every layer
                 model.get_input_embeddings().register_forward_hook(lambda *call: call[-1].requires_grad_())
+            if vision_trains(model):
+                model.get_input_embeddings().register_forward_hook(functools.partial(_with_tower_gradients, model))
             step.objective = stand_in_for(step.objective)
             step(RankStep.made_up(traced[:1]), 0.0)  # compiles, and makes the optimizer's state
             meter.spans = [Span("root")]
@@ -134,7 +143,19 @@ class Tracer:
             each if each.ranks else replace(each, bytes=each.bytes * scale) for each in meter.spans[-1].kernels
         ]
         finish = replace(meter.spans[-1], kernels=optimizer)
-        return Timeline(resident, [*middle, *more, last], finish, reference=bool(step.reference))
+        passes = [self._with_tower(*each, settings) for each in zip([*middle, *more, last], images, strict=True)]
+        return Timeline(resident, passes, finish, reference=bool(step.reference))
+
+    def _with_tower(self, spans: list[Span], images: list[Image], settings: StepSettings) -> list[Span]:
+        """Its shapes follow values, so it cannot be traced. It is reckoned as one product, from its config."""
+        if not images or not (tower := Tower.of(self.model.config, self.trained_tower)):
+            return spans
+        size, part = self.dtype.itemsize, 1 / settings.sequence_parallel
+        held, least = (part * size * sum(tower.activations(each, again) for each in images) for again in (False, True))
+        work = Kernel("products", held, part * sum(map(tower.flops, images)), size, launches=20 * tower.depth)
+        forward = Span("tower", None, [work], held * tower.trains, held, activations=held - least)
+        passes = [forward, *spans, Span("tower", growth=-forward.growth)]
+        return recomputing_tower(passes) if settings.activation_checkpointing else passes
 
     def _obstacle(self, name: str, needs: Needs) -> str | None:
         """A back end that the config names is taken to be installed where the run will be."""
@@ -188,6 +209,18 @@ class Tracer:
             )
         install(packed.model, found, Backend("flash4", {}))  # every back end has its shapes, and the meter has its cost
         return packed.train(), found
+
+
+def _as_text(packs: Packs) -> Packs:
+    """With as many distinct prefixes."""
+    return replace(packs, ids=np.abs(packs.prefix_ids) % (1 << 30), images={}) if packs.images else packs
+
+
+def _with_tower_gradients(model: Any, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    weights = (
+        each for part in VISION_PARTS for own in vision_modules(model, part).values() for each in own.parameters()
+    )
+    return output + sum(each.flatten()[:0].sum() for each in weights if each.requires_grad).to(output.dtype)  # type: ignore[union-attr]
 
 
 def _as_one_group(packs: Packs) -> Packs:
