@@ -11,7 +11,7 @@ from benchmarks import corpora
 from benchmarks.common import MODEL, ROOT, alternate, command
 
 
-def _held(process):
+def held_by(process):
     """Proportional set sizes, which count a shared page once. Ray's object store is among them."""
     total = 0
     with suppress(psutil.Error):
@@ -29,7 +29,7 @@ def memory(runs, scratch):
             began, peak = time.perf_counter(), 0
             process = psutil.Popen([*words, "--out", out], cwd=ROOT, stderr=subprocess.DEVNULL)
             while process.poll() is None:
-                peak = max(peak, _held(process))
+                peak = max(peak, held_by(process))
                 time.sleep(0.5)
             assert process.returncode == 0, f"{words} failed"
             return {"peak_mb": peak / 1e6, "seconds": time.perf_counter() - began}

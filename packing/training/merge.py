@@ -200,7 +200,10 @@ class Merged:
         if name in self.names:
             yield self.trained(name)
             return
-        wrappers = [self.adapted.get_submodule(owner)]
+        wrappers = [self.adapted]
+        for part in filter(None, owner.split(".")):  # an adapter on a module's own weight hides its children
+            parent = wrappers[0].get_base_layer() if hasattr(wrappers[0], "parameter_name") else wrappers[0]
+            wrappers = [getattr(parent, part)]
         while hasattr(wrappers[-1], "parameter_name"):  # one for each of a module's weights
             wrappers.append(wrappers[-1].base_layer)
         adapts = [e for e in wrappers if hasattr(e, "lora_A") and getattr(e, "parameter_name", "weight") == leaf]
