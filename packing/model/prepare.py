@@ -88,6 +88,8 @@ def prepare(
         backend = search.install_attention(attention)
         isolation = search.run()
     packed.train()
+    if images and found.opaque:
+        raise PackingError(f"{type(model).__name__} cannot be packed with images, because {found.opaque}.")
     isolation = prepare_images(search.check, images, isolation, agree) if images else isolation
     if not found.windows:
         backend = Backend(_own_attention(model, found), {"varlen attention": "no layer of this model can take it"})

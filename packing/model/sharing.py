@@ -9,7 +9,7 @@ from torch import Tensor
 
 from packing.errors import PackingError, brief
 from packing.model.backends import autocast, random_states
-from packing.model.isolation import Check, awakened, watching_embeddings
+from packing.model.isolation import Check, Logits, awakened, watching_embeddings
 from packing.model.packed import Batch, make_batch
 from packing.model.regroup import regrouped
 from packing.prefixes import PrefixTree
@@ -54,9 +54,8 @@ def _fault(check: Check, tolerance: float) -> str | None:
     with torch.no_grad(), autocast(check.device, check.dtype):
         check.packed.train()(plain)
         noisy = not all(map(torch.equal, before, random_states(check.device)))
-        check.packed.eval()
-        expected = check.logits_at(slice(None), **plain.inputs())
-        logits = check.logits_at(PrefixTree.of(ids, lengths).places.tolist(), **shared.inputs())
+    check.packed.eval()
+    difference = check.steady_difference(*_logits(check, 0), tolerance, lambda: _logits(check, 1))
     right, gradient = (_gradient(check, each) for each in (plain, shared))
     watched = np.arange(len(ids)) < lengths[0]
     strays = _gradient(check, make_batch(ids, ids, lengths, check.device, watched, share=True))[foreign]
@@ -64,16 +63,26 @@ def _fault(check: Check, tolerance: float) -> str | None:
         return DROPOUT
     if strays.any():
         return "a document's loss then depends on another branch"
-    if not (difference := check.difference([logits], [expected])) <= tolerance:
+    if not difference <= tolerance:
         return f"the logits of a branching pack differ by {difference:.1e} of their spread"
     if not (difference := float((gradient - right).norm() / right.norm())) <= _GRADIENT_TOLERANCE[check.dtype]:
         return f"the gradient of a branching pack differs by {difference:.1e} of its norm"
     return None
 
 
-def _branching(check: Check) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+@torch.no_grad()
+def _logits(check: Check, seed: int) -> tuple[Logits, Logits]:
+    """With sharing, and without."""
+    ids, lengths, _ = _branching(check, seed)
+    plain, shared = (make_batch(ids, ids, lengths, check.device, share=each).inputs() for each in (False, True))
+    places = PrefixTree.of(ids, lengths).places.tolist()
+    with autocast(check.device, check.dtype):
+        return [check.logits_at(places, **shared)], [check.logits_at(slice(None), **plain)]
+
+
+def _branching(check: Check, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A pack with branches at two depths, a copy and a bare prefix; and the ids that its first segment lacks."""
-    ordinary, rng = check.ordinary_ids()[:256], np.random.default_rng(0)  # their bytes sort as they do
+    ordinary, rng = check.ordinary_ids()[:256], np.random.default_rng(seed)  # their bytes sort as they do
     low, own, high = np.array_split(ordinary[ordinary < max(256, ordinary[2] + 1)], 3)
     first = rng.choice(own, min(23, check.seq_len))
     trunk, bough = first[: len(first) // 2], first[: 3 * len(first) // 4]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from packing.errors import PackingError, brief
 from packing.images import IMAGE_KEYS, Image, ImageSetup, keys_of
 from packing.model.backends import autocast
-from packing.model.isolation import Check, Isolation, awakened, reference_attention
+from packing.model.isolation import Check, Isolation, Logits, awakened, reference_attention
 from packing.model.packed import make_batch
 from packing.model.probe import looking_ahead
 from packing.model.regroup import regrouped
@@ -50,7 +50,10 @@ def prepare_images(check: Check, setup: ImageSetup, isolation: Isolation, agree:
             for module in (each for each in model.modules() if hasattr(each, "packing_setting")):
                 module.packing_setting = replace(module.packing_setting, both_ways=module in ahead)
             model.packing_vision = Vision(setup, vision_trains(model), bool(ahead))
-            difference, unused = _compare(check, setup)
+            check.packed.eval()
+            first = _logits(check, setup, 0)
+            difference = check.steady_difference(*first, isolation.tolerance, lambda: _logits(check, setup, 1))
+            unused = model.packing_vision.trains and _leaves_weights_unused(check)
         if not difference <= isolation.tolerance:
             reason = f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
     except (torch.OutOfMemoryError, MemoryError, dist.DistError):
@@ -69,9 +72,9 @@ def prepare_images(check: Check, setup: ImageSetup, isolation: Isolation, agree:
     return replace(isolation, difference=max(difference, isolation.difference), unused_parameters=unused, images=True)
 
 
-def _compare(check: Check, setup: ImageSetup) -> tuple[float, bool]:
-    """The difference of the logits, and whether a weight that trains gets no gradient."""
-    (small, large), rng = setup.samples, np.random.default_rng(0)
+def _logits(check: Check, setup: ImageSetup, seed: int) -> tuple[Logits, Logits]:
+    """Of documents with no, one and two images: in a pack, and alone."""
+    (small, large), rng = setup.samples, np.random.default_rng(seed)
     other = replace(small, key=small.key + large.key, inputs=small.inputs | _inverted(small))
     documents: list[list[Any]] = []
     for images in ([], [small], [large, other], [large], [other]):
@@ -81,7 +84,6 @@ def _compare(check: Check, setup: ImageSetup) -> tuple[float, bool]:
     packs = made_up(documents, setup.token)
     batch = make_batch(packs.ids, packs.labels, packs.lengths, check.device, images=packs)
     watched = (packs.ids != setup.token) | (np.roll(packs.ids, 1) != setup.token)  # and each image's first token
-    check.packed.eval()
     with torch.no_grad(), autocast(check.device, check.dtype):
         together, alone = check.logits_at(np.flatnonzero(watched).tolist(), **batch.inputs()), []
         with reference_attention(check.model, check.dtype):
@@ -90,13 +92,14 @@ def _compare(check: Check, setup: ImageSetup) -> tuple[float, bool]:
                 alone.append(check.logits_at(np.flatnonzero(watched[a:b]).tolist(), **inputs))
     if hasattr(check.model.base_model, "rope_deltas"):  # Qwen keeps them for generating
         check.model.base_model.rope_deltas = None
-    difference = check.difference(list(together.split(list(map(len, alone)))), alone)
-    if not check.model.packing_vision.trains:
-        return difference, False
+    return list(together.split(list(map(len, alone)))), alone
+
+
+def _leaves_weights_unused(check: Check) -> bool:
     with autocast(check.device, check.dtype):
         loss = check.packed(check.short).total  # with the made-up image
     loss.backward()
-    return difference, any(each.requires_grad and each.grad is None for each in check.packed.parameters())
+    return any(each.requires_grad and each.grad is None for each in check.packed.parameters())
 
 
 def _inverted(image: Image) -> dict[str, Any]:

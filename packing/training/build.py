@@ -68,7 +68,8 @@ class Blueprint:
 
     @classmethod
     def of_job(cls, job: "Job", tokens: Sequence[int] = ()) -> "Blueprint":
-        return cls.of(job.config, job.model.source, job.model.vocab_size, tokens, job.model.adapter, bool(job.images))
+        adapter = Adapter(**job.model.adapter) if job.model.adapter else None
+        return cls.of(job.config, job.model.source, job.model.vocab_size, tokens, adapter, bool(job.images))
 
     def skeleton(self, device: str = "meta") -> Any:
         config = self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)

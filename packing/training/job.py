@@ -8,7 +8,6 @@ from typing import Any
 from packing.config import Config
 from packing.images import ImageSetup
 from packing.lock import Lease
-from packing.model.adapter import Adapter
 from packing.storage import Location, files_in
 from packing.stream.balance import Cost
 from packing.stream.cursor import Cursor
@@ -47,7 +46,8 @@ class History:
 
 @dataclass(frozen=True)
 class JobModel:
-    """Plain data, since a custom config or tokenizer cannot be unpickled before its code is loaded."""
+    """Plain data, since a custom config or tokenizer cannot be unpickled before its code is loaded, and Ray
+    Train's controller loads no torch."""
 
     source: ModelSource
     digest: str | None
@@ -55,10 +55,10 @@ class JobModel:
     new_tokens: tuple[int, ...]
     tokenizer_files: dict[str, bytes]
     processor_files: dict[str, bytes]
-    adapter: Adapter | None
+    adapter: dict[str, Any] | None
 
     @classmethod
-    def of(cls, pretrained: Pretrained, own_template: bool, adapter: Adapter | None) -> "JobModel":
+    def of(cls, pretrained: Pretrained, own_template: bool, adapter: dict[str, Any] | None) -> "JobModel":
         source = pretrained.source
         with tempfile.TemporaryDirectory() as folder:
             pretrained.tokenizer.save_pretrained(folder)
@@ -120,7 +120,7 @@ class Job:
                 "digest": self.model.digest,
                 "new_tokens": self.model.new_tokens,
                 "fresh_tokens": fresh_tokens,
-                **({"adapter": self.model.adapter.to_json()} if self.model.adapter else {}),
+                **({"adapter": self.model.adapter} if self.model.adapter else {}),
             },
             "config": self.saved_config,
         }

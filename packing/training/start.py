@@ -81,9 +81,8 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
     cost, processor = cost_of(config, pretrained, spec), spec.processor or (evaluation and evaluation.spec.processor)
     if config.data.processor_kwargs and not processor:
         raise PackingError("data.processor_kwargs is for images, and the data has none.")
-    model = JobModel.of(
-        pretrained, bool(config.data.chat_template), Adapter.of(config, earlier.record["model"] if earlier else None)
-    )
+    adapter = Adapter.of(config, earlier.record["model"] if earlier else None)
+    model = JobModel.of(pretrained, bool(config.data.chat_template), adapter.to_json() if adapter else None)
     model = replace(model, processor_files=with_options(model.processor_files, processor)) if processor else model
     return Job(config, config.saved(), model, spec, evaluation, cost, schedule, folder, start, parent, upgrades)
 

@@ -13,6 +13,7 @@ from packing.model.backends import Needs, choose_backend, compute_dtype, emulate
 from packing.model.load import load_model
 from packing.prefixes import PrefixTree
 from tests.model import stand_ins
+from tests.model.blocks import blocks_error
 from tests.model.tiny import CPU, assert_same, packed_and_separate, prepared, random_batch, random_tree, tree_batch
 
 BF16 = torch.bfloat16
@@ -105,6 +106,13 @@ def test_each_back_end_gives_a_branch_the_keys_of_its_prefix(gpu, backend, windo
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < (
         1e-2 if dtype == BF16 else 1e-5
     )
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("window", [None, 7])
+def test_each_back_end_lets_an_image_see_itself_both_ways(gpu, backend, window):
+    dtype, limit = (BF16, 1e-2) if backend in FLASH else (torch.float32, 1e-5)
+    assert blocks_error(backend, CPU, dtype, window) < limit
 
 
 def test_dropout_is_the_same_in_forward_and_backward():

@@ -16,6 +16,7 @@ from packing.training.planner.process import planner
 from packing.training.settings import StepSettings
 from packing.training.tuning import gpu_of_the_ranks, tune
 from packing.training.warm_up import fullest_step, warm_up
+from tests.model.blocks import blocks_error
 from tests.model.tiny import (
     ACCEPTED,
     assert_same,
@@ -71,6 +72,13 @@ def test_shared_prefixes_pass_their_check_and_equal_whole_documents(backend, kin
         loss.backward()
         gradients.append(gradient(packed))
     assert (gradients[0] - gradients[1]).norm() < 5e-2 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
+@pytest.mark.parametrize("window", [None, 7])
+def test_an_image_sees_itself_both_ways(backend, window):
+    needs(backend)
+    assert blocks_error(backend, GPU, BF16, window) < 2e-2
 
 
 @pytest.mark.parametrize("kind", ACCEPTED)

@@ -72,6 +72,27 @@ def test_the_check_sees_a_model_that_ignores_position_ids():
         Check(packed, torch.float32, 64)(weight_gradients=False)
 
 
+@pytest.mark.parametrize("by_id", [True, False], ids=["rounding at one id", "a fault at one place"])
+def test_in_bfloat16_only_what_shows_for_other_ids_too_is_a_fault(by_id):
+    packed = prepared("llama", torch.bfloat16)[0]
+    check = Check(packed, torch.bfloat16, 64)
+    ids = check.short.input_ids
+
+    def magnify(_module, _args, kwargs, output):
+        if kwargs["input_ids"].shape == ids.shape and (not by_id or kwargs["input_ids"][0, 5] == ids[0, 5]):
+            output.logits[0, 5] *= -1
+        return output
+
+    packed.logit_map = None
+    packed.model.register_forward_hook(magnify, with_kwargs=True)
+    assert check.difference(check._logits(together=True), check._reference_logits()) > 0.1
+    if by_id:
+        assert check(weight_gradients=False).difference < 0.02
+    else:
+        with pytest.raises(Refused, match="differ from its logits alone"):
+            check(weight_gradients=False)
+
+
 @pytest.mark.parametrize("training", [True, False])
 def test_changing_one_document_does_not_move_its_neighbour(training):
     packed, _, _ = prepared("llama")

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import pyarrow.parquet as pq
@@ -93,7 +94,10 @@ def test_a_run_survives_every_fault_and_ends_with_the_unbroken_runs_bits(model, 
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_pack_resumes_after_a_kill_and_is_not_taken_for_finished(model, tmp_path):
+def test_pack_resumes_after_a_kill_and_is_not_taken_for_finished(model, tmp_path, monkeypatch):
+    small_files = "from packing.stream import pack_output; pack_output._FILE_BYTES = 10_000"  # progress follows files
+    code = f"{small_files}; from packing.cli import main; main()"
+    monkeypatch.setattr("tests.processes.PACKING", [sys.executable, "-c", code])
     config = config_of(model, write(tmp_path / "a.parquet", 100, text=sentences(12000)), block_bytes=2000, actors=1)
     record = tmp_path / "out/_unfinished.json"
     with Command(tmp_path, "pack", config, "--out", "out") as first:

@@ -66,7 +66,7 @@ def test_a_rank_whose_experts_get_no_token_hangs_nothing():
     ("settings", "words"),
     [
         (["train.expert_parallel=3"], "does not divide the model's 2 experts"),
-        (["train.expert_parallel=2", "model.lora.rank=2"], "no LoRA on them"),
+        (["train.expert_parallel=2", "model.lora.targets=[q_proj, w1, w2, w3]"], "no LoRA on them"),
     ],
 )
 def test_experts_that_cannot_be_split_are_refused(config, tmp_path, settings, words):

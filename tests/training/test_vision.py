@@ -138,6 +138,13 @@ def test_the_check_refuses_what_would_be_silently_wrong(vlm, tmp_path, monkeypat
         packing.prepare_model(loaded(vlm(family)), 224, images=images)
 
 
+def test_a_decoder_that_runs_on_groups_of_documents_is_refused_images(vlm, tmp_path, monkeypatch):
+    images, model = packing.Batches(tree_of(vlm("LLaVA"), tmp_path, chats(4))).images, loaded(vlm("LLaVA"))
+    monkeypatch.setattr(model, "_can_set_attn_implementation", lambda: False)
+    with pytest.raises(PackingError, match="cannot be packed with images, because its attention does not go through"):
+        packing.prepare_model(model, 224, images=images)
+
+
 def test_an_own_loop_gets_the_images_with_its_batches(vlm, tmp_path):
     folder, rows = vlm("Qwen2.5-VL"), chats(8)
     batches = packing.Batches(tree := tree_of(folder, tmp_path, rows))
