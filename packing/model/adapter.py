@@ -208,6 +208,13 @@ def _placement(model: Any, lora: Adapter, whole: list[str], ends: list[str]) -> 
     }
 
 
+def idle_targets(model: Any, lora: Adapter) -> list[str]:
+    """peft passes over those that match nothing. It has taken off its list the names that mean stacked experts."""
+    adapted = [f".{name}" for name, each in model.named_modules() if hasattr(each, "base_layer")]
+    listed = (each for each in lora.targets if each in model.peft_config["default"].target_modules)
+    return [each for each in listed if not any(name.endswith(f".{each}") for name in adapted)]
+
+
 def stacked_experts(model: nn.Module) -> list[str]:
     """The names of their matrices."""
     return [name for name, each in model.named_parameters() if each.ndim == 3 and "experts" in name.split(".")]

@@ -17,7 +17,7 @@ from packing.errors import PackingError
 from packing.runtime import compat
 from packing.stream.block_packer import BlockPacker, Blocks
 from packing.stream.cursor import Address
-from packing.stream.decoding import BATCH_BYTES, decoded, in_batches, parts_of
+from packing.stream.decoding import decoded, in_batches, largest_batch, parts_of
 from packing.stream.pack_output import packs_table
 from packing.stream.source import Source
 from packing.stream.spec import StreamSpec
@@ -26,7 +26,7 @@ from packing.tokens import offsets_of
 
 # The two differ, or Ray would fuse the stages and give one actor a whole read task. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
-_MEASURING_CPUS, _DECODERS_EACH = 0.04, 4  # with images, the pool decodes, and a few more actors tokenize and pack
+_MEASURING_CPUS, _DECODERS_EACH = 0.04, 3  # with images, the pool decodes, and a few more actors tokenize and pack
 PIPELINE_ERRORS = (ray.exceptions.RayError, OSError)  # after which it may be started again
 _LOST = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError)
 _MOST_LOSSES = 5  # with no block between them
@@ -68,7 +68,7 @@ def ray_blocks(
 
 def block_dataset(spec: StreamSpec, tasks: list[Any], start: Address, pool: Pool, **read_options: Any) -> Any:
     dataset = ray.data.from_arrow([serialize(task) for task in tasks])
-    _configure(dataset.context, max(spec.config.block_bytes, BATCH_BYTES // 4 * bool(spec.processor)), pool)
+    _configure(dataset.context, spec, pool)
     warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts and max_retries
     readers = 1 if pool.most <= 2 else 2  # the second task's blocks wait in memory for the first's
     blocks = dataset.map_batches(
@@ -119,13 +119,18 @@ def _rows(table: pa.Table, sources: tuple[Source, ...], weighted: bool) -> pa.Ta
     return pa.concat_tables(packs_table(block.packs, sources, weighted) for block in _blocks_in(table))
 
 
-def _configure(context: Any, block_bytes: int, pool: Pool) -> None:
+def _configure(context: Any, spec: StreamSpec, pool: Pool) -> None:
     """`context` is the dataset's own copy, so the user's other datasets are not affected."""
     compat.pace_pipeline(context)
     context.execution_options.preserve_order = True
     # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full. With less than
     # this, the actors run dry while a reader gathers its next shuffle buffer.
-    ahead = max(block_bytes, 1 << 16) * (48 + 8 * pool.most)
+    ahead = max(spec.config.block_bytes, 1 << 16) * (48 + 8 * pool.most)
+    if spec.processor:
+        # Each of the three stages then has a third for itself, or the reader's files would crowd out the pixels. Half
+        # of that is for tasks in flight.
+        context.op_resource_reservation_ratio = 1.0
+        ahead = max(ahead, 6 * largest_batch(spec) * (pool.most + 1))
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
     context.target_max_block_size = 1
     context.execution_no_progress_timeout_s = -1  # training may pause for as long as it likes

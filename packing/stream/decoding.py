@@ -22,7 +22,7 @@ from packing.stream.steps import PackedBlock
 from packing.tokenization.processor import Processor
 from packing.tokens import Packs, Problem, offsets_of, sums
 
-BATCH_BYTES = 32 << 20  # of pixels; a single pack may have more
+BATCH_BYTES = 16 << 20  # of pixels; a single pack may have more
 
 
 def parts_of(block: PackedBlock) -> Iterator[PackedBlock]:
@@ -73,6 +73,13 @@ def in_batches(parts: Iterable[PackedBlock]) -> Iterator[list[PackedBlock]]:
             yield held
             held, size = [], 0
     yield from [held] if held else []
+
+
+def largest_batch(spec: StreamSpec) -> int:
+    """In bytes, roughly. It may be one pack that is all images."""
+    assert spec.processor
+    image = spec.processor.setup.samples[1]
+    return max(BATCH_BYTES, spec.config.seq_len * image.values // image.tokens)
 
 
 def decoded(spec: StreamSpec, part: PackedBlock) -> PackedBlock:

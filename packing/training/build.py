@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from packing.model.adapter import Adapter, add_adapter, earlier_tokens, load_adapter, stacked_experts
+from packing.model.adapter import Adapter, add_adapter, earlier_tokens, idle_targets, load_adapter, stacked_experts
 from packing.model.backends import Capability, capability
 from packing.model.load import (
     freeze,
@@ -237,7 +237,10 @@ def load_whole(
     for line in _about_experts(blueprint) if stacked_experts(model) else ():
         log(line)
     torch.manual_seed(job.config.data.seed)
-    return blueprint.for_training(model, init_from, device), fresh
+    model = blueprint.for_training(model, init_from, device)
+    if blueprint.adapter and (idle := idle_targets(model, blueprint.adapter)):
+        log(f"Warning: model.lora.targets names {', '.join(idle)}, and no such module gets an adapter.")
+    return model, fresh
 
 
 def _about_experts(blueprint: Blueprint) -> Iterator[str]:

@@ -194,3 +194,10 @@ def test_qlora_with_early_stopping_then_dpo_then_a_model_that_answers_and_stops(
     assert reply(tmp_path / "dpo/model") == "a red dog<|im_end|>"
     with pytest.raises(PackingError, match="which this run lacks"):
         Run(config, tmp_path / "other", "data.chat_template=alpaca", "data.seq_len=256")
+
+
+@pytest.mark.slow
+def test_a_target_that_matches_nothing_is_warned_of(model, corpus, tmp_path):
+    lora = {"rank": 2, "targets": ["q_proj", "w2", "qproj", "lm_head"]}  # peft takes w2 for the stacked experts
+    run = Run(config_for("mixtral", model, corpus, tmp_path, train={"max_steps": 1}, lora=lora), tmp_path / "run")
+    assert "model.lora.targets names qproj, and no such module" in run.notices
