@@ -51,25 +51,26 @@ def corpus(scratch, rows):
 
 def through_actors(source, tiles, actors):
     """The rate is from the first pixels on."""
-    spec, peak, done = (
-        spec_for(source, model=VLM, seq_len=SEQ_LEN, processor_kwargs=TILES[tiles]),
-        [0],
-        threading.Event(),
-    )
+    spec = spec_for(source, model=VLM, seq_len=SEQ_LEN, processor_kwargs=TILES[tiles])
+    held, done = [], threading.Event()
 
     def watch():
         while not done.wait(2):
-            peak[0] = max(peak[0], held_by(psutil.Process()))
+            held.append(held_by(psutil.Process()) / 1e6)
 
     with EmbeddedRay() as ray:
         ray.start(actors)
         threading.Thread(target=watch, daemon=True).start()
         blocks = ray_blocks(spec, Address(), 1, Pool(actors, actors, restart=False))
         next(blocks)
-        began, images = time.perf_counter(), sum(each.counts[0].images for each in blocks)
+        began, parts = time.perf_counter(), [(each.counts[0].images, len(held)) for each in blocks]
         seconds = time.perf_counter() - began
         done.set()
-    return {"images_per_s": images / seconds, "peak_mb": peak[0] / 1e6}
+    return {
+        "images_per_s": sum(images for images, _ in parts) / seconds,
+        "peak_mb": max(held),
+        "peak_in_first_tenth_mb": max(held[: parts[len(parts) // 10][1]]),
+    }
 
 
 def against_padding(source):

@@ -107,9 +107,9 @@ def launch_failures() -> str:
     return ""
 
 
-def pace_pipeline(context: Any) -> None:
+def pace_pipeline(context: Any, waiting_outputs: int) -> None:
     context.custom_execution_callback_classes = [*context.custom_execution_callback_classes, Pacing]
-    context._max_num_blocks_in_streaming_gen_buffer = 8  # the scheduler collects them only ten times a second
+    context._max_num_blocks_in_streaming_gen_buffer = waiting_outputs
 
 
 class Pacing(ExecutionCallback):

@@ -121,7 +121,8 @@ def _rows(table: pa.Table, sources: tuple[Source, ...], weighted: bool) -> pa.Ta
 
 def _configure(context: Any, spec: StreamSpec, pool: Pool) -> None:
     """`context` is the dataset's own copy, so the user's other datasets are not affected."""
-    compat.pace_pipeline(context)
+    # The scheduler collects a task's outputs only ten times a second. Those with images are large, and come slowly.
+    compat.pace_pipeline(context, waiting_outputs=2 if spec.processor else 8)
     context.execution_options.preserve_order = True
     # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full. With less than
     # this, the actors run dry while a reader gathers its next shuffle buffer.
@@ -130,7 +131,7 @@ def _configure(context: Any, spec: StreamSpec, pool: Pool) -> None:
         # Each of the three stages then has a third for itself, or the reader's files would crowd out the pixels. Half
         # of that is for tasks in flight.
         context.op_resource_reservation_ratio = 1.0
-        ahead = max(ahead, 6 * largest_batch(spec) * (pool.most + 1))
+        ahead = max(ahead, 6 * largest_batch(spec) * pool.most)
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
     context.target_max_block_size = 1
     context.execution_no_progress_timeout_s = -1  # training may pause for as long as it likes
