@@ -54,11 +54,13 @@ class Counts:
     def to_json(self) -> dict[str, Any]:
         skipped = {"skipped_by_reason": self.skipped_by_reason, "skipped_examples": self.skipped_examples}
         cache = {"cache_hits": self.cache_hits, "cache_misses": self.cache_misses}
-        return self.numbers() | skipped | cache | ({"omitted": self.omitted} if self.omitted else {})
+        later = {"omitted": self.omitted, "images": self.images, "image_tokens": self.image_tokens}
+        every = self.numbers() | skipped | cache | later
+        return {key: each for key, each in every.items() if each or key not in later}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Counts":
-        return cls(**{key: saved[key] for key in (*cls().to_json(), "omitted") if key in saved})
+        return cls(**{key: saved[key] for key in (*cls().to_json(), *cls().numbers(), "omitted") if key in saved})
 
     def __add__(self, other: "Counts") -> "Counts":
         totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in self.numbers().items()}

@@ -164,7 +164,7 @@ def test_a_prepared_model_refuses_a_pack_with_no_boundaries_and_can_generate(nam
     assert regrouped(packing.prepare_model(model, 64))
     with pytest.raises(PackingError, match="boundaries"):
         model(input_ids=batch.input_ids, position_ids=batch.position_ids)
-    with pytest.raises(PackingError, match="text only"):
+    with pytest.raises(PackingError, match="cannot be given `pixel_values`"):
         model(**batch.inputs(), pixel_values=torch.zeros(1, 3, 8, 8))
     model.set_attn_implementation("eager")
     assert torch.equal(model.generate(batch.input_ids, max_new_tokens=4, do_sample=False), expected)
