@@ -87,5 +87,5 @@ def images(runs, scratch):
         return lambda: fresh(through_actors, corpus(scratch, rows), tiles, count)
 
     contenders = {"default tiles, 1 actor": actors(200, "default", 1), "one tile, 1 actor": actors(2000, "one tile", 1)}
-    contenders |= {f"{rows:,} images, 2 actors": actors(rows, "one tile", 2) for rows in (4000, 40_000)}
+    contenders |= {f"{rows:,} images, 2 actors": actors(rows, "one tile", 2) for rows in (3000, 30_000)}
     return alternate(contenders, runs) | alternate({"padded": lambda: against_padding(corpus(scratch, 2000))}, 1)

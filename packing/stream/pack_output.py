@@ -144,10 +144,13 @@ def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = Fals
 
 
 def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dict[str, Any]:
+    def numbers(counts: Counts) -> dict[str, int]:
+        return {key: each for key, each in counts.numbers().items() if spec.processor or not key.startswith("image")}
+
     total = sum(counts, Counts())
     return {
         "format_version": PACK_FORMAT_VERSION,
-        **total.numbers(),
+        **numbers(total),
         "packs": packs,
         "fill": total.tokens / max(packs * spec.config.seq_len, 1),
         "seq_len": spec.config.seq_len,
@@ -155,7 +158,7 @@ def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dic
         **({"packed_from": spec.names} if any(each.packed_from for each in spec.sources) else {}),
         **({"cache": {"hits": total.cache_hits, "misses": total.cache_misses}} if spec.config.cache_dir else {}),
         "sources": {
-            source.name: {**source_counts.numbers(), "skipped_by_reason": source_counts.skipped_by_reason}
+            source.name: {**numbers(source_counts), "skipped_by_reason": source_counts.skipped_by_reason}
             | ({"omitted": source_counts.omitted} if source_counts.omitted else {})
             for source, source_counts in zip(spec.sources, counts, strict=True)
         },

@@ -132,6 +132,7 @@ def test_a_reader_that_dies_is_replaced_where_it_was(model, tmp_path):
     assert found == [each.packs.digest() for each in local_blocks(spec, Address(), 1)]
 
 
+@pytest.mark.extended
 def test_stages_are_packed_as_they_are_trained_on_and_keep_their_names(model, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("packing.stream.pack_output._FILE_BYTES", 30_000)
     weights = {"web": [[0, 1], [6000, 0.5]], "code": [[0, 0], [6000, 0.5]]}

@@ -14,7 +14,7 @@ from packing.errors import PackingError
 from packing.reports.terminal import show
 from tests.formats.chats import TEMPLATES, TOKENS, exchange, jsonl
 from tests.model.tiny import tiny_config
-from tests.support import ROOT, config_of, in_ci, sentences, spec_of, steps_of
+from tests.support import ROOT, config_of, sentences, spec_of, steps_of
 
 SHAPES = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
 # All but the demo, which is for a CPU.
@@ -22,7 +22,8 @@ RECIPES = [path for path in sorted(ROOT.glob("jobs/*.yaml")) if "\nmodel:" in pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", in_ci(RECIPES, ROOT / "jobs/lora.yaml"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
+@pytest.mark.extended
 def test_each_recipe_fits_the_hardware_that_its_comment_names(model, corpus, tmp_path, recipe):
     """The memory is that of full packs, so any data will do."""
     tree = yaml.safe_load(recipe.read_text())

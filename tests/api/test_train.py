@@ -57,6 +57,7 @@ def test_an_elastic_run_with_a_real_clusters_process_group_equals_a_plain_loop(
     assert saved.generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape[1] == prompt["input_ids"].shape[1] + 3
 
 
+@pytest.mark.extended
 def test_fsdp_sequence_parallelism_lora_and_evaluation_equal_one_worker(model, corpus, tmp_path):
     train = {"packs_per_step": 3, "max_steps": 6, "lr": 1e-2, "eval_every": 3}
     config = load_config(config_of(model, corpus, holdout=0.1, train=train), ["model.lora.rank=4"])
@@ -73,6 +74,7 @@ def test_fsdp_sequence_parallelism_lora_and_evaluation_equal_one_worker(model, c
     assert (tmp_path / "ray/adapter/adapter_model.safetensors").exists()
 
 
+@pytest.mark.extended
 def test_evaluations_leave_no_actor_and_a_signal_in_the_last_step_is_reported(model, corpus, tmp_path, monkeypatch):
     feeders, handle = [], Supervisor._handle
 
@@ -102,6 +104,7 @@ def fail_on_one_rank(job, context, device):
         raise ValueError("the real error\nhas\nseveral\nlines, and is long" + "." * 400 + " to its end") from None
 
 
+@pytest.mark.extended
 def test_a_workers_error_is_named_and_its_whole_traceback_is_kept(model, corpus, tmp_path):
     job = job_of(
         config_of(model, corpus, train={"workers": 2, "use_gpu": False}, run={"dir": str(tmp_path), "max_failures": 0})

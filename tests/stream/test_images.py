@@ -311,6 +311,7 @@ def test_actors_give_the_same_parts_in_batches_of_bounded_bytes(mixed, cluster, 
     assert len(sizes) > 3 and all(sum(each[:-1]) < 20_000 for each in sizes)
 
 
+@pytest.mark.extended
 def test_packed_output_holds_the_images_and_trains_the_same(qwen, model, cluster, tmp_path):
     tree = config_of(qwen, write_chats(tmp_path / "a.parquet", rows := chats(24)), seq_len=128)
     manifest, (packs, _) = packing.pack(tree, out=tmp_path / "out"), epoch_of(tree)

@@ -51,6 +51,7 @@ def test_a_users_callback_sees_every_event_adds_a_metric_and_stops_all_ranks_at_
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_run_that_a_callback_stopped_has_a_model_and_can_go_on(config):
     for steps in (1, 2):
         result = packing.train(config, "train.callbacks=own_callbacks:stop")

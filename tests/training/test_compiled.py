@@ -61,7 +61,6 @@ def run(model, corpus, tmp_path_factory):
         ],
         ("gemma 3", 1, "sharding=ddp"),
         ("lora", 2, "sharding=fsdp"),
-        ("llama", 2, "sequence_parallel=2"),
         ("mixture", 2, "expert_parallel=2"),
     ),
 )

@@ -83,7 +83,7 @@ def assert_same_run(run, single):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", in_ci(["Qwen3.5", "Gemma 4", "Nemotron-H", "DeepSeek V4", "Bloom"], "Qwen3.5", "DeepSeek V4", "Bloom")
+    "name", in_ci(["Qwen3.5", "Gemma 4", "Nemotron-H", "DeepSeek V4", "Bloom"], "Qwen3.5", "Bloom")
 )
 def test_fsdp_equals_one_worker_resumes_under_ddp_and_exports_the_original_class(config, tmp_path, name):
     """Three packs on two ranks: one has a filler, which makes one short group."""

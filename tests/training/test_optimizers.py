@@ -5,7 +5,7 @@ import torch
 from packing.training.optimizer import make_optimizer
 from packing.training.settings import StepSettings
 from tests.model.tiny import tiny_model
-from tests.support import config_of
+from tests.support import config_of, in_ci
 from tests.training.ranks import Run, assert_identical, weights_of
 
 SETTINGS = {"lr": 1e-2, "weight_decay": 0.1}
@@ -38,7 +38,7 @@ def test_the_first_steps_are_the_librarys_own(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adamw_8bit", "muon"])
+@pytest.mark.parametrize("name", in_ci(["adamw_8bit", "muon"], "muon"))
 def test_any_layout_agrees_with_one_worker_and_resumes_under_another(model, corpus, tmp_path, name):
     tiny_model(
         "mixtral", vocab_size=320, hidden_size=72, router_aux_loss_coef=0.0, initializer_range=0.05

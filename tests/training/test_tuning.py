@@ -44,6 +44,7 @@ def run_short_of_memory(job, context, device):
     loop.run(job, context, device)
 
 
+@pytest.mark.extended
 def test_all_ranks_step_down_after_one_runs_out_of_memory_and_the_stream_is_unchanged(
     cluster, config, tmp_path, capsys
 ):

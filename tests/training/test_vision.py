@@ -235,6 +235,7 @@ def test_dpo_starts_at_log_2_and_learns_on_pairs_with_images(vlm, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_plan_counts_the_tower(vlm, tmp_path):
     tree = tree_of(vlm("SmolVLM"), tmp_path, chats(40), packs_per_step=2, compile=False, activation_checkpointing=False)
     frozen, trained = (packing.plan(tree, "model.dtype=auto", *each, gpus=2) for each in ((), WHOLE))
