@@ -17,8 +17,8 @@ from tests.model.tiny import tiny_config
 from tests.support import ROOT, config_of, sentences, spec_of, steps_of
 
 SHAPES = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
-# All but the demo, which is for a CPU.
-RECIPES = [path for path in sorted(ROOT.glob("jobs/*.yaml")) if "\nmodel:" in path.read_text() and path.stem != "demo"]
+_FOR_A_CPU = ("demo", "vision")
+RECIPES = [e for e in sorted(ROOT.glob("jobs/*.yaml")) if "\nmodel:" in e.read_text() and e.stem not in _FOR_A_CPU]
 
 
 @pytest.mark.slow

@@ -1,10 +1,15 @@
 """Packed images against plain transformers, which gets each row alone from the model's own processor."""
 
 import json
+import random
+import runpy
+import subprocess
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import packing
 from packing.api.verify import measure
@@ -18,7 +23,7 @@ from packing.training.step import TrainStep
 from packing.training.warm_up import warm_up
 from tests.model.tiny import CPU
 from tests.pictures import VLMS, chats, inputs_of, loaded, picture, processor_of, write_chats
-from tests.support import config_of, in_ci, segments_of, steps_of
+from tests.support import ROOT, config_of, in_ci, segments_of, steps_of
 from tests.training.ranks import Run, assert_identical, job_of, on_ranks
 from tests.training.steps import without_cpp
 
@@ -247,3 +252,21 @@ def test_plan_counts_the_tower(vlm, tmp_path):
 def test_a_tower_cannot_train_without_images(vlm, corpus):
     with pytest.raises(PackingError, match=r"model\.projector=full needs images"):
         job_of(config_of(vlm("LLaVA"), corpus), "model.projector=full")
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1200)
+def test_the_recipe_teaches_the_real_smolvlm_and_its_export_answers(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script, recipe = ROOT / "jobs/vision_data.py", ROOT / "jobs/vision.yaml"
+    subprocess.run([sys.executable, script, "runs/demo-data/shapes"], check=True)
+    assert packing.plan(recipe, gpu="L40S", gpus=1)["fits"]
+    packing.train(recipe)
+    lines = list(map(json.loads, (tmp_path / "runs/vision/metrics.jsonl").read_text().splitlines()))
+    assert lines[-1]["eval_loss"] < lines[0]["initial_eval_loss"] / 10
+    shown = runpy.run_path(str(script))["draw"](random.Random(99), tmp_path / "picture.png")
+    processor, model = (e.from_pretrained("runs/vision/model") for e in (AutoProcessor, AutoModelForImageTextToText))
+    question = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "What do you see?"}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([{"role": "user", "content": question}], **options)
+    assert processor.decode(model.generate(**inputs, max_new_tokens=30)[0]).endswith(f"{shown}<end_of_utterance>")
