@@ -159,8 +159,9 @@ def test_a_long_pair_is_cut_as_a_pair_and_counted(model, tmp_path, packer):
     assert documents_of(config) == sides and packs.segment_columns["continues"].tolist() == [False, True] * 4
     assert (counts.truncated_rows, counts.dropped_rows) == (3, 1)
     assert counts.input_tokens == counts.tokens + counts.truncated_tokens + counts.dropped_tokens
-    found = packing.inspect(config)
-    assert {key: found.get(key, 0) for key in counts.numbers()} == counts.numbers()
+    found, numbers = packing.inspect(config), counts.numbers()
+    assert numbers.pop("images") == numbers.pop("image_tokens") == 0 and "images" not in found
+    assert {key: found[key] for key in numbers} == numbers
     config["data"]["overlong"] = "drop"
     assert epoch_of(config)[1].dropped_rows == 4
     config["data"]["overlong"] = "split"
