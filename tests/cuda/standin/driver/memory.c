@@ -1,0 +1,98 @@
+/* Device memory, as anonymous mappings. A page that is never touched costs nothing, so without values a model of any
+   size fits in the host's memory, while the card still fills up as a real one would. */
+#include "standin.h"
+
+#include <pthread.h>
+#include <sys/mman.h>
+
+enum { MOST_BLOCKS = 1 << 16, LARGE_COPY = 1 << 20, LIBRARY_ALLOCATION = 1 << 20 };
+
+static struct { char *start; size_t bytes; } blocks[MOST_BLOCKS];
+static int block_count;
+static size_t used_bytes;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static size_t free_bytes(void) { return (card.memory_mib << 20) - used_bytes; }
+
+bool is_card_full(void) { return free_bytes() < LIBRARY_ALLOCATION; }
+
+bool skips_copy(size_t bytes) { return bytes >= LARGE_COPY && getenv("STANDIN_NO_VALUES"); }
+
+int cudaMalloc(void **start, size_t bytes) {
+    use_context();
+    pthread_mutex_lock(&lock);
+    bool fits = bytes <= free_bytes();
+    if (fits) {
+        *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (*start == MAP_FAILED || block_count == MOST_BLOCKS) fail("the host cannot map any more device memory.");
+        blocks[block_count].start = *start;
+        blocks[block_count++].bytes = bytes;
+        used_bytes += bytes;
+    }
+    pthread_mutex_unlock(&lock);
+    return fits ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+/* The block that holds an address, or -1. The caller holds the lock. */
+static int block_at(const char *address) {
+    for (int index = 0; index < block_count; index++)
+        if (address >= blocks[index].start && address < blocks[index].start + blocks[index].bytes) return index;
+    return -1;
+}
+
+int cudaFree(void *start) {
+    pthread_mutex_lock(&lock);
+    int index = block_at(start);
+    if (index >= 0) {
+        munmap(start, blocks[index].bytes);
+        used_bytes -= blocks[index].bytes;
+        blocks[index] = blocks[--block_count];
+    }
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+int cudaMemGetInfo(size_t *available, size_t *total) {
+    use_context();
+    *available = free_bytes();
+    *total = card.memory_mib << 20;
+    return cudaSuccess;
+}
+
+int cudaHostAlloc(void **start, size_t bytes) {
+    use_context();
+    return posix_memalign(start, 4096, bytes);
+}
+
+int cudaFreeHost(void *start) { return free(start), cudaSuccess; }
+
+int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *address) {
+    pthread_mutex_lock(&lock);
+    *attributes = (struct cudaPointerAttributes){
+        .type = block_at(address) >= 0 ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered,
+        .device = current_device,
+        .devicePointer = address,
+    };
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+/* Triton asks only for the device's address of a pointer, which is the pointer. */
+int cuPointerGetAttribute(void **value, int attribute, void *address) { return *value = address, cudaSuccess; }
+
+int cudaMemcpyAsync(void *to, const void *from, size_t bytes) {
+    standin_launches++;
+    if (!skips_copy(bytes)) memmove(to, from, bytes);
+    return cudaSuccess;
+}
+
+int cudaMemcpy(void *to, const void *from, size_t bytes) {
+    standin_waits++;
+    return cudaMemcpyAsync(to, from, bytes);
+}
+
+int cudaMemsetAsync(void *start, int value, size_t bytes) {
+    standin_launches++;
+    if (!skips_copy(bytes)) memset(start, value, bytes);
+    return cudaSuccess;
+}
