@@ -18,7 +18,7 @@ import packing
 
 def train(settings: dict[str, Any]) -> None:
     config, context, device = settings["config"], ray.train.get_context(), ray.train.torch.get_device()
-    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32).to(device)
+    model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32, use_kernels=False).to(device)
     model = ray.train.torch.prepare_model(packing.prepare_model(model, config.data.seq_len))
     optimizer = torch.optim.AdamW(model.parameters(), config.train.lr)
     batches = packing.Batches(config, rank=context.get_world_rank(), size=context.get_world_size(), device=device)

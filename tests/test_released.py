@@ -73,7 +73,7 @@ def test_a_stopped_run_ends_as_it_would_have_and_exports_the_same_tensors(stored
 def test_a_record_is_written_as_it_was(stored, name):
     checkpoint = checkpoints.newest(Location.of(name))
     saved = checkpoint.record
-    record = job_of(f"{name}.yaml").record(checkpoint.cursor, History.from_json(saved["history"]), [])
+    record = job_of(f"{name}.yaml").record(checkpoint.cursor, History.from_json(saved["history"]), [], None)
     record = json.loads(json.dumps(record))
     assert not record["stream"].pop("readers")["kept_plan"]
     for key in ("cursor", "history", "positions", "origin", "stream", "schedule"):

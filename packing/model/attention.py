@@ -6,7 +6,7 @@ segments. Selective recomputation knows the node by its name, and `plan` costs i
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,16 +15,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface
 
 from packing.errors import PackingError
+from packing.model.flash4 import flash4_backward, flash4_forward
+from packing.model.kernel_calls import Boundaries, KernelCall, calls_with_gathered_keys, calls_within_segments
 from packing.model.kernels import (
     Options,
     States,
     flash2,
     flash3,
-    flash4_backward,
-    flash4_forward,
     flex,
     sdpa,
     torch_backward,
@@ -159,37 +160,60 @@ _INPUTS = (
 )
 
 
-def _unpack(inputs: tuple[Any, ...]) -> tuple[str, States, Tensor | None, Segments, Options]:
-    """With the keys and values of each branch gathered."""
+@dataclass(frozen=True)
+class _Inputs:
+    """The operator's arguments."""
 
-    def bounded(on_device: Tensor, on_host: Tensor, **more: Any) -> Segments:
-        return Segments(on_device, on_host, max(int(on_host.diff().max()), 2), **more)
+    backend: str
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    seed: Tensor | None
+    options: Options
+    calls: list[KernelCall]
 
-    query, key, value, sinks, seed, cu_seqlens, host_cu_seqlens, places, *key_bounds = inputs[:_TENSORS]
-    (backend, *settings), keys = inputs[_TENSORS:], {}
-    options = replace(Options(*settings), sinks=sinks)
-    if places is not None and (len(places) > len(key) or not options.causal):
-        key, value = key.index_select(0, places), value.index_select(0, places)
-        keys = {"key_places": places, "keys": bounded(*key_bounds)}
-    segments = bounded(cu_seqlens, host_cu_seqlens, **keys)
-    return backend, (query, key, value), seed, segments, options
+    @classmethod
+    def unpack(cls, inputs: tuple[Any, ...]) -> "_Inputs":
+        query, key, value, sinks, seed, cu_seqlens, host_cu_seqlens, key_places, *key_bounds = inputs[:_TENSORS]
+        backend, *settings = inputs[_TENSORS:]
+        options = replace(Options(*settings), sinks=sinks)
+        queries = Boundaries(cu_seqlens, host_cu_seqlens)
+        # A prefix tree in which nothing is shared lists each token once, and needs no gathering.
+        if key_places is not None and (len(key_places) > len(key) or not options.causal):
+            calls = calls_with_gathered_keys(queries, Boundaries(*key_bounds), key_places, len(key))
+        else:
+            calls = calls_within_segments(queries)
+        return cls(backend, query, key, value, seed, options, calls)
+
+    def states_of(self, call: KernelCall) -> States:
+        return self.query[call.tokens], call.keys_of(self.key), call.keys_of(self.value)
+
+    def seed_of(self, call: KernelCall) -> int | None:
+        return None if self.seed is None else int(self.seed) + call.tokens.start
 
 
 @torch.library.custom_op("packing::attention", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)")
-def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
-    backend, states, seed, segments, options = _unpack(inputs)
-    query = states[0]
-    if backend not in _FLASH:
-        with torch.no_grad(), _repeatable(query.device, seed):
-            output = (RUN_TWICE | OPERATORS)[backend](*states, segments, options)
-        return output.contiguous(), query.new_zeros(query.shape[1], len(query), dtype=torch.float32)
-    output, lse = _FLASH[backend][0](states, segments, options)
-    if options.sinks is not None:
-        # A sink takes probability and has no value. Given the output and the sum that include it, a flash kernel's
-        # own backward is exact.
-        sinks = options.sinks.float()[:, None]
-        output, lse = output.mul_(torch.sigmoid(lse - sinks).T[..., None]), torch.logaddexp(lse, sinks)
-    return output.contiguous(), lse.contiguous()
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp of each query's scores, [heads, tokens]."""
+    inputs = _Inputs.unpack(arguments)
+    outputs, sums = zip(*(_forward_call(inputs, call) for call in inputs.calls), strict=True)
+    return _joined(outputs, dim=0), _joined(sums, dim=1)
+
+
+def _forward_call(inputs: _Inputs, call: KernelCall) -> tuple[Tensor, Tensor]:
+    states = inputs.states_of(call)
+    options = inputs.options
+    if inputs.backend not in _FLASH:
+        with _as_outside_an_operator(), torch.no_grad(), _repeatable(inputs.query.device, inputs.seed_of(call)):
+            output = (RUN_TWICE | OPERATORS)[inputs.backend](*states, call.segments, options)
+        return output, output.new_zeros(output.shape[1], len(output), dtype=torch.float32)
+    output, lse = _FLASH[inputs.backend][0](states, call.segments, options)
+    if options.sinks is None:
+        return output, lse
+    # A sink takes probability and has no value. Given the output and the sum that include it, a flash kernel's own
+    # backward is exact.
+    sinks = options.sinks.float()[:, None]
+    return output.mul_(torch.sigmoid(lse - sinks).T[..., None]), torch.logaddexp(lse, sinks)
 
 
 @torch.library.custom_op(
@@ -197,35 +221,87 @@ def _forward(*inputs: Any) -> tuple[Tensor, Tensor]:
     mutates_args=(),
     schema=f"(Tensor outer, Tensor output, Tensor lse, {_INPUTS}) -> Tensor[]",
 )
-def _backward(outer: Tensor, output: Tensor, lse: Tensor, *inputs: Any) -> list[Tensor]:
+def _backward(outer: Tensor, output: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     """The gradients of the query, key and value, and of the sinks if there are any."""
-    backend, states, seed, segments, options = _unpack(inputs)
-    if backend not in _FLASH:
-        autograd_on = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False)
-        with autograd_on, torch.enable_grad(), _repeatable(outer.device, seed):
+    inputs = _Inputs.unpack(arguments)
+    d_query: list[Tensor] = []
+    d_key = _KeyGradient(inputs.key)
+    d_value = _KeyGradient(inputs.value)
+    d_sinks: list[Tensor] = []
+    for call in inputs.calls:
+        gradients = _backward_call(inputs, call, outer[call.tokens], output[call.tokens], lse[:, call.tokens])
+        d_query.append(gradients[0])
+        d_key.add(call, gradients[1])
+        d_value.add(call, gradients[2])
+        d_sinks += gradients[3:]
+        del gradients  # before the next call makes its own
+    of_states = [_joined(d_query, dim=0), d_key.total(), d_value.total()]
+    return [*of_states, torch.stack(d_sinks).sum(0)] if d_sinks else of_states
+
+
+def _backward_call(inputs: _Inputs, call: KernelCall, outer: Tensor, output: Tensor, lse: Tensor) -> list[Tensor]:
+    states = inputs.states_of(call)
+    options = inputs.options
+    if inputs.backend not in _FLASH:
+        with _as_outside_an_operator(), torch.enable_grad(), _repeatable(outer.device, inputs.seed_of(call)):
             leaves = [each.detach().requires_grad_() for each in (*states, options.sinks) if each is not None]
             options = replace(options, sinks=None if options.sinks is None else leaves[3])
-            again = (RUN_TWICE | OPERATORS)[backend](*leaves[:3], segments, options)
-            gradients = list(torch.autograd.grad(again, leaves, outer))
-    else:
-        gradients = list(_FLASH[backend][1](outer.contiguous(), states, output, lse, segments, options))
-        if options.sinks is not None:
-            pull = (outer.float() * output).sum(-1).T * torch.exp(options.sinks.float()[:, None] - lse)
-            gradients.append(-pull.sum(1).to(options.sinks.dtype))
-    if segments.key_places is not None:
-        for index in (1, 2):  # a shared key has many, so they are added in float32
-            sums = torch.zeros(inputs[index].shape, dtype=torch.float32, device=outer.device)
-            gradients[index] = sums.index_add_(0, segments.key_places, gradients[index].float()).to(inputs[index].dtype)
-    return [each.contiguous() for each in gradients]
+            again = (RUN_TWICE | OPERATORS)[inputs.backend](*leaves[:3], call.segments, options)
+            return list(torch.autograd.grad(again, leaves, outer))
+    backward = _FLASH[inputs.backend][1]
+    gradients = list(backward(outer.contiguous(), states, output, lse.contiguous(), call.segments, options))
+    if options.sinks is not None:
+        pull = (outer.float() * output).sum(-1).T * torch.exp(options.sinks.float()[:, None] - lse)
+        gradients.append(-pull.sum(1).to(options.sinks.dtype))
+    return gradients
+
+
+class _KeyGradient:
+    """Collects the gradient of the keys, or of the values, from the calls."""
+
+    def __init__(self, states: Tensor) -> None:
+        self.states = states
+        self.parts: list[Tensor] = []
+        self.sum: Tensor | None = None
+
+    def add(self, call: KernelCall, gradient: Tensor) -> None:
+        if call.segments.key_places is None:
+            self.parts.append(gradient)
+            return
+        if self.sum is None:  # a shared key has many gradients, so they are added in float32
+            self.sum = self.states.new_zeros(self.states.shape, dtype=torch.float32)
+        self.sum.index_add_(0, call.segments.key_places, gradient.float())
+
+    def total(self) -> Tensor:
+        return _joined(self.parts, dim=0) if self.sum is None else self.sum.to(self.states.dtype)
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    """Contiguous, and with no copy where there was only one call."""
+    return (parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)).contiguous()
 
 
 @contextmanager
-def _repeatable(device: torch.device, seed: Tensor | None) -> Iterator[None]:
-    """Forward and backward may differ in autocast and in random state, and must compute the same."""
+def _as_outside_an_operator() -> Iterator[None]:
+    """Put torch's dispatcher in its plain state, with autocast off, so that forward and backward compute the same.
+
+    Inside an operator autograd is switched off. Under a dispatch mode, as in a compiled graph's first call and in
+    selective recomputation, so are `vmap` and `torch.compile`, and FlexAttention needs both.
+    """
+    keys, key_set = torch._C.DispatchKey, torch._C.DispatchKeySet
+    included = key_set(keys.BackendSelect) | key_set(keys.ADInplaceOrView)
+    excluded = key_set(keys.AutocastCPU) | key_set(keys.AutocastCUDA)
+    with _disable_current_modes(), torch._C._ForceDispatchKeyGuard(included, excluded):
+        yield
+
+
+@contextmanager
+def _repeatable(device: torch.device, seed: int | None) -> Iterator[None]:
+    """Draw the same dropout in forward and backward."""
     gpus = [device] if device.type == "cuda" else []
-    with torch.autocast(device.type, enabled=False), torch.random.fork_rng(gpus, enabled=seed is not None):
+    with torch.random.fork_rng(gpus, enabled=seed is not None):
         if seed is not None:
-            (torch.cuda if gpus else torch.default_generator).manual_seed(int(seed))
+            (torch.cuda if gpus else torch.default_generator).manual_seed(seed)
         yield
 
 

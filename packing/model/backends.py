@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packing.errors import PackingError, brief
 from packing.model import kernels
+from packing.model.agreement import first_reason
 from packing.model.attention import KERNELS
+from packing.model.failures import is_machine_failure
 from packing.model.packed import make_batch
 
 # The module that has each one's `flash_attn_varlen_func`.
@@ -57,12 +58,8 @@ def choose_backend(wanted: str, needs: Needs, device: torch.device, dtype: torch
     """The fastest that passes a check on this device. With `agree`, on every rank's device."""
 
     def obstacle(name: str) -> str | None:
-        local_reason = unsupported(name, needs, capability(device), dtype) or _unloadable(name)
-        reasons = [local_reason or _fails_check(name, needs, device, dtype)]
-        if agree:
-            local_reason, reasons = reasons[0], reasons * dist.get_world_size()
-            dist.all_gather_object(reasons, local_reason)
-        return next(filter(None, reasons), None)
+        reason = unsupported(name, needs, capability(device), dtype) or _unloadable(name)
+        return first_reason(reason or _fails_check(name, needs, device, dtype), agree)
 
     return first_backend(wanted, obstacle)
 
@@ -136,6 +133,8 @@ def _fails_check(name: str, needs: Needs, device: torch.device, dtype: torch.dty
                 pairs = zip(results(KERNELS[name], dtype, options), results(kernels.sdpa, torch.float32, options))  # noqa: B905
             difference = torch.stack([(actual - right).norm() / right.norm() for actual, right in pairs]).max().item()
         except Exception as error:  # kernels and their compilers raise many kinds
+            if is_machine_failure(error):
+                raise
             return f"fails its check ({brief(error)})"
         if not difference <= _TOLERANCE[dtype]:
             return f"fails its check (it differs from the reference by {difference:.1e})"

@@ -64,7 +64,7 @@ class Check:
         self.long = self.batch(np.array([size] * whole + [rest] * bool(rest) + [tail]))
 
     def batch(self, lengths: np.ndarray, seed: int = 0, **options: Any) -> Batch:
-        ids = np.random.default_rng(seed).choice(self.ordinary_ids(), lengths.sum())
+        ids = np.random.default_rng(seed).choice(ordinary_ids(self.model), lengths.sum())
         return make_batch(ids, ids, lengths, self.device, **options)
 
     def __call__(self, weight_gradients: bool) -> Isolation:
@@ -164,7 +164,7 @@ class Check:
         start = int(lengths[:_WATCHED].sum())
         token = start + (int(lengths[_WATCHED]) - 1) // 2
         rng, sizes = np.random.default_rng(0), (start, token + 1 - start, lengths.sum() - token - 1)
-        earlier, own, later = (rng.choice(self.ordinary_ids()[kind::3], size) for kind, size in enumerate(sizes))
+        earlier, own, later = (rng.choice(ordinary_ids(self.model)[kind::3], size) for kind, size in enumerate(sizes))
         ids = np.concatenate([earlier, own, later])
         batch = make_batch(ids, ids, lengths, self.device)
         watched = (batch.predictors >= start) & (batch.predictors <= token)
@@ -190,12 +190,13 @@ class Check:
             self.packed.zero_grad(set_to_none=True)
         return used[0] - used[1]
 
-    def ordinary_ids(self) -> np.ndarray:
-        """Not those that stand for an image, say."""
-        configs = (self.model.config, self.model.config.get_text_config())
-        named = [value for each in configs for key, value in vars(each).items() if "token_i" in key]
-        size = min(len(self.model.get_input_embeddings().weight), configs[1].vocab_size)
-        return np.setdiff1d(np.arange(3, min(size, 1 << 12)), [each for each in named if isinstance(each, int)])
+
+def ordinary_ids(model: Any) -> np.ndarray:
+    """Ids for a check to draw from: not those that stand for an image, say."""
+    configs = (model.config, model.config.get_text_config())
+    named = [value for each in configs for key, value in vars(each).items() if "token_i" in key]
+    size = min(len(model.get_input_embeddings().weight), configs[1].vocab_size)
+    return np.setdiff1d(np.arange(3, min(size, 1 << 12)), [each for each in named if isinstance(each, int)])
 
 
 @contextmanager

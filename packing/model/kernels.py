@@ -4,7 +4,7 @@ Every kernel takes a query [tokens, heads, size] and a key and value [tokens, kv
 [tokens, heads, value size]. With shared prefixes a segment has more keys than queries, and its queries are the last of
 them: flash kernels align their causal mask in that way.
 
-flash-attn 2 and 3 are torch operators already, and compile as they are. flash-attn 4 and
+flash-attn 2 and 3 are torch operators already, and compile as they are. flash-attn 4, in flash4.py, and
 torch's copy of version 2 are given as a forward and a backward function, which `attention` makes into one.
 """
 
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.fx.experimental._config
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -90,33 +91,15 @@ def _repeated(states: Tensor, query: Tensor) -> Tensor:
 def flash2(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
-    arguments = _arguments(segments, options) | {"window_size": _window(options), "dropout_p": options.dropout}
+    arguments = flash_arguments(segments, options) | {"window_size": _window(options), "dropout_p": options.dropout}
     return flash_attn_varlen_func(query, key, widened(value, query), **arguments)[..., : value.shape[-1]]
 
 
 def flash3(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
     from flash_attn_interface import flash_attn_varlen_func
 
-    arguments = _arguments(segments, options) | {"window_size": _window(options)}
+    arguments = flash_arguments(segments, options) | {"window_size": _window(options)}
     return flash_attn_varlen_func(query, key, widened(value, query), **arguments)[..., : value.shape[-1]]
-
-
-def flash4_forward(states: States, segments: Segments, options: Options) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query's scores, [heads, tokens]."""
-    from flash_attn.cute import flash_attn_varlen_func
-
-    window = (_window_left(options), None)
-    output, lse = flash_attn_varlen_func(*states, **_arguments(segments, options), window_size=window, return_lse=True)
-    return output, lse
-
-
-def flash4_backward(
-    outer: Tensor, states: States, output: Tensor, lse: Tensor, segments: Segments, options: Options
-) -> States:
-    from flash_attn.cute.interface import _flash_attn_bwd
-
-    arguments = _arguments(segments, options) | {"window_size_left": _window_left(options)}
-    return _flash_attn_bwd(*states, output, outer, lse, **arguments)
 
 
 def torch_forward(states: States, segments: Segments, options: Options) -> tuple[Tensor, Tensor]:
@@ -140,7 +123,7 @@ def widened(value: Tensor, query: Tensor) -> Tensor:
     return F.pad(value, (0, missing)) if missing else value
 
 
-def _arguments(segments: Segments, options: Options) -> dict[str, Any]:
+def flash_arguments(segments: Segments, options: Options) -> dict[str, Any]:
     """By name, since the versions order them differently."""
     return {
         "cu_seqlens_q": segments.cu_seqlens,
@@ -159,17 +142,21 @@ def _torch_arguments(segments: Segments, options: Options) -> tuple[tuple[Any, .
     return (segments.cu_seqlens, keys.cu_seqlens, segments.longest, keys.longest, dropout, causal), named
 
 
-def _window_left(options: Options) -> int | None:
+def window_left(options: Options) -> int | None:
     """Flash kernels do not count the token itself."""
     return None if options.window is None else options.window - 1
 
 
 def _window(options: Options) -> tuple[int, int]:
-    left = _window_left(options)
+    left = window_left(options)
     return (-1, -1) if left is None else (left, 0 if options.causal else -1)
 
 
-@torch._dynamo.config.patch(specialize_float=True)  # as symbols, the scale and the cap would not compile
+# As symbols, the scale and the cap would not compile. And every kind of attention in the process adds two graphs to
+# one function, which at torch's limit of eight would raise.
+@torch._dynamo.config.patch(specialize_float=True, recompile_limit=128)
+# With shared prefixes there are more keys than queries, though the first call may have as many of each.
+@torch.fx.experimental._config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
 def flex(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: Options) -> Tensor:
     """For what the flash kernels lack: float32, older GPUs, large heads, soft-capping."""
     tokens, cap = len(query), options.softcap
@@ -186,11 +173,25 @@ def flex(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options:
         block_mask=block_mask(segments, padded, keys, options.window, options.causal),
         scale=options.scale,
         enable_gqa=True,
+        kernel_options=_smaller_tiles(query),
         return_aux=AuxRequest(lse=options.sinks is not None),
     )
     if options.sinks is not None:  # a sink takes probability and has no value
         output = output * torch.sigmoid(extras.lse - options.sinks[:, None])[..., None].to(output.dtype)
     return output[0, :, :tokens].transpose(0, 1)
+
+
+def _smaller_tiles(query: Tensor) -> dict[str, int] | None:
+    """For wide heads on a card with little shared memory, where the kernel with torch's own tiles does not build."""
+    if not query.is_cuda or torch.version.hip:
+        return None
+    shared_memory = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin
+    rows_that_fit = shared_memory // (query.shape[-1] * query.itemsize)
+    if rows_that_fit >= 256:
+        return None
+    tile = 32 if rows_that_fit >= 192 else 16
+    tiles = ("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")  # forward's two, and backward's
+    return {**dict.fromkeys(tiles, tile), "num_stages": 1}
 
 
 def block_mask(segments: Segments, queries: int, keys: int, window: int | None, causal: bool = True) -> BlockMask:
@@ -213,7 +214,10 @@ def block_mask(segments: Segments, queries: int, keys: int, window: int | None, 
     def visible(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key <= last_key[query]) & (key >= first_key[query])
 
-    return BlockMask.from_kv_blocks(*_listed(touched & ~whole), *_listed(whole), _BLOCK, visible)
+    mask = BlockMask.from_kv_blocks(*_listed(touched & ~whole), *_listed(whole), _BLOCK, visible)
+    for table in (value for value in vars(mask).values() if isinstance(value, Tensor)):
+        torch._dynamo.maybe_mark_dynamic(table, list(range(2, table.ndim)))  # or a second length would compile again
+    return mask
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from packing.model.attention import Carrier
 from packing.model.backends import autocast
+from packing.model.failures import is_machine_failure
 from packing.model.groups import last_tokens, token_dim
 from packing.model.packed import Batch, PackedModel, make_batch
 from packing.model.products import experts_of
@@ -91,9 +92,9 @@ def _tried(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """None if it does not take these arguments. The check that follows has the last word."""
     try:
         return type(module).forward(module, *args, **kwargs)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # a model may raise anything
+    except Exception as error:  # a model may raise anything
+        if is_machine_failure(error):
+            raise
         return None
 
 

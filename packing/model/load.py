@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from packing.errors import PackingError, brief
+from packing.model.failures import is_machine_failure
 from packing.model.quantized import adopt_stored
 from packing.model.structure import is_multimodal, matching
 from packing.model.towers import towers_of
@@ -39,7 +40,10 @@ def _for_text(model: Any, named_class: bool) -> Any:
 
 
 def load_model(name: str, config: Any, dtype: torch.dtype | str, named_class: bool = True, **options: Any) -> Any:
-    """The model on the CPU. In the precision that it is stored in ("auto"), its files are only mapped."""
+    """The model on the CPU. In the precision that it is stored in ("auto"), its files are only mapped.
+
+    By default transformers would download kernels from the hub once the model is on a GPU: see `drop_hub_kernels`.
+    """
     stored = stored_quantization(config)
     if stored:
         options |= {"device_map": "cpu"}
@@ -48,7 +52,7 @@ def load_model(name: str, config: Any, dtype: torch.dtype | str, named_class: bo
             config.quantization_config = stored | {"dequantize": True}
     try:
         model, loading = model_class(config, named_class).from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, **options
+            name, config=config, dtype=dtype, output_loading_info=True, use_kernels=False, **options
         )
     except MemoryError:
         raise
@@ -108,9 +112,9 @@ def new_model(config: Any, device: str = "cpu", trust_remote_code: bool = False,
                 return _for_text(kind._from_config(config, dtype=torch.float32), named_class)
             model = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         return _for_text(model, named_class)
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # a model's code may raise anything
+        if is_machine_failure(error):
+            raise
         raise PackingError(f"model.name: its config does not make a causal language model: {brief(error)}") from None
 
 

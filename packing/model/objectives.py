@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from packing.errors import PackingError, brief
+from packing.model.failures import is_machine_failure
 from packing.tokens import WEIGHTS, Packs, StepCounts
 
 Metrics = dict[str, Tensor]
@@ -147,9 +148,9 @@ class UserObjective(Objective):
     def loss(self, log_probs: Tensor, targets: Targets, step: StepCounts) -> tuple[Tensor, Metrics]:
         try:
             result = self.function(log_probs, targets, step)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # the user's own code
+            if is_machine_failure(error):
+                raise
             columns = f" Its columns are: {', '.join(targets.columns) or 'none'}. data.keep_columns adds others."
             hint = columns * isinstance(error, KeyError)
             raise PackingError(f"{self.name} raised {type(error).__name__}: {brief(error)}.{hint}") from error

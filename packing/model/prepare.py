@@ -1,24 +1,22 @@
 """Making a transformers model safe for packed input, in the cheapest way that passes the isolation check."""
 
 import collections
-import importlib.util
-import inspect
 import math
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from packing.console import notice
 from packing.errors import PackingError, brief
 from packing.images import ImageSetup
+from packing.model.agreement import first_reason, from_ranks
 from packing.model.attention import KERNELS, NAME, Carrier, LayerSetting, NotVarlen
 from packing.model.backends import WIDEST_HEAD, Backend, choose_backend
+from packing.model.failures import is_machine_failure
 from packing.model.groups import MOST_PADDING
 from packing.model.isolation import Check, Isolation, Refused, Unfit, awakened
 from packing.model.leaks import find_leaks, find_native
@@ -27,10 +25,9 @@ from packing.model.packed import PackedModel
 from packing.model.probe import Findings, probe
 from packing.model.products import replace_forward
 from packing.model.regroup import Regrouping, carry_segments, regroup, regrouped, takes_keywords
+from packing.model.scan_kernels import drop_failing_kernels, missing_kernels
 from packing.model.structure import attention_of, base_of, is_multimodal, set_attention
 from packing.model.vision_check import prepare_images
-
-_KERNEL_PACKAGES = {"fla": "flash-linear-attention", "causal_conv1d": "causal-conv1d", "mamba_ssm": "mamba-ssm"}
 
 
 @dataclass(frozen=True)
@@ -82,19 +79,33 @@ def prepare(
     vars(model).pop("packing_vision", None)  # these two are of an earlier call
     for module in regrouped(model):
         module.packing_regrouping = None  # type: ignore[assignment]
+    drop_hub_kernels(model)
     with naming_failures(model), awakened(packed):
+        check = Check(packed, dtype, seq_len, forward_tokens or 0)
+        failing_kernels = drop_failing_kernels(check, agree)
         found = probe(packed, seq_len, dtype, math.inf if forward_tokens is None else forward_tokens)
-        search = _Search(Check(packed, dtype, seq_len, forward_tokens or 0), found, agree, weight_gradients)
+        search = _Search(check, found, agree, weight_gradients)
         backend = search.install_attention(attention)
         isolation = search.run()
     packed.train()
     if images and found.opaque:
         raise PackingError(f"{type(model).__name__} cannot be packed with images, because {found.opaque}.")
-    isolation = prepare_images(search.check, images, isolation, agree) if images else isolation
+    isolation = prepare_images(check, images, isolation, agree) if images else isolation
     if not found.windows:
         backend = Backend(_own_attention(model, found), {"varlen attention": "no layer of this model can take it"})
-    warnings = (*search.warnings, *_slow_paths(model, search.check.device))
+    warnings = (*failing_kernels, *search.warnings, *missing_kernels(model, check.device))
     return Prepared(backend, isolation, describe_way(model, found), warnings)
+
+
+def drop_hub_kernels(model: Any) -> None:
+    """Undo transformers' `use_kernels`, which is on by default.
+
+    On a GPU, each `train()` or `eval()` would download kernels from the hub, and fail where it cannot. They would
+    replace layers after the isolation check has passed, and `plan` has traced none of them.
+    """
+    for module in model.modules():
+        if getattr(module, "use_kernels", False):
+            module.use_kernels = False
 
 
 @contextmanager
@@ -104,9 +115,9 @@ def naming_failures(model: Any) -> Iterator[None]:
         yield
     except Refused as reason:
         raise PackingError(f"{name} is refused by the isolation check: {reason}.") from None
-    except (PackingError, torch.OutOfMemoryError, MemoryError, dist.DistError):
-        raise
     except Exception as error:  # a model may raise anything
+        if isinstance(error, PackingError) or is_machine_failure(error):
+            raise
         raise PackingError(f"{name} does not run on text alone: {type(error).__name__}: {brief(error)}") from error
 
 
@@ -219,12 +230,12 @@ class _Search:
         isolation, reason = None, ""
         try:
             isolation = self.check(self.weight_gradients)
-        except (Unfit, torch.OutOfMemoryError, MemoryError, dist.DistError):
-            raise
         except Exception as error:  # a model may raise anything
+            if isinstance(error, Unfit) or is_machine_failure(error):
+                raise
             reason = brief(error) if isinstance(error, PackingError) else f"{type(error).__name__}: {brief(error)}"
             self._recover()
-        self.reason = next(filter(None, self._from_all_ranks(reason)), "")
+        self.reason = first_reason(reason, self.agree) or ""
         return None if self.reason else isolation
 
     def _native(self) -> list[Regrouping]:
@@ -264,9 +275,9 @@ class _Search:
     def _tolerating(self) -> Iterator[None]:
         try:
             yield
-        except (torch.OutOfMemoryError, MemoryError, dist.DistError):
-            raise
-        except Exception:  # the check meets it too, and names it
+        except Exception as error:  # the check meets it too, and names it
+            if is_machine_failure(error):
+                raise
             self._recover()
 
     def _recover(self) -> None:
@@ -276,13 +287,7 @@ class _Search:
 
     def _agreed(self, modules: list[nn.Module], combine: Any) -> list[nn.Module]:
         names = {name for name, each in self.model.named_modules() if each in modules}
-        return [self.model.get_submodule(each) for each in sorted(combine(*self._from_all_ranks(names)))]
-
-    def _from_all_ranks(self, value: Any) -> list[Any]:
-        values = [value] * (dist.get_world_size() if self.agree else 1)
-        if self.agree:
-            dist.all_gather_object(values, value)
-        return values
+        return [self.model.get_submodule(each) for each in sorted(combine(*from_ranks(names, self.agree)))]
 
 
 def describe_way(model: Any, found: Findings, counted: bool = True) -> str:
@@ -302,17 +307,3 @@ def describe_way(model: Any, found: Findings, counted: bool = True) -> str:
     parts += [f"{named(True)} give the boundaries to their own kernels, with no padding"] * bool(named(True))
     parts += [f"{named(False)} run {groups} and about ten calls to a pack; the rest stays packed"] * bool(named(False))
     return "; ".join(parts) or "no layer mixes tokens"
-
-
-def _slow_paths(model: Any, device: torch.device) -> list[str]:
-    sources = ""
-    for home in {inspect.getmodule(type(each)) for each in regrouped(model)}:
-        with suppress(OSError, TypeError):
-            sources += inspect.getsource(home)  # type: ignore[arg-type]
-    wanted = {key: name for key, name in _KERNEL_PACKAGES.items() if re.search(rf'from {key}\b|, "{key}"', sources)}
-    missing = [name for key, name in wanted.items() if not importlib.util.find_spec(key)]
-    advice = (
-        f"Warning: without {' and '.join(missing)}, some of this model's layers take transformers' plain torch path, "
-        "which is far slower and takes more memory. Install this package with its `hybrid` extra."
-    )
-    return [advice] if missing and device.type == "cuda" else []

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from packing.errors import PackingError, brief
+from packing.model.agreement import first_reason
 from packing.model.backends import autocast, random_states
-from packing.model.isolation import Check, Logits, awakened, watching_embeddings
+from packing.model.failures import is_machine_failure
+from packing.model.isolation import Check, Logits, awakened, ordinary_ids, watching_embeddings
 from packing.model.packed import Batch, make_batch
 from packing.model.regroup import regrouped
 from packing.prefixes import PrefixTree
@@ -34,16 +35,13 @@ def why_not_shared(check: Check, tolerance: float, agree: bool = False) -> str |
     try:
         with awakened(check.packed):
             reason = _fault(check, tolerance)
-    except (torch.OutOfMemoryError, MemoryError, dist.DistError):
-        raise
     except Exception as error:  # a model or a kernel may raise anything
+        if is_machine_failure(error):
+            raise
         reason = f"a branching pack raises {type(error).__name__}: {brief(error)}"
         getattr(check.packed, "reset_iter_state", lambda: None)()  # FSDP's
     check.packed.train().zero_grad(set_to_none=True)
-    reasons = [reason] * (dist.get_world_size() if agree else 1)
-    if agree:
-        dist.all_gather_object(reasons, reason)
-    return next(filter(None, reasons), None)
+    return first_reason(reason, agree)
 
 
 def _fault(check: Check, tolerance: float) -> str | None:
@@ -82,7 +80,7 @@ def _logits(check: Check, seed: int) -> tuple[Logits, Logits]:
 
 def _branching(check: Check, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A pack with branches at two depths, a copy and a bare prefix; and the ids that its first segment lacks."""
-    ordinary, rng = check.ordinary_ids()[:256], np.random.default_rng(seed)  # their bytes sort as they do
+    ordinary, rng = ordinary_ids(check.model)[:256], np.random.default_rng(seed)  # their bytes sort as they do
     low, own, high = np.array_split(ordinary[ordinary < max(256, ordinary[2] + 1)], 3)
     first = rng.choice(own, min(23, check.seq_len))
     trunk, bough = first[: len(first) // 2], first[: 3 * len(first) // 4]
@@ -94,7 +92,7 @@ def _branching(check: Check, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.
 
 def _gradient(check: Check, batch: Batch) -> Tensor:
     """At the embeddings, summed for each id."""
-    size = int(check.ordinary_ids()[:256].max()) + 1
+    size = int(ordinary_ids(check.model)[:256].max()) + 1
     with watching_embeddings(check.model, size) as sums, autocast(check.device, check.dtype):
         loss = check.packed(batch).total
     loss.backward()

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from packing.errors import PackingError, brief
 from packing.images import IMAGE_KEYS, Image, ImageSetup, keys_of
+from packing.model.agreement import first_reason
 from packing.model.backends import autocast
-from packing.model.isolation import Check, Isolation, Logits, awakened, reference_attention
+from packing.model.failures import is_machine_failure
+from packing.model.isolation import Check, Isolation, Logits, awakened, ordinary_ids, reference_attention
 from packing.model.packed import make_batch
 from packing.model.probe import looking_ahead
 from packing.model.regroup import regrouped
@@ -56,15 +57,12 @@ def prepare_images(check: Check, setup: ImageSetup, isolation: Isolation, agree:
             unused = model.packing_vision.trains and _leaves_weights_unused(check)
         if not difference <= isolation.tolerance:
             reason = f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
-    except (torch.OutOfMemoryError, MemoryError, dist.DistError):
-        raise
     except Exception as error:  # a model may raise anything
+        if is_machine_failure(error):
+            raise
         reason = f"{type(error).__name__}: {brief(error)}"
     packed.train().zero_grad(set_to_none=True)
-    reasons = [reason] * (dist.get_world_size() if agree else 1)
-    if agree:
-        dist.all_gather_object(reasons, reason)
-    if reason := next(filter(None, reasons), None):
+    if reason := first_reason(reason, agree):
         vars(model).pop("packing_vision", None)
         raise PackingError(f"{type(model).__name__} is refused by the isolation check on images: {reason}.")
     unused = unused or any(each.rare_weights for each in regrouped(model).values())
@@ -79,7 +77,7 @@ def _logits(check: Check, setup: ImageSetup, seed: int) -> tuple[Logits, Logits]
     documents: list[list[Any]] = []
     for images in ([], [small], [large, other], [large], [other]):
         if sum(each.tokens + _TEXT for each in images) + _TEXT <= check.seq_len and len(documents) < 3:
-            texts = rng.choice(check.ordinary_ids(), (len(images) + 1, _TEXT))
+            texts = rng.choice(ordinary_ids(check.model), (len(images) + 1, _TEXT))
             documents.append([texts[0], *(part for pair in zip(images, texts[1:], strict=True) for part in pair)])
     packs = made_up(documents, setup.token)
     batch = make_batch(packs.ids, packs.labels, packs.lengths, check.device, images=packs)

@@ -132,14 +132,33 @@ class Built:
     fresh_tokens: list[int]  # new and untrained ones. Under LoRA their rows train beside the adapter.
 
 
+class WholeModel:
+    """Loads the model on the CPU, once: for the check of its precision, and then for `build`."""
+
+    def __init__(
+        self, job: "Job", log: Callable[[str], Any], origin: "Checkpoint | None", device: torch.device
+    ) -> None:
+        self._load = lambda: load_whole(job, log, origin, device)
+        self._loaded: tuple[Any, list[int]] | None = None
+
+    def peek(self) -> Any:
+        self._loaded = self._loaded or self._load()
+        return self._loaded[0]
+
+    def take(self) -> tuple[Any, list[int]]:
+        """The model and its fresh tokens. They are not kept, so that a model is freed once it has been sharded."""
+        loaded = self._loaded or self._load()
+        self._loaded = None
+        return loaded
+
+
 def build(
     job: "Job",
     settings: StepSettings,
     layout: ParallelLayout,
     device: torch.device,
     dtype: torch.dtype,
-    log: Callable[[str], Any],
-    origin: "Checkpoint | None" = None,
+    whole_model: WholeModel,
     downloading: Callable[[], Any] = nullcontext,
 ) -> Built:
     """Under FSDP only the first rank loads weights. The others are sent their shards, a tensor at a time."""
@@ -147,7 +166,7 @@ def build(
     with downloading():
         random = _random_weights(job) if settings.sharded else None
         loads = not settings.sharded or (dist.get_rank() == 0 and not random)
-        whole, fresh = load_whole(job, log, origin, device) if loads else (None, [])
+        whole, fresh = whole_model.take() if loads else (None, [])
     if random:
         return Built(
             _in_shards(job, blueprint.skeleton(), random, settings, layout, device, dtype), [*job.model.new_tokens]

@@ -1,13 +1,16 @@
 """`torch.compile`, for any lengths, and never silent about a graph break, a failure or a recompile."""
 
 import functools
+import itertools
 import logging
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
 import torch.fx.experimental._config
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 from torch._dynamo.utils import counters, guard_failures
@@ -15,6 +18,7 @@ from torch._inductor.exc import InductorError
 from torch.utils._pytree import tree_leaves
 
 from packing.errors import PackingError, brief
+from packing.model.failures import is_out_of_gpu_memory
 from packing.model.packed import Segments
 
 logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # it warns of every selective policy
@@ -61,8 +65,8 @@ class Compiler:
         return torch.compile(function, dynamic=True, **self.options)
 
     def _fall_back(self, error: Exception, eager: Callable[..., Any], in_pieces: Any) -> Callable[..., Any]:
-        if cause := _out_of_memory(error):  # tuning a kernel runs it
-            raise cause
+        if is_out_of_gpu_memory(error):  # tuning a kernel runs it
+            raise error
         self.failure = brief(Exception(str(error).strip().partition("Developer debug")[0]))
         if self.may_run_eager:
             self.log(f"Warning: compilation failed, so that part of the step runs eagerly, and slower: {self.failure}")
@@ -75,11 +79,10 @@ class Compiler:
     def recompiled(self) -> str | None:
         """The reason, if a graph has been made or has failed since the last call."""
         before, self._seen = self._seen, (_all_graphs(), self.failure)
-        reasons = [str(failure) for failures in guard_failures.values() for failure in failures]
-        guard_failures.clear()
+        guards = _take_failed_guards()
         if before[1] != self.failure:
             return self.failure
-        return None if before == self._seen else brief(Exception(reasons[-1] if reasons else "a new function"))
+        return None if before == self._seen else brief(Exception("; ".join(guards) or "a new function"))
 
     def configured(self) -> AbstractContextManager[Any]:
         """To be around every pass. These are global settings, which a user's own process must get back."""
@@ -116,21 +119,35 @@ def _patches() -> list[Callable[[], Any]]:
         "specialize_float": True,  # a model's floats are constants
         "recompile_limit": 64,  # all kinds of layer share one function
     }
+    # inductor decides on these by the number of tokens, so a micro-batch of another size would compile anew.
+    inductor = {
+        "triton.mix_order_reduction": False,  # a fusion in a norm's backward
+        "shape_padding": False,  # of a matmul with an odd width, such as a router's
+    }
     return [
         functools.partial(torch._dynamo.config.patch, dynamo),
         functools.partial(torch.compiler.config.patch, dynamic_sources=r".*\.longest"),  # type: ignore[attr-defined]
         # So that a failure shows in the forward pass, where there is a way back.
         functools.partial(torch._functorch.config.patch, force_non_lazy_backward_lowering=True),
+        functools.partial(torch._inductor.config.patch, inductor),
         # Sizes that happen to be equal in the first batch would have to be equal in all.
         functools.partial(torch.fx.experimental._config.patch, use_duck_shape=False),  # type: ignore[attr-defined]
     ]
 
 
+def _take_failed_guards() -> list[str]:
+    """The guards that have failed since the last call, with the newest graph's first.
+
+    A recompile notes one for every graph that the function has. An old graph's has usually been failing all along,
+    and the newest one's is what has changed.
+    """
+    by_graph: dict[tuple[int, ...], str] = {}
+    for failure in itertools.chain.from_iterable(guard_failures.values()):
+        compile_id, _, guard = str(failure).partition(": ")  # such as "0/2", the function's third graph
+        by_graph[tuple(map(int, re.findall(r"\d+", compile_id)))] = re.split(r"\s+#|\n", guard)[0]
+    guard_failures.clear()
+    return list(dict.fromkeys(by_graph[graph] for graph in sorted(by_graph, reverse=True)))
+
+
 def _all_graphs() -> int:
     return counters["stats"]["unique_graphs"]
-
-
-def _out_of_memory(error: BaseException | None) -> BaseException | None:
-    while error and not isinstance(error, torch.OutOfMemoryError):
-        error = getattr(error, "inner_exception", None) or error.__context__
-    return error

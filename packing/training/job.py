@@ -102,7 +102,9 @@ class Job:
     def cursor_of(self, checkpoint: Checkpoint | None) -> Cursor:
         return self.upgrades.get(checkpoint.folder.name, checkpoint.cursor) if checkpoint else self.start
 
-    def record(self, cursor: Cursor, history: History, fresh_tokens: list[int]) -> dict[str, Any]:
+    def record(
+        self, cursor: Cursor, history: History, fresh_tokens: list[int], bfloat16_usable: bool | None
+    ) -> dict[str, Any]:
         """All of a checkpoint but its tensors. Dropout is seeded by the step, so no random state is needed."""
         place: dict[str, Any] = {"origin": self.start.to_json()}
         if self.spec.config.version == 1:
@@ -121,6 +123,7 @@ class Job:
                 "new_tokens": self.model.new_tokens,
                 "fresh_tokens": fresh_tokens,
                 **({"adapter": self.model.adapter} if self.model.adapter else {}),
+                **({} if bfloat16_usable is None else {"bfloat16_usable": bfloat16_usable}),
             },
             "config": self.saved_config,
         }

@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 
 from packing.errors import PackingError, StepDown
-from packing.model.backends import compute_dtype
+from packing.model.failures import is_out_of_gpu_memory
 from packing.model.packed import router_coefficient
 from packing.outages import PROCESS
 from packing.stream.spec import StreamSpec
 from packing.stream.steps import RankStep, StepInfo
 from packing.training import checkpoints
-from packing.training.build import Blueprint, build
+from packing.training.build import Blueprint, WholeModel, build
 from packing.training.callbacks import CALLBACKS, TrainerState
 from packing.training.checkpoints import Checkpoint
 from packing.training.context import COLLECTIVE_TIMEOUT, Finished, Ready, StepDone, WorkerContext
@@ -28,6 +28,7 @@ from packing.training.job import History, Job
 from packing.training.metrics import evaluation_metrics, peak_flops, step_metrics
 from packing.training.network import bus_bandwidth, describe_network, first_on_each_node, from_all_ranks
 from packing.training.parallel import ParallelLayout
+from packing.training.precision import Precision, choose_precision
 from packing.training.run_folder import MetricsLog
 from packing.training.saver import Saver
 from packing.training.schedule import has_finished, limit_reached
@@ -60,26 +61,55 @@ def run(job: Job, context: WorkerContext, device: torch.device) -> None:
     if resumed is None and job.config.run.branch_from and job.parent is None:
         raise PackingError(f"Every checkpoint in {job.folder} is damaged. The same command will now branch again.")
     if not (resumed and has_finished(job.config.train, resumed)):
-        blueprint = Blueprint.of_job(job, job.model.new_tokens)
-        asked, dtype = StepSettings.of(job.config, job.spec.remarks.shared, job.images), job.config.model.dtype
-        for line in hardware_notices(device, compute_dtype(dtype, device)):
-            context.log(line)
-        tuning = tune(blueprint, asked, dtype, device, context.log, job.memory_limit)
-        try:
-            Trainer(job, context, device, resumed, tuning).run()
-        except torch.OutOfMemoryError:
-            raise (StepDown(tuning.lower_limit) if tuning.lower_limit else PackingError(OUT_OF_MEMORY)) from None
+        _train_to_the_end(job, context, device, resumed)
     context.emit(Finished())
+
+
+def _train_to_the_end(job: Job, context: WorkerContext, device: torch.device, resumed: Checkpoint | None) -> None:
+    origin = resumed or job.parent
+    whole_model = WholeModel(job, context.log, origin, device)
+    lower_limit = None
+    try:
+        precision = _agree_on_precision(job, context, device, origin, whole_model)
+        for line in hardware_notices(device, precision.dtype):
+            context.log(line)
+        blueprint = Blueprint.of_job(job, job.model.new_tokens)
+        asked = StepSettings.of(job.config, job.spec.remarks.shared, job.images)
+        tuning = tune(blueprint, asked, precision.name, device, context.log, job.memory_limit)
+        lower_limit = tuning.lower_limit
+        Trainer(job, context, device, resumed, tuning, precision, whole_model).run()
+    except Exception as error:
+        if not is_out_of_gpu_memory(error):
+            raise
+        raise (StepDown(lower_limit) if lower_limit else PackingError(OUT_OF_MEMORY)) from None
+
+
+def _agree_on_precision(
+    job: Job, context: WorkerContext, device: torch.device, origin: Checkpoint | None, whole_model: WholeModel
+) -> Precision:
+    """The first rank checks the model, unless the run has done so before, and tells the others."""
+    verdict = origin.record["model"].get("bfloat16_usable") if origin else None
+    if dist.get_rank() == 0:
+        verdict = choose_precision(job.config, device, whole_model.peek, context.log, verdict).bfloat16_usable
+        torch.cuda.empty_cache()  # the planner goes by the memory that is free
+    return Precision.of(job.config, device, from_all_ranks(verdict)[0])
 
 
 class Trainer:
     def __init__(
-        self, job: Job, context: WorkerContext, device: torch.device, resumed: Checkpoint | None, tuning: Tuning
+        self,
+        job: Job,
+        context: WorkerContext,
+        device: torch.device,
+        resumed: Checkpoint | None,
+        tuning: Tuning,
+        precision: Precision,
+        whole_model: WholeModel,
     ) -> None:
         """`resumed` is the run's own checkpoint, if it has one."""
-        self.job, self.context = job, context
+        self.job, self.context, self.precision = job, context, precision
         config, origin, first, log = job.config, resumed or job.parent, dist.get_rank() == 0, context.log
-        settings, dtype = tuning.settings, compute_dtype(config.model.dtype, device)
+        settings, dtype = tuning.settings, precision.dtype
         cursor, layout = job.cursor_of(resumed), ParallelLayout.of(settings, device)
 
         for group in layout.groups():  # they do not take the default group's
@@ -95,9 +125,9 @@ class Trainer:
 
         early = None if settings.wants_sharing else stream(False)  # else it waits for the model's check
 
-        built = build(job, settings, layout, device, dtype, log, origin, downloading)
+        built = build(job, settings, layout, device, dtype, whole_model, downloading)
         self.model, self.fresh_tokens = built.packed.model, built.fresh_tokens
-        log(f"Workers: {layout.ranks} on {device.type}, computing in {str(dtype).removeprefix('torch.')}")
+        log(f"Workers: {layout.ranks} on {device.type}, computing in {precision.name}")
         for line in settings.idle_notices(layout.ranks):
             log(line)
         if len(set(nodes)) > 1 and (bandwidth := bus_bandwidth(device)):
@@ -129,7 +159,7 @@ class Trainer:
         earlier = origin.folder.parent.parent if origin else job.folder
         self.metrics_log = MetricsLog(job.folder, earlier, cursor.step, job.confirm_lease, log) if first else None
         secure = self.metrics_log.secure if self.metrics_log else lambda: None
-        self.saver = Saver(job, files, context, secure, functools.partial(self._call, "on_save"))
+        self.saver = Saver(job, files, context, device, secure, functools.partial(self._call, "on_save"))
         self.first_step, self.saver.saved_step, self.saved_at = cursor.step + 1, cursor.step, time.monotonic()
 
     def run(self) -> None:
@@ -281,7 +311,10 @@ class Trainer:
     def _save(self, snapshot: str | None = None) -> None:
         tensors = training_tensors(self.model, self.step.optimizer, bool(self.job.config.model.lora))
         tensors |= self.step.reference.tensors() if self.step.reference else {}
-        self.saver.start(tensors, self.job.record(self.state.cursor, self.state.history, self.fresh_tokens), snapshot)
+        record = self.job.record(
+            self.state.cursor, self.state.history, self.fresh_tokens, self.precision.bfloat16_usable
+        )
+        self.saver.start(tensors, record, snapshot)
         self.saved_at = time.monotonic()
 
     def _call(self, event: str, *arguments: Any) -> None:

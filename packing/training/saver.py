@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
@@ -31,12 +32,15 @@ class Saver:
         job: Job,
         pretrained_files: dict[str, bytes],
         context: WorkerContext,
+        device: torch.device,
         before_save: Callable[[], None],
         on_save: Callable[[Checkpoint], None],
     ) -> None:
         self.job, self.pretrained_files, self.context = job, pretrained_files, context
         self.before_save, self.on_save = before_save, on_save
-        self.group, self.thread = host_group(), ThreadPoolExecutor(1)
+        self.group = host_group()
+        # A new thread starts on GPU 0. Any CUDA call there would open a second context, on another rank's GPU.
+        self.thread = ThreadPoolExecutor(1, initializer=torch.get_device_module(device).set_device, initargs=(device,))
         self.pending: Future[Checkpoint] | None = None
         self.saved_step = 0  # of the last save that has not failed
 

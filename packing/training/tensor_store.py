@@ -54,7 +54,8 @@ class TensorStore(FileSystemBase):
         self.error: OSError | None = None
 
     def writer(self) -> Any:
-        writer = dcp.FileSystemWriter(".", sync_files=False)
+        """The tensors are on the host already. Told to copy ahead, it would open a CUDA context all the same."""
+        writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
         writer.fs = self  # type: ignore[assignment]
         return writer
 

@@ -37,6 +37,7 @@ from packing.training.hardware import hardware_notices
 from packing.training.job import Job
 from packing.training.layers import wrap_layers
 from packing.training.network import bus_bandwidth, from_all_ranks, host_group
+from packing.training.precision import choose_precision
 from packing.training.settings import StepSettings
 
 # Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
@@ -59,8 +60,8 @@ class _Pass:
 
 def compare_with_separate(job: Job) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = compute_dtype(job.config.model.dtype, device)
     model, _ = load_whole(job, notice)
+    dtype = choose_precision(job.config, device, lambda: model, notice).dtype
     partial = lighten(model, dtype)
     packed = PackedModel(model).to(device)
     spec = replace(job.spec, pixels=False)

@@ -8,7 +8,9 @@ import torch
 
 from packing.errors import PackingError
 from packing.model.backends import random_states
+from packing.model.kernel_calls import MOST_KEYS_PER_TOKEN, MOST_SEGMENTS
 from packing.model.objectives import stand_in_for
+from packing.model.regroup import regrouped
 from packing.model.vision_check import made_up
 from packing.stream.steps import RankStep
 from packing.tokens import IGNORE, Packs, offsets_of
@@ -18,6 +20,7 @@ from packing.training.step import TrainStep
 # Relative, of the loss and of the gradient's norm. In bfloat16 the compiler rounds less often than eager code does.
 _TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.bfloat16: (5e-2, 5e-1)}
 _CHECKED_LENGTHS = (37, 5, 22)
+_SHORT_DOCUMENT = 16
 _USUAL_TOKENS = 2048  # enough for the compiler to choose the kernels that suit real micro-batches
 
 
@@ -28,6 +31,15 @@ def random_packs(lengths: Sequence[int], vocab_size: int) -> Packs:
     labels = ids.copy()
     labels[offsets_of(sizes)[:-1]] = IGNORE
     return Packs.of(ids, labels, sizes)
+
+
+def random_branches(prefix: int, branch: int, count: int, vocab_size: int) -> Packs:
+    """The same, with `count` documents that have their first `prefix` tokens in common, and then `branch` more."""
+    packs = random_packs([prefix + branch] * count, vocab_size)
+    for column in (packs.ids, packs.labels):
+        documents = column.reshape(count, -1)
+        documents[:, :prefix] = documents[0, :prefix]
+    return packs
 
 
 def fullest_step(settings: StepSettings, ranks: int, vocab_size: int = 2) -> list[Packs]:
@@ -46,21 +58,59 @@ def fullest_step(settings: StepSettings, ranks: int, vocab_size: int = 2) -> lis
     return [made_up(documents, token)] * math.ceil(tokens / size)
 
 
+def crowded_micro_batches(tokens: int, seq_len: int, sharing: bool, vocab_size: int) -> list[Packs]:
+    """The micro-batches of this size on which attention takes the most memory.
+
+    One has very short documents. The other is the largest single call that kernel_calls.py allows: all the tokens, in
+    the most segments. With `sharing` those are branches of one prefix, so that the call has the most keys too.
+    """
+    short = min(_SHORT_DOCUMENT, seq_len)
+    prefix_copies = MOST_KEYS_PER_TOKEN - 1 if sharing else 0
+    branch = max(min(math.ceil(tokens / MOST_SEGMENTS), seq_len // (1 + prefix_copies)), 1)
+    prefix = prefix_copies * branch
+    return [
+        random_packs([short] * (tokens // short), vocab_size),
+        random_branches(prefix, branch, max((tokens - prefix) // branch, 1), vocab_size),
+    ]
+
+
 def warm_up(step: TrainStep, trial: bool) -> None:
-    """It changes no weight. With `trial`, it raises `torch.OutOfMemoryError` if a step of full packs would."""
-    settings, vocab_size = step.settings, step.packed.model.config.get_text_config().vocab_size
-    vocab_size = min(vocab_size, settings.images.token or vocab_size) if settings.images else vocab_size
+    """It changes no weight. With `trial`, it runs out of GPU memory if any step of full packs would."""
+    try_and_compile(step, trial)
+    if step.compiler:
+        lengths = [min(length, step.settings.seq_len) for length in _CHECKED_LENGTHS]
+        _check_compiled(step, random_packs(lengths, _text_ids(step)))
+        step.compiler.recompiled()
+
+
+def try_and_compile(step: TrainStep, trial: bool) -> None:
+    """Run the trial's micro-batches. Without a trial, run one that makes the compiler do its work."""
+    settings = step.settings
+    vocab_size = _text_ids(step)
     if trial:
         # The second micro-batch runs beside the first one's gradients, and both beside the optimizer's state.
         pending = (each for each in step.packed.parameters() if each.requires_grad and each not in step.optimizer.state)
         moments = list(map(step.optimizer.new_state, pending))
-        _try(step, fullest_step(settings, step.layout.ranks, vocab_size)[:2])
+        fullest = fullest_step(settings, step.layout.ranks, vocab_size)[:2]
+        crowded = crowded_micro_batches(len(fullest[0].ids), settings.seq_len, step.sharing, vocab_size)
+        if regrouped(step.packed):
+            # A scan pads each document to whole chunks. Such short ones would take many times what real data does.
+            crowded = []
+        if len(fullest) > 1:
+            _try(step, [*fullest, *crowded])
+        else:
+            for packs in [*fullest, *crowded]:
+                _try(step, [packs])
         del moments
     elif step.compiler:
         _try(step, [random_packs([min(settings.seq_len, _USUAL_TOKENS)], vocab_size)])
-    if step.compiler:
-        _check_compiled(step, random_packs([min(each, settings.seq_len) for each in _CHECKED_LENGTHS], vocab_size))
-        step.compiler.recompiled()
+
+
+def _text_ids(step: TrainStep) -> int:
+    """How many ids made-up text may draw from, so that it has no image's placeholder."""
+    vocab_size: int = step.packed.model.config.get_text_config().vocab_size
+    images = step.settings.images
+    return min(vocab_size, images.token or vocab_size) if images else vocab_size
 
 
 def _try(step: TrainStep, micro_batches: Sequence[Packs]) -> tuple[float, float]:

@@ -168,6 +168,18 @@ def test_dropout_compiles_although_it_cannot_be_compared(alone):
     assert step.compiler.enabled and step.compiler.graphs == 2 and not said
 
 
+def test_a_second_recompile_is_not_blamed_on_the_guard_of_the_first(alone):
+    step = step_of("llama", compile=True)
+    layers = step.packed.model.model.layers
+    reasons = []
+    for norm in ("input_layernorm", "post_attention_layernorm"):
+        for layer in layers:
+            getattr(layer, norm).variance_epsilon *= 2
+        step(work_of([9, 7]), 0.0)
+        reasons.append(step.compiler.recompiled().split("; ")[0])
+    assert "input_layernorm" in reasons[0] and "post_attention_layernorm" in reasons[1]
+
+
 def test_a_recompile_on_any_rank_is_reported_with_its_reason(run):
     def change_a_layer():
         without_cpp()

@@ -8,7 +8,7 @@ import torch
 
 import packing
 from packing.config_file import load_config
-from packing.errors import PackingError
+from packing.errors import PackingError, StepDown
 from packing.runtime.cluster import cluster_placement
 from packing.runtime.supervisor import Supervisor
 from packing.training import loop, tuning
@@ -17,6 +17,7 @@ from packing.training.planner.process import TraceError
 from packing.training.run_folder import describe_run, read_metrics
 from packing.training.settings import StepSettings
 from packing.training.step import TrainStep
+from tests.pictures import chats, write_chats
 from tests.support import config_of
 from tests.training.ranks import Run, job_of
 
@@ -60,6 +61,20 @@ def test_all_ranks_step_down_after_one_runs_out_of_memory_and_the_stream_is_unch
     assert [line["loss"] for line in lines] == pytest.approx(plain["loss"], abs=1e-4)
 
 
+@pytest.mark.parametrize(("lower_limit", "expected"), [(5e9, StepDown), (None, PackingError)])
+def test_an_allocation_that_fails_in_another_library_is_handled_like_torchs(config, tmp_path, lower_limit, expected):
+    def run_out_in_cublas():
+        def fail(*_):
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+        loop.tune = lambda _blueprint, asked, *_: tuning.Tuning(asked.untuned(), lower_limit)
+        TrainStep.backward = fail
+
+    with pytest.raises(PackingError, match="Out of GPU memory") as caught:
+        Run(config, tmp_path, before=run_out_in_cublas)
+    assert type(caught.value) is expected
+
+
 def test_a_model_that_cannot_be_traced_gets_the_lightest_settings(config, tmp_path):
     def without_a_planner():
         def fail():
@@ -71,6 +86,23 @@ def test_a_model_that_cannot_be_traced_gets_the_lightest_settings(config, tmp_pa
     notices = Run(config, tmp_path, ranks=2, before=without_a_planner).notices
     assert "needs the least memory. It reads a value." in notices
     assert "train.sharding=fsdp train.activation_checkpointing=true train.forward_tokens=64" in notices
+
+
+def test_the_trial_follows_micro_batches_of_images_with_crowded_ones_of_text(vlm, tmp_path):
+    def try_and_tell():
+        backward = TrainStep.backward
+
+        def telling(self, work, *rest):
+            self.log(f"Tried {[(len(packs.lengths), bool(packs.images)) for packs in work.micro_batches]}")
+            return backward(self, work, *rest)
+
+        loop.tune = lambda _blueprint, asked, *_: tuning.Tuning(asked.untuned(), lower_limit=5e9)
+        TrainStep.backward = telling
+
+    source = write_chats(tmp_path / "chats.parquet", chats(20))
+    config = config_of(vlm("LLaVA"), source, seq_len=128, train={"packs_per_step": 4, "max_steps": 1})
+    run = Run(config, tmp_path / "run", "model.projector=full", ranks=2, before=try_and_tell)
+    assert "Tried [(1, True), (1, True), (8, False), (12" in run.notices and len(run["loss"]) == 1
 
 
 def test_on_a_cpu_auto_is_the_plain_step(config, tmp_path):

@@ -16,7 +16,7 @@ from packing.api.verify import measure
 from packing.errors import PackingError
 from packing.model import vision, vision_check
 from packing.stream.steps import rank_steps
-from packing.training.build import build
+from packing.training.build import WholeModel, build
 from packing.training.parallel import ParallelLayout
 from packing.training.settings import StepSettings
 from packing.training.step import TrainStep
@@ -52,9 +52,8 @@ def _backward(job):
     without_cpp()
     settings = StepSettings.of(job.config, job.spec.remarks.shared, job.images).untuned()
     layout = ParallelLayout.of(settings, CPU)
-    step = TrainStep(
-        settings, build(job, settings, layout, CPU, torch.float32, print).packed, layout, CPU, torch.float32
-    )
+    built = build(job, settings, layout, CPU, torch.float32, WholeModel(job, print, None, CPU))
+    step = TrainStep(settings, built.packed, layout, CPU, torch.float32)
     step.packed.router_coefficient = 0
     warm_up(step, trial=False)
     first = next(steps_of(job.spec, job.config.train.packs_per_step))
