@@ -8,9 +8,17 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,to
 PINS ?=
 OLDEST := ray==2.58.0 transformers==5.17.0
 HERE := not multi_node and not public_data and not extended
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10
+PYTEST := $(BIN)/pytest --ignore tests/cuda -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10
+CUDA_VENV ?= .venv-cuda
+CUDA_TORCH ?= torch===2.14.1
+STANDIN := $(CUDA_VENV)/bin/python -m tests.cuda.standin
+CUDA_PYTEST := $(CUDA_VENV)/bin/pytest tests/cuda -q -n 2 --maxschedchunk 1 --durations=10
+SEES_A_GPU := import torch; assert torch.cuda.is_available(), "torch sees no GPU"
+# Where the commands for a real GPU write their results.
+OUT ?= runs
 
-.PHONY: install demo test test-all test-extended test-cluster test-public-data test-oldest lint test-gpu benchmark benchmark-gpu
+.PHONY: install demo lint test test-all test-cuda test-extended test-cluster test-public-data test-oldest
+.PHONY: benchmark test-gpu benchmark-gpu job-gpu wheels-gpu
 
 install: $(VENV)/.installed
 
@@ -22,6 +30,15 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
+	touch $@
+
+$(CUDA_VENV)/.torch:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet '$(CUDA_TORCH)'
+	touch $@
+
+$(CUDA_VENV)/.installed: $(CUDA_VENV)/.torch pyproject.toml
+	$(CUDA_VENV)/bin/pip install --quiet --editable '.[flash,float8,hybrid,images,qlora,test]'
 	touch $@
 
 demo: $(VENV)/.installed
@@ -55,11 +72,24 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(CASES)
 
-# These use the host's own Python, which needs torch, transformers, pyarrow, xxhash, pytest and pytest-xdist,
-# and neither Ray nor a network. Compiling takes most of the time, so four tests share the GPU.
+# The CUDA build of torch on a stand-in GPU, in an environment of its own. It needs Linux and a C compiler.
+test-cuda: $(CUDA_VENV)/.installed
+	$(STANDIN) $(CUDA_VENV)/bin/python -c '$(SEES_A_GPU)'
+	$(STANDIN) $(CUDA_PYTEST) -m 'not no_values'
+	STANDIN_NO_VALUES=1 $(STANDIN) $(CUDA_PYTEST) -m no_values
+
+# For a real GPU. The next three use the host's own Python, and need no network: see docs/gpu.md.
+# Compiling takes most of the tests' time, so four of them share the GPU.
 test-gpu:
-	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	$(PYTHON) -m pytest -q -n 4 -rsP --show-capture=stdout --noconftest tests/model/test_gpu.py
+	$(PYTHON) -c '$(SEES_A_GPU)'
+	$(PYTHON) -m pytest -q -n 4 -rsP --show-capture=stdout --confcutdir tests/cuda \
+		tests/cuda/test_gpu.py tests/cuda/test_memory.py
 
 benchmark-gpu:
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu $(CASES) --out $(OUT)/gpu.json
+
+job-gpu:
+	$(PYTHON) -m benchmarks.offline_job run --out $(OUT)/offline-job
+
+wheels-gpu:
+	$(PYTHON) -m benchmarks.offline_job wheels

@@ -11,12 +11,12 @@ from tests.support import PACKING
 
 
 class Command:
-    def __init__(self, folder, verb, config, *arguments, env=None, watch_addresses=False):
+    def __init__(self, folder, verb, config, *arguments, env=None, watch_addresses=False, program=PACKING):
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         self.log = folder / f"log-{time.monotonic_ns()}.txt"
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*PACKING, verb, "config.yaml", *arguments],
+                [*program, verb, "config.yaml", *arguments],
                 cwd=folder,
                 env=env,
                 stdout=log,

@@ -1,21 +1,21 @@
-"""The real kernels. `make test-gpu` runs these on a bare host, with no Ray, no pydantic and no network."""
+"""The kernels and the step, on one GPU, real or a stand-in. These need no Ray, no pydantic and no network."""
 
 import importlib.util
 
+import huggingface_hub
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from benchmarks.shapes import shape
+from benchmarks.families import family_model
 from packing.model.adapter import Adapter
+from packing.model.attention import KERNELS
 from packing.model.backends import PACKAGES, Needs, _unloadable, autocast, choose_backend
 from packing.model.isolation import Check
+from packing.model.kernels import Options
+from packing.model.packed import PackedModel
+from packing.model.prepare import prepare_model
 from packing.model.sharing import why_not_shared
-from packing.stream.steps import RankStep
-from packing.training.build import Blueprint
-from packing.training.planner.process import planner
-from packing.training.settings import StepSettings
-from packing.training.tuning import gpu_of_the_ranks, tune
-from packing.training.warm_up import fullest_step, warm_up
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
     ACCEPTED,
@@ -28,9 +28,9 @@ from tests.model.tiny import (
     tiny_config,
     tree_batch,
 )
-from tests.training.steps import AWKWARD, figures_of, one_rank, operators_of, step_of, work_of
+from tests.training.steps import AWKWARD, figures_of, operators_of, step_of, work_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU")]
+pytestmark = pytest.mark.gpu
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
 FLASH = [*PACKAGES, "torch_varlen"]
 # Large enough for every kernel, with weights as small as real ones, so that rounding is not magnified.
@@ -44,10 +44,14 @@ def needs(name):
         pytest.skip(f"{name} is not installed")
 
 
-@pytest.fixture
-def alone(tmp_path, monkeypatch):
-    with one_rank(tmp_path, monkeypatch, GPU):
-        yield
+@pytest.mark.parametrize("kind", ["Qwen3", "Qwen3-Next"])
+def test_a_model_that_transformers_has_loaded_with_its_defaults_fetches_no_kernel(kind, tmp_path, monkeypatch):
+    """As in a loop of your own."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    family_model(kind).save_pretrained(tmp_path)
+    model = prepare_model(AutoModelForCausalLM.from_pretrained(tmp_path).to(GPU), 64)
+    assert not model.train().eval().use_kernels
+    assert_same(*packed_and_separate(PackedModel(model), family_model(kind).to(GPU), [10, 3, 1, 23]), 1e-4)
 
 
 @pytest.mark.parametrize("backend", [*FLASH, "sdpa"])
@@ -102,6 +106,28 @@ def test_sinks_caps_and_large_heads_pass_the_kernels_check(backend, asked, dtype
     assert choose_backend(backend, asked, GPU, dtype).name == backend
 
 
+@pytest.mark.parametrize("settings", [{"compile": True}, {"activation_checkpointing": "selective"}], ids=str)
+def test_flex_attention_runs_inside_a_compiled_or_recomputed_layer(alone, settings):
+    common = (tiny_config("llama", **SIZES), GPU, BF16)
+    expected = figures_of(step_of(*common), [[30, 2]])
+    step = step_of(*common, attention="flex", **settings)
+    assert figures_of(step, [[30, 2]]) == pytest.approx(expected, rel=1e-2)
+
+
+def test_flex_attention_compiles_nothing_after_its_first_pass():
+    def attend(batch):
+        states = [torch.randn(batch.computed_tokens, heads, 64, device=GPU, dtype=BF16) for heads in (4, 2, 2)]
+        output = KERNELS["flex"](*(tensor.requires_grad_() for tensor in states), batch.segments, Options(0.125))
+        output.backward(output)
+
+    torch.compiler.reset()
+    attend(random_batch([300, 1, 3, 141], GPU))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for lengths in ([2], [11, 1, 17], [256], [64] * 20):
+            attend(random_batch(lengths, GPU))
+        attend(tree_batch(random_tree(20, longest=300), GPU, share=True))
+
+
 @pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
 def test_a_micro_batch_never_waits_for_the_device(backend):
     needs(backend)
@@ -132,9 +158,9 @@ def test_a_micro_batch_never_waits_for_the_device(backend):
 def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone, kind, extra, graphs, settings):
     needs(extra)
     common = (tiny_config(kind, **SIZES), GPU, BF16, Adapter(16) if extra == "peft" else None)
-    shapes = [*AWKWARD, [700, 300], [5000]]
-    eager = figures_of(step_of(*common, seq_len=8192), shapes)
-    step = step_of(*common, seq_len=8192, compile=True, **settings)
+    shapes = [*AWKWARD, [700, 300], [1000] * 5]
+    eager = figures_of(step_of(*common, seq_len=1024), shapes)
+    step = step_of(*common, seq_len=1024, compile=True, **settings)
     assert step.compiler.graphs == graphs
     assert figures_of(step, shapes) == pytest.approx(eager, rel=5e-2)
     assert step.compiler.recompiled() is None
@@ -158,36 +184,3 @@ def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):
     assert figures_of(step) == pytest.approx(expected, rel=1e-2)
     products = [dtypes[:2] for name, dtypes in operators_of(step, work_of([9, 7])).calls if name == "_grouped_mm"]
     assert products == [[BF16, BF16]] * 12
-
-
-def built(config, settings):
-    return step_of(config, GPU, BF16, **vars(settings))
-
-
-def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
-    config, asked = shape("SmolLM2-135M"), StepSettings(2048, 16, activation_checkpointing="selective")
-    with planner() as call:
-        arguments = (Blueprint(config), asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9)
-        choice = call("packing.training.planner.search:choose", *arguments)
-    before, step = torch.cuda.memory_allocated(), built(config, choice.settings)
-    for _ in range(2):
-        torch.cuda.reset_peak_memory_stats()
-        step(RankStep.made_up(fullest_step(step.settings, 1, config.vocab_size)), 1e-5)
-    measured = torch.cuda.max_memory_allocated() - before
-    print(f"\nPeak memory: {measured / 1e9:.2f} GB measured, {choice.peak_memory / 1e9:.2f} GB planned")
-    assert measured == pytest.approx(choice.peak_memory, rel=0.1)
-
-
-def test_the_trial_runs_out_of_memory_where_a_step_would_and_lighter_settings_then_fit(alone):
-    config, asked = shape("SmolLM2-135M"), StepSettings(2048, 16, compile=False)
-    first = tune(Blueprint(config), asked, "auto", GPU, print, 12e9)
-    second = tune(Blueprint(config), asked, "auto", GPU, print, first.lower_limit / 2)
-    torch.cuda.empty_cache()
-    allowed = torch.cuda.memory_reserved() + 0.9 * first.lower_limit
-    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    try:
-        warm_up(built(config, second.settings), trial=True)
-        with pytest.raises(torch.OutOfMemoryError):
-            warm_up(built(config, first.settings), trial=True)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

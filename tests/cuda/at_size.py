@@ -1,0 +1,149 @@
+"""STANDIN_NO_VALUES=1 python -m tests.cuda.standin python -m tests.cuda.at_size RECIPE [--layers N] [key=value ...]
+
+A recipe's training step at the true size of its model, on torch's real allocator and with no values. It is the first
+rank of as many as the recipe's comment names. It prints what `plan` expects, what the steps took, and the graphs.
+"""
+
+import argparse
+import json
+import re
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import yaml
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.shapes import shape
+from packing.config_file import load_config
+from packing.model.adapter import Adapter
+from packing.model.backends import capability
+from packing.model.isolation import Check
+from packing.stream.steps import RankStep
+from packing.training.build import Blueprint
+from packing.training.gpus import USABLE_MEMORY, gpu_like
+from packing.training.planner.process import planner
+from packing.training.settings import StepSettings, describe_choices
+from packing.training.warm_up import fullest_step, random_packs, try_and_compile
+from tests.cuda import standin
+from tests.cuda.unchecked import GPU, unchecked_step
+
+SHAPES = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    settings: str
+    planned_peak: float  # bytes, as are the next three
+    peak: int  # of tensors, in a step of full packs
+    worst_peak: int  # in the trial or any step
+    reserved: int  # the most that the allocator held
+    launches: int  # in a step of full packs
+    host_s: float  # the CPU time of that step
+    waits: list[int]  # in each step
+    graphs: int  # before step 1
+    recompiles: list[str]  # the reason for each that came later
+
+
+def hardware_of(recipe):
+    """The card and the number of them, from the recipe's comment."""
+    card, count = re.search(r"packing plan \S+ --gpu (\S+) --gpus (\d+)", recipe.read_text()).groups()
+    return card, int(count)
+
+
+def blueprint_and_settings(recipe, overrides, layers):
+    config = load_config(recipe, overrides)
+    changes = {"num_hidden_layers": layers} if layers else {}
+    model = shape(SHAPES[yaml.safe_load(recipe.read_text())["model"]["name"]], **changes)
+    blueprint = Blueprint(model, adapter=Adapter.of(config), quantized=bool(config.model.quantize))
+    shared = 0.5 if config.train.objective == "dpo" else 0  # a pair's sides have the same prompt
+    return blueprint, StepSettings.of(config, shared)
+
+
+def plan(blueprint, asked, ranks):
+    memory = torch.cuda.mem_get_info()[1]
+    gpu = gpu_like(torch.cuda.get_device_name(), capability(GPU), memory, per_node=min(ranks, 8))
+    with planner() as call:
+        arguments = (blueprint, asked, gpu, "auto", ranks, USABLE_MEMORY * memory)
+        return call("packing.training.planner.search:choose", *arguments)
+
+
+def run_the_isolation_checks_passes(step):
+    """Their values mean nothing here, but they must fit: the reference makes a long document's scores whole."""
+    check = Check(step.packed.eval(), step.dtype, step.settings.seq_len, step.settings.micro_batch_tokens)
+    check._reference_logits()
+    check._logits(together=True)
+    step.packed.train()
+    step._reshard()
+    torch.cuda.reset_peak_memory_stats()
+
+
+def uneven_micro_batches(settings):
+    """Documents of many lengths, in micro-batches from two tokens to nearly the most."""
+    rng = np.random.default_rng(0)
+    most = settings.micro_batch_tokens
+    for tokens in sorted({2, 64, 1000, 4500, most // 2 + 1, most - 22}):
+        for longest in (40, settings.seq_len) if tokens <= most else ():
+            lengths = rng.integers(1, longest + 1, tokens)
+            lengths = np.diff(np.unique(np.minimum(np.append(0, lengths.cumsum()), tokens)))
+            yield random_packs(lengths, 99)
+
+
+def measure(blueprint, asked, ranks):
+    choice = plan(blueprint, asked, ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    step = unchecked_step(blueprint, choice.settings)
+    run_the_isolation_checks_passes(step)
+    try_and_compile(step, trial=choice.has_lighter)
+    step.compiler.recompiled()
+    graphs = step.compiler.graphs
+    waits, recompiles, peaks = [], [], [torch.cuda.max_memory_allocated()]
+    reserved = [torch.cuda.max_memory_reserved()]
+
+    def take_step(micro_batches):
+        torch.cuda.reset_peak_memory_stats()
+        waits_before = standin.waits()
+        step.backward(RankStep.made_up(micro_batches))
+        step.optimizer.step()
+        step.zero_grad()
+        waits.append(standin.waits() - waits_before)
+        peaks.append(torch.cuda.max_memory_allocated())
+        reserved.append(torch.cuda.max_memory_reserved())
+        if reason := step.compiler.recompiled():
+            recompiles.append(f"{sum(len(packs.ids) for packs in micro_batches)} tokens: {reason}")
+
+    fullest = fullest_step(choice.settings, ranks, blueprint.source.vocab_size)[:3]
+    take_step(fullest)  # the optimizer makes its state
+    launches_before = standin.launches()
+    began = time.process_time()
+    take_step(fullest)
+    host_s = time.process_time() - began
+    launches = standin.launches() - launches_before
+    peak = peaks[-1]
+    for packs in uneven_micro_batches(choice.settings):
+        take_step([packs])
+    return Measurement(
+        settings=describe_choices(choice.settings.choices()),
+        planned_peak=choice.peak_memory,
+        peak=peak,
+        worst_peak=max(peaks),
+        reserved=max(reserved),
+        launches=launches,
+        host_s=host_s,
+        waits=waits,
+        graphs=graphs,
+        recompiles=recompiles,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("recipe", type=Path)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--layers", type=int, help="fewer than the model has, for a quicker look")
+    options = parser.parse_intermixed_args()
+    blueprint, asked = blueprint_and_settings(options.recipe, options.overrides, options.layers)
+    print(json.dumps(asdict(measure(blueprint, asked, hardware_of(options.recipe)[1]))))

@@ -1,0 +1,33 @@
+"""Each recipe on the card that it names, at the true size of its model. See at_size.py."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.cuda.at_size import Measurement, hardware_of
+from tests.support import ROOT
+
+pytestmark = [pytest.mark.standin, pytest.mark.no_values]
+RECIPES = ("full_8b", "long_context", "qlora", "lora", "pretrain", "chat", "dpo")
+NOT_FOR_A_GPU = ("demo", "vision")  # sized for two CPU cores. test_train.py runs the demo, and images.
+
+
+def test_no_recipe_is_left_out():
+    configs = {file.stem for file in ROOT.glob("jobs/*.yaml") if "\nmodel:" in file.read_text()}
+    assert configs == {*RECIPES, *NOT_FOR_A_GPU}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_takes_the_memory_that_was_planned_waits_once_a_step_and_never_recompiles(name):
+    recipe = ROOT / "jobs" / f"{name}.yaml"
+    env = os.environ | {"STANDIN_GPU": hardware_of(recipe)[0]}
+    output = subprocess.check_output([sys.executable, "-m", "tests.cuda.at_size", recipe], cwd=ROOT, env=env)
+    measured = Measurement(**json.loads(output))
+    print(measured)
+    assert measured.peak == pytest.approx(measured.planned_peak, rel=0.05)
+    assert measured.worst_peak < 1.05 * measured.planned_peak
+    assert set(measured.waits) == {1}
+    assert measured.graphs <= 2 and measured.recompiles == []

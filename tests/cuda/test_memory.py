@@ -1,0 +1,96 @@
+"""GPU memory at true widths. No test here reads a value, so on the stand-in they run with STANDIN_NO_VALUES."""
+
+import gc
+
+import pytest
+import torch
+
+from benchmarks.shapes import shape
+from packing.model.attention import KERNELS
+from packing.model.kernels import Options
+from packing.model.packed import make_batch
+from packing.stream.steps import RankStep
+from packing.training.build import Blueprint
+from packing.training.planner.process import planner
+from packing.training.settings import StepSettings
+from packing.training.tuning import gpu_of_the_ranks
+from packing.training.warm_up import crowded_micro_batches, fullest_step, random_branches, random_packs, try_and_compile
+from tests.cuda.unchecked import GPU, unchecked_step
+
+pytestmark = [pytest.mark.gpu, pytest.mark.no_values]
+TOKENS = 16384
+VOCAB = 1024
+
+
+def peak_of(function):
+    """The most bytes that tensors take while it runs, beyond those that they took before."""
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    function()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def hard_micro_batches(sharing):
+    """Each computes at most TOKENS. The trees have eight keys for each, which is the most that a micro-batch gets."""
+    documents = [random_packs([length] * (TOKENS // length), VOCAB) for length in (2, 16, 63, 150, 8192)]
+    trees = [random_branches(*sizes, VOCAB) for sizes in ((4096, 438, 28), (112, 16, 1016), (7680, 512, 16))]
+    return documents + trees if sharing else documents
+
+
+def attention_peak(packs, sharing):
+    """Forward and backward, with the heads of an 8B model."""
+    batch = make_batch(packs.ids, packs.labels, packs.lengths, GPU, share=sharing)
+    shapes = [(batch.computed_tokens, heads, 128) for heads in (32, 8, 8)]
+    states = [torch.empty(size, dtype=torch.bfloat16, device=GPU, requires_grad=True) for size in shapes]
+
+    def attend():
+        output = KERNELS["torch_varlen"](*states, batch.segments, Options())
+        output.backward(output)
+
+    return peak_of(attend)
+
+
+@pytest.mark.parametrize("sharing", [False, True])
+def test_no_micro_batch_needs_more_for_attention_than_those_of_the_trial(sharing):
+    tried = max(attention_peak(packs, sharing) for packs in crowded_micro_batches(TOKENS, 8192, sharing, VOCAB))
+    peaks = [attention_peak(packs, sharing) for packs in hard_micro_batches(sharing)]
+    print(f"\nAttention takes up to {max(peaks) / 1e9:.2f} GB, and {tried / 1e9:.2f} in the trial:", peaks)
+    assert max(peaks) <= tried
+
+
+@pytest.mark.parametrize("packs_per_step", [2, 4], ids=["one micro-batch", "two"])
+def test_no_step_needs_more_than_the_trial(alone, packs_per_step):
+    """With a small vocabulary and MLP, the peak is in attention."""
+    config = shape("Qwen3-8B", num_hidden_layers=1, vocab_size=VOCAB, intermediate_size=256)
+    settings = StepSettings(8192, packs_per_step, forward_tokens=TOKENS, share_prefixes=True).untuned()
+    step = unchecked_step(Blueprint(config), settings)
+    resident = torch.cuda.memory_allocated()
+    tried = resident + peak_of(lambda: try_and_compile(step, trial=True))
+    for packs in hard_micro_batches(sharing=True):
+        step.backward(RankStep.made_up([packs] * (packs_per_step // 2)))
+        step.optimizer.step()
+        step.zero_grad()
+    # A tree has more targets to account for, at some tens of bytes each.
+    assert torch.cuda.max_memory_allocated() < tried + 8e6
+
+
+def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
+    blueprint = Blueprint(shape("SmolLM2-135M"))
+    asked = StepSettings(2048, 16, activation_checkpointing="selective")
+    with planner() as call:
+        choice = call(
+            "packing.training.planner.search:choose", blueprint, asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9
+        )
+
+    def train():
+        step = unchecked_step(blueprint, choice.settings)
+        for _ in range(2):
+            torch.cuda.reset_peak_memory_stats()
+            step.backward(RankStep.made_up(fullest_step(step.settings, 1, blueprint.source.vocab_size)))
+            step.optimizer.step()
+            step.zero_grad()
+
+    measured = peak_of(train)
+    print(f"\nPeak memory: {measured / 1e9:.2f} GB measured, {choice.peak_memory / 1e9:.2f} GB planned")
+    assert measured == pytest.approx(choice.peak_memory, rel=0.1)
