@@ -15,7 +15,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -26,9 +26,12 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
-from benchmarks.shapes import shape
+from benchmarks.shapes import TOY, shape
 from packing.model.adapter import Adapter
 from packing.model.backends import autocast, capability, compute_dtype
+from packing.model.packed import router_coefficient
+from packing.stream.balance import Cost
+from packing.stream.micro_batches import assign
 from packing.stream.packers import lay_out
 from packing.stream.steps import RankStep
 from packing.tokens import IGNORE, Packs, offsets_of, ranges
@@ -42,8 +45,6 @@ from packing.training.tuning import gpu_of_the_ranks
 from packing.training.warm_up import warm_up
 
 _LAST_START_S = 390  # so that the whole ends within 8 minutes
-_TOY = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-_TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 _EAGER = {"compile": False, "activation_checkpointing": False, "forward_tokens": None}
 
 
@@ -61,20 +62,33 @@ class Case:
 
 _BOTH = {"auto": {}, "eager": _EAGER}
 _MORE = {"selective": {"activation_checkpointing": "selective", "forward_tokens": 32768}, "float8": {"float8": True}}
-CASES = {
+_RECOMPUTING = {"activation_checkpointing": True}
+_ANSWERS = 8  # to each prompt, in the case "shared"
+CASES = {  # the most informative first, since the time may run out
+    "lora": Case("Llama-3-8B", "text", 4096, 4, _BOTH | {"eager": _EAGER | _RECOMPUTING}, adapter=Adapter()),
+    "mixture": Case("Qwen3-30B-A3B", "text", 4096, 4, _BOTH, changes={"num_hidden_layers": 3}),
+    "shared": Case("Llama-3.2-1B", "answers", 8192, 8, {"auto": {"share_prefixes": True}, "unshared": {}}),
     "chats": Case("Llama-3.2-1B", "chats", 8192, 4, _BOTH, peers=True),
     "text": Case("Llama-3.2-1B", "text", 8192, 4, _BOTH | _MORE, peers=True),
     "small": Case("SmolLM2-135M", "text", 2048, 8, _BOTH),
-    "mixture": Case("Qwen3-30B-A3B", "text", 4096, 4, _BOTH, changes={"num_hidden_layers": 3}),
-    "lora": Case(
-        "Llama-3-8B", "text", 4096, 4, _BOTH | {"eager": _EAGER | {"activation_checkpointing": True}}, adapter=Adapter()
-    ),
 }
+
+
+def answers_to_a_prompt(seq_len, vocab_size, rng):
+    """One pack: a prompt, followed by each of its answers in turn. The prompt is three quarters of a document."""
+    length = seq_len // _ANSWERS
+    prompt = 3 * length // 4
+    ids = rng.integers(0, vocab_size, (_ANSWERS, length), np.int32)
+    ids[:, :prompt] = ids[0, :prompt]
+    labels = np.where(np.arange(length) < prompt, IGNORE, ids)
+    return Packs.of(ids.flatten(), labels.flatten(), np.full(_ANSWERS, length))
 
 
 def make_steps(kind, steps, packs_per_step, seq_len, vocab_size):
     """Lists of packs, drawn from a block of a realistic size."""
     rng = np.random.default_rng(0)
+    if kind == "answers":
+        return [[answers_to_a_prompt(seq_len, vocab_size, rng) for _ in range(packs_per_step)] for _ in range(steps)]
     layout = lay_out(draw_lengths(kind, 7000 if kind == "chats" else 400), seq_len, "best_fit")
     layout = layout.reorder(rng.permutation(len(layout))[: steps * packs_per_step])
     lengths = layout.length
@@ -86,9 +100,13 @@ def make_steps(kind, steps, packs_per_step, seq_len, vocab_size):
     return [each[i : i + packs_per_step] for i in range(0, len(each), packs_per_step)]
 
 
-def micro_batches(settings, step):
-    size = settings.micro_batch_tokens // settings.seq_len
-    return [Packs.join(step[i : i + size]) for i in range(0, len(step), size)]
+def micro_batches(config, settings, step):
+    """As the feeder would make them for one rank."""
+    packs = Packs.join(step)
+    batching = settings.batching(settings.wants_sharing, routed=bool(router_coefficient(config)))
+    assignment = assign(packs, 1, Cost.of_model(config), batching)
+    units = replace(packs, bounds=assignment.bounds)
+    return [units.take(np.array(chosen)) for chosen in assignment.units[0]]
 
 
 def plan_steps(blueprint, asked, gpu, dtype, steps):
@@ -98,7 +116,8 @@ def plan_steps(blueprint, asked, gpu, dtype, steps):
 
     tracer = Tracer(blueprint, asked, gpu, dtype)
     settings = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(1).settings
-    estimates = [tracer.estimate(tracer.trace(settings, 1, micro_batches(settings, step))) for step in steps]
+    timelines = [tracer.trace(settings, 1, micro_batches(blueprint.source, settings, step)) for step in steps]
+    estimates = list(map(tracer.estimate, timelines))
     speeds = [_tokens(step) / each.step_s for step, each in zip(steps, estimates, strict=True)]
     peak = max(each.peak_memory for each in estimates)
     return settings, {"planned_tokens_per_s": statistics.median(speeds), "planned_gb": peak / 1e9}
@@ -121,9 +140,11 @@ def ours(blueprint, planning, device, steps):
     settings, planned = planning.result()
     step = make_step(blueprint, settings, device)
     warm_up(step, trial=True)
-    works = [RankStep.made_up(micro_batches(settings, each)) for each in steps]
+    works = [RankStep.made_up(micro_batches(blueprint.source, settings, each)) for each in steps]
     found = measure([partial(lambda work: step(work, 0.0).loss, work) for work in works], steps, device)
     notes = f"{describe_choices(settings.choices())}; {step.prepared.backend.name}"
+    if settings.wants_sharing:
+        notes += f"; computes {step(works[0], 0.0).computed_tokens:,} of {_tokens(steps[0]):,} tokens"
     if step.compiler:
         notes += f"; {step.compiler.graphs} graphs; recompiled: {step.compiler.recompiled()}"
     return found | planned | {"notes": notes}
@@ -209,6 +230,11 @@ def measure(takes, steps, device):
     return found
 
 
+def _toy_sizes(case):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
+    return TOY | (experts if case.model == "Qwen3-30B-A3B" else {})
+
+
 def contenders(names, device, toy, pool):
     """Each as a function that measures it. All the plans start at once, on the host's cores."""
     gpu, found = (gpu_of_the_ranks(device) or [GPUS["H100"]])[0], {}
@@ -216,7 +242,7 @@ def contenders(names, device, toy, pool):
     for name in names:
         case = CASES[name]
         seq_len = 1024 if toy else case.seq_len
-        config = shape(case.model, **case.changes | (_TOY if toy else {}))
+        config = shape(case.model, **case.changes | (_toy_sizes(case) if toy else {}))
         blueprint = Blueprint(config, adapter=case.adapter)
         steps = make_steps(case.data, 2 if toy else 6, case.packs, seq_len, config.vocab_size)
         for label, changes in case.ours.items():
@@ -224,7 +250,7 @@ def contenders(names, device, toy, pool):
             if not importlib.util.find_spec(needs):
                 print(f"{name}, {label}: left out, since {needs} is not installed", flush=True)
                 continue
-            asked = StepSettings(seq_len, case.packs, **changes | ({"compile": False} if toy else {}))
+            asked = StepSettings(seq_len, case.packs, **changes | ({"compile": False} if device.type == "cpu" else {}))
             planning = pool.submit(_plan, blueprint, asked, gpu, dtype, steps[1:])
             found[name, label] = partial(ours, blueprint, planning, device, steps)
         for label, (implementation, collate) in _peers(case, device).items():
@@ -232,8 +258,15 @@ def contenders(names, device, toy, pool):
     return found
 
 
-def benchmark(names, device, toy):
+def benchmark(names, device, toy, out):
+    """`out` is written again after each result, so a command that is cut off loses only the one under way."""
     began, results = time.monotonic(), {name: {} for name in names}
+    machine = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
         for (name, label), run in contenders(names, device, toy, pool).items():
             try:
@@ -242,9 +275,11 @@ def benchmark(names, device, toy):
             except Exception as error:  # which should not cost the other figures
                 results[name][label] = {"failed": True, "notes": f"FAILED: {error!r:.400}"}
             print(f"{time.monotonic() - began:4.0f} s  {name}, {label}: {results[name][label]}", flush=True)
+            out.write_text(json.dumps(results | {"machine": machine}, indent=2) + "\n")
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
+        pool.shutdown(cancel_futures=True)  # the plans of what was left out
     return results
 
 
@@ -262,8 +297,8 @@ def show(results):
 def main():
     parser = argparse.ArgumentParser(description="Benchmark the training step on one GPU.")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"default: all of {', '.join(CASES)}")
-    parser.add_argument("--toy", action="store_true", help="tiny models, short packs and no compiling, for a CPU")
-    parser.add_argument("--out", type=Path, default=Path(os.environ.get("OUT", "runs"), "gpu.json"))
+    parser.add_argument("--toy", action="store_true", help="tiny models and short packs, for a CPU or the stand-in GPU")
+    parser.add_argument("--out", type=Path, default=Path("runs/gpu.json"))
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
@@ -274,17 +309,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, f"file://{folder}/store", world_size=1, rank=0)
-        results = benchmark(options.cases or list(CASES), device, options.toy)
+        results = benchmark(options.cases or list(CASES), device, options.toy, options.out)
         dist.destroy_process_group()
     show(results)
-    machine = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-    }
-    options.out.parent.mkdir(parents=True, exist_ok=True)
-    options.out.write_text(json.dumps(results | {"machine": machine}, indent=2) + "\n")
-    if any(row.get("failed") for rows in results.values() for label, row in rows.items() if label in _BOTH | _MORE):
+    if any(row.get("failed") for name in results for label, row in results[name].items() if label in CASES[name].ours):
         raise SystemExit(1)
 
 

@@ -24,6 +24,15 @@ _SHAPES = {
     ),
     "Mixtral-8x7B": (("mixtral", 32000, 4096, 14336, 32, 32, 8), {"num_local_experts": 8, "num_experts_per_tok": 2}),
 }
+# Changes that make any of them small enough for a CPU.
+TOY = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 
 
 def shape(name, **changes):
