@@ -81,9 +81,9 @@ def prepare(
         module.packing_regrouping = None  # type: ignore[assignment]
     drop_hub_kernels(model)
     with naming_failures(model), awakened(packed):
-        check = Check(packed, dtype, seq_len, forward_tokens or 0)
-        failing_kernels = drop_failing_kernels(check, agree)
+        failing_kernels = drop_failing_kernels(packed, seq_len, dtype, agree)
         found = probe(packed, seq_len, dtype, math.inf if forward_tokens is None else forward_tokens)
+        check = Check(packed, dtype, seq_len, forward_tokens or 0)
         search = _Search(check, found, agree, weight_gradients)
         backend = search.install_attention(attention)
         isolation = search.run()

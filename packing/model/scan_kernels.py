@@ -22,9 +22,9 @@ from packing.errors import brief
 from packing.model.agreement import first_reason
 from packing.model.backends import autocast
 from packing.model.failures import causes_of, is_machine_failure
-from packing.model.isolation import Check
+from packing.model.packed import PackedModel
 from packing.model.regroup import regrouped
-from packing.model.structure import using_attention
+from packing.model.structure import base_of, using_attention
 
 # By the name that is imported: the name that is installed, and how.
 PACKAGES = {
@@ -32,6 +32,7 @@ PACKAGES = {
     "causal_conv1d": ("causal-conv1d", "`pip install --no-build-isolation causal-conv1d`, which needs nvcc"),
     "mamba_ssm": ("mamba-ssm", "`pip install --no-build-isolation mamba-ssm`, which needs nvcc"),
 }
+_TRIED_TOKENS = 130  # more than two of a scan's chunks
 _SLOWER = "take transformers' plain torch path, which is far slower and takes more memory"
 
 
@@ -57,11 +58,12 @@ class _KernelSwitch:
         return self.in_torch(*args, **kwargs)
 
 
-def drop_failing_kernels(check: Check, agree: bool) -> list[str]:
+def drop_failing_kernels(packed: PackedModel, seq_len: int, dtype: torch.dtype, agree: bool) -> list[str]:
     """Try a training pass, and go back to torch for each package that raises on any rank. Returns the warnings."""
     warnings = []
-    while switches := _switches_in_use(check.model):
-        failure = first_reason(_try_training_pass(check, {switch.package for switch in switches}), agree)
+    while switches := _switches_in_use(packed):
+        packages = {switch.package for switch in switches}
+        failure = first_reason(_try_training_pass(packed, min(seq_len, _TRIED_TOKENS), dtype, packages), agree)
         if failure is None:
             break
         package, reason = failure
@@ -98,12 +100,16 @@ def missing_kernels(model: nn.Module, device: torch.device) -> list[str]:
     ]
 
 
-def _try_training_pass(check: Check, packages: set[str]) -> tuple[str, str] | None:
+def _try_training_pass(
+    packed: PackedModel, tokens: int, dtype: torch.dtype, packages: set[str]
+) -> tuple[str, str] | None:
     """The package that raised, and what it said. Any other error is left for the isolation check to name."""
-    packed = check.packed.train()  # some kernels are used only in training
+    packed.train()  # some kernels are used only in training
+    device = next(packed.parameters()).device
+    ids = torch.ones(1, tokens, dtype=torch.long, device=device)
     try:
-        with using_attention(check.model, "eager"), autocast(check.device, check.dtype):
-            loss = packed(input_ids=check.short.input_ids[:, : check.seq_len], use_cache=False).logits.mean()
+        with using_attention(base_of(packed.model), "eager"), autocast(device, dtype):
+            loss = packed(input_ids=ids, use_cache=False).logits.mean()
         loss.backward()
     except Exception as error:  # a kernel or its compiler may raise anything
         if is_machine_failure(error):

@@ -94,13 +94,13 @@ def test_a_run_survives_every_fault_and_ends_with_the_unbroken_runs_bits(model, 
     assert_identical(tmp_path / "run", tmp_path / "unbroken")
 
 
-def test_pack_resumes_after_a_kill_and_is_not_taken_for_finished(model, tmp_path, monkeypatch):
+def test_pack_resumes_after_a_kill_and_is_not_taken_for_finished(model, tmp_path):
     small_files = "from packing.stream import pack_output; pack_output._FILE_BYTES = 10_000"  # progress follows files
     code = f"{small_files}; from packing.cli import main; main()"
-    monkeypatch.setattr("tests.processes.PACKING", [sys.executable, "-c", code])
+    program = [sys.executable, "-c", code]
     config = config_of(model, write(tmp_path / "a.parquet", 100, text=sentences(12000)), block_bytes=2000, actors=1)
     record = tmp_path / "out/_unfinished.json"
-    with Command(tmp_path, "pack", config, "--out", "out") as first:
+    with Command(tmp_path, "pack", config, "--out", "out", program=program) as first:
         first.until(lambda: record.exists() and json.loads(record.read_text())["cursor"]["packs"])
         first.process.kill()  # the driver alone: its Ray must follow it
         first.process.wait()
@@ -108,7 +108,7 @@ def test_pack_resumes_after_a_kill_and_is_not_taken_for_finished(model, tmp_path
             time.sleep(0.1)
     with pytest.raises(PackingError, match="unfinished"):
         spec_of(config_of(model, tmp_path / "out"))
-    with Command(tmp_path, "pack", config, "--out", "out") as second:
+    with Command(tmp_path, "pack", config, "--out", "out", program=program) as second:
         second.until(lambda: "tokens" in second.output and second.alive("ray::MapWorker"))
         second.alive("ray::MapWorker")[0].kill()
         assert second.wait() == 0, second.output
