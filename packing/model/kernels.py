@@ -185,8 +185,8 @@ def _smaller_tiles(query: Tensor) -> dict[str, int] | None:
     """For wide heads on a card with little shared memory, where the kernel with torch's own tiles does not build."""
     if not query.is_cuda or torch.version.hip:
         return None
-    shared_memory = torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin
-    rows_that_fit = shared_memory // (query.shape[-1] * query.itemsize)
+    card: Any = torch.cuda.get_device_properties(query.device)  # torch's stubs lack the next attribute
+    rows_that_fit = card.shared_memory_per_block_optin // (query.shape[-1] * query.itemsize)
     if rows_that_fit >= 256:
         return None
     tile = 32 if rows_that_fit >= 192 else 16

@@ -1,7 +1,7 @@
 """The optional kernels of hybrid models, and the way back to plain torch where one fails on this GPU.
 
 transformers takes a scan or convolution from fla, causal-conv1d or mamba-ssm whenever that package can be imported.
-It may still raise once it runs: fla's backward does on Hopper, with Triton 3.4 to 3.7.0.
+It may still raise once it runs: some of fla's backward kernels do on Hopper, with Triton 3.4 to 3.7.0.
 """
 
 import importlib.util
