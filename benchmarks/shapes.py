@@ -24,6 +24,8 @@ _SHAPES = {
     ),
     "Mixtral-8x7B": (("mixtral", 32000, 4096, 14336, 32, 32, 8), {"num_local_experts": 8, "num_experts_per_tok": 2}),
 }
+# For the models that the recipes in jobs/ name.
+SHAPE_OF_HUB_MODEL = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
 # Changes that make any of them small enough for a CPU.
 TOY = {
     "vocab_size": 256,

@@ -26,11 +26,11 @@ from packing.model.packed import PackedModel
 from packing.model.regroup import regrouped
 from packing.model.structure import base_of, using_attention
 
-# By the name that is imported: the name that is installed, and how.
+# For each module name: the package's name on PyPI, and how to install it.
 PACKAGES = {
-    "fla": ("flash-linear-attention", "this package's `hybrid` extra"),
-    "causal_conv1d": ("causal-conv1d", "`pip install --no-build-isolation causal-conv1d`, which needs nvcc"),
-    "mamba_ssm": ("mamba-ssm", "`pip install --no-build-isolation mamba-ssm`, which needs nvcc"),
+    "fla": ("flash-linear-attention", "Install this package with its `hybrid` extra."),
+    "causal_conv1d": ("causal-conv1d", "Run `pip install --no-build-isolation causal-conv1d`, which needs nvcc."),
+    "mamba_ssm": ("mamba-ssm", "Run `pip install --no-build-isolation mamba-ssm`, which needs nvcc."),
 }
 _TRIED_TOKENS = 130  # more than two of a scan's chunks
 _SLOWER = "take transformers' plain torch path, which is far slower and takes more memory"
@@ -94,8 +94,8 @@ def missing_kernels(model: nn.Module, device: torch.device) -> list[str]:
         with suppress(OSError, TypeError):
             sources += inspect.getsource(model_file)
     return [
-        f"Warning: without {distribution}, some of this model's layers {_SLOWER}. It comes with {installation}."
-        for package, (distribution, installation) in PACKAGES.items()
+        f"Warning: without {distribution}, some of this model's layers {_SLOWER}. {advice}"
+        for package, (distribution, advice) in PACKAGES.items()
         if re.search(rf'from {package}\b|, "{package}"', sources) and not importlib.util.find_spec(package)
     ]
 

@@ -8,7 +8,7 @@ import yaml
 from typer.testing import CliRunner
 
 import packing
-from benchmarks.shapes import shape
+from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.cli import app
 from packing.errors import PackingError
 from packing.reports.terminal import show
@@ -16,7 +16,6 @@ from tests.formats.chats import TEMPLATES, TOKENS, exchange, jsonl
 from tests.model.tiny import tiny_config
 from tests.support import ROOT, config_of, sentences, spec_of, steps_of
 
-SHAPES = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
 _FOR_A_CPU = ("demo", "vision")
 RECIPES = [e for e in sorted(ROOT.glob("jobs/*.yaml")) if "\nmodel:" in e.read_text() and e.stem not in _FOR_A_CPU]
 
@@ -29,7 +28,7 @@ def test_each_recipe_fits_the_hardware_that_its_comment_names(model, corpus, tmp
     tree = yaml.safe_load(recipe.read_text())
     (hardware,) = re.findall(rf"^# .*packing plan jobs/{recipe.name} (.*)$", recipe.read_text(), re.MULTILINE)
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
-    shape(SHAPES[tree["model"]["name"]], **rope).save_pretrained(tmp_path)
+    shape(SHAPE_OF_HUB_MODEL[tree["model"]["name"]], **rope).save_pretrained(tmp_path)
     local = [f"model.name={tmp_path}", f"model.tokenizer={model}", f"data.sources=[{corpus}]"]
     if tree["train"].get("objective"):
         rows = [{"prompt": text, "chosen": " a", "rejected": " the"} for text in sentences(99)]

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import yaml
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.shapes import shape
+from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.config_file import load_config
 from packing.model.adapter import Adapter
 from packing.model.backends import capability
@@ -30,8 +30,6 @@ from packing.training.settings import StepSettings, describe_choices
 from packing.training.warm_up import fullest_step, random_packs, try_and_compile
 from tests.cuda import standin
 from tests.cuda.unchecked import GPU, unchecked_step
-
-SHAPES = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,7 @@ def hardware_of(recipe):
 def blueprint_and_settings(recipe, overrides, layers):
     config = load_config(recipe, overrides)
     changes = {"num_hidden_layers": layers} if layers else {}
-    model = shape(SHAPES[yaml.safe_load(recipe.read_text())["model"]["name"]], **changes)
+    model = shape(SHAPE_OF_HUB_MODEL[yaml.safe_load(recipe.read_text())["model"]["name"]], **changes)
     blueprint = Blueprint(model, adapter=Adapter.of(config), quantized=bool(config.model.quantize))
     shared = 0.5 if config.train.objective == "dpo" else 0  # a pair's sides have the same prompt
     return blueprint, StepSettings.of(config, shared)
