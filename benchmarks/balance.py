@@ -3,9 +3,9 @@
 import numpy as np
 
 from benchmarks.common import DATA, spec_for, spread
-from packing.stream.balance import Cost
-from packing.stream.block_packer import steps_from
-from packing.stream.steps import rank_steps
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.steps import rank_steps
+from packing.stream.pack.block_packer import steps_from
 
 COST = Cost(4.5e10, 786_432)
 

@@ -39,8 +39,8 @@ def command(verb, config, folder):
 
 
 def spec_for(*sources, model=None, objective="sft", **data):
-    from packing.config_file import load_config
-    from packing.stream.opening import open_sources
+    from packing.config.loading import load_config
+    from packing.stream.read.opening import open_sources
     from packing.stream.startup import make_spec
     from packing.tokenization.pretrained import load_pretrained
 

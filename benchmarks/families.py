@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from transformers import CONFIG_MAPPING
 
 from benchmarks.common import ROOT
-from packing.model.load import new_model
+from packing.model.isolation.prepare import prepare
+from packing.model.isolation.regroup import regrouped
 from packing.model.packed import PackedModel, make_batch
-from packing.model.prepare import prepare
-from packing.model.regroup import regrouped
+from packing.model.weights.load import new_model
 
 VOCAB, SEQ_LEN = 320, 64
 LENGTHS = [29, 1, 14, 13, 5, 2]  # 14 and 13 share a group, and no document begins on the edge of a block

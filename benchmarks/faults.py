@@ -14,8 +14,8 @@ from benchmarks.corpora import large_text
 from benchmarks.tiny import tiny_model
 from packing.runtime.embedded import EmbeddedRay
 from packing.runtime.pipeline import Pool, ray_blocks
-from packing.stream.block_packer import steps_from
 from packing.stream.cursor import Address
+from packing.stream.pack.block_packer import steps_from
 from tests.processes import Command
 from tests.support import config_of, spec_of, steps_of
 

@@ -26,9 +26,9 @@ def _drain(feeder, rank, tokens):
 
 def _replay(feeder, feed):
     """Gives the feeder the same few blocks over and over, from its memory."""
-    from packing.stream.block_packer import local_blocks
+    from packing.stream.batching.steps import cut_steps
     from packing.stream.cursor import Address
-    from packing.stream.steps import cut_steps
+    from packing.stream.pack.block_packer import local_blocks
 
     made = list(islice(local_blocks(feed.spec, Address(), 1), 8))
     blocks = (replace(made[i % len(made)], packs=replace(made[i % len(made)].packs)) for i in count())
@@ -41,8 +41,8 @@ def serve(corpus, seq_len, packs_per_step, alone):
     from packing.runtime.embedded import EmbeddedRay
     from packing.runtime.feeder import Feed, start_feeder
     from packing.runtime.pipeline import Pool
-    from packing.stream.balance import Cost
-    from packing.stream.micro_batches import Batching
+    from packing.stream.batching.balance import Cost
+    from packing.stream.batching.micro_batches import Batching
 
     with EmbeddedRay() as embedded:
         spec = spec_for(corpus, seq_len=seq_len)
@@ -79,8 +79,8 @@ def _mixture(corpus, sources, seq_len):
 def simulate(corpus, sources):
     """The feeder's own work for 4,096 ranks, each one's delivery serialized. Ray's calls are left out."""
     from packing.runtime.feeder import Feed, _Feeder
-    from packing.stream.balance import Cost
-    from packing.stream.micro_batches import Batching
+    from packing.stream.batching.balance import Cost
+    from packing.stream.batching.micro_batches import Batching
 
     spec = _mixture(corpus, sources, 8192)
     feed = Feed(spec, spec.start(), 4096, None, Cost(4.5e10, 786_432), Batching(), 4096, None)

@@ -27,22 +27,22 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
 from benchmarks.shapes import TOY, shape
-from packing.model.adapter import Adapter
-from packing.model.backends import autocast, capability, compute_dtype
+from packing.core.tokens import IGNORE, Packs, offsets_of, ranges
+from packing.engine.build import Blueprint, assemble
+from packing.engine.engine import TrainStep
+from packing.engine.parallel import ParallelLayout
+from packing.engine.settings import StepSettings, describe_choices
+from packing.engine.warm_up import warm_up
+from packing.model.attention.backends import autocast, capability, compute_dtype
 from packing.model.packed import router_coefficient
-from packing.stream.balance import Cost
-from packing.stream.micro_batches import assign
-from packing.stream.packers import lay_out
-from packing.stream.steps import RankStep
-from packing.tokens import IGNORE, Packs, offsets_of, ranges
-from packing.training.build import Blueprint, assemble
-from packing.training.gpus import GPUS, USABLE_MEMORY
-from packing.training.parallel import ParallelLayout
-from packing.training.planner.process import planner
-from packing.training.settings import StepSettings, describe_choices
-from packing.training.step import TrainStep
-from packing.training.tuning import gpu_of_the_ranks
-from packing.training.warm_up import warm_up
+from packing.model.weights.adapter import Adapter
+from packing.planner.gpus import GPUS, USABLE_MEMORY
+from packing.planner.process import planner
+from packing.planner.tuning import gpu_of_the_ranks
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.micro_batches import assign
+from packing.stream.batching.steps import RankStep
+from packing.stream.pack.packers import lay_out
 
 _LAST_START_S = 390  # so that the whole ends within 8 minutes
 _EAGER = {"compile": False, "activation_checkpointing": False, "forward_tokens": None}
@@ -111,8 +111,8 @@ def micro_batches(config, settings, step):
 
 def plan_steps(blueprint, asked, gpu, dtype, steps):
     """In the planner's process: the settings, and the peak and median speed that it expects of these steps."""
-    from packing.training.planner.search import Search
-    from packing.training.planner.tracer import Tracer
+    from packing.planner.search import Search
+    from packing.planner.tracer import Tracer
 
     tracer = Tracer(blueprint, asked, gpu, dtype)
     settings = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(1).settings

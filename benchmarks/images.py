@@ -14,8 +14,8 @@ from benchmarks.common import alternate, fresh, spec_for
 from benchmarks.memory import held_by
 from packing.runtime.embedded import EmbeddedRay
 from packing.runtime.pipeline import Pool, ray_blocks
-from packing.stream.block_packer import BlockPacker
 from packing.stream.cursor import Address
+from packing.stream.pack.block_packer import BlockPacker
 
 VLM = {"name": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 TILES = {"default": {}, "one tile": {"do_image_splitting": False, "size": {"longest_edge": 512}}}

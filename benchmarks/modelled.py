@@ -10,13 +10,13 @@ import torch.nn.functional as F
 
 from benchmarks.common import fresh, spread
 from benchmarks.shapes import shape
-from packing.model.adapter import Adapter
-from packing.training.build import Blueprint
-from packing.training.gpus import GPUS, USABLE_MEMORY
-from packing.training.planner.search import Search
-from packing.training.planner.tracer import Tracer
-from packing.training.settings import SPLITS, StepSettings, describe_choices
-from packing.training.warm_up import fullest_step
+from packing.engine.build import Blueprint
+from packing.engine.settings import SPLITS, StepSettings, describe_choices
+from packing.engine.warm_up import fullest_step
+from packing.model.weights.adapter import Adapter
+from packing.planner.gpus import GPUS, USABLE_MEMORY
+from packing.planner.search import Search
+from packing.planner.tracer import Tracer
 
 # The model, GPUs, tokens in a pack and packs in a step; and the eager contender's sharding and recomputation.
 WORK = {

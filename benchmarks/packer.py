@@ -22,8 +22,8 @@ def _figures(began, tokens, packs):
 
 def ours(buffer, packer):
     """Like the peer, it moves the tokens too."""
-    from packing.stream.packers import lay_out
-    from packing.tokens import gather, offsets_of
+    from packing.core.tokens import gather, offsets_of
+    from packing.stream.pack.packers import lay_out
 
     ids, lengths = _documents()
     began, tokens, packs = time.perf_counter(), 0, 0

@@ -15,9 +15,9 @@ from benchmarks import corpora, peer
 from benchmarks.common import alternate, fresh, spec_for
 from packing.runtime.embedded import EmbeddedRay
 from packing.runtime.pipeline import Pool, ray_blocks
-from packing.storage import Location
+from packing.storage.location import Location
 from packing.stream.cursor import Address
-from packing.stream.pack_output import PartWriter, packs_table
+from packing.stream.pack.output import PartWriter, packs_table
 
 
 def _steady(prepare, corpus):

@@ -17,16 +17,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from benchmarks import corpora
 from benchmarks.common import DATA, MODEL, alternate, spec_for
 from benchmarks.lengths import draw_lengths
-from packing.model.groups import like_lengths
-from packing.prefixes import PrefixTree
-from packing.stream.balance import Cost
-from packing.stream.block_packer import steps_from
-from packing.stream.steps import RankStep, rank_steps
-from packing.training.build import assemble
-from packing.training.parallel import ParallelLayout
-from packing.training.settings import StepSettings
-from packing.training.step import TrainStep
-from packing.training.warm_up import random_packs
+from packing.core.prefixes import PrefixTree
+from packing.engine.build import assemble
+from packing.engine.engine import TrainStep
+from packing.engine.parallel import ParallelLayout
+from packing.engine.settings import StepSettings
+from packing.engine.warm_up import random_packs
+from packing.model.isolation.groups import like_lengths
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.steps import RankStep, rank_steps
+from packing.stream.pack.block_packer import steps_from
 
 CPU = torch.device("cpu")
 SEQ_LEN = 2048

@@ -10,9 +10,9 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Batches": "packing.api.batches",
-    "PackingError": "packing.errors",
-    "load_config": "packing.config_file",
-    "prepare_model": "packing.model.prepare",
+    "PackingError": "packing.core.errors",
+    "load_config": "packing.config.loading",
+    "prepare_model": "packing.model.isolation.prepare",
     **{
         name: f"packing.api.{name}"
         for name in ("dataset", "export", "inspect", "pack", "plan", "report", "trace", "train", "verify")

@@ -13,9 +13,9 @@ from typing import Annotated, Any
 import typer
 
 import packing
-from packing.console import notice
-from packing.errors import PackingError
-from packing.training.gpus import GPUS
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.planner.gpus import GPUS
 
 app = typer.Typer(
     help="Train language models on packed sequences.",
@@ -51,7 +51,7 @@ def init(file: Annotated[str, typer.Argument(metavar="[FILE]")] = "packing.yaml"
     """Write a commented starter config."""
     try:
         with open(file, "x") as config:
-            config.write(importlib.resources.files("packing").joinpath("starter.yaml").read_text())
+            config.write(importlib.resources.files("packing.config").joinpath("starter.yaml").read_text())
     except OSError as error:
         reason = "it already exists" if isinstance(error, FileExistsError) else error.strerror
         raise PackingError(f"Cannot write {file}: {reason}.") from None

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from packing.storage import Location
+from packing.storage.location import Location
 
 
 @dataclass

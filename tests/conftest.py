@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from packing.runtime.embedded import EmbeddedRay
+from tests.engine.steps import one_rank, without_cpp
 from tests.model.tiny import tiny_model
 from tests.pictures import save_vlm
 from tests.support import sentences, write
@@ -92,6 +93,14 @@ def corpus(tmp_path_factory):
     for i in range(3):
         write(folder / f"{i}.parquet", group=16, text=sentences(100, seed=i, longest=70))
     return folder
+
+
+@pytest.fixture
+def alone(tmp_path, monkeypatch):
+    """A process group of one, in the test's own process."""
+    without_cpp(monkeypatch.setattr)
+    with one_rank(tmp_path, monkeypatch):
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.image_utils import load_image
 
 from benchmarks.families import shrunk
-from packing.model.load import new_model
+from packing.model.weights.load import new_model
 from tests.support import sentences, write
 
 _TURNS = (

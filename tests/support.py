@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from packing.config_file import load_config
-from packing.stream.block_packer import local_blocks, steps_from
+from packing.config.loading import load_config
+from packing.core.tokens import Packs
 from packing.stream.cursor import Address, Counts
-from packing.stream.opening import open_sources
+from packing.stream.pack.block_packer import local_blocks, steps_from
+from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
-from packing.tokens import Packs
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"

@@ -1,7 +1,7 @@
 import subprocess
 
 import packing
-from packing.config_file import load_config
+from packing.config.loading import load_config
 from tests.support import PACKING
 
 

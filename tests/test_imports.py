@@ -15,8 +15,8 @@ from tests.support import ROOT
     ("modules", "banned"),
     [
         ("runtime.pipeline runtime.feeder runtime.train_job training.context", "torch transformers"),
-        ("training.build training.tuning training.planner.search stream.packers", "ray pydantic fastokens"),
-        ("model.prepare model.load", "ray pydantic pyarrow fastokens"),
+        ("engine.build planner.tuning planner.search stream.pack.packers", "ray pydantic fastokens"),
+        ("model.isolation.prepare model.weights.load", "ray pydantic pyarrow fastokens"),
     ],
 )
 def test_a_part_loads_without_the_libraries_that_it_does_not_need(modules, banned):

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 import packing
-from packing.errors import PackingError
+from packing.core.errors import PackingError
+from packing.core.tokens import Documents
 from packing.formats import FORMATS
 from packing.formats.base import RowFormat
-from packing.model.objectives import OBJECTIVES, Objective
-from packing.stream.balance import Cost
-from packing.stream.pack_output import packs_table
-from packing.stream.steps import assign_to_ranks
-from packing.tokens import Documents
+from packing.objectives.base import OBJECTIVES, Objective
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.steps import assign_to_ranks
+from packing.stream.pack.output import packs_table
 from packing.training.callbacks import CALLBACKS, WorkerCallback
 from tests.formats.chats import jsonl
 from tests.support import config_of, epoch_of, segments_of, sentences, spec_of, steps_of

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 
-from packing.config_file import ConfigLike, load_config
-from packing.console import notice
-from packing.errors import PackingError
-from packing.images import ImageSetup
-from packing.model.objectives import NextToken
+from packing.config.loading import ConfigLike, load_config
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.core.image_spans import ImageSetup
+from packing.core.tokens import IGNORE, WEIGHTS
 from packing.model.packed import Batch, filler_batch, make_batch
+from packing.objectives.base import NextToken
 from packing.runtime.cluster import cluster_pool, this_node
 from packing.runtime.feeder import Feed, feed_train_workers, in_train_worker
-from packing.stream.balance import Cost
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.micro_batches import Batching
+from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
-from packing.stream.micro_batches import Batching
-from packing.stream.opening import open_sources
+from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
 from packing.stream.spec import differences, fingerprint, pinned
 from packing.stream.startup import make_spec, with_plan_of
-from packing.stream.steps import RankStep
 from packing.stream.version1.upgrade import upgraded
 from packing.tokenization.pretrained import load_pretrained
-from packing.tokens import IGNORE, WEIGHTS
 from packing.training.schedule import limit_reached
 
 _STATE_VERSION = 1

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from packing.config_file import ConfigLike, load_config
-from packing.errors import PackingError
+from packing.config.loading import ConfigLike, load_config
+from packing.core.errors import PackingError
 from packing.runtime.cluster import cluster_pool, ray_session
 from packing.runtime.embedded import cores
 from packing.runtime.pipeline import packs_dataset
-from packing.stream.opening import open_sources
+from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained

@@ -3,13 +3,13 @@
 import os
 import tempfile
 
-from packing.console import notice
-from packing.errors import PackingError
-from packing.storage import Location
-from packing.training.checkpoints import named
-from packing.training.export import write_model
-from packing.training.hub import Repository, model_card
-from packing.training.tensor_store import TensorStore
+from packing.checkpoint.folders import named
+from packing.checkpoint.tensor_store import TensorStore
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.exporting.hub import Repository, model_card
+from packing.exporting.model_folder import write_model
+from packing.storage.location import Location
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

@@ -7,28 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from packing.config import Config, TrainConfig
-from packing.config_file import ConfigLike, load_config
-from packing.prefixes import WORTH_SHARING, distinct_tokens
+from packing.config.loading import ConfigLike, load_config
+from packing.config.schema import Config, TrainConfig
+from packing.core.prefixes import WORTH_SHARING, distinct_tokens
+from packing.core.stages import value_at
+from packing.core.tokens import Packs
 from packing.reports.decode import decode, describe_segments
 from packing.reports.lengths import compare_lengths, compare_packers, count_packs, describe_lengths
 from packing.reports.pages import Shown
 from packing.reports.row import describe_row
 from packing.reports.survey import Survey, take_survey
-from packing.stages import value_at
-from packing.stream.balance import Cost
-from packing.stream.block_packer import BlockPacker
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.micro_batches import Batching, assign
 from packing.stream.cursor import Address
-from packing.stream.forecast import Forecast
-from packing.stream.micro_batches import Batching, assign
-from packing.stream.opening import evaluation_sources, open_sources
-from packing.stream.pack_output import make_manifest
+from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.pack.output import make_manifest
+from packing.stream.read.forecast import Forecast
+from packing.stream.read.opening import evaluation_sources, open_sources
+from packing.stream.read.sample import draw_sample
 from packing.stream.remarks import describe_remarks, omission_warnings, overlap_warnings, run_warnings
-from packing.stream.sample import draw_sample
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
-from packing.tokens import Packs
 from packing.training.schedule import Pace, batch_warnings, forecast_run, make_schedule
 
 _PICTURED_PACKS, _DECODED_PACKS = 32, 2

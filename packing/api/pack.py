@@ -8,28 +8,28 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from packing.config import Config
-from packing.config_file import ConfigLike, load_config
-from packing.console import Progress, notice, warn
-from packing.errors import PackingError, brief, whole_traceback
-from packing.lock import LOCK, Lease, exclusive
+from packing.config.loading import ConfigLike, load_config
+from packing.config.schema import Config
+from packing.core.console import Progress, notice, warn
+from packing.core.errors import PackingError, brief, whole_traceback
+from packing.core.tokens import WEIGHTS
 from packing.reports.pages import Shown
 from packing.runtime.cluster import cluster_pool, embedded_pool, has_cluster, ray_session
 from packing.runtime.pipeline import PIPELINE_ERRORS, Pool, ray_blocks
 from packing.runtime.visibility import Visibility, data_paths, marked, refuse_job_folder
 from packing.sources.listing import MANIFEST, PACK_FORMAT_VERSION, PACK_PROGRESS, PACKED_PART
-from packing.storage import Location, is_partial, log_failure, writing_to
-from packing.stream.block_packer import in_stages
+from packing.storage.location import Location, is_partial, log_failure, writing_to
+from packing.storage.lock import LOCK, Lease, exclusive
 from packing.stream.cursor import Cursor, add_counts
-from packing.stream.opening import open_sources
-from packing.stream.pack_output import PartWriter, cut_block, describe_account, make_manifest, packs_table
+from packing.stream.pack.block_packer import in_stages
+from packing.stream.pack.output import PartWriter, cut_block, describe_account, make_manifest, packs_table
+from packing.stream.pack.packed_block import PackedBlock
+from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
 from packing.stream.spec import StreamSpec, differences, fingerprint, pinned
 from packing.stream.startup import make_spec, with_plan_of
-from packing.stream.steps import PackedBlock
 from packing.stream.version1.upgrade import sample_is_corrected
 from packing.tokenization.pretrained import load_pretrained
-from packing.tokens import WEIGHTS
 
 _RECORD_EVERY_S = 0.5
 _VERSION_1 = ["input_ids", "labels", "seq_lengths", "sources", "files", "rows"]

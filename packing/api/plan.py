@@ -5,24 +5,24 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from packing.config import Config
-from packing.config_file import ConfigLike, load_config
-from packing.errors import PackingError
-from packing.model.adapter import Adapter
+from packing.config.loading import ConfigLike, load_config
+from packing.config.schema import Config
+from packing.core.errors import PackingError
+from packing.core.prefixes import distinct_tokens
+from packing.engine.build import Blueprint
+from packing.engine.settings import StepSettings, describe_choices
 from packing.model.packed import router_coefficient
-from packing.prefixes import distinct_tokens
+from packing.model.weights.adapter import Adapter
+from packing.planner.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
+from packing.planner.process import planner
 from packing.reports.pages import Shown
-from packing.stream.balance import Cost
-from packing.stream.block_packer import steps_from
-from packing.stream.opening import open_sources
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.steps import Step, rank_steps
+from packing.stream.pack.block_packer import steps_from
+from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
-from packing.stream.steps import Step, rank_steps
 from packing.tokenization.pretrained import load_pretrained
-from packing.training.build import Blueprint
-from packing.training.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
-from packing.training.planner.process import planner
 from packing.training.schedule import forecast_run, make_schedule
-from packing.training.settings import StepSettings, describe_choices
 from packing.training.start import cost_of
 
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
@@ -75,8 +75,8 @@ def _model_the_run(
     config: Config, asked: StepSettings, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int, cost: Cost
 ) -> dict[str, Any]:
     """In the planner's process. Memory is that of full packs, and speed that of the sample's median step."""
-    from packing.training.planner.search import Search
-    from packing.training.planner.tracer import Tracer
+    from packing.planner.search import Search
+    from packing.planner.tracer import Tracer
 
     limit = USABLE_MEMORY * gpu.memory
     tracer = Tracer(Blueprint.of(config, *model), asked, gpu, config.model.dtype)

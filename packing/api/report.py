@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from packing.errors import PackingError
+from packing.checkpoint.run_folder import METRICS, read_metrics
+from packing.core.errors import PackingError
 from packing.reports.pages import Shown
-from packing.storage import Location
-from packing.training.run_folder import METRICS, read_metrics
+from packing.storage.location import Location
 
 _WAIT_LIMIT = 0.01  # of the time in steps
 _MOST_POINTS = 1000

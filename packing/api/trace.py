@@ -3,17 +3,17 @@
 import os
 from dataclasses import replace
 
-from packing.config_file import load_config
-from packing.errors import PackingError
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.changes import load_base
+from packing.checkpoint.run_folder import RESOLVED, read_metrics
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
 from packing.reports.decode import describe_segments
 from packing.reports.pages import Shown
-from packing.storage import Location
-from packing.stream.block_packer import steps_from
+from packing.storage.location import Location
 from packing.stream.cursor import Address, Counts, Cursor
+from packing.stream.pack.block_packer import steps_from
 from packing.stream.version1.branch import plan_of
-from packing.training import checkpoints
-from packing.training.changes import load_base
-from packing.training.run_folder import RESOLVED, read_metrics
 from packing.training.start import make_job, open_run_sources
 
 

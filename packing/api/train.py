@@ -4,27 +4,27 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from packing.api.report import report
-from packing.config_file import ConfigLike, load_config
-from packing.console import notice, warn
-from packing.lock import exclusive
-from packing.model.objectives import make_objective
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.changes import announce_changes
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.run_folder import check_exports, check_run_folder, describe_run, read_metrics
+from packing.checkpoint.stamps import is_exported
+from packing.checkpoint.tensor_store import TensorStore
+from packing.config.loading import ConfigLike, load_config
+from packing.core.console import notice, warn
+from packing.exporting.model_folder import write_model
+from packing.objectives.base import make_objective
 from packing.runtime.cluster import cluster_placement, embedded_placement, has_cluster, ray_session
 from packing.runtime.supervisor import Supervisor
 from packing.runtime.visibility import refuse_job_folder
-from packing.storage import Location
-from packing.stream.pack_output import describe_account
+from packing.storage.location import Location
+from packing.storage.lock import exclusive
+from packing.stream.pack.output import describe_account
 from packing.stream.remarks import announce, run_warnings
-from packing.training import checkpoints
 from packing.training.callbacks import check_callbacks
-from packing.training.changes import announce_changes
-from packing.training.checkpoints import Checkpoint
-from packing.training.export import write_model
 from packing.training.job import Job
-from packing.training.run_folder import check_exports, check_run_folder, describe_run, read_metrics
 from packing.training.schedule import batch_warnings, describe_batch, forecast_run, has_finished
-from packing.training.stamps import is_exported
 from packing.training.start import as_begun, make_job, open_run_sources
-from packing.training.tensor_store import TensorStore
 from packing.training.trackers import Trackers, check_trackers
 
 

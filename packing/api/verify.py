@@ -3,14 +3,14 @@
 import uuid
 from dataclasses import replace
 
-from packing.config_file import ConfigLike, load_config
-from packing.errors import PackingError
+from packing.checkpoint.run_folder import LOGS
+from packing.config.loading import ConfigLike, load_config
+from packing.core.errors import PackingError
 from packing.reports.pages import Shown
 from packing.runtime.cluster import cluster_placement, embedded_placement, has_cluster, ray_session
 from packing.runtime.supervisor import Supervisor
 from packing.runtime.visibility import refuse_job_folder
-from packing.stream.opening import open_sources
-from packing.training.run_folder import LOGS
+from packing.stream.read.opening import open_sources
 from packing.training.start import make_job
 from packing.training.verification import compare_with_separate
 

@@ -2,8 +2,8 @@
 
 import pyarrow as pa
 
-from packing.config import PREFERENCE, SourceConfig
-from packing.errors import PackingError, suggestion
+from packing.config.schema import PREFERENCE, SourceConfig
+from packing.core.errors import PackingError, suggestion
 from packing.formats.alpaca import Alpaca
 from packing.formats.base import FileFormat, RowFormat
 from packing.formats.messages import Messages

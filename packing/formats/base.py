@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from packing.core.tokens import Documents, Problem
+from packing.core.user_code import RowFunction
 from packing.formats.chat import RowEncoder
-from packing.formats.images import REFERENCES, Measured, with_marks
 from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
+from packing.formats.placeholders import REFERENCES, Measured, with_marks
 from packing.sources.base import BadRow, Record, records_by_row
-from packing.tokens import Documents, Problem
-from packing.user_code import RowFunction
 
 
 class RowFormat(ABC):

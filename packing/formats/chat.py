@@ -14,18 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from packing.config import DataConfig
-from packing.errors import PackingError, brief
+from packing.config.schema import DataConfig
+from packing.core.errors import PackingError, brief
+from packing.core.image_spans import Image
+from packing.core.tokens import IGNORE, Documents, Problem, offsets_of, ranges
 from packing.formats import reasoning
 from packing.formats.conversation import Chat
-from packing.formats.images import MISMATCH, Measured, looked_up, with_image_keys
+from packing.formats.placeholders import MISMATCH, Measured, looked_up, with_image_keys
 from packing.formats.style import Style, learn_style
 from packing.formats.template import FIRST_MARK, MARKS, Message, Template, Templates, message_of, refusal
-from packing.images import Image
 from packing.sources.base import BadRow
 from packing.tokenization.encoder import Encoder, SpanEncoder, long_words
 from packing.tokenization.processor import Processor
-from packing.tokens import IGNORE, Documents, Problem, offsets_of, ranges
 
 _MARK = "zq7kxj"  # letters and digits, which survive any escaping
 _MARKS = re.compile(_MARK + r"(\d+)([ab])")

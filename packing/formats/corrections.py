@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from packing.core.tokens import WEIGHTS, Problem, sums
 from packing.formats.base import RowBatch
 from packing.formats.chat import RowEncoder
 from packing.formats.conversation import Correction
-from packing.formats.examples import segments_of
 from packing.formats.messages import ChatFormat
 from packing.formats.reasoning import REASONING
 from packing.formats.text import PlainText, texts_of
+from packing.formats.turn_segments import segments_of
 from packing.sources.base import Record
 from packing.tokenization.encoder import Encoder, long_words
-from packing.tokens import WEIGHTS, Problem, sums
 
 READERS_VERSION = 2
 # What version 1 trained on, and is now a bad row, has one of these in its reason.

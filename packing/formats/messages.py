@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
+from packing.core.tokens import Documents, Problem
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat import Rendered, RowEncoder
 from packing.formats.conversation import Chat, add_tools, add_turns, as_object, as_text
-from packing.formats.examples import in_segments, segments_of
-from packing.formats.images import REFERENCES, place_images
 from packing.formats.modifiers import OF_CHATS, is_filled, refused
+from packing.formats.placeholders import REFERENCES, place_images
+from packing.formats.turn_segments import in_segments, segments_of
 from packing.sources.base import BadRow, Record, is_list, is_text
-from packing.tokens import Documents, Problem
 
 SYSTEM_COLUMN = "a `system` column beside another system message"
 _OWN_KEYS = {"role", "content", "tool_calls", "thinking", "reasoning_content"}

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packing.config import PREFERENCE
+from packing.config.schema import PREFERENCE
+from packing.core.tokens import REJECTED, Documents, Problem, sums
 from packing.formats.alpaca import Alpaca
 from packing.formats.base import RowBatch
 from packing.formats.chat import Rendered, RowEncoder
 from packing.formats.conversation import Chat, add_turns, as_list
-from packing.formats.examples import in_segments
 from packing.formats.messages import ChatFormat
 from packing.formats.modifiers import MEDIA, ROW_WEIGHTS, is_filled
 from packing.formats.prompt_completion import PromptCompletion
 from packing.formats.tokens import Packed
+from packing.formats.turn_segments import in_segments
 from packing.sources.base import BadRow, Record
-from packing.tokens import REJECTED, Documents, Problem, sums
 
 _SIDES = ("chosen", "rejected")
 _TURNS, _QUESTIONS = ("conversations", "messages"), ("instruction", "question", "input")

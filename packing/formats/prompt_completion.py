@@ -2,9 +2,9 @@
 
 from packing.formats.chat import Rendered
 from packing.formats.conversation import Chat, add_turns
-from packing.formats.images import REFERENCES
 from packing.formats.messages import ChatFormat
 from packing.formats.modifiers import IMAGES, is_filled
+from packing.formats.placeholders import REFERENCES
 from packing.sources.base import BadRow, Record
 
 

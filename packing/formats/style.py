@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
-from packing.errors import PackingError, brief
+from packing.core.errors import PackingError, brief
 from packing.formats.template import Message, Template, json_text, message_of, refusal
 
 THINK = ("<think>\n", "\n</think>\n\n")

@@ -13,8 +13,8 @@ import jinja2.ext
 from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from packing.config import DataConfig
-from packing.errors import PackingError
+from packing.config.schema import DataConfig
+from packing.core.errors import PackingError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))  # these come before the keys
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})

@@ -4,13 +4,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from packing.core.tokens import Documents, Problem
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat import Rendered, RowEncoder
 from packing.formats.conversation import as_list, as_text
 from packing.formats.modifiers import number_of
 from packing.sources.base import BadRow, Record, is_text
 from packing.tokenization.encoder import long_words
-from packing.tokens import Documents, Problem
 
 
 class PlainText(RowFormat):

@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from packing.core.tokens import IGNORE, REJECTED, WEIGHTS, Documents, Problem, offsets_of, ranges, sums
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat import RowEncoder
-from packing.formats.images import REFERENCES, looked_up, with_image_keys
 from packing.formats.modifiers import HEAVIEST, ROW_WEIGHTS
+from packing.formats.placeholders import REFERENCES, looked_up, with_image_keys
 from packing.sources.base import BadRow, Record, integers, is_list, parse_json
-from packing.tokens import IGNORE, REJECTED, WEIGHTS, Documents, Problem, offsets_of, ranges, sums
 
 _MASKS = ("assistant_masks", "assistant_mask", "completion_mask", "loss_mask", "label_mask")
 _WEIGHTS = (*_MASKS, "loss_scale", WEIGHTS)  # each multiplies a token's part in the loss

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from packing.model.head import PLAIN, Extras, HeadLoss, LogitMap, Slope, head_loss, losses_of, weighted
-from packing.model.objectives import Targets
-from packing.prefixes import PrefixTree
-from packing.tokens import IGNORE, Packs, offsets_of, ranges
+from packing.core.prefixes import PrefixTree
+from packing.core.tokens import IGNORE, Packs, offsets_of, ranges
+from packing.model.heads.cross_entropy import PLAIN, Extras, HeadLoss, LogitMap, Slope, head_loss, losses_of, weighted
+from packing.objectives.base import Targets
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 
 
 def base_of(model: Any) -> Any:

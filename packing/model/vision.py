@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packing.errors import PackingError
-from packing.images import IMAGE_KEYS, PIXELS, Image, ImageSetup, spans_of
+from packing.core.errors import PackingError
+from packing.core.image_spans import IMAGE_KEYS, PIXELS, Image, ImageSetup, spans_of
+from packing.core.tokens import ranges
 from packing.model.packed import BatchImages, Blocks, Segments, on_device
-from packing.tokens import ranges
 
 _CPU = torch.device("cpu")
 _GRID = "image_grid_thw"

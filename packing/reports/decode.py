@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from packing.images import IMAGE_KEYS, Image, spans_of
-from packing.sources import images as files
+from packing.core.image_spans import IMAGE_KEYS, Image, spans_of
+from packing.core.tokens import IGNORE, REJECTED, Packs
+from packing.sources import image_files as files
 from packing.stream.spec import StreamSpec
-from packing.tokens import IGNORE, REJECTED, Packs
 
 _REPEATED = re.compile(r"(<[^<>\s]*image[^<>\s]*>)\1{3,}")  # an image's placeholders
 _THUMBNAIL, _MOST_THUMBNAILS = (160, 160), 4  # for a document

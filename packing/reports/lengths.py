@@ -6,12 +6,12 @@ from typing import Any, get_args
 
 import numpy as np
 
-from packing import seeded
-from packing.config import Packer
-from packing.stream.packers import lay_out, split
-from packing.stream.row_tokenizer import Tokenized
+from packing.config.schema import Packer
+from packing.core import seeded
+from packing.core.tokens import IGNORE
+from packing.stream.pack.packers import lay_out, split
+from packing.stream.pack.row_tokenizer import Tokenized
 from packing.stream.spec import StreamSpec
-from packing.tokens import IGNORE
 
 _MOST_DOCUMENTS = 100_000  # of each source
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import jinja2
 
-from packing.console import printable
-from packing.storage import Location, writing_to
+from packing.core.console import printable
+from packing.storage.location import Location, writing_to
 
 
 class Shown(dict[str, Any]):

@@ -3,19 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
-from packing.config import DataConfig
-from packing.errors import PackingError, suggestion
+from packing.config.schema import DataConfig
+from packing.core.errors import PackingError, suggestion
+from packing.core.tokens import Packs
 from packing.reports.decode import describe_segments
-from packing.stream.block_packer import BlockPacker
-from packing.stream.blocks import Block, read_chunks
 from packing.stream.cursor import Address, Counts
-from packing.stream.holdout import held_out
-from packing.stream.opening import open_sources
-from packing.stream.selection import sliced
-from packing.stream.source import Source
+from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.read.blocks import Block, read_chunks
+from packing.stream.read.holdout import held_out
+from packing.stream.read.opening import open_sources
+from packing.stream.read.selection import sliced
+from packing.stream.read.source import Source
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
-from packing.tokens import Packs
 
 
 def describe_row(data: DataConfig, training: tuple[Source, ...], pretrained: Pretrained, given: str) -> dict[str, Any]:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from packing import seeded
+from packing.core import seeded
+from packing.core.tokens import Packs
 from packing.reports.lengths import Lengths
 from packing.sources.lines import LineFile
-from packing.stream.block_packer import BlockPacker, Blocks, in_stages
-from packing.stream.blocks import Block, Chunk, read_chunks
 from packing.stream.cursor import Address, Counts, add_counts
-from packing.stream.row_tokenizer import Tokenized
-from packing.stream.sample import has_trend
+from packing.stream.pack.block_packer import BlockPacker, Blocks, in_stages
+from packing.stream.pack.row_tokenizer import Tokenized
+from packing.stream.read.blocks import Block, Chunk, read_chunks
+from packing.stream.read.sample import has_trend
 from packing.stream.spec import StreamSpec
-from packing.tokens import Packs
 
 _TEXT_BYTES = 128 << 20  # what about a second of tokenizing covers
 _ROW_COST = 200  # bytes of text that take as long as a row does; a chat takes far longer

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from packing.console import printable
+from packing.core.console import printable
 from packing.reports import tables
 
 

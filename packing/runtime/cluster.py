@@ -13,9 +13,9 @@ import psutil
 import ray
 import yaml
 
-from packing.config import Config
-from packing.console import notice, warn
-from packing.errors import PackingError, brief
+from packing.config.schema import Config
+from packing.core.console import notice, warn
+from packing.core.errors import PackingError, brief
 from packing.runtime import compat
 from packing.runtime.embedded import EmbeddedRay, cores
 from packing.runtime.pipeline import Pool

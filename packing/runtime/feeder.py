@@ -14,16 +14,16 @@ from typing import Any
 import ray
 import ray.train.collective
 
-from packing.errors import PackingError, brief, whole_traceback
+from packing.core.errors import PackingError, brief, whole_traceback
+from packing.core.stages import BatchSize, stages_of
 from packing.runtime.pipeline import Pool, ray_blocks
-from packing.stages import BatchSize, stages_of
-from packing.stream.balance import Cost
-from packing.stream.block_packer import steps_from
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.micro_batches import Batching
+from packing.stream.batching.steps import RankStep, Step, assign_to_ranks, rank_steps
 from packing.stream.cursor import Cursor
 from packing.stream.evaluation import EvaluationSet
-from packing.stream.micro_batches import Batching
+from packing.stream.pack.block_packer import steps_from
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import RankStep, Step, assign_to_ranks, rank_steps
 
 _DELIVERY_TOKENS = 1 << 18  # for each rank; a call to an actor costs about the same whatever it carries
 _ALL_RANKS_TOKENS = 1 << 28  # 2 GiB

@@ -13,16 +13,16 @@ import numpy as np
 import pyarrow as pa
 import ray.data
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
+from packing.core.tokens import offsets_of
 from packing.runtime import compat
-from packing.stream.block_packer import BlockPacker, Blocks
 from packing.stream.cursor import Address
-from packing.stream.decoding import decoded, in_batches, largest_batch, parts_of
-from packing.stream.pack_output import packs_table
-from packing.stream.source import Source
+from packing.stream.pack.block_packer import BlockPacker, Blocks
+from packing.stream.pack.decoding import decoded, in_batches, largest_batch, parts_of
+from packing.stream.pack.output import packs_table
+from packing.stream.pack.packed_block import PackedBlock
+from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import PackedBlock
-from packing.tokens import offsets_of
 
 # The two differ, or Ray would fuse the stages and give one actor a whole read task. Together they fit one CPU.
 _READ_CPUS, _ACTOR_CPUS = 0.05, 0.9

@@ -13,18 +13,18 @@ from typing import Any
 
 import ray
 
-from packing.console import Progress, notice, warn
-from packing.errors import PackingError, StepDown, brief
+from packing.checkpoint.run_folder import LOGS
+from packing.core.console import Progress, notice, warn
+from packing.core.errors import PackingError, StepDown, brief
 from packing.runtime import compat
 from packing.runtime.cluster import Placement, this_node
 from packing.runtime.compat import launch_failures
 from packing.runtime.train_job import start_event_queue, start_fit
 from packing.runtime.visibility import Needed, Visibility, data_paths, marked
-from packing.storage import log_failure
+from packing.storage.location import log_failure
 from packing.training.callbacks import Callback
 from packing.training.context import Failed, Finished, Log, Placed, Ready, Saved, StepDone
 from packing.training.job import Job
-from packing.training.run_folder import LOGS
 
 _ABORT_WAIT_S, _PROBE_AFTER_S = 10, 30
 _FIRST_LOOK_S, _LOOK_EVERY_S, _TELL_EVERY_S = 30, 2, 60

@@ -14,10 +14,10 @@ import ray
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
 
+from packing.checkpoint.folders import CHECKPOINTS
 from packing.runtime import compat
 from packing.runtime.cluster import Placement
-from packing.storage import Location
-from packing.training.checkpoints import CHECKPOINTS
+from packing.storage.location import Location
 from packing.training.context import COLLECTIVE_TIMEOUT
 from packing.training.job import Job
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import ray
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from packing.runtime.cluster import this_node
-from packing.storage import Location, writing_to
+from packing.storage.location import Location, writing_to
 from packing.stream.spec import StreamSpec
 
 _SHARE_IT = "Put it on a filesystem that every node mounts at that path, or in object storage, such as s3://"

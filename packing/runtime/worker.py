@@ -13,19 +13,19 @@ import ray.train.torch
 import torch
 import torch.distributed as dist
 
-from packing.errors import PackingError, brief, whole_traceback
+from packing.checkpoint.folders import Checkpoint
+from packing.core.errors import PackingError, brief, whole_traceback
+from packing.engine.hardware import refuse_unbuilt_gpu
+from packing.engine.parallel import ParallelLayout
 from packing.runtime import compat
 from packing.runtime.cluster import Placement, this_node
 from packing.runtime.feeder import Feed, feed_train_workers
+from packing.stream.batching.micro_batches import Batching
+from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
-from packing.stream.micro_batches import Batching
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import RankStep
-from packing.training.checkpoints import Checkpoint
 from packing.training.context import Failed, Finished, Placed, Saved, WorkerContext
-from packing.training.hardware import refuse_unbuilt_gpu
 from packing.training.job import Job
-from packing.training.parallel import ParallelLayout
 
 _POLL_S = 0.2  # on the first rank; the others only report progress, and less often
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from packing.errors import PackingError, brief
+from packing.core.errors import PackingError, brief
 from packing.sources.base import DataFile, Rows, digest_of, read_ends
-from packing.storage import Location
+from packing.storage.location import Location
 
 _GROUP_BYTES = 16 << 20
 _FILE_MAGIC = b"ARROW1\0\0"  # the file format is this, the stream format, and a footer

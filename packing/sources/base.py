@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from packing.errors import PackingError
-from packing.storage import Location
-from packing.tokens import Problem
-from packing.user_code import RowFunction
+from packing.core.errors import PackingError
+from packing.core.tokens import Problem
+from packing.core.user_code import RowFunction
+from packing.storage.location import Location
 
 MAX_ROW_BYTES = 300_000_000
 JSON = "json"  # the one column of a file whose rows are JSON objects

@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
-from packing.errors import brief
+from packing.core.errors import brief
 from packing.sources import base
 from packing.sources.base import Rows, Undecodable
 from packing.sources.lines import LineFile, line_schema
-from packing.storage import Location
+from packing.storage.location import Location
 
 _PIECE_BYTES = 32 << 10
 _READ_BYTES = 1 << 20

@@ -15,12 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from packing.console import notice
-from packing.errors import PackingError, brief
+from packing.core.console import notice
+from packing.core.errors import PackingError, brief
 from packing.sources import base
 from packing.sources.base import JSON, DataFile, Rows, digest_of
 from packing.sources.parquet import ParquetFile, open_parquet
-from packing.storage import Location, writing_to
+from packing.storage.location import Location, writing_to
 
 _VERSION = 1
 _GROUP_BYTES = 8 << 20

@@ -17,7 +17,7 @@ from packing.sources.lines import LineFile
 from packing.sources.listing import Listing
 from packing.sources.parquet import ParquetFile
 from packing.sources.token_files import FlatFile, MegatronFile
-from packing.storage import Location
+from packing.storage.location import Location
 
 _KINDS: dict[str, Any] = {
     "parquet": ParquetFile,

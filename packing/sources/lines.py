@@ -11,10 +11,10 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from packing.core.tokens import offsets_of
 from packing.sources import base
 from packing.sources.base import JSON, DataFile, Rows
-from packing.storage import Location
-from packing.tokens import offsets_of
+from packing.storage.location import Location
 
 _GROUP_BYTES = 32 << 20
 _READ_BYTES = 1 << 20

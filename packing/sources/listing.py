@@ -10,11 +10,11 @@ from urllib.parse import unquote
 from fsspec.utils import glob_translate
 from pyarrow.fs import FileInfo
 
-from packing.config import SourceConfig
-from packing.console import notice
-from packing.errors import PackingError, brief, suggestion
+from packing.config.schema import SourceConfig
+from packing.core.console import notice
+from packing.core.errors import PackingError, brief, suggestion
 from packing.sources.opening import kind_of
-from packing.storage import Location
+from packing.storage.location import Location
 
 MANIFEST = "_manifest.json"
 PACK_PROGRESS = "_unfinished.json"

@@ -11,9 +11,9 @@ from typing import Any, TextIO
 import charset_normalizer
 import pyarrow as pa
 
-from packing.config import SourceConfig
-from packing.console import notice
-from packing.errors import PackingError, brief
+from packing.config.schema import SourceConfig
+from packing.core.console import notice
+from packing.core.errors import PackingError, brief
 from packing.sources.arrow import open_arrow
 from packing.sources.base import END_BYTES, DataFile, digest_of, read_ends
 from packing.sources.compressed import open_compressed
@@ -21,7 +21,7 @@ from packing.sources.converted import delimited_rows, find_dialect, json_lines, 
 from packing.sources.lines import open_lines
 from packing.sources.parquet import open_parquet
 from packing.sources.token_files import open_tokens
-from packing.storage import Location
+from packing.storage.location import Location
 
 _KINDS = {
     **dict.fromkeys(["parquet", "pq"], "parquet"),

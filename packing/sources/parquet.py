@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from packing.errors import PackingError, brief
+from packing.core.errors import PackingError, brief
 from packing.sources.base import DataFile, Rows, Undecodable
-from packing.storage import Location
+from packing.storage.location import Location
 
 MAGIC = b"PAR1"
 VOCABULARY = b"packing.vocabulary"  # a key of the footer

@@ -13,12 +13,12 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from packing.config import SourceConfig
-from packing.errors import PackingError, brief
+from packing.config.schema import SourceConfig
+from packing.core.errors import PackingError, brief
+from packing.core.tokens import offsets_of
 from packing.sources import base
 from packing.sources.base import DataFile, Rows, digest_of, read_ends
-from packing.storage import Location
-from packing.tokens import offsets_of
+from packing.storage.location import Location
 
 _GROUP_TOKENS = 8 << 20
 _READ_TOKENS = 1 << 17

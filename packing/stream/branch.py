@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
 
-from packing.stages import BatchSize
-from packing.stream.block_packer import steps_from
+from packing.core.stages import BatchSize
 from packing.stream.cursor import Address, Bookmark, Counts, Cursor
-from packing.stream.source import Source
+from packing.stream.pack.block_packer import steps_from
+from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec, source_differences
 
 

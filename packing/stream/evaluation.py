@@ -11,17 +11,17 @@ from itertools import islice
 
 import numpy as np
 
-from packing.images import Image
+from packing.core.image_spans import Image
+from packing.core.tokens import IGNORE, ORIGIN, Documents, Packs
 from packing.sources.base import digest_of
-from packing.storage import Location, writing_to
-from packing.stream.block_packer import steps_from
-from packing.stream.cache import TokenCache
+from packing.storage.location import Location, writing_to
+from packing.stream.batching.steps import Step, StepInfo
 from packing.stream.cursor import Cursor
-from packing.stream.decoding import with_pixels
+from packing.stream.pack.block_packer import steps_from
+from packing.stream.pack.cache import TokenCache
+from packing.stream.pack.decoding import with_pixels
 from packing.stream.spec import StreamSpec, fingerprint
-from packing.stream.steps import Step, StepInfo
 from packing.tokenization.encoder import Encoder, SpanEncoder
-from packing.tokens import IGNORE, ORIGIN, Documents, Packs
 
 _FILE_TOKENS, _FILE_BYTES = 1 << 22, 64 << 20
 _DECODERS = 4

@@ -5,18 +5,18 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from packing.config import DataConfig
-from packing.console import notice, warn
+from packing.config.schema import DataConfig
+from packing.core.console import notice, warn
+from packing.core.tokens import WEIGHTS, Problem
 from packing.formats.modifiers import OF_CHATS
 from packing.formats.reasoning import REASONING
 from packing.formats.style import Style
 from packing.sources.base import DataFile
-from packing.stream.blocks import Chunk
-from packing.stream.forecast import Forecast
-from packing.stream.row_tokenizer import RowTokenizer, Tokenized
-from packing.stream.source import Source
+from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
+from packing.stream.read.blocks import Chunk
+from packing.stream.read.forecast import Forecast
+from packing.stream.read.source import Source
 from packing.stream.spec import Remarks, StreamSpec
-from packing.tokens import WEIGHTS, Problem
 
 _MOST_NAMES = 40
 _MANY_PASSES = 4.05

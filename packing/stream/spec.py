@@ -7,18 +7,19 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Protocol
 
-from packing.config import WHOLE_CHATS, DataConfig, TrainConfig
-from packing.errors import PackingError
+from packing.config.schema import WHOLE_CHATS, DataConfig, TrainConfig
+from packing.core.errors import PackingError
+from packing.core.stages import stages_of, value_at
 from packing.formats.corrections import READERS_VERSION
 from packing.formats.modifiers import MEDIA, REJECTED, VERDICTS
 from packing.formats.template import Templates
 from packing.sources.base import digest_of
-from packing.stages import stages_of, value_at
-from packing.storage import Credentials
-from packing.stream.blocks import Block
+from packing.storage.location import Credentials
 from packing.stream.cursor import Address, Counts, Cursor
-from packing.stream.sample import Estimate
-from packing.stream.source import Source, metered_names
+from packing.stream.read.blocks import Block
+from packing.stream.read.sample import Estimate
+from packing.stream.read.source import Source, metered_names
+from packing.stream.settings import PackSettings, ReadSettings
 from packing.tokenization.encoder import Tokenizer
 from packing.tokenization.processor import Processor
 
@@ -78,6 +79,14 @@ class StreamSpec:
     kept_plan: bool = False  # under stream version 1: it is from before the tokens were corrected
     processor: Processor | None = None  # if a source has images
     pixels: bool = True  # false: images are decoded to find the bad ones, and go on as their files' bytes
+
+    @property
+    def reading(self) -> ReadSettings:
+        return ReadSettings.from_config(self.config)
+
+    @property
+    def packing(self) -> PackSettings:
+        return PackSettings.from_config(self.config)
 
     @cached_property
     def names(self) -> list[str]:

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from packing.config import WHOLE_CHATS, DataConfig
-from packing.errors import PackingError, brief
+from packing.config.schema import WHOLE_CHATS, DataConfig
+from packing.core.errors import PackingError, brief
+from packing.core.prefixes import distinct_tokens
+from packing.core.stages import stages_of
 from packing.formats.chat import RowEncoder
 from packing.formats.style import Style, learn_style
 from packing.formats.template import Templates, templates_of
-from packing.prefixes import distinct_tokens
 from packing.sources.token_files import FlatFile
-from packing.stages import stages_of
-from packing.storage import Credentials
-from packing.stream.images import knowing_images
-from packing.stream.mixture import Mixture
-from packing.stream.opening import in_threads
-from packing.stream.pack_output import check_packed_with
+from packing.storage.location import Credentials
+from packing.stream.pack.image_sizes import knowing_images
+from packing.stream.pack.output import check_packed_with
+from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
+from packing.stream.read.mixture import Mixture
+from packing.stream.read.opening import in_threads
+from packing.stream.read.sample import TokenRates, draw_sample, estimate
+from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
-from packing.stream.row_tokenizer import RowTokenizer, Tokenized
-from packing.stream.sample import TokenRates, draw_sample, estimate
-from packing.stream.source import Source, naming_file
 from packing.stream.spec import Fingerprint, Plan, StreamSpec, no_yield
 from packing.stream.version1 import sample as sample1
 from packing.stream.version1.plan import Origin, make_plan

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from packing.console import notice
-from packing.errors import PackingError, brief
-from packing.tokens import Problem, offsets_of
+from packing.core.console import notice
+from packing.core.errors import PackingError, brief
+from packing.core.tokens import Problem, offsets_of
 
 # `tokenizers` needs over 100 bytes of memory for each character, so it gets a long text in pieces.
 _PIECE_CHARS = 1 << 20

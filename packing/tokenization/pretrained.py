@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
-from packing.config import Config, ModelConfig
-from packing.errors import PackingError, brief, suggestion
-from packing.storage import Location
-from packing.user_code import import_from
+from packing.config.schema import Config, ModelConfig
+from packing.core.errors import PackingError, brief, suggestion
+from packing.core.user_code import import_from
+from packing.storage.location import Location
 
 _STORED = ("name", "revision", "trust_remote_code", "module", "module_folder", "overrides")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")

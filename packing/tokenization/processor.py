@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from packing.errors import PackingError, brief, suggestion
-from packing.images import PIXELS, Image, ImageSetup
+from packing.core.errors import PackingError, brief, suggestion
+from packing.core.image_spans import PIXELS, Image, ImageSetup
 from packing.sources.base import BadRow, digest_of
 from packing.tokenization.pretrained import Pretrained, load
 

@@ -14,17 +14,17 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
-from packing.errors import PackingError, whole_traceback
-from packing.images import IMAGE_KEYS
+from packing.checkpoint.folders import Checkpoint
+from packing.core.errors import PackingError, whole_traceback
+from packing.core.image_spans import IMAGE_KEYS
+from packing.core.tokens import IGNORE, Packs
+from packing.core.user_code import UserFunction
+from packing.engine.engine import TrainStep
 from packing.stream.cursor import Cursor
 from packing.tokenization.encoder import Encoder
-from packing.tokens import IGNORE, Packs
-from packing.training.checkpoints import Checkpoint
 from packing.training.context import WorkerContext
 from packing.training.job import History, Job
 from packing.training.network import from_all_ranks
-from packing.training.step import TrainStep
-from packing.user_code import UserFunction
 
 _EVENTS = ("on_step", "on_evaluate", "on_save", "on_end")
 _SAMPLE_TOKENS, _OPENING_TOKENS = 64, 16

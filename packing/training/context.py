@@ -7,15 +7,15 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from packing.errors import PackingError
+from packing.checkpoint.folders import Checkpoint
+from packing.core.errors import PackingError
+from packing.stream.batching.micro_batches import Batching
+from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
-from packing.stream.micro_batches import Batching
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import RankStep
-from packing.training.checkpoints import Checkpoint
 
 if TYPE_CHECKING:  # the actor that passes the events on has no use for torch
-    from packing.training.parallel import ParallelLayout
+    from packing.engine.parallel import ParallelLayout
 
 # Downloading, loading and compiling keep the other ranks waiting in a collective. The driver's watch ends a hang.
 COLLECTIVE_TIMEOUT = datetime.timedelta(hours=12)

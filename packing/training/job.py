@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from packing.config import Config
-from packing.images import ImageSetup
-from packing.lock import Lease
-from packing.storage import Location, files_in
-from packing.stream.balance import Cost
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.spikes import Spikes
+from packing.config.schema import Config
+from packing.core.image_spans import ImageSetup
+from packing.storage.location import Location, files_in
+from packing.storage.lock import Lease
+from packing.stream.batching.balance import Cost
 from packing.stream.cursor import Cursor
 from packing.stream.evaluation import EvaluationSet
 from packing.stream.spec import Fingerprint, StreamSpec, fingerprint
 from packing.stream.version1.branch import plan_of
 from packing.tokenization.pretrained import ModelSource, Pretrained
-from packing.training.checkpoints import Checkpoint
 from packing.training.schedule import Schedule
-from packing.training.spikes import Spikes
 
 
 @dataclass(frozen=True)

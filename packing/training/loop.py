@@ -11,32 +11,32 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from packing.errors import PackingError, StepDown
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.run_folder import MetricsLog
+from packing.checkpoint.tensor_store import TensorStore, restore, restore_reference, training_tensors
+from packing.core.errors import PackingError, StepDown
+from packing.engine.build import Blueprint, WholeModel, build
+from packing.engine.engine import StepResult, TrainStep
+from packing.engine.hardware import hardware_notices
+from packing.engine.parallel import ParallelLayout
+from packing.engine.settings import StepSettings
+from packing.engine.warm_up import warm_up
+from packing.exporting.model_folder import pretrained_files
 from packing.model.failures import is_out_of_gpu_memory
 from packing.model.packed import router_coefficient
-from packing.outages import PROCESS
+from packing.planner.tuning import Tuning, tune
+from packing.storage.outages import PROCESS
+from packing.stream.batching.steps import RankStep, StepInfo
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import RankStep, StepInfo
-from packing.training import checkpoints
-from packing.training.build import Blueprint, WholeModel, build
 from packing.training.callbacks import CALLBACKS, TrainerState
-from packing.training.checkpoints import Checkpoint
 from packing.training.context import COLLECTIVE_TIMEOUT, Finished, Ready, StepDone, WorkerContext
-from packing.training.export import pretrained_files
-from packing.training.hardware import hardware_notices
 from packing.training.job import History, Job
 from packing.training.metrics import evaluation_metrics, peak_flops, step_metrics
 from packing.training.network import bus_bandwidth, describe_network, first_on_each_node, from_all_ranks
-from packing.training.parallel import ParallelLayout
 from packing.training.precision import Precision, choose_precision
-from packing.training.run_folder import MetricsLog
 from packing.training.saver import Saver
 from packing.training.schedule import has_finished, limit_reached
-from packing.training.settings import StepSettings
-from packing.training.step import StepResult, TrainStep
-from packing.training.tensor_store import TensorStore, restore, restore_reference, training_tensors
-from packing.training.tuning import Tuning, tune
-from packing.training.warm_up import warm_up
 
 OUT_OF_MEMORY = (
     "Out of GPU memory. Any of these takes less: train.activation_checkpointing=true; train.sharding=fsdp with more "

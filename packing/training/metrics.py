@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
+from packing.engine.engine import Evaluation, StepResult
+from packing.planner.gpus import listed_gpu
+from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
 from packing.stream.spec import StreamSpec
-from packing.stream.steps import RankStep
-from packing.training.gpus import listed_gpu
 from packing.training.job import Job
-from packing.training.step import Evaluation, StepResult
 
 _LATER = ("aux_loss", "compiled_graphs", "first", "mixture", "origins", "perplexity", "skipped", "skipped_steps")
 

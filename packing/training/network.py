@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from packing.errors import PackingError, brief
+from packing.core.errors import PackingError, brief
+from packing.engine.settings import StepSettings
 from packing.training.context import COLLECTIVE_TIMEOUT
-from packing.training.settings import StepSettings
 
 _REDUCED_BYTES = {"cuda": 512 << 20, "cpu": 16 << 20}
 _REDUCTIONS = 5

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from packing.config import Config
-from packing.errors import brief
-from packing.model.backends import compute_dtype
-from packing.model.gradient_check import MOST_GRADIENT_ERROR, bfloat16_gradient_error
+from packing.config.schema import Config
+from packing.core.errors import brief
+from packing.engine.gradient_check import MOST_GRADIENT_ERROR, bfloat16_gradient_error
+from packing.model.attention.backends import compute_dtype
 
 
 @dataclass(frozen=True)

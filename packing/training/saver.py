@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
-from packing.errors import PackingError, brief
-from packing.outages import Wait, impatient
-from packing.storage import Location, writing_to
-from packing.training import checkpoints
-from packing.training.checkpoints import Checkpoint
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.tensor_store import TensorStore
+from packing.core.errors import PackingError, brief
+from packing.exporting.model_folder import PRETRAINED, write_model
+from packing.storage.location import Location, writing_to
+from packing.storage.outages import Wait, impatient
 from packing.training.context import WorkerContext
-from packing.training.export import PRETRAINED, write_model
 from packing.training.job import Job
 from packing.training.network import from_all_ranks, host_group
-from packing.training.tensor_store import TensorStore
 
 
 class Saver:

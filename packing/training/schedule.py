@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from packing.config import TrainConfig
-from packing.stages import stages_of, value_at
+from packing.checkpoint.folders import Checkpoint
+from packing.config.schema import TrainConfig
+from packing.core.stages import stages_of, value_at
 from packing.stream.cursor import Cursor
-from packing.stream.forecast import Forecast, forecast
+from packing.stream.read.forecast import Forecast, forecast
 from packing.stream.spec import StreamSpec
 from packing.stream.version1.windows import Windows
-from packing.training.checkpoints import Checkpoint
 
 _FEW_STEPS = 100
 

@@ -2,21 +2,25 @@
 
 from dataclasses import replace
 
-from packing.config import Config, DataConfig
-from packing.config_file import load_config
-from packing.console import notice
-from packing.errors import PackingError
-from packing.model.adapter import Adapter
-from packing.model.towers import VISION_PARTS
-from packing.stages import value_at
-from packing.storage import Location
-from packing.stream.balance import Cost
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.changes import load_base, refuse_another_model
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.run_folder import EVALUATION, INDEX
+from packing.config.loading import load_config
+from packing.config.schema import Config, DataConfig
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.core.stages import value_at
+from packing.model.weights.adapter import Adapter
+from packing.model.weights.towers import VISION_PARTS
+from packing.storage.location import Location
+from packing.stream.batching.balance import Cost
 from packing.stream.branch import branch_cursor, parents_of, skip_steps
 from packing.stream.cursor import Cursor
 from packing.stream.evaluation import EvaluationSet, block_bytes_for
-from packing.stream.images import knowing_images
-from packing.stream.opening import evaluation_sources, open_sources
-from packing.stream.source import Source
+from packing.stream.pack.image_sizes import knowing_images
+from packing.stream.read.opening import evaluation_sources, open_sources
+from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec, differences, pinned, source_differences
 from packing.stream.startup import make_spec, with_plan_of
 from packing.stream.version1.branch import origin_at
@@ -24,11 +28,7 @@ from packing.stream.version1.plan import Origin
 from packing.stream.version1.upgrade import upgraded
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import with_options
-from packing.training import checkpoints
-from packing.training.changes import load_base, refuse_another_model
-from packing.training.checkpoints import Checkpoint
 from packing.training.job import Job, JobModel
-from packing.training.run_folder import EVALUATION, INDEX
 from packing.training.schedule import Schedule, limit_reached, make_schedule
 
 

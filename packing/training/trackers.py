@@ -9,13 +9,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from packing.config import Config
-from packing.console import warn
-from packing.errors import PackingError, brief, whole_traceback
-from packing.outages import impatient
-from packing.storage import Location, log_failure
+from packing.checkpoint.run_folder import LOGS
+from packing.config.schema import Config
+from packing.core.console import warn
+from packing.core.errors import PackingError, brief, whole_traceback
+from packing.storage.location import Location, log_failure
+from packing.storage.outages import impatient
 from packing.training.callbacks import Callback
-from packing.training.run_folder import LOGS
 
 _MODULES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"}
 _UPLOAD_EVERY_S = 60

@@ -16,29 +16,29 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from packing.console import notice
-from packing.errors import PackingError
-from packing.model.backends import autocast, compute_dtype, emulated
-from packing.model.isolation import Check, reference_attention, relative_difference
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.core.prefixes import PrefixTree
+from packing.core.tokens import IGNORE, Packs
+from packing.engine.build import Blueprint, load_whole, set_precision
+from packing.engine.hardware import hardware_notices
+from packing.engine.layers import wrap_layers
+from packing.engine.settings import StepSettings
+from packing.model.attention.backends import autocast, compute_dtype, emulated
+from packing.model.isolation.check import Check, reference_attention, relative_difference
+from packing.model.isolation.prepare import naming_failures, prepare
+from packing.model.isolation.sharing import why_not_shared
+from packing.model.isolation.vision_check import prepare_images
 from packing.model.packed import PackedModel, make_batch
-from packing.model.prepare import naming_failures, prepare
-from packing.model.sharing import why_not_shared
 from packing.model.structure import attention_of, layers_of, using_attention
 from packing.model.vision import inputs_alone
-from packing.model.vision_check import prepare_images
-from packing.prefixes import PrefixTree
-from packing.storage import writing_to
-from packing.stream.block_packer import steps_from
-from packing.stream.decoding import with_pixels
-from packing.tokens import IGNORE, Packs
-from packing.training.build import Blueprint, load_whole, set_precision
+from packing.storage.location import writing_to
+from packing.stream.pack.block_packer import steps_from
+from packing.stream.pack.decoding import with_pixels
 from packing.training.context import Finished, Ready, WorkerContext
-from packing.training.hardware import hardware_notices
 from packing.training.job import Job
-from packing.training.layers import wrap_layers
 from packing.training.network import bus_bandwidth, from_all_ranks, host_group
 from packing.training.precision import choose_precision
-from packing.training.settings import StepSettings
 
 # Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
 TOLERANCES = {

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import packing
-from packing.errors import PackingError
-from packing.model.adapter import Adapter, add_adapter
+from packing.core.errors import PackingError
+from packing.model.weights.adapter import Adapter, add_adapter
 from packing.runtime.train_job import torch_config
 from tests.formats.chats import jsonl
 from tests.model.tiny import gradient

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import packing
 from packing.cli import app
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from packing.reports import survey
 from packing.stream.remarks import announce
 from tests.formats.chats import chat_config, exchange, jsonl

@@ -12,12 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packing
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from packing.runtime import pipeline
 from packing.runtime.compat import Pacing
 from packing.runtime.pipeline import Pool, ray_blocks
-from packing.stream.block_packer import local_blocks
 from packing.stream.cursor import Address
+from packing.stream.pack.block_packer import local_blocks
 from tests.formats.chats import jsonl
 from tests.model.tiny import tiny_model
 from tests.support import ROOT, config_of, epoch_of, sentences, spec_of, steps_of, write
@@ -134,7 +134,7 @@ def test_a_reader_that_dies_is_replaced_where_it_was(model, tmp_path):
 
 @pytest.mark.extended
 def test_stages_are_packed_as_they_are_trained_on_and_keep_their_names(model, corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr("packing.stream.pack_output._FILE_BYTES", 30_000)
+    monkeypatch.setattr("packing.stream.pack.output._FILE_BYTES", 30_000)
     weights = {"web": [[0, 1], [6000, 0.5]], "code": [[0, 0], [6000, 0.5]]}
     sources = [
         {"name": k, "path": str(corpus / f"{i}.parquet"), "weight": w} for i, (k, w) in enumerate(weights.items())
@@ -165,7 +165,7 @@ def test_max_tokens_stops_at_the_pack_that_reaches_it(model, corpus, tmp_path):
 
 
 def test_weights_that_the_sample_missed_are_in_every_file_and_are_read_back(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("packing.stream.sample._TOKENIZED_ROWS", 5)
+    monkeypatch.setattr("packing.stream.read.sample._TOKENIZED_ROWS", 5)
     rows = [{"text": each} for each in sentences(200)] + [{"text": "a cat", "weight": 0.5}]
     config = config_of(model, jsonl(tmp_path / "a.jsonl", rows), block_bytes=3000)
     assert not spec_of(config).remarks.weighted

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import packing
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.cli import app
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from packing.reports.terminal import show
 from tests.formats.chats import TEMPLATES, TOKENS, exchange, jsonl
 from tests.model.tiny import tiny_config

@@ -10,7 +10,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import packing
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from tests.support import config_of
 from tests.training.ranks import Run
 

@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 import packing
 from packing.cli import app
-from packing.errors import PackingError
-from packing.stream.block_packer import BlockPacker
+from packing.core.errors import PackingError
+from packing.stream.pack.block_packer import BlockPacker
 from tests.support import config_of, sentences, steps_of, write
 from tests.training.ranks import Run
 

@@ -10,11 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packing
-from packing.config_file import load_config
-from packing.errors import PackingError
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
+from packing.core.tokens import Packs
 from packing.runtime.cluster import cluster_placement
 from packing.runtime.supervisor import Supervisor
-from packing.tokens import Packs
 from packing.training.context import StepDone
 from tests.support import config_of, spec_of, steps_of
 from tests.training.ranks import Run, job_of

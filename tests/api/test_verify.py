@@ -10,17 +10,18 @@ from typer.testing import CliRunner
 import packing
 from benchmarks.shapes import shape
 from packing.cli import app
-from packing.errors import PackingError
-from packing.model import backends, head, kernels
-from packing.model.adapter import Adapter
-from packing.model.attention import KERNELS, NAME, LayerSetting
+from packing.core.errors import PackingError
+from packing.engine.build import Blueprint
+from packing.model.attention import backends, kernels
+from packing.model.attention.varlen import KERNELS, NAME, LayerSetting
+from packing.model.heads import cross_entropy as head
 from packing.model.packed import PackedModel
 from packing.model.structure import set_attention
+from packing.model.weights.adapter import Adapter
+from packing.planner.gpus import GPUS
+from packing.planner.meter import Meter
+from packing.planner.tracer import _copied
 from packing.training import verification
-from packing.training.build import Blueprint
-from packing.training.gpus import GPUS
-from packing.training.planner.meter import Meter
-from packing.training.planner.tracer import _copied
 from tests.formats.chats import chat_config, exchange, jsonl
 from tests.model.tiny import CPU, random_batch
 from tests.support import config_of, sentences

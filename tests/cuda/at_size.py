@@ -18,16 +18,16 @@ import yaml
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
-from packing.config_file import load_config
-from packing.model.adapter import Adapter
-from packing.model.backends import capability
-from packing.model.isolation import Check
-from packing.stream.steps import RankStep
-from packing.training.build import Blueprint
-from packing.training.gpus import USABLE_MEMORY, gpu_like
-from packing.training.planner.process import planner
-from packing.training.settings import StepSettings, describe_choices
-from packing.training.warm_up import fullest_step, random_packs, try_and_compile
+from packing.config.loading import load_config
+from packing.engine.build import Blueprint
+from packing.engine.settings import StepSettings, describe_choices
+from packing.engine.warm_up import fullest_step, random_packs, try_and_compile
+from packing.model.attention.backends import capability
+from packing.model.isolation.check import Check
+from packing.model.weights.adapter import Adapter
+from packing.planner.gpus import USABLE_MEMORY, gpu_like
+from packing.planner.process import planner
+from packing.stream.batching.steps import RankStep
 from tests.cuda import standin
 from tests.cuda.unchecked import GPU, unchecked_step
 
@@ -66,7 +66,7 @@ def plan(blueprint, asked, ranks):
     gpu = gpu_like(torch.cuda.get_device_name(), capability(GPU), memory, per_node=min(ranks, 8))
     with planner() as call:
         arguments = (blueprint, asked, gpu, "auto", ranks, USABLE_MEMORY * memory)
-        return call("packing.training.planner.search:choose", *arguments)
+        return call("packing.planner.search:choose", *arguments)
 
 
 def run_the_isolation_checks_passes(step):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.cuda import standin
-from tests.training.steps import one_rank
+from tests.engine.steps import one_rank
 
 
 def pytest_runtest_setup(item):

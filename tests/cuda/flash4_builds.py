@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from packing.model import flash4
-from packing.model.kernel_calls import MOST_SEGMENTS
-from packing.model.kernels import Options
+from packing.model.attention import flash4
+from packing.model.attention.kernel_calls import MOST_SEGMENTS
+from packing.model.attention.kernels import Options
 from packing.model.packed import Segments
 
 HEADS = {  # query heads, key-value heads, their size, and the options

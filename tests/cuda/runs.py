@@ -11,9 +11,9 @@ import torch
 from transformers import AutoConfig
 
 import packing
-from packing.model.load import model_class
-from packing.storage import Location
-from packing.training.run_folder import read_metrics
+from packing.checkpoint.run_folder import read_metrics
+from packing.model.weights.load import model_class
+from packing.storage.location import Location
 from tests.processes import Command
 from tests.training.ranks import Run
 

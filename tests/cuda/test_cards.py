@@ -11,8 +11,8 @@ from tests.support import ROOT
 pytestmark = [pytest.mark.standin, pytest.mark.no_values]
 SCRIPT = """
 import sys, torch
-from packing.model.attention import KERNELS
-from packing.model.kernels import Options
+from packing.model.attention.varlen import KERNELS
+from packing.model.attention.kernels import Options
 from tests.model.tiny import random_batch
 
 size, dtype, device = int(sys.argv[1]), getattr(torch, sys.argv[2]), torch.device("cuda", 0)

@@ -8,14 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
-from packing.model.adapter import Adapter
-from packing.model.attention import KERNELS
-from packing.model.backends import PACKAGES, Needs, _unloadable, autocast, choose_backend
-from packing.model.isolation import Check
-from packing.model.kernels import Options
+from packing.model.attention.backends import PACKAGES, Needs, _unloadable, autocast, choose_backend
+from packing.model.attention.kernels import Options
+from packing.model.attention.varlen import KERNELS
+from packing.model.isolation.check import Check
+from packing.model.isolation.prepare import prepare_model
+from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
-from packing.model.prepare import prepare_model
-from packing.model.sharing import why_not_shared
+from packing.model.weights.adapter import Adapter
+from tests.engine.steps import AWKWARD, figures_of, operators_of, step_of, work_of
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
     ACCEPTED,
@@ -28,7 +29,6 @@ from tests.model.tiny import (
     tiny_config,
     tree_batch,
 )
-from tests.training.steps import AWKWARD, figures_of, operators_of, step_of, work_of
 
 pytestmark = pytest.mark.gpu
 GPU, BF16 = torch.device("cuda", 0), torch.bfloat16

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from benchmarks.shapes import shape
-from packing.model.attention import KERNELS
-from packing.model.kernels import Options
+from packing.engine.build import Blueprint
+from packing.engine.settings import StepSettings
+from packing.engine.warm_up import crowded_micro_batches, fullest_step, random_branches, random_packs, try_and_compile
+from packing.model.attention.kernels import Options
+from packing.model.attention.varlen import KERNELS
 from packing.model.packed import make_batch
-from packing.stream.steps import RankStep
-from packing.training.build import Blueprint
-from packing.training.planner.process import planner
-from packing.training.settings import StepSettings
-from packing.training.tuning import gpu_of_the_ranks
-from packing.training.warm_up import crowded_micro_batches, fullest_step, random_branches, random_packs, try_and_compile
+from packing.planner.process import planner
+from packing.planner.tuning import gpu_of_the_ranks
+from packing.stream.batching.steps import RankStep
 from tests.cuda.unchecked import GPU, unchecked_step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.no_values]
@@ -79,9 +79,7 @@ def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
     blueprint = Blueprint(shape("SmolLM2-135M"))
     asked = StepSettings(2048, 16, activation_checkpointing="selective")
     with planner() as call:
-        choice = call(
-            "packing.training.planner.search:choose", blueprint, asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9
-        )
+        choice = call("packing.planner.search:choose", blueprint, asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9)
 
     def train():
         step = unchecked_step(blueprint, choice.settings)

@@ -2,16 +2,16 @@
 
 import torch
 
-from packing.model.attention import NAME, LayerSetting
-from packing.model.backends import Backend, capability
-from packing.model.head import LogitMap
-from packing.model.isolation import Isolation
-from packing.model.objectives import stand_in_for
-from packing.model.prepare import Prepared
+from packing.engine.build import assemble
+from packing.engine.engine import TrainStep
+from packing.engine.parallel import ParallelLayout
+from packing.model.attention.backends import Backend, capability
+from packing.model.attention.varlen import NAME, LayerSetting
+from packing.model.heads.cross_entropy import LogitMap
+from packing.model.isolation.check import Isolation
+from packing.model.isolation.prepare import Prepared
 from packing.model.structure import layers_of, set_attention
-from packing.training.build import assemble
-from packing.training.parallel import ParallelLayout
-from packing.training.step import TrainStep
+from packing.objectives.base import stand_in_for
 
 GPU = torch.device("cuda", 0)
 

@@ -6,7 +6,7 @@ from jinja2.exceptions import SecurityError
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from packing.formats.chat import TurnFinder
 from packing.formats.messages import Messages
 from packing.formats.template import Template

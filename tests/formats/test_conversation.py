@@ -8,7 +8,7 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 import packing
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from tests.formats.chats import (
     CALLING,
     TEMPLATES,

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import packing
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from tests.formats.chats import CALLING, TEMPLATES, TOOLS, chat_config, chat_documents, exchange, jsonl, say, turns
 from tests.support import documents_of, epoch_of, segments_of
 

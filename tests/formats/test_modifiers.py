@@ -6,8 +6,8 @@ import json
 import pytest
 
 import packing
-from packing.errors import PackingError
-from packing.tokens import WEIGHTS
+from packing.core.errors import PackingError
+from packing.core.tokens import WEIGHTS
 from tests.formats.chats import chat_config, chat_documents, exchange, jsonl, say, turns
 from tests.support import config_of, documents_of, epoch_of, spec_of, steps_of, write
 

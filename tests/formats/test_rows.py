@@ -3,7 +3,7 @@
 import pyarrow as pa
 import pytest
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from tests.support import config_of, documents_of, epoch_of, sentences, write
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from packing.images import IMAGE_KEYS, Image
-from packing.model.attention import KERNELS, with_blocks
-from packing.model.kernels import Options
+from packing.core.image_spans import IMAGE_KEYS, Image
+from packing.model.attention.kernels import Options
+from packing.model.attention.varlen import KERNELS, with_blocks
+from packing.model.isolation.vision_check import made_up
 from packing.model.packed import make_batch
 from packing.model.vision import _blocks
-from packing.model.vision_check import made_up
 
 
 def blocks_error(backend, device, dtype, window):

@@ -6,7 +6,7 @@ import types
 import torch
 from torch.nn.attention import flex_attention
 
-from packing.model import backends, kernels
+from packing.model.attention import backends, kernels
 
 
 def _scores(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap=0.0):

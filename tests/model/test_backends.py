@@ -6,12 +6,12 @@ import torch
 from transformers import AutoConfig
 
 import packing
-from packing.errors import PackingError
-from packing.model import backends, kernels
-from packing.model.attention import KERNELS
-from packing.model.backends import Needs, choose_backend, compute_dtype, emulated
-from packing.model.load import load_model
-from packing.prefixes import PrefixTree
+from packing.core.errors import PackingError
+from packing.core.prefixes import PrefixTree
+from packing.model.attention import backends, kernels
+from packing.model.attention.backends import Needs, choose_backend, compute_dtype, emulated
+from packing.model.attention.varlen import KERNELS
+from packing.model.weights.load import load_model
 from tests.model import stand_ins
 from tests.model.blocks import blocks_error
 from tests.model.tiny import CPU, assert_same, packed_and_separate, prepared, random_batch, random_tree, tree_batch

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from packing.errors import PackingError
-from packing.model import backends
-from packing.model.attention import KERNELS
-from packing.model.backends import Needs, choose_backend
+from packing.core.errors import PackingError
+from packing.model.attention import backends
+from packing.model.attention.backends import Needs, choose_backend
+from packing.model.attention.varlen import KERNELS
 from packing.model.failures import is_out_of_gpu_memory
+from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel
-from packing.model.prepare import prepare
 from tests.model.tiny import CPU, tiny_model
 
 CUBLAS = "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"

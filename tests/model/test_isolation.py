@@ -2,12 +2,14 @@ import numpy as np
 import pytest
 import torch
 
-from packing.errors import PackingError
-from packing.model import attention, head, kernels
-from packing.model.attention import KERNELS
-from packing.model.isolation import Check, Refused
+from packing.core.errors import PackingError
+from packing.model.attention import kernels
+from packing.model.attention import varlen as attention
+from packing.model.attention.varlen import KERNELS
+from packing.model.heads import cross_entropy as head
+from packing.model.isolation.check import Check, Refused
+from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel, filler_batch, make_batch
-from packing.model.prepare import prepare
 from tests.model.tiny import (
     ACCEPTED,
     CPU,

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from packing.model import kernel_calls, kernels
-from packing.model.attention import KERNELS
-from packing.prefixes import PrefixTree
+from packing.core.prefixes import PrefixTree
+from packing.model.attention import kernel_calls, kernels
+from packing.model.attention.varlen import KERNELS
 from tests.model import stand_ins
 from tests.model.blocks import blocks_error
 from tests.model.tiny import CPU, random_batch, random_tree, tree_batch

@@ -13,13 +13,13 @@ from transformers.models.lfm2 import modeling_lfm2
 import packing
 from benchmarks.families import LENGTHS, VOCAB, family_model, gradient_error, loss_alone
 from benchmarks.lengths import draw_lengths
-from packing.errors import PackingError
-from packing.model.attention import NAME
-from packing.model.groups import like_lengths
+from packing.core.errors import PackingError
+from packing.model.attention.varlen import NAME
+from packing.model.isolation.groups import like_lengths
+from packing.model.isolation.prepare import prepare
+from packing.model.isolation.regroup import regrouped
 from packing.model.packed import PackedModel, make_batch
-from packing.model.prepare import prepare
-from packing.model.regroup import regrouped
-from packing.stream.balance import Cost
+from packing.stream.batching.balance import Cost
 from tests.model.tiny import CPU, random_batch
 
 

@@ -10,10 +10,10 @@ from transformers.integrations import hub_kernels
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from benchmarks.families import family_model
-from packing.model.gradient_check import bfloat16_gradient_error
+from packing.engine.gradient_check import bfloat16_gradient_error
+from packing.model.isolation.prepare import prepare
+from packing.model.isolation.scan_kernels import _closure
 from packing.model.packed import PackedModel
-from packing.model.prepare import prepare
-from packing.model.scan_kernels import _closure
 from tests.model.tiny import CPU, assert_same, packed_and_separate
 
 FLA = """

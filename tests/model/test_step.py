@@ -9,7 +9,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packing.model import head
+from packing.model.heads import cross_entropy as head
 from tests.model.tiny import prepared, random_batch
 
 

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packing.model.backends import autocast
+from packing.model.attention.backends import autocast
+from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel, make_batch
-from packing.model.prepare import prepare
 
 VOCAB = 97
 CPU = torch.device("cpu")

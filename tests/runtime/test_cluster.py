@@ -3,12 +3,12 @@ import pickle
 
 import pytest
 
-from packing.config_file import load_config
-from packing.errors import PackingError
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
+from packing.engine.settings import StepSettings
 from packing.runtime.cluster import Capacity, NodeKind, cluster_placement
 from packing.runtime.visibility import Visibility, data_paths, marked
-from packing.storage import Credentials, Location
-from packing.training.settings import StepSettings
+from packing.storage.location import Credentials, Location
 from tests.formats.chats import jsonl
 from tests.support import config_of, spec_of, steps_of
 

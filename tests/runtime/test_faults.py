@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import packing
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from tests.model.tiny import tiny_model
 from tests.processes import Command
 from tests.support import config_of, epoch_of, sentences, spec_of, write

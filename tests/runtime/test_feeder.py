@@ -4,10 +4,10 @@ from itertools import islice
 
 import pytest
 
-from packing.errors import whole_traceback
+from packing.core.errors import whole_traceback
 from packing.runtime.feeder import Feed, _Feeder
-from packing.stream.balance import Cost
-from packing.stream.micro_batches import Batching
+from packing.stream.batching.balance import Cost
+from packing.stream.batching.micro_batches import Batching
 from tests.support import config_of, spec_of, steps_of
 
 

@@ -8,8 +8,8 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config
 
-from packing.storage import Location
-from packing.training.run_folder import read_metrics
+from packing.checkpoint.run_folder import read_metrics
+from packing.storage.location import Location
 from tests.runtime.nodes import JOIN, Cluster, kill_tree
 from tests.support import ROOT, config_of, spec_of, steps_of
 

@@ -11,8 +11,8 @@ import jsonschema
 import ray
 import yaml
 
-from packing.config_file import load_config
-from packing.training.settings import StepSettings
+from packing.config.loading import load_config
+from packing.engine.settings import StepSettings
 from tests.support import ROOT
 
 LAUNCHER = (ROOT / "cluster.yaml").read_text()

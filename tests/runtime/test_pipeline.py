@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from packing.errors import PackingError
+from packing.core.errors import PackingError
 from packing.runtime import compat
 from packing.runtime.pipeline import deserialize, serialize
 

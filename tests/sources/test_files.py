@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from packing.config_file import load_config
-from packing.errors import PackingError
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
 from packing.sources import arrow, base, converted, lines
 from packing.sources.opening import encoding_of
-from packing.stream.opening import open_sources
+from packing.stream.read.opening import open_sources
 from tests.formats.chats import jsonl
 from tests.support import SHARED, config_of, documents_of, epoch_of, public_data, sentences, spec_of, steps_of, write
 

@@ -7,8 +7,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from packing import storage
-from packing.errors import PackingError
+from packing.core.errors import PackingError
+from packing.storage import location as storage
 from tests.support import config_of, documents_of, spec_of, steps_of, write
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import zstandard
 
-from packing.config_file import load_config
-from packing.errors import PackingError
-from packing.storage import Location
-from packing.stream.opening import open_sources
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
+from packing.storage.location import Location
+from packing.stream.read.opening import open_sources
 from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
 
 COMPRESS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress}

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packing.config_file import load_config
+from packing.config.loading import load_config
 from packing.sources.parquet import ParquetFile
-from packing.stream.block_packer import BlockPacker
 from packing.stream.branch import branch_cursor
 from packing.stream.cursor import Cursor
-from packing.stream.opening import open_sources
+from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.stream.version1.branch import origin_at
 from packing.tokenization.pretrained import load_pretrained
@@ -129,6 +129,6 @@ def test_a_read_that_fails_now_and_then_changes_nothing(model, tmp_path, monkeyp
             yield rows
 
     monkeypatch.setattr(ParquetFile, "read", flaky)
-    monkeypatch.setattr("packing.stream.blocks._FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("packing.stream.read.blocks._FIRST_PAUSE_S", 0)
     assert [step.info for step in steps_of(spec)] == expected
     assert set(tries.values()) == {4}

@@ -9,14 +9,15 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-from packing.config_file import load_config
-from packing.errors import PackingError
-from packing.storage import Location
-from packing.stream.block_packer import steps_from
-from packing.stream.steps import rank_steps
-from packing.training import checkpoints, loop
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.run_folder import describe_run, read_metrics
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
+from packing.storage.location import Location
+from packing.stream.batching.steps import rank_steps
+from packing.stream.pack.block_packer import steps_from
+from packing.training import loop
 from packing.training.context import Log, WorkerContext
-from packing.training.run_folder import describe_run, read_metrics
 from packing.training.start import make_job, open_run_sources
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -115,7 +116,7 @@ class Run:
 
 
 def weights_of(folder):
-    from packing.training.tensor_store import TensorStore
+    from packing.checkpoint.tensor_store import TensorStore
 
     store = TensorStore(checkpoints.named(str(folder), "").folder)
     tensors = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in store.shapes().items()}

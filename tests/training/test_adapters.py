@@ -7,14 +7,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.families import family_config
-from packing.errors import PackingError
-from packing.model.adapter import Adapter
-from packing.training.build import Blueprint
+from packing.core.errors import PackingError
+from packing.engine.build import Blueprint
+from packing.model.weights.adapter import Adapter
+from tests.exporting.test_export import finish, loss_of, reply
 from tests.formats.chats import exchange, jsonl, say
 from tests.model.tiny import tiny_config, tiny_model
 from tests.support import config_of, in_ci
 from tests.training.ranks import Run, job_of, weights_of
-from tests.training.test_export import finish, loss_of, reply
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
 WIDE = {"vocab_size": 320, "pad_token_id": None, "hidden_size": 64, "initializer_range": 0.05}

@@ -3,8 +3,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import packing
-from packing.errors import PackingError
-from packing.tokens import IGNORE, Packs
+from packing.core.errors import PackingError
+from packing.core.tokens import IGNORE, Packs
 from tests.support import config_of, segments_of, steps_of
 from tests.training.ranks import Run
 

@@ -21,19 +21,19 @@ from benchmarks.families import (
     loss_alone,
     way_of,
 )
-from packing.errors import PackingError
-from packing.model.adapter import Adapter
+from packing.core.errors import PackingError
+from packing.engine.build import Blueprint
+from packing.engine.warm_up import random_packs
+from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel, make_batch
-from packing.model.prepare import prepare
-from packing.model.towers import parked_tensors
-from packing.stream.steps import RankStep
-from packing.training.build import Blueprint
+from packing.model.weights.adapter import Adapter
+from packing.model.weights.towers import parked_tensors
+from packing.stream.batching.steps import RankStep
 from packing.training.verification import shallow
-from packing.training.warm_up import random_packs
+from tests.engine.steps import figures_of, step_of
 from tests.model.tiny import CPU
 from tests.support import ROOT, config_of, in_ci
 from tests.training.ranks import Run, weights_of
-from tests.training.steps import figures_of, step_of
 
 SHAPES = ([5, 9, 3], [64], [1], [2, 2], [20, 19, 1], [4] * 15)
 

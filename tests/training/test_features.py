@@ -10,12 +10,12 @@ import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import packing
-from packing.config_file import load_config
-from packing.errors import PackingError
+from packing.config.loading import load_config
+from packing.core.errors import PackingError
+from packing.engine.build import load_whole, set_precision
+from packing.engine.engine import TrainStep
 from packing.model.packed import PackedModel
-from packing.storage import Location
-from packing.training.build import load_whole, set_precision
-from packing.training.step import TrainStep
+from packing.storage.location import Location
 from packing.training.trackers import Trackers
 from tests.formats.chats import TEMPLATES, TOKENS, chat_config, exchange, jsonl
 from tests.model.tiny import tiny_model

@@ -1,8 +1,8 @@
 import pytest
 
-from packing.config import TrainConfig
+from packing.config.schema import TrainConfig
+from packing.engine.optimizer import make_optimizer
 from packing.stream.cursor import Address, Cursor
-from packing.training.optimizer import make_optimizer
 from packing.training.schedule import limit_reached, make_schedule
 from tests.model.tiny import tiny_model
 from tests.support import config_of, spec_of, steps_of

@@ -9,17 +9,17 @@ import torch
 
 import packing
 from benchmarks.families import family_config
-from packing.errors import PackingError
-from packing.model.adapter import Adapter
-from packing.model.attention import KERNELS, attend
+from packing.core.errors import PackingError
+from packing.core.tokens import IGNORE, WEIGHTS, Packs, offsets_of
+from packing.model.attention.varlen import KERNELS, attend
 from packing.model.packed import Segments
-from packing.stream.steps import RankStep
-from packing.tokens import IGNORE, WEIGHTS, Packs, offsets_of
+from packing.model.weights.adapter import Adapter
+from packing.stream.batching.steps import RankStep
+from tests.engine.steps import figures_of, step_of, without_cpp
 from tests.formats.chats import jsonl
 from tests.model.tiny import ACCEPTED, gradient, random_tree, tiny_config, tiny_model
 from tests.support import config_of
 from tests.training.ranks import Run
-from tests.training.steps import figures_of, step_of, without_cpp
 
 
 def work_of(documents):

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import packing
+from packing.checkpoint.spikes import Spikes
 from packing.sources.parquet import ParquetFile
-from packing.training.spikes import Spikes
 from tests.formats.chats import jsonl
 from tests.support import config_of, segments_of, sentences, spec_of, steps_of, write
 from tests.training.ranks import Run, assert_identical, job_of

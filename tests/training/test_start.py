@@ -6,12 +6,12 @@ import torch.distributed as dist
 
 from benchmarks.families import family_config
 from benchmarks.shapes import shape
-from packing.errors import PackingError
-from packing.model.random_weights import RandomWeights
-from packing.training import build, hardware
-from packing.training.build import Blueprint
+from packing.core.errors import PackingError
+from packing.engine import build, hardware
+from packing.engine.build import Blueprint
+from packing.engine.settings import StepSettings
+from packing.model.weights.random_weights import RandomWeights
 from packing.training.network import describe_network, first_on_each_node
-from packing.training.settings import StepSettings
 from tests.model.tiny import CPU, tiny_config
 from tests.support import config_of
 from tests.training.ranks import Run, on_ranks, weights_of

@@ -13,19 +13,20 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import packing
 from packing.api.verify import measure
-from packing.errors import PackingError
-from packing.model import vision, vision_check
-from packing.stream.steps import rank_steps
-from packing.training.build import WholeModel, build
-from packing.training.parallel import ParallelLayout
-from packing.training.settings import StepSettings
-from packing.training.step import TrainStep
-from packing.training.warm_up import warm_up
+from packing.core.errors import PackingError
+from packing.engine.build import WholeModel, build
+from packing.engine.engine import TrainStep
+from packing.engine.parallel import ParallelLayout
+from packing.engine.settings import StepSettings
+from packing.engine.warm_up import warm_up
+from packing.model import vision
+from packing.model.isolation import vision_check
+from packing.stream.batching.steps import rank_steps
+from tests.engine.steps import without_cpp
 from tests.model.tiny import CPU
 from tests.pictures import VLMS, chats, inputs_of, loaded, picture, processor_of, write_chats
 from tests.support import ROOT, config_of, in_ci, segments_of, steps_of
 from tests.training.ranks import Run, assert_identical, job_of, on_ranks
-from tests.training.steps import without_cpp
 
 WHOLE = ("model.vision_tower=full", "model.projector=full")
 

@@ -4,9 +4,9 @@ from itertools import islice
 
 import numpy as np
 
-from packing.stream.block_packer import BlockPacker
-from packing.stream.blocks import Chunk
 from packing.stream.cursor import Cursor
+from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.read.blocks import Chunk
 from packing.stream.spec import StreamSpec
 from packing.stream.version1.plan import Origin, Plan
 from packing.stream.version1.windows import Windows, read_window

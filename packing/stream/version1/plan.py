@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from packing.config import DataConfig
-from packing.stream.sample import Estimate
-from packing.stream.source import Source
+from packing.config.schema import DataConfig
+from packing.stream.read.sample import Estimate
+from packing.stream.read.source import Source
 
 _WINDOW_BLOCKS = 32
 _WINDOW_GROUPS = 8  # of each source, so that a window mixes topics, and reading into a group costs little

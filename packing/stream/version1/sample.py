@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from packing import seeded
-from packing.config import DataConfig
-from packing.stream.blocks import Chunk, read_chunks
-from packing.stream.packers import lay_out
-from packing.stream.row_tokenizer import Tokenized
-from packing.stream.sample import Estimate
-from packing.stream.source import Source
+from packing.config.schema import DataConfig
+from packing.core import seeded
+from packing.stream.pack.packers import lay_out
+from packing.stream.pack.row_tokenizer import Tokenized
+from packing.stream.read.blocks import Chunk, read_chunks
+from packing.stream.read.sample import Estimate
+from packing.stream.read.source import Source
 
 _CHUNK_BYTES = 64 << 10
 _READ_BYTES = 64 << 20  # rows are cheap to measure ...

@@ -9,10 +9,10 @@ from itertools import islice
 import numpy as np
 
 from packing.formats.conversation import Correction
-from packing.stream.block_packer import BlockPacker
-from packing.stream.blocks import Chunk
 from packing.stream.cursor import Cursor
-from packing.stream.row_tokenizer import RowTokenizer
+from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.pack.row_tokenizer import RowTokenizer
+from packing.stream.read.blocks import Chunk
 from packing.stream.spec import Fingerprint, StreamSpec
 from packing.stream.version1.branch import plan_of
 from packing.stream.version1.plan import make_plan

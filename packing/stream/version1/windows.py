@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from packing import seeded
-from packing.stream.blocks import CHUNKS_PER_BLOCK, Block, Chunk, read_chunks, shuffle_buffer_bytes
+from packing.core import seeded
 from packing.stream.cursor import Address
-from packing.stream.packers import even_paces
-from packing.stream.source import Source
+from packing.stream.pack.packers import even_paces
+from packing.stream.read.blocks import CHUNKS_PER_BLOCK, Block, Chunk, read_chunks, shuffle_buffer_bytes
+from packing.stream.read.source import Source
 from packing.stream.version1.plan import Plan, Track, Window
 
 _LANES = 16  # groups of one source that are open at once

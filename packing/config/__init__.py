@@ -1,0 +1,1 @@
+"""The config tree, and reading it from YAML, a dict and overrides."""

@@ -1,0 +1,1 @@
+"""What every other folder uses: tokens and their columns, errors, messages and seeds."""

@@ -1,0 +1,39 @@
+"""What is slow, untried or unsupported on a worker's own GPU."""
+
+import re
+
+import torch
+
+from packing.core.errors import PackingError
+from packing.model.attention.backends import capability
+
+
+def refuse_unbuilt_gpu(device: torch.device) -> None:
+    """Its first kernel would fail with "no kernel image". torch's CUDA 13 builds have none for a V100."""
+    built = [int(each) for each in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if (gpu := capability(device)) and built and 10 * gpu[0] + gpu[1] < min(built):
+        raise PackingError(
+            f"This build of torch has no kernels for the {torch.cuda.get_device_name(device)}, of compute capability "
+            f"{gpu[0]}.{gpu[1]}. Install one for an older CUDA, such as 12.6."
+        )
+
+
+def hardware_notices(device: torch.device, dtype: torch.dtype) -> list[str]:
+    if not (gpu := capability(device)):
+        return []
+    name = torch.cuda.get_device_name(device)
+    if torch.version.hip:
+        return [
+            f"Warning: ROCm has not been tried. On the {name}, attention takes the first back end that passes its "
+            "check, and `auto` settings are planned with an NVIDIA GPU's rates."
+        ]
+    if gpu[0] < 8:
+        precision = "float32" if dtype == torch.float32 else "emulated bfloat16, which model.dtype=auto would avoid"
+        return [
+            f"Warning: the {name} has no bfloat16 and no flash attention, and float16 is unsupported. "
+            f"It computes in {precision}: expect it to be several times slower than its tensor cores."
+        ]
+    if gpu[0] >= 10:
+        experts = ", and a mixture's experts run one by one" * (gpu[0] > 10)
+        return [f"On the {name}, attention is far slower without the `flash` extra{experts}."]
+    return []

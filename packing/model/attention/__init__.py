@@ -1,0 +1,1 @@
+"""Varlen attention: the function that transformers calls, and the kernels beneath it."""

@@ -1,0 +1,1 @@
+"""A model's weights: loading, LoRA, 4-bit layers, float8 and random initialization."""

@@ -1,0 +1,85 @@
+"""The rates of GPUs, their links and their hosts. docs/planning.md compares the result with published runs.
+
+They are set once, from the sources below. Never move one to reach a target.
+
+- Peaks, memory and bandwidth: NVIDIA's data sheets, dense, as tabled in Stas Bekman's Machine Learning Engineering
+  book (compute/accelerator). The H100's, H200's and A100's memory is as the driver reports it. The float32 rates of
+  the B200 and the H100 NVL, and the bandwidth of the 40 GB A100, are not in that table, and are unconfirmed.
+- Products: that book's best single products reach 78 to 87% of the peak. A whole step, with other shapes and at the
+  power limit, reaches less: 650 TFLOP/s on an H100 is assumed, and the same share elsewhere.
+- Attention: the FlashAttention-3 paper gives version 2 about 35% of an H100's peak, and version 3 1.5 to 2 times
+  that. Version 2 is reported at 50 to 73% of an A100's. Each is taken near its low end. The B200's are assumed.
+- Links: NVLink's or PCIe's rate in one direction, and one network card for each GPU as in NVIDIA's reference nodes.
+  Cards on PCIe are given 50 or 100 Gb/s each. That these and the memory reach 80% of their rate is assumed.
+- Launches: transformers' `integrations/moe.py` reports 9 to 16 µs for a kernel that is launched from Python.
+"""
+
+from dataclasses import dataclass, replace
+
+from packing.core.errors import PackingError, suggestion
+
+USABLE_MEMORY = 0.8  # the rest is headroom for the CUDA context, NCCL's buffers and the allocator's fragments
+PRODUCTS = 650 / 989  # of the peak
+BANDWIDTH = 0.8  # of the memory's, and of a link's
+SHORTEST_KERNEL_S = 4e-6
+SHORTEST_COLLECTIVE_S = 30e-6
+LAUNCH_S = 12e-6
+SPEED_RANGE = (0.75, 1.1)  # around the modelled speed
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: tuple[int, int]
+    memory: float  # bytes
+    peak: float  # FLOP/s in bfloat16; float8 has twice that
+    peak_float32: float
+    attention: float  # the share of the peak that flash-attn 2 and torch's copy of it reach
+    new_attention: float  # and flash-attn 3 or 4
+    bandwidth: float  # bytes/s, as are the next two
+    link: float  # within a node
+    network: float  # between nodes, for each GPU
+    per_node: int = 8
+
+
+_MIB, _T, _G = 2**20, 1e12, 1e9
+GPUS = {  # a name comes before any that it begins with
+    each.name: each
+    for each in (
+        Gpu("B200", (10, 0), 180 * _G, 2250 * _T, 75 * _T, 1 / 6, 0.5, 8.0 * _T, 900 * _G, 50 * _G),
+        Gpu("H200", (9, 0), 143771 * _MIB, 989 * _T, 67 * _T, 330 / 989, 0.5, 4.8 * _T, 450 * _G, 50 * _G),
+        Gpu("H100-NVL", (9, 0), 94 * _G, 835 * _T, 60 * _T, 330 / 989, 0.5, 3.9 * _T, 64 * _G, 12.5 * _G),
+        Gpu("H100-PCIe", (9, 0), 81559 * _MIB, 756 * _T, 51 * _T, 330 / 989, 0.5, 2.0 * _T, 64 * _G, 12.5 * _G),
+        Gpu("H100", (9, 0), 81559 * _MIB, 989 * _T, 67 * _T, 330 / 989, 0.5, 3.35 * _T, 450 * _G, 50 * _G),
+        Gpu("A100-40GB", (8, 0), 40960 * _MIB, 312 * _T, 19.5 * _T, 0.55, 0.55, 1.555 * _T, 300 * _G, 25 * _G),
+        Gpu("A100", (8, 0), 81920 * _MIB, 312 * _T, 19.5 * _T, 0.55, 0.55, 2.0 * _T, 300 * _G, 25 * _G),
+        Gpu("L40S", (8, 9), 48 * _G, 362 * _T, 91.6 * _T, 0.55, 0.55, 0.864 * _T, 32 * _G, 6.25 * _G),
+        Gpu("L4", (8, 9), 23034 * _MIB, 121 * _T, 30.3 * _T, 0.55, 0.55, 0.3 * _T, 32 * _G, 6.25 * _G),
+    )
+}
+
+
+def named_gpu(name: str) -> Gpu:
+    """As the user gives it, in any case."""
+    known = {each.upper(): gpu for each, gpu in GPUS.items()}
+    key = str(name).strip().upper().replace(" ", "-")
+    if key not in known:
+        raise PackingError(f"--gpu should be one of {', '.join(GPUS)}, not '{name}'.{suggestion(key, GPUS)}")
+    return known[key]
+
+
+def listed_gpu(device_name: str) -> Gpu | None:
+    """As the driver gives it, such as "NVIDIA A100-SXM4-40GB"."""
+    words = device_name.replace("-", " ").split()
+
+    def has(part: str) -> bool:
+        return any(word.endswith(part) for word in words)  # a GH200 is an H200
+
+    return next((gpu for name, gpu in GPUS.items() if all(map(has, name.split("-")))), None)
+
+
+def gpu_like(device_name: str, capability: tuple[int, int], memory: int, per_node: int) -> Gpu:
+    """A real GPU. One that is not listed is given the rates of the nearest generation."""
+    nearest = min(reversed(GPUS.values()), key=lambda each: abs(each.capability[0] - capability[0]))
+    rates = listed_gpu(device_name) or nearest
+    return replace(rates, name=device_name, capability=capability, memory=memory, per_node=per_node)

@@ -1,0 +1,1 @@
+"""Tokenizing and packing: from a block of rows to a block of packs."""

@@ -1,0 +1,78 @@
+import re
+
+import pytest
+
+from packing.config.foreign_keys import FOREIGN_KEYS
+from packing.config.loading import config_keys, load_config
+from packing.core.errors import PackingError
+from tests.support import ROOT
+
+BASE = {"model": {"name": "m"}, "data": {"sources": ["a", {"path": "b"}]}}
+
+
+def test_overrides_reach_into_sections_and_lists():
+    config = load_config(
+        BASE, ["train.lr=1e-4", "data.sources.0.columns.text=body", "data.actors=[1,3]", "run.dir=2026-01-02"]
+    )
+    assert (config.train.lr, config.data.actors, config.run.dir) == (1e-4, (1, 3), "2026-01-02")
+    assert (config.data.sources[0].path, config.data.sources[0].columns) == ("a", {"text": "body"})
+    assert BASE["data"]["sources"][0] == "a"
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.seq_length=4", "Unknown key 'data.seq_length'. Did you mean 'seq_len'?"),
+        ("train.seq_len=4", "Did you mean 'data.seq_len'?"),
+        ("data.sources.1.wieght=1", "Did you mean 'weight'?"),
+        ("data.packing=best", "data.packing: should be 'auto', 'fair'"),
+        ("data.seq_len=true", "data.seq_len: should be a number"),
+        ("train.lr=.inf", "train.lr: should be a finite number"),
+        ("train.workers=[3,1]", "train.workers: should be auto"),
+        ("data.sources.0.weight=2", "b has no weight"),
+        ("data.sources.2.path=c", "a list of 2"),
+        ("data.sources=[]", "data.sources"),
+        ("model=null", "model.name is required"),
+        ("seq_len", "key=value"),
+    ],
+)
+def test_a_bad_key_or_value_is_named(override, message):
+    with pytest.raises(PackingError, match=re.escape(message)):
+        load_config(BASE, [override])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("a: [", "Cannot read"), ("- 1", "mapping"), ("data: {}\ndata: {}", "repeated on line 2")],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(PackingError, match=f"c.yaml.*{message}|{message}.*c.yaml"):
+        load_config(tmp_path / "c.yaml")
+
+
+def test_the_docs_list_exactly_the_keys_that_exist():
+    keys = config_keys()
+    leaves = {key for key in keys if "." in key}
+    documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
+    assert documented == {key for key in leaves if not key.startswith("data.eval.")}
+
+
+@pytest.mark.parametrize(
+    ("key", "ours"),
+    [
+        ("train.gradient_accumulation_steps", "train.packs_per_step"),
+        ("cutoff_len", "data.seq_len"),
+        ("model.lora.r", "model.lora.rank"),
+    ],
+)
+def test_another_trainers_key_gets_ours_as_a_hint(key, ours):
+    with pytest.raises(PackingError, match=f"Unknown key '{key}'. It is another trainer's. Here, use {ours}"):
+        load_config({"model": {"name": "m"}, "data": {"sources": ["d"]}}, [f"{key}=4"])
+
+
+def test_the_docs_have_each_such_key_and_what_they_name_exists():
+    page = (ROOT / "docs/migrating.md").read_text()
+    for theirs, ours in FOREIGN_KEYS.items():
+        assert f"| {', '.join(f'`{each}`' for each in theirs.split())} | {ours} |" in page
+        assert set(re.findall(r"`(\w+\.[\w.]+)`", ours)) <= set(config_keys())
