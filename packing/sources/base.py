@@ -15,6 +15,7 @@ from packing.core.errors import PackingError
 from packing.core.tokens import Problem
 from packing.core.user_code import RowFunction
 from packing.storage.location import Location
+from packing.storage.retries import Retries
 
 MAX_ROW_BYTES = 300_000_000
 JSON = "json"  # the one column of a file whose rows are JSON objects
@@ -55,6 +56,26 @@ class DataFile(ABC):
     @abstractmethod
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
         """The group's rows, in batches of bounded size."""
+
+    def read_with_retries(self, group: int, columns: list[str]) -> Iterator[Rows]:
+        """Yield the same rows as `read`. After a failure, start the group again and skip the rows already yielded."""
+        retries = Retries()
+        rows_yielded = 0
+        while True:
+            rows_read = 0
+            try:
+                for rows in self.read(group, columns):
+                    repeated = rows_yielded - rows_read
+                    rows_read += len(rows.places)
+                    if rows_read > rows_yielded:
+                        rows_yielded = rows_read
+                        retries = Retries()  # only failures with no progress between them add up
+                        yield Rows(rows.batch.slice(repeated), rows.places[repeated:], rows.numbers[repeated:])
+                return
+            except (OSError, Undecodable) as error:
+                if not retries.should_retry(error):
+                    raise
+                retries.pause(error)
 
     def where(self, number: int, exact: bool = False) -> str:
         """A row's name in a message. `exact` allows a scan of the file to find it."""

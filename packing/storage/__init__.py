@@ -1,1 +1,1 @@
-"""Files on a local disk or in object storage, outages, and the lock on a folder."""
+"""Files on a local disk or in object storage, the retry policy for them, and the lock on a folder."""

@@ -1,18 +1,18 @@
-"""Files on a local disk or in object storage, behind one name."""
+"""`Location`: one name for a file or folder, whether it is on a local disk or in object storage."""
 
 import errno
 import functools
 import os
 import posixpath
+import re
 import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from itertools import islice
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, TypeVar
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -21,19 +21,24 @@ from pyarrow import fs as arrow_fs
 from packing.core.console import printable
 from packing.core.errors import PackingError, brief
 from packing.core.uris import USER_PART, without_secrets
-from packing.storage.outages import PROCESS, PatientFile, impatient, patiently
+from packing.storage.credentials import Credentials  # noqa: F401  # TEMPORARY
+from packing.storage.remote_file import RemoteFile
+from packing.storage.retries import call_with_retries, without_retries
 
-_LOCAL = arrow_fs.LocalFileSystem()
-_UPLOAD_BYTES = 64 << 20  # held in memory at a time
+_LOCAL_FILESYSTEM = arrow_fs.LocalFileSystem()
+_UPLOAD_BYTES = 64 << 20  # how much of an upload is held in memory at a time
+_PARTIAL_SUFFIX = ".partial"
+
+Result = TypeVar("Result")
 
 
 @functools.cache
-def _filesystem(root: str, query: str) -> tuple[arrow_fs.FileSystem, str]:
-    """The client for one bucket, and the bucket's path in it. Each process makes its own."""
+def _connect(root: str, query: str) -> tuple[arrow_fs.FileSystem, str]:
+    """Return the client for one bucket, and the bucket's path in that client. Each process makes its own."""
     if root.startswith("hf://"):
         from huggingface_hub import HfFileSystem
 
-        # Small reads would otherwise each fetch 5 MB.
+        # With the default block size, each small read would fetch 5 MB.
         hub = HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), block_size=1 << 16, skip_instance_cache=True)
         return arrow_fs.PyFileSystem(arrow_fs.FSSpecHandler(hub)), root.removeprefix("hf://")
     try:
@@ -42,45 +47,67 @@ def _filesystem(root: str, query: str) -> tuple[arrow_fs.FileSystem, str]:
         raise PackingError(f"Cannot open {root}: {brief(error)}") from None
 
 
+def _escape_user_part(match: re.Match[str]) -> str:
+    """Percent-encode a URI's "user:password@". A secret key may hold "/" or "@", which would end the host's name."""
+    return quote(match[0].removesuffix("@"), safe=":%") + "@"
+
+
 @dataclass(frozen=True, repr=False)
 class Location:
-    """An absolute path or a URI. It holds only text, so it means the same on every node."""
+    """An absolute path or a URI. It holds only text, so it means the same on every node.
+
+    Every request to object storage waits out an outage, as `retries.py` lays down. `str` leaves out any secret.
+    """
 
     root: str  # "scheme://bucket", or "" on a local disk
-    key: str  # starts with "/"
+    key: str  # the path below the root, starting with "/"
     query: str = ""  # options for pyarrow's client, such as the endpoint
 
     @classmethod
     def of(cls, given: str | os.PathLike[str]) -> "Location":
+        """Parse a URI, or a local path that may be relative or start with "~"."""
         text = os.fspath(given).removeprefix("file://")
-        text = USER_PART.sub(lambda match: quote(match[0][:-1], safe=":%") + "@", text, count=1)
-        scheme, is_uri, rest = text.partition("://")
-        if not is_uri:
+        text = USER_PART.sub(_escape_user_part, text, count=1)
+        if "://" not in text:
             return cls("", os.path.abspath(os.path.expanduser(text)))
-        body, has_query, query = rest.rpartition("?")
-        if not has_query or "=" not in query:
-            body, query = rest, ""
-        bucket, _, key = body.partition("/")
+
+        scheme, _, address = text.partition("://")
+        before_query, question_mark, query = address.rpartition("?")
+        if question_mark and "=" in query:
+            address = before_query
+        else:
+            query = ""  # a "?" with no option after it is a wildcard
+        bucket, _, key = address.partition("/")
         return cls(f"{scheme}://{bucket}", "/" + key.strip("/"), query)
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.root, posixpath.join(self.key, name) if name else self.key, self.query)
+        if not name:
+            return self
+        return Location(self.root, posixpath.join(self.key, name), self.query)
 
     def __repr__(self) -> str:
-        return without_secrets(self.root) + self.key
+        return self.store + self.key
 
     @property
     def uri(self) -> str:
-        """What `of` takes. Unlike `str`, it keeps the options and any password."""
-        return self.root + self.key + f"?{self.query}" * bool(self.query)
+        """The text that `of` turns back into this location. Unlike `str`, it keeps the options and any password."""
+        if self.query:
+            return f"{self.root}{self.key}?{self.query}"
+        return self.root + self.key
 
     @property
     def is_local(self) -> bool:
         return not self.root
 
     @property
+    def store(self) -> str:
+        """The root without its password, as messages show it."""
+        return without_secrets(self.root)
+
+    @property
     def name(self) -> str:
-        return posixpath.basename(self.key) or without_secrets(self.root).rpartition("/")[2]
+        """The last part of the path, or the bucket's name if there is no path."""
+        return posixpath.basename(self.key) or self.store.rpartition("/")[2]
 
     @property
     def parent(self) -> "Location":
@@ -88,24 +115,22 @@ class Location:
 
     @property
     def fs(self) -> arrow_fs.FileSystem:
-        return _filesystem(self.root, self.query)[0] if self.root else _LOCAL
+        """pyarrow's client. What is done through it directly does not wait out an outage."""
+        if self.is_local:
+            return _LOCAL_FILESYSTEM
+        filesystem, _ = _connect(self.root, self.query)
+        return filesystem
 
     @property
     def path(self) -> str:
         """The name that `fs` knows this location by."""
         if self.is_local:
             return self.key
-        return (_filesystem(self.root, self.query)[1].rstrip("/") + self.key).rstrip("/")
-
-    @property
-    def store(self) -> str:
-        return without_secrets(self.root)
-
-    def _do(self, operation: Callable[..., Any], *arguments: Any) -> Any:
-        return operation(*arguments) if self.is_local else patiently(self.store, lambda: operation(*arguments))
+        _, bucket_path = _connect(self.root, self.query)
+        return (bucket_path.rstrip("/") + self.key).rstrip("/")
 
     def info(self) -> arrow_fs.FileInfo:
-        return self._do(self.fs.get_file_info, self.path)
+        return self._request(lambda: self.fs.get_file_info(self.path))
 
     def size(self) -> int:
         info = self.info()
@@ -120,30 +145,39 @@ class Location:
         return self.info().type == arrow_fs.FileType.File
 
     def children(self) -> list[str]:
-        """The sorted names directly in this folder; none if it does not exist."""
-        infos = self._do(self.fs.get_file_info, arrow_fs.FileSelector(self.path, allow_not_found=True))
-        return sorted(info.base_name for info in infos)
+        """Return the sorted names of the files and folders directly in this folder, which need not exist."""
+        return sorted(info.base_name for info in self._list(recursive=False))
 
     def infos(self, recursive: bool = True) -> dict[str, arrow_fs.FileInfo]:
-        """Of each file below this folder, by relative name, in name order."""
-        selector = arrow_fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
-        skip = len(self.path.rstrip("/")) + 1
-        infos = self._do(self.fs.get_file_info, selector)
-        return dict(sorted({info.path[skip:]: info for info in infos if info.is_file}.items()))
+        """Return the size and time of each file below this folder, by relative name, in name order."""
+        prefix_length = len(self.path.rstrip("/")) + 1
+        by_name = {info.path[prefix_length:]: info for info in self._list(recursive) if info.is_file}
+        return {name: by_name[name] for name in sorted(by_name)}
 
     def files(self) -> dict[str, int]:
-        """Their sizes."""
+        """Return the size of each file below this folder, by relative name, in name order."""
         return {name: info.size for name, info in self.infos().items()}
 
     def broken_links(self, recursive: bool = True) -> list[str]:
-        """Below this folder, by relative name. `files` does not have them."""
-        walk = islice(os.walk(self.key), None if recursive else 1) if self.is_local else ()
-        paths = (os.path.join(folder, name) for folder, _, names in walk for name in names)
-        return sorted(os.path.relpath(path, self.key) for path in paths if not os.path.exists(path))
+        """Return the relative names of the symbolic links below this folder that lead nowhere. `infos` omits them."""
+        if not self.is_local:
+            return []
+        links = []
+        for folder, _, names in os.walk(self.key):
+            for name in names:
+                path = os.path.join(folder, name)
+                if not os.path.exists(path):
+                    links.append(os.path.relpath(path, self.key))
+            if not recursive:
+                break
+        return sorted(links)
 
     def open(self) -> pa.NativeFile:
-        open_file = functools.partial(self.fs.open_input_file, self.path)
-        return open_file() if self.is_local else pa.PythonFile(PatientFile(self.store, open_file), "r")
+        """Open this file for reading, with random access."""
+        if self.is_local:
+            return self.fs.open_input_file(self.path)
+        remote_file = RemoteFile(self.store, lambda: self.fs.open_input_file(self.path))
+        return pa.PythonFile(remote_file, "r")
 
     def read(self) -> bytes:
         with self.open() as file:
@@ -153,56 +187,72 @@ class Location:
         if self.is_local:  # object stores have no folders
             os.makedirs(self.key, exist_ok=True)
 
-    @contextmanager
-    def create(self, durable: bool = False) -> Iterator[Any]:
-        """Write a file that appears whole or not at all; `durable` also survives a power cut."""
-        if not self.is_local:
-            # An upload appears when it is closed, even after an error, so send only what is finished.
-            with tempfile.SpooledTemporaryFile(_UPLOAD_BYTES) as spool:
-                yield spool
-                self.upload(spool)
-            return
-        self.parent.make_folder()
-        partial = (self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial").key
-        try:
-            with open(partial, "wb") as file:
-                yield file
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
-            os.replace(partial, self.key)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(partial)
+    def create(self, durable: bool = False) -> AbstractContextManager[IO[bytes]]:
+        """Open a file to write, which appears whole or not at all. A `durable` one also survives a power cut."""
+        if self.is_local:
+            return self._create_by_renaming(durable)
+        return self._create_by_uploading()
 
-    def upload(self, source: Any) -> None:
-        """From a local file that is open for reading."""
+    def write(self, data: bytes | str, durable: bool = False) -> None:
+        """Write the whole file at once, as `create` does."""
+        with self.create(durable) as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+
+    def upload(self, source: IO[bytes]) -> None:
+        """Copy all of a local file, which is open for reading, to this location."""
 
         def send() -> None:
             source.seek(0)
             with self.fs.open_output_stream(self.path, compression=None) as stream:
                 while data := source.read(_UPLOAD_BYTES):
                     stream.write(data)
-                    stream.flush()  # or it would queue the whole file
+                    stream.flush()  # or pyarrow would queue the whole file in memory
 
-        self._do(send)
-
-    def write(self, data: bytes | str, durable: bool = False) -> None:
-        with self.create(durable) as file:
-            file.write(data.encode() if isinstance(data, str) else data)
+        self._request(send)
 
     def delete(self) -> None:
         """Remove this file or folder, if it is there."""
         with suppress(FileNotFoundError):
             if self.is_file():
-                self._do(self.fs.delete_file, self.path)
+                self._request(lambda: self.fs.delete_file(self.path))
             elif self.exists():
-                self._do(self.fs.delete_dir, self.path)
+                self._request(lambda: self.fs.delete_dir(self.path))
+
+    def _request(self, request: Callable[[], Result]) -> Result:
+        if self.is_local:
+            return request()
+        return call_with_retries(self.store, request)
+
+    def _list(self, recursive: bool) -> list[arrow_fs.FileInfo]:
+        selector = arrow_fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)
+        return self._request(lambda: self.fs.get_file_info(selector))
+
+    @contextmanager
+    def _create_by_renaming(self, durable: bool) -> Iterator[IO[bytes]]:
+        self.parent.make_folder()
+        partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}"
+        try:
+            with open(partial.key, "wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial.key, self.key)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(partial.key)
+
+    @contextmanager
+    def _create_by_uploading(self) -> Iterator[IO[bytes]]:
+        # An upload appears when it is closed, even after an error, so nothing is sent until the file is finished.
+        with tempfile.SpooledTemporaryFile(_UPLOAD_BYTES) as spool:
+            yield spool
+            self.upload(spool)
 
 
 @contextmanager
 def writing_to(place: Location, comfort: str = "") -> Iterator[None]:
-    """Turn a local disk's refusal into an error that names the place."""
+    """Turn a local disk's refusal, such as a full disk, into an error that names `place` and ends with `comfort`."""
     try:
         yield
     except OSError as error:
@@ -213,42 +263,26 @@ def writing_to(place: Location, comfort: str = "") -> Iterator[None]:
 
 
 def is_partial(name: str) -> bool:
-    """Whether a file was left by a `create` that was killed."""
-    return name.startswith(".") and name.endswith(".partial")
+    """Return whether a file was left behind by a process that was killed inside `Location.create`."""
+    return name.startswith(".") and name.endswith(_PARTIAL_SUFFIX)
 
 
 def scratch_folder(given: str | None) -> Location:
-    """For files that can be made again: the given folder, or else this user's temporary one."""
+    """Return the folder for files that can be made again: the given one, or else this user's temporary one."""
     return Location.of(given or f"{tempfile.gettempdir()}/packing-of-{os.getuid()}")
 
 
-@dataclass(frozen=True)
-class Credentials:
-    """The hub token. It travels inside the job, not in a runtime environment, which Ray shows in its logs."""
-
-    hub_token: str | None = field(default=None, repr=False)
-
-    @classmethod
-    def of_this_process(cls) -> "Credentials":
-        from huggingface_hub import get_token
-
-        return cls(get_token())
-
-    def apply(self) -> None:
-        PROCESS.in_job = True
-        if self.hub_token:
-            os.environ["HF_TOKEN"] = self.hub_token
-
-
 def files_in(folder: str) -> dict[str, bytes]:
-    return {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+    """Read every file below a local folder, by relative name."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 def log_failure(folder: Location, text: str) -> str:
-    """Write a traceback to a new file. Returns a sentence that names it, or nothing if the folder refuses."""
+    """Write a traceback to a new file in `folder`. Return a sentence that names it, or "" if it cannot be written."""
     file = folder / f"failure-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}.log"
     try:
-        with impatient():
+        with without_retries():
             file.write(printable(without_secrets(text)))
     except OSError:
         return ""

@@ -18,7 +18,7 @@ from packing.checkpoint.tensor_store import TensorStore
 from packing.core.errors import PackingError, brief
 from packing.exporting.model_folder import PRETRAINED, write_model
 from packing.storage.location import Location, writing_to
-from packing.storage.outages import Wait, impatient
+from packing.storage.retries import Retries, without_retries
 from packing.training.context import WorkerContext
 from packing.training.job import Job
 from packing.training.network import from_all_ranks, host_group
@@ -83,7 +83,7 @@ class Saver:
                 store = self._write(tensors, checkpoint)
                 self._on_first_rank(lambda: self._commit(checkpoint, store, record, snapshot))
         except Exception:
-            with suppress(OSError), impatient():
+            with suppress(OSError), without_retries():
                 if dist.get_rank() == 0 and not (checkpoint.folder / checkpoints.RECORD).exists():
                     checkpoint.folder.delete()  # give the space back
             raise
@@ -94,7 +94,7 @@ class Saver:
 
     def _write(self, tensors: dict[str, Any], checkpoint: Checkpoint) -> TensorStore:
         """An upload cannot go on where it broke off, so in an outage all ranks write their files again."""
-        wait = Wait(checkpoint.folder.store)
+        wait = Retries(checkpoint.folder.store)
         while True:
             store, failure = TensorStore(checkpoint.folder, self.context.heartbeat), None
             try:
@@ -105,9 +105,9 @@ class Saver:
             if not (failure := next((error for _, error in reports if error), failure)):
                 store.written = {name: each for written, _ in reports for name, each in written.items()}
                 return store
-            if checkpoint.folder.is_local or not all(from_all_ranks(wait.worth_it(failure), self.group)):
+            if checkpoint.folder.is_local or not all(from_all_ranks(wait.should_retry(failure), self.group)):
                 raise failure
-            wait.rest(failure)
+            wait.pause(failure)
 
     def _on_first_rank(self, work: Callable[[], Any]) -> Any:
         """All ranks get its result, or its error."""
