@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 import packing
-from packing.core.console import notice
+from packing.core.console import bypassing_root_logger, log_error, notice
 from packing.core.errors import PackingError
 from packing.planner.gpus import GPUS
 
@@ -43,15 +43,17 @@ def _show_version(asked: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
+    # Declares the options that come before a subcommand.
     pass
 
 
 @app.command()
 def init(file: Annotated[str, typer.Argument(metavar="[FILE]")] = "packing.yaml") -> None:
     """Write a commented starter config."""
+    starter = importlib.resources.files("packing.config").joinpath("starter.yaml").read_text()
     try:
         with open(file, "x") as config:
-            config.write(importlib.resources.files("packing.config").joinpath("starter.yaml").read_text())
+            config.write(starter)
     except OSError as error:
         reason = "it already exists" if isinstance(error, FileExistsError) else error.strerror
         raise PackingError(f"Cannot write {file}: {reason}.") from None
@@ -61,8 +63,9 @@ def init(file: Annotated[str, typer.Argument(metavar="[FILE]")] = "packing.yaml"
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model. The same command again resumes."""
-    if signal := packing.train(config, *overrides or ()).stopped_by:
-        raise typer.Exit(128 + signal)
+    result = packing.train(config, *(overrides or ()))
+    if result.stopped_by:
+        raise typer.Exit(128 + result.stopped_by)  # as a shell reports a process that this signal ended
 
 
 @app.command()
@@ -73,7 +76,7 @@ def pack(
     max_tokens: Annotated[float | None, typer.Option(metavar="N", help="Stop after this many, such as 1e9.")] = None,
 ) -> None:
     """Write one epoch of packs as parquet."""
-    packing.pack(config, *overrides or (), out=out, max_tokens=max_tokens)
+    packing.pack(config, *(overrides or ()), out=out, max_tokens=max_tokens)
 
 
 @app.command()
@@ -99,7 +102,7 @@ def inspect(
     row: Annotated[str | None, typer.Option(metavar="SOURCE:N", help="Show only this row, with its targets.")] = None,
 ) -> None:
     """Show what the config does to its data. Needs no weights and no cluster."""
-    _show(lambda: packing.inspect(config, *overrides or (), full=full, html=html, row=row), as_json)
+    _run_and_show(lambda: packing.inspect(config, *(overrides or ()), full=full, html=html, row=row), as_json)
 
 
 @app.command()
@@ -111,7 +114,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Model a run's memory, speed and settings. Needs no GPU and no weights."""
-    _show(lambda: packing.plan(config, *overrides or (), gpu=gpu, gpus=gpus), as_json)
+    _run_and_show(lambda: packing.plan(config, *(overrides or ()), gpu=gpu, gpus=gpus), as_json)
 
 
 @app.command()
@@ -124,26 +127,29 @@ def verify(
     """Compare packed with separate documents, on your own model and data."""
     from packing.api.verify import measure
 
+    # `packing.verify` raises if the comparison fails. `measure` returns the figures, so that they can be shown.
     check = functools.partial(packing.verify, cluster=True) if cluster else measure
-    if _show(lambda: check(config, *overrides or ()), as_json)["failures"]:
+    result = _run_and_show(lambda: check(config, *(overrides or ())), as_json)
+    if result["failures"]:
         raise typer.Exit(1)
 
 
 @app.command()
 def trace(run_dir: RunDir, step: int, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Show the documents of one step, with their files and rows."""
-    _show(lambda: packing.trace(run_dir, step, *overrides or ()), as_json)
+    _run_and_show(lambda: packing.trace(run_dir, step, *(overrides or ())), as_json)
 
 
 @app.command()
 def report(run_dir: RunDir, as_json: AsJson = False, html: Html = None) -> None:
     """Say whether a run's data kept up. With --html, plot the run."""
-    _show(lambda: packing.report(run_dir, html=html), as_json)
+    _run_and_show(lambda: packing.report(run_dir, html=html), as_json)
 
 
-def _show(make: Callable[[], Any], as_json: bool) -> Any:
-    with redirect_stdout(sys.stderr):  # a row function may print
-        result = make()
+def _run_and_show(command: Callable[[], Any], as_json: bool) -> Any:
+    """Call a function that returns a report, write the report to standard output, and return it."""
+    with redirect_stdout(sys.stderr):  # what a user's row function prints must not end up in the JSON
+        result = command()
     if as_json:
         print(json.dumps(result, indent=2))
     else:
@@ -153,16 +159,25 @@ def _show(make: Callable[[], Any], as_json: bool) -> Any:
     return result
 
 
-def main(arguments: list[str] | None = None) -> None:
+def _quieten_libraries() -> None:
+    """Keep other libraries' warnings off the terminal, and their progress bars out of log files."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao if it is there, which warns in both
+    # transformers imports torchao if it is installed, and that import writes warnings to both of these loggers.
+    for name in ("torchao", "torch.utils._pytree"):
         logging.getLogger(name).setLevel(logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command. A `PackingError` is shown as its message alone, with exit status 1."""
+    _quieten_libraries()
+    # Reports quote the user's data, which the terminal's encoding may not cover.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    try:
-        app(arguments, prog_name="packing")
-    except PackingError as error:
-        notice(f"Error: {error}")
-        sys.exit(1)
+    with bypassing_root_logger():
+        try:
+            app(arguments, prog_name="packing")
+        except PackingError as error:
+            log_error(str(error))
+            sys.exit(1)

@@ -1,10 +1,12 @@
-"""The error that users are meant to read."""
+"""The errors that users are meant to read, and helpers for their messages."""
 
 import difflib
 import traceback
 from collections.abc import Iterable
 
 from packing.core.uris import without_secrets
+
+_BRIEF_CHARS = 300
 
 
 class PackingError(Exception):
@@ -13,18 +15,19 @@ class PackingError(Exception):
     The command line prints the message alone, and a run that raises one is not retried.
     """
 
-    def __init__(self, *parts: object) -> None:
-        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in parts))
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class StepDown(PackingError):
-    """A rank ran out of memory, and lighter settings exist.
+    """A rank ran out of GPU memory, and there are settings that need less.
 
-    The others may be inside a collective, from which there is no way back. So all start again, with this limit.
+    The other ranks may be waiting in a collective, which cannot be cancelled. So all workers start again, and plan
+    their settings for `limit` bytes.
     """
 
     def __init__(self, limit: float) -> None:
-        super().__init__(limit)
+        super().__init__(limit)  # an exception is unpickled by calling its class with these arguments
         self.limit = limit
 
     def __str__(self) -> str:
@@ -32,21 +35,26 @@ class StepDown(PackingError):
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the known word nearest to `word`, or nothing."""
-    near = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean '{near[0]}'?" if near else ""
+    """Return " Did you mean ...?" with the known word that is nearest to `word`, or "" if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
 def brief(error: BaseException) -> str:
-    """A library's error on one line, to quote in ours."""
-    text = " ".join(without_secrets(str(error)).split()) or type(error).__name__
-    return text if len(text) <= 300 else text[:300] + "…"
+    """Shorten a library's error to one line without secrets, to quote in a message of ours."""
+    text = " ".join(without_secrets(str(error)).split())
+    if not text:
+        return type(error).__name__
+    if len(text) > _BRIEF_CHARS:
+        return text[:_BRIEF_CHARS] + "…"
+    return text
 
 
 def whole_traceback(error: BaseException) -> str:
-    """With the errors that it replaced, also those that `from None` keeps off the terminal."""
-    report = link = traceback.TracebackException.from_exception(error)
-    while link := link.__cause__ or link.__context__:  # type: ignore[assignment]
+    """Format an error for a log file, with every error that led to it, even those that `from None` hides."""
+    report = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = report
+    while link is not None:
         link.__suppress_context__ = False
-    report.__suppress_context__ = False
+        link = link.__cause__ or link.__context__
     return without_secrets("".join(report.format()))
