@@ -1,27 +1,40 @@
-"""Which rank trains on what part of a step, in which micro-batches: whole packs, or examples regrouped across them."""
+"""Dividing a step into each rank's micro-batches: of whole packs, or of examples that are regrouped across packs.
+
+Regrouping has two uses. It evens out ranks whose packs differ in cost, and it brings examples with a common prefix
+into one micro-batch, which then computes that prefix once.
+"""
 
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Self
 
 import numpy as np
 
 from packing.core.prefixes import shared_with_previous, sorted_order
 from packing.core.tokens import Packs
-from packing.stream.batching.balance import Cost, balance
+from packing.stream.batching.balance import balance_ranks
+from packing.stream.batching.cost import Cost
 
-_WORTH_IT = 1.02  # regrouping must be this much faster than whole packs
-_MOST_KEYS = 8  # times a micro-batch's size. Attention gathers a shared key once for each segment that has it.
-_MOST_SCATTERED = 2048  # examples; placing more one by one would hold up the feeder
-_SHORTEST_PASS = {False: 512, True: 2048}  # a pass takes as long as this many tokens do; longer if it gathers weights
+_MIN_SPEEDUP = 1.02  # regrouping must be this much faster than whole packs
+# Attention gathers a shared key once for each segment that has it, so the tokens of a micro-batch are limited too,
+# to this many times those that it may compute.
+_MAX_KEYS_PER_COMPUTED_TOKEN = 8
+_MAX_EXAMPLES_PLACED_SINGLY = 2048  # placing more, one by one, would hold up the feeder
+# However small a micro-batch is, it takes as long as this many tokens do.
+_MIN_PASS_TOKENS = 512
+_MIN_PASS_TOKENS_IN_LOCKSTEP = 2048  # such a pass also gathers the weights
+_SEARCH_TOLERANCE = 1.002
 
 
 @dataclass(frozen=True)
 class Batching:
-    forward_tokens: int | None = None  # the most in a micro-batch of packs; None: one pack
-    regrouped_tokens: int | None = None  # the most that one of regrouped examples computes; None: packs stay whole
+    """How a rank's part of a step may be made into micro-batches."""
+
+    forward_tokens: int | None = None  # the most tokens in a micro-batch of whole packs. None: one pack.
+    regrouped_tokens: int | None = None  # the most that one of regrouped examples computes. None: packs stay whole.
     share: bool = False  # a micro-batch computes each common prefix once
-    lockstep: bool = False  # as under FSDP, each pass waits for the slowest rank's
+    lockstep: bool = False  # each pass waits for the slowest rank's, as under FSDP
 
 
 WHOLE_PACKS = Batching()
@@ -29,112 +42,186 @@ WHOLE_PACKS = Batching()
 
 @dataclass(frozen=True)
 class Assignment:
-    bounds: np.ndarray  # of its units, which are packs or examples, among the step's segments
-    units: list[list[list[int]]]  # for each rank, those of each micro-batch
-    costs: list[list[float]]  # likewise
+    """Which rank trains on which units of a step, in which micro-batches. A unit is a pack or an example."""
+
+    bounds: np.ndarray  # [units + 1]: unit i has the step's segments bounds[i]:bounds[i + 1]
+    units: list[list[list[int]]]  # units[rank][micro_batch] lists unit numbers
+    costs: list[list[float]]  # costs[rank][micro_batch], in FLOPs
+
+    @classmethod
+    def empty(cls, bounds: np.ndarray, ranks: int) -> Self:
+        return cls(bounds, units=[[] for _ in range(ranks)], costs=[[] for _ in range(ranks)])
 
     @property
     def imbalance(self) -> float:
-        loads = list(map(sum, self.costs))
+        """The slowest rank's cost over the mean."""
+        loads = [sum(rank_costs) for rank_costs in self.costs]
         return max(loads) * len(loads) / sum(loads)
 
-    def time(self, cost: Cost, lockstep: bool) -> float:
-        least = cost.linear * _SHORTEST_PASS[lockstep]
+    def estimate_time(self, cost: Cost, lockstep: bool) -> float:
+        """Estimate how long the slowest rank takes, as the FLOPs that one rank could do in that time."""
         if lockstep:
-            return sum(max(least, *each) for each in zip_longest(*self.costs, fillvalue=0))
-        return max(sum(max(each, least) for each in passes) for passes in self.costs)
+            shortest = cost.linear * _MIN_PASS_TOKENS_IN_LOCKSTEP
+            return sum(max(shortest, *pass_costs) for pass_costs in zip_longest(*self.costs, fillvalue=0))
+        shortest = cost.linear * _MIN_PASS_TOKENS
+        return max(sum(max(pass_cost, shortest) for pass_cost in rank_costs) for rank_costs in self.costs)
 
 
-def assign(packs: Packs, ranks: int, cost: Cost, batching: Batching) -> Assignment:
-    """So that the slowest rank finishes as early as it can."""
-    whole = _by_packs(packs, ranks, cost, batching.forward_tokens or 0)
-    if not batching.regrouped_tokens or (not batching.share and whole.imbalance <= _WORTH_IT):
-        return whole
-    examples = _Examples(packs, cost, batching.share)
-    ways = [examples.in_stretches(ranks)]
-    if ranks > 1 and len(examples.order) <= _MOST_SCATTERED:  # better for a few long documents
-        ways.append(balance(examples.costs, ranks))
-    filled = [examples.filled(owners, ranks, batching.regrouped_tokens) for owners in ways]
-    best = min(filled, key=lambda each: each.time(cost, batching.lockstep))
-    faster = best.time(cost, batching.lockstep) * _WORTH_IT < whole.time(cost, batching.lockstep)
-    return best if faster else whole
+def assign_micro_batches(packs: Packs, ranks: int, cost: Cost, batching: Batching) -> Assignment:
+    """Divide one step's packs among the ranks, so that the slowest finishes as early as it can."""
+    whole_packs = _assign_whole_packs(packs, ranks, cost, batching.forward_tokens or 0)
+    if not batching.regrouped_tokens:
+        return whole_packs
+    if not batching.share and whole_packs.imbalance <= _MIN_SPEEDUP:
+        return whole_packs
+
+    line = _ExampleLine(packs, cost, batching.share)
+    rank_choices = [line.cut_into_stretches(ranks)]
+    if ranks > 1 and len(line.order) <= _MAX_EXAMPLES_PLACED_SINGLY:
+        rank_choices.append(balance_ranks(line.costs, ranks))  # better where there are a few long documents
+    candidates = [line.fill_micro_batches(choice, ranks, batching.regrouped_tokens) for choice in rank_choices]
+
+    def time_of(assignment: Assignment) -> float:
+        return assignment.estimate_time(cost, batching.lockstep)
+
+    regrouped = min(candidates, key=time_of)
+    if time_of(regrouped) * _MIN_SPEEDUP < time_of(whole_packs):
+        return regrouped
+    return whole_packs
 
 
-def _by_packs(packs: Packs, ranks: int, cost: Cost, forward_tokens: int) -> Assignment:
-    costs = np.add.reduceat(cost.of(packs.lengths) + cost.of_images(packs), packs.bounds[:-1])
-    made, room = Assignment(packs.bounds, [[] for _ in range(ranks)], [[] for _ in range(ranks)]), [0] * ranks
-    columns = (balance(costs, ranks), np.diff(packs.pack_offsets), costs)
-    for pack, (rank, tokens, own) in enumerate(zip(*(each.tolist() for each in columns), strict=True)):
-        if tokens > room[rank]:
-            made.units[rank].append([])
-            made.costs[rank].append(0)
-            room[rank] = forward_tokens
-        made.units[rank][-1].append(pack)
-        made.costs[rank][-1] += own
-        room[rank] -= tokens
-    return made
+assign = assign_micro_batches  # TEMPORARY
 
 
-class _Examples:
-    """A step's examples in a line, with common prefixes side by side.
+def _assign_whole_packs(packs: Packs, ranks: int, cost: Cost, forward_tokens: int) -> Assignment:
+    """Balance the packs over the ranks, and join a rank's packs into micro-batches of up to `forward_tokens`."""
+    segment_costs = cost.segment_flops(packs.lengths) + cost.image_flops(packs)
+    pack_costs = np.add.reduceat(segment_costs, packs.bounds[:-1])
+    pack_ranks = balance_ranks(pack_costs, ranks)
+    pack_tokens = np.diff(packs.pack_offsets)
 
-    Only a neighbour's first segment counts as shared, so a micro-batch never computes more than is reckoned here.
+    assignment = Assignment.empty(packs.bounds, ranks)
+    free_tokens = [0] * ranks  # in each rank's last micro-batch
+    rows = zip(pack_ranks.tolist(), pack_tokens.tolist(), pack_costs.tolist(), strict=True)
+    for pack, (rank, tokens, pack_cost) in enumerate(rows):
+        if tokens > free_tokens[rank]:
+            assignment.units[rank].append([])
+            assignment.costs[rank].append(0)
+            free_tokens[rank] = forward_tokens
+        assignment.units[rank][-1].append(pack)
+        assignment.costs[rank][-1] += pack_cost
+        free_tokens[rank] -= tokens
+    return assignment
+
+
+class _ExampleLine:
+    """A step's examples in a line, in which those with a common prefix are neighbours.
+
+    Between examples, only what the first segments of two neighbours have in common counts as shared. A micro-batch
+    may find more to share, so it never computes more than is reckoned here.
     """
 
     def __init__(self, packs: Packs, cost: Cost, share: bool) -> None:
-        self.ids, self.cost, self.share = packs.prefix_ids if share else packs.ids, cost, share
-        starts, lengths = packs.offsets[:-1], packs.lengths
-        firsts = np.flatnonzero(np.diff(packs.examples, prepend=-1))
-        self.bounds = np.append(firsts, len(lengths))
-        self.order = sorted_order(self.ids, starts[firsts], lengths[firsts]) if share else np.arange(len(firsts))
-        self.starts, self.lengths = starts[firsts][self.order], lengths[firsts][self.order]
-        within = self._shared(starts, lengths)
-        within[firsts] = 0
-        images = cost.of_images(packs) * (within == 0)  # an example's further segments repeat its images
-        self.tokens, self.computed, self.costs = (
-            np.add.reduceat(each, firsts)[self.order]
-            for each in (lengths, lengths - within, cost.of(lengths) - cost.of(within) + images)
-        )
+        self.cost = cost
+        self.share = share
+        self.ids = packs.prefix_ids if share else packs.ids
 
-    def _shared(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        return shared_with_previous(self.ids, starts, lengths) if self.share else np.zeros_like(lengths)
+        starts = packs.offsets[:-1]
+        lengths = packs.lengths
+        first_segments = np.flatnonzero(np.diff(packs.examples, prepend=-1))
+        self.bounds = np.append(first_segments, len(lengths))
 
-    def in_stretches(self, ranks: int) -> np.ndarray:
-        """Each example's rank, for the cuts of the line that make the most expensive stretch the cheapest."""
-        saved = self.cost.of(self._shared(self.starts, self.lengths))
-        sums, again = _running(self.costs - saved).tolist(), [*saved.tolist(), 0]
+        # For each place in the line, the number of the example that stands there.
+        self.order = np.arange(len(first_segments))
+        if share:
+            self.order = sorted_order(self.ids, starts[first_segments], lengths[first_segments])
 
-        def cuts(most: float) -> list[int]:
-            ends = [0]
+        def sum_by_example(per_segment: np.ndarray) -> np.ndarray:
+            return np.add.reduceat(per_segment, first_segments)[self.order]
+
+        shared_within_example = self._count_shared(starts, lengths)
+        shared_within_example[first_segments] = 0
+        # A segment that shares a prefix with the one before it repeats that one's images.
+        image_costs = np.where(shared_within_example == 0, cost.image_flops(packs), 0.0)
+        segment_costs = cost.segment_flops(lengths) - cost.segment_flops(shared_within_example) + image_costs
+
+        # All of these are [examples], in the order of the line.
+        self.first_starts = starts[first_segments][self.order]
+        self.first_lengths = lengths[first_segments][self.order]
+        self.tokens = sum_by_example(lengths)
+        self.computed_tokens = sum_by_example(lengths - shared_within_example)
+        self.costs = sum_by_example(segment_costs)
+
+    def _count_shared(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Count the tokens that each of these segments need not compute, because the one before it has them."""
+        if not self.share:
+            return np.zeros_like(lengths)
+        return shared_with_previous(self.ids, starts, lengths)
+
+    def cut_into_stretches(self, ranks: int) -> np.ndarray:
+        """Cut the line into one stretch for each rank, so that the most expensive is as cheap as it can be.
+
+        Returns the rank of each example, as `[examples]` in the order of the line.
+        """
+        example_count = len(self.order)
+        savings = self.cost.segment_flops(self._count_shared(self.first_starts, self.first_lengths))
+        cost_before = _running_totals(self.costs - savings).tolist()
+        # The first example of a stretch has no neighbour before it, and so computes its prefix after all.
+        opening_costs = [*savings.tolist(), 0]
+
+        def cut(max_cost: float) -> list[int]:
+            """Return the `ranks + 1` edges of stretches that are each as long as `max_cost` allows."""
+            edges = [0]
             for _ in range(ranks):
-                ends.append(max(bisect_right(sums, sums[ends[-1]] + most - again[ends[-1]]) - 1, ends[-1]))
-            return ends
+                start = edges[-1]
+                stop = bisect_right(cost_before, cost_before[start] + max_cost - opening_costs[start]) - 1
+                edges.append(max(stop, start))
+            return edges
 
-        low, high = sums[-1] / ranks, sums[-1] / ranks + 2 * self.costs.max()
-        while high > 1.002 * low:
-            middle = (low + high) / 2
-            low, high = (low, middle) if cuts(middle)[-1] == len(saved) else (middle, high)
-        return np.repeat(np.arange(ranks), np.diff([*cuts(high)[:-1], len(saved)]))
+        # Bisect for the lowest limit at which the stretches reach the end of the line.
+        too_low = cost_before[-1] / ranks
+        enough = too_low + 2 * self.costs.max()
+        while enough > _SEARCH_TOLERANCE * too_low:
+            middle = (too_low + enough) / 2
+            if cut(middle)[-1] == example_count:
+                enough = middle
+            else:
+                too_low = middle
+        edges = [*cut(enough)[:-1], example_count]
+        return np.repeat(np.arange(ranks), np.diff(edges))
 
-    def filled(self, owners: np.ndarray, ranks: int, room: int) -> Assignment:
-        at = np.argsort(owners, kind="stable")
-        owners, shared = owners[at], self._shared(self.starts[at], self.lengths[at])
-        computed, tokens = _running(self.computed[at] - shared), _running(self.tokens[at])
-        costs, again = _running(self.costs[at] - self.cost.of(shared)), self.cost.of(shared)
-        limits = (
-            np.searchsorted(computed, computed[:-1] + room - shared, "right") - 1,
-            np.searchsorted(tokens, tokens[:-1] + _MOST_KEYS * room, "right") - 1,
-            np.searchsorted(owners, owners, "right"),
-        )
-        ends, units = np.min(limits, axis=0), self.order[at].tolist()  # of a micro-batch that begins with each
-        made, start = Assignment(self.bounds, [[] for _ in range(ranks)], [[] for _ in range(ranks)]), 0
-        while start < len(at):
-            stop = max(int(ends[start]), start + 1)
-            made.units[owners[start]].append(units[start:stop])
-            made.costs[owners[start]].append(float(costs[stop] - costs[start] + again[start]))
+    def fill_micro_batches(self, example_ranks: np.ndarray, ranks: int, max_computed: int) -> Assignment:
+        """Put each rank's examples, in the order of the line, into micro-batches that compute up to `max_computed`.
+
+        `example_ranks` is `[examples]`, in the order of the line.
+        """
+        by_rank = np.argsort(example_ranks, kind="stable")
+        example_ranks = example_ranks[by_rank]
+        shared = self._count_shared(self.first_starts[by_rank], self.first_lengths[by_rank])
+        savings = self.cost.segment_flops(shared)
+        computed_before = _running_totals(self.computed_tokens[by_rank] - shared)
+        tokens_before = _running_totals(self.tokens[by_rank])
+        cost_before = _running_totals(self.costs[by_rank] - savings)
+
+        # For each example, where a micro-batch that began with it would have to stop. Its first example shares nothing.
+        max_tokens = _MAX_KEYS_PER_COMPUTED_TOKEN * max_computed
+        stops_by_computed = np.searchsorted(computed_before, computed_before[:-1] + max_computed - shared, "right") - 1
+        stops_by_tokens = np.searchsorted(tokens_before, tokens_before[:-1] + max_tokens, "right") - 1
+        stops_by_rank = np.searchsorted(example_ranks, example_ranks, "right")
+        stops = np.min([stops_by_computed, stops_by_tokens, stops_by_rank], axis=0)
+
+        examples = self.order[by_rank].tolist()
+        assignment = Assignment.empty(self.bounds, ranks)
+        start = 0
+        while start < len(examples):
+            stop = max(int(stops[start]), start + 1)  # an example that is over the limit goes alone
+            rank = example_ranks[start]
+            assignment.units[rank].append(examples[start:stop])
+            assignment.costs[rank].append(float(cost_before[stop] - cost_before[start] + savings[start]))
             start = stop
-        return made
+        return assignment
 
 
-def _running(values: np.ndarray) -> np.ndarray:
+def _running_totals(values: np.ndarray) -> np.ndarray:
+    """Return `[len(values) + 1]` totals, of which entry i is the sum of the values before value i."""
     return np.append(0, values.cumsum())

@@ -1,21 +1,24 @@
-"""Cutting packed blocks into steps, and assigning each step's packs to the data-parallel ranks."""
+"""Cutting packed blocks into steps, and splitting each step among the data-parallel ranks.
+
+A bare GPU host runs this module, so it imports neither pydantic, pyarrow nor Ray.
+"""
 
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from packing.core.stages import BatchSize, value_at
 from packing.core.tokens import Packs, StepCounts
-from packing.stream.batching.balance import Cost
-from packing.stream.batching.micro_batches import WHOLE_PACKS, Batching, assign
-from packing.stream.cursor import Address, Cursor, add_counts
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.micro_batches import WHOLE_PACKS, Batching, assign_micro_batches
+from packing.stream.cursor import Address, Counts, Cursor, add_counts
 from packing.stream.pack.packed_block import PackedBlock
 
-if TYPE_CHECKING:  # a bare GPU host runs this module, and has no pydantic
+if TYPE_CHECKING:
     from packing.stream.spec import StreamSpec
 
 
@@ -24,79 +27,31 @@ class StepInfo(StepCounts):
     """What every rank knows of a whole step."""
 
     epoch: int  # from 1
-    digest: str
+    digest: str  # the `batch_digest` of the metrics
     cursor: Cursor  # after the step
     images: int = 0
-    source_bytes: tuple[int, ...] = ()  # in an evaluation: of the text that each source's targets spell
+    source_bytes: tuple[int, ...] = ()  # in an evaluation: the bytes of text that each source's targets spell
 
     @property
     def number(self) -> int:
+        """The step's number, from 1."""
         return self.cursor.step
 
     @property
     def ends_epoch(self) -> bool:
+        # The cursor counts epochs from 0, so it reaches this step's number only once it has moved on to the next.
         return self.cursor.address.epoch >= self.epoch
 
 
 @dataclass(frozen=True)
-class Step:
+class GlobalStep:
+    """The global batch of one optimizer step, before it is split among the ranks."""
+
     info: StepInfo
     packs: Packs
 
 
-def cut_steps(
-    spec: "StreamSpec", blocks: Iterable[PackedBlock], cursor: Cursor, packs_per_step: BatchSize
-) -> Iterator[Step]:
-    """`blocks` begin with the cursor's block. An epoch's last step may be short, and is never empty."""
-    held: list[Packs] = []
-    counts, offset, room = cursor.counts, cursor.pack, value_at(packs_per_step, cursor.tokens)
-
-    def finish(epoch: int, address: Address, singles: int) -> Step:
-        nonlocal cursor, held, room
-        packs = Packs.join(held)
-        targets = int(packs.segment_targets.sum())
-        by_source = dict(cursor.source_tokens)
-        for name, tokens in zip(spec.names, packs.by_source(packs.lengths, len(spec.names)), strict=True):
-            by_source[name] = by_source.get(name, 0) + tokens
-        read = address.part + offset  # of the block's packs
-        part = cursor.epoch_part + len(packs.ids) / max(spec.epoch.tokens, 1)
-        cursor = Cursor(
-            address=address,
-            pack=offset,
-            step=cursor.step + 1,
-            packs=cursor.packs + len(packs),
-            documents=cursor.documents + len(packs.lengths),
-            target_tokens=cursor.target_tokens + targets,
-            source_tokens=by_source,
-            counts=counts,
-            singles=singles,
-            epoch_part=part if address.epoch == epoch and address.bookmarks else 0,
-            spans=block.spans if read else (),
-            read=np.packbits(block.first_packs < read, bitorder="little").tobytes() if read else b"",
-        )
-        held, room = [], value_at(packs_per_step, cursor.tokens)
-        more = {"epoch": epoch + 1, "digest": packs.digest(), "cursor": cursor, "images": int(packs.image_counts.sum())}
-        return Step(StepInfo.of(packs, len(spec.names), **more), packs)
-
-    for block in blocks:
-        epoch = block.address.epoch
-        while True:
-            # A full step is held until the next pack is seen: only then is it known not to end the epoch.
-            if not room and offset < len(block.packs):
-                yield finish(epoch, block.address, block.singles)
-            if offset == 0:
-                counts = add_counts(counts, block.counts)
-            taken = min(room, len(block.packs) - offset)
-            if taken:
-                held.append(block.packs.slice(offset, offset + taken))
-            offset, room = offset + taken, room - taken
-            if offset == len(block.packs):
-                break
-        offset = 0
-        if block.following.epoch > epoch:
-            spec.require_yield(counts)
-            if held:
-                yield finish(epoch, block.following, block.singles_after)
+Step = GlobalStep  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -107,48 +62,167 @@ class RankStep:
     micro_batches: Sequence[Packs]  # there may be none
     num_micro_batches: int  # the most that any rank has
     imbalance: float = 1.0  # the slowest rank's modelled cost over the mean
-    tower_flops: float = 0  # of the whole step, modelled
+    tower_flops: float = 0  # the vision tower's modelled work on the whole step
 
     @classmethod
-    def made_up(cls, micro_batches: Sequence[Packs]) -> "RankStep":
-        """A first step of just these, for a trial or a trace."""
+    def made_up(cls, micro_batches: Sequence[Packs]) -> Self:
+        """Make a first step of just these micro-batches, which come from no stream, for a trial or a trace."""
         info = StepInfo.of(Packs.join(micro_batches), 1, epoch=1, digest="", cursor=Cursor(step=1))
-        return cls(info, micro_batches, len(micro_batches))
+        return cls(info, micro_batches, num_micro_batches=len(micro_batches))
 
 
 @dataclass(frozen=True)
 class RankSteps:
-    """One rank's parts of several steps. Sending costs by the object, so all their packs lie in one set."""
+    """One rank's parts of several steps, in the form in which they are sent. Iterating gives each `RankStep`."""
 
-    packs: Packs
-    sizes: list[list[int]]  # for each step, how many packs each micro-batch holds
-    common: bytes  # the steps without their micro-batches. They grow with the sources, so they are pickled only once.
+    packs: Packs  # of all the micro-batches, joined, because sending costs by the object
+    micro_batch_sizes: list[list[int]]  # for each step, how many packs each of its micro-batches holds
+    # The `RankStep`s without their micro-batches. They are the same for all ranks and grow with the number of sources,
+    # so they are pickled only once.
+    pickled_headers: bytes
 
     def __iter__(self) -> Iterator[RankStep]:
-        edges = [0]
-        for step, sizes in zip(pickle.loads(self.common), self.sizes, strict=True):
-            edges = list(accumulate(sizes, initial=edges[-1]))
-            yield replace(step, micro_batches=[self.packs.slice(a, b) for a, b in pairwise(edges)])
+        first_pack = 0
+        for header, sizes in zip(pickle.loads(self.pickled_headers), self.micro_batch_sizes, strict=True):
+            edges = list(accumulate(sizes, initial=first_pack))
+            yield replace(header, micro_batches=[self.packs.slice(start, stop) for start, stop in pairwise(edges)])
+            first_pack = edges[-1]
 
 
-def assign_to_ranks(steps: Sequence[Step], ranks: int, cost: Cost, batching: Batching = WHOLE_PACKS) -> list[RankSteps]:
-    """Where a step is regrouped, each of its examples travels as a pack of its own."""
-    assignments = [assign(step.packs, ranks, cost, batching) for step in steps]
-    units = Packs.join([replace(step.packs, bounds=e.bounds) for step, e in zip(steps, assignments, strict=True)])
-    taken: list[list[int]] = [[] for _ in range(ranks)]
-    sizes: list[list[list[int]]] = [[] for _ in range(ranks)]
-    first, empty = 0, []
-    for step, assignment in zip(steps, assignments, strict=True):
-        tower = float(cost.of_images(step.packs).sum())
-        empty.append(RankStep(step.info, (), max(map(len, assignment.units)), assignment.imbalance, tower))
+def cut_steps(
+    spec: "StreamSpec", blocks: Iterable[PackedBlock], cursor: Cursor, packs_per_step: BatchSize
+) -> Iterator[GlobalStep]:
+    """Cut the packs of `blocks` into steps, from the cursor on. The first block must be the cursor's.
+
+    An epoch's last step may be short, and is never empty.
+    """
+    step = _OpenStep(spec, cursor, packs_per_step)
+    counts = cursor.counts
+    next_pack = cursor.pack  # within the block
+    for block in blocks:
+        while True:
+            # A full step is held until the next pack is seen: only then is it known not to end the epoch.
+            if not step.free_packs and next_pack < len(block.packs):
+                finished = step.finish(block, block.address, next_pack, counts, block.singles)
+                yield finished
+                step = _OpenStep(spec, finished.info.cursor, packs_per_step)
+            if next_pack == 0:  # a cursor inside a block has counted that block already
+                counts = add_counts(counts, block.counts)
+            next_pack += step.take_packs(block.packs, next_pack)
+            if next_pack == len(block.packs):
+                break
+        next_pack = 0
+        if block.following.epoch > block.address.epoch:
+            spec.require_yield(counts)
+            if step.pieces:
+                finished = step.finish(block, block.following, next_pack, counts, block.singles_after)
+                yield finished
+                step = _OpenStep(spec, finished.info.cursor, packs_per_step)
+
+
+class _OpenStep:
+    """A step that is being filled with packs."""
+
+    def __init__(self, spec: "StreamSpec", before: Cursor, packs_per_step: BatchSize) -> None:
+        self.spec = spec
+        self.before = before
+        self.pieces: list[Packs] = []  # one from each block
+        self.free_packs: int = value_at(packs_per_step, before.tokens)
+
+    def take_packs(self, packs: Packs, start: int) -> int:
+        """Take as many packs from `start` on as there is room for, and return how many that was."""
+        count = min(self.free_packs, len(packs) - start)
+        if count:
+            self.pieces.append(packs.slice(start, start + count))
+            self.free_packs -= count
+        return count
+
+    def finish(
+        self, block: PackedBlock, next_address: Address, next_pack: int, counts: tuple[Counts, ...], singles: int
+    ) -> GlobalStep:
+        """Make the step, with a cursor that points to the pack `next_pack` of the block at `next_address`.
+
+        `block` is the latest that has been seen. It is the one at `next_address`, unless it has ended the epoch.
+        """
+        before = self.before
+        names = self.spec.names
+        epoch = block.address.epoch
+        packs = Packs.join(self.pieces)
+
+        source_tokens = dict(before.source_tokens)
+        for name, tokens in zip(names, packs.by_source(packs.lengths, len(names)), strict=True):
+            source_tokens[name] = source_tokens.get(name, 0) + tokens
+
+        epoch_part = 0.0
+        if next_address.epoch == epoch and next_address.bookmarks:
+            epoch_part = before.epoch_part + len(packs.ids) / max(self.spec.epoch.tokens, 1)
+
+        # A branch that starts from inside a block must know which of its rows have been trained on.
+        spans: tuple[int, ...] = ()
+        rows_read = b""
+        packs_read = next_address.part + next_pack
+        if packs_read:
+            spans = block.spans
+            rows_read = np.packbits(block.first_packs < packs_read, bitorder="little").tobytes()
+
+        cursor = Cursor(
+            address=next_address,
+            pack=next_pack,
+            step=before.step + 1,
+            packs=before.packs + len(packs),
+            documents=before.documents + len(packs.lengths),
+            target_tokens=before.target_tokens + int(packs.segment_targets.sum()),
+            source_tokens=source_tokens,
+            counts=counts,
+            singles=singles,
+            epoch_part=epoch_part,
+            spans=spans,
+            read=rows_read,
+        )
+        images = int(packs.image_counts.sum())
+        info = StepInfo.of(packs, len(names), epoch=epoch + 1, digest=packs.digest(), cursor=cursor, images=images)
+        return GlobalStep(info, packs)
+
+
+def assign_to_ranks(
+    steps: Sequence[GlobalStep], ranks: int, cost: Cost, batching: Batching = WHOLE_PACKS
+) -> list[RankSteps]:
+    """Split several steps among the ranks, and return what is to be sent to each rank.
+
+    Where a step's examples are regrouped, each of them travels as a pack of its own.
+    """
+    step_units: list[Packs] = []  # each step's tokens, with a pack for each unit of its assignment
+    headers: list[RankStep] = []
+    units_of_rank: list[list[int]] = [[] for _ in range(ranks)]  # numbered through all the steps
+    sizes_of_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
+    first_unit = 0
+    for step in steps:
+        assignment = assign_micro_batches(step.packs, ranks, cost, batching)
+        step_units.append(replace(step.packs, bounds=assignment.bounds))
+        header = RankStep(
+            info=step.info,
+            micro_batches=(),
+            num_micro_batches=max(len(micro_batches) for micro_batches in assignment.units),
+            imbalance=assignment.imbalance,
+            tower_flops=float(cost.image_flops(step.packs).sum()),
+        )
+        headers.append(header)
         for rank, micro_batches in enumerate(assignment.units):
-            taken[rank] += [first + unit for each in micro_batches for unit in each]
-            sizes[rank].append(list(map(len, micro_batches)))
-        first += len(assignment.bounds) - 1
-    common = pickle.dumps(empty)
-    return [RankSteps(units.take(np.array(taken[rank], np.int64)), sizes[rank], common) for rank in range(ranks)]
+            units_of_rank[rank] += [first_unit + unit for micro_batch in micro_batches for unit in micro_batch]
+            sizes_of_rank[rank].append([len(micro_batch) for micro_batch in micro_batches])
+        first_unit += len(assignment.bounds) - 1
+
+    all_units = Packs.join(step_units)
+    pickled_headers = pickle.dumps(headers)
+    return [
+        RankSteps(all_units.take(np.array(units, np.int64)), sizes, pickled_headers)
+        for units, sizes in zip(units_of_rank, sizes_of_rank, strict=True)
+    ]
 
 
-def rank_steps(step: Step, ranks: int, cost: Cost, batching: Batching = WHOLE_PACKS) -> list[RankStep]:
-    """The same for one step."""
-    return [part for each in assign_to_ranks([step], ranks, cost, batching) for part in each]
+def split_step(step: GlobalStep, ranks: int, cost: Cost, batching: Batching = WHOLE_PACKS) -> list[RankStep]:
+    """Split one step among the ranks, and return each rank's part."""
+    return [part for sent in assign_to_ranks([step], ranks, cost, batching) for part in sent]
+
+
+rank_steps = split_step  # TEMPORARY
