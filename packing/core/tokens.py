@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
+from packing.core import columns as declared
+from packing.core.columns import Column
 from packing.core.image_spans import IMAGE_KEYS, Image, spans_of
 
 IGNORE = -100  # the label of a token that has no loss
@@ -53,8 +55,36 @@ class Tokens:
         """Unshifted, and IGNORE where a token has no loss. Without that column, every token is a target."""
         return self.token_columns.get("labels", self.ids)
 
-    def column(self, name: str, kind: Any) -> np.ndarray:
+    @property
+    def columns(self) -> declared.Columns:
+        known = {column.name: column for column in vars(declared).values() if isinstance(column, Column)}
+        tables: dict[declared.Level, Columns] = {"token": self.token_columns, "segment": self.segment_columns}
+        return {
+            known.get(name, Column(name, level, values.dtype)): values
+            for level, table in tables.items()
+            for name, values in sorted(table.items())
+            if name != "continues"
+        }
+
+    def with_columns(self, columns: declared.Columns) -> Self:
+        by_token = {column.name: values for column, values in columns.items() if column.level == "token"}
+        by_segment = {column.name: values for column, values in columns.items() if column.level == "segment"}
+        return replace(
+            self, token_columns=self.token_columns | by_token, segment_columns=self.segment_columns | by_segment
+        )
+
+    def user_columns(self) -> declared.Columns:
+        return {column: values for column, values in self.columns.items() if column not in declared.INTERNAL_COLUMNS}
+
+    def column_at(self, column: Column, places: np.ndarray) -> np.ndarray:
+        if column.level == "token":
+            return self.column(column)[places]
+        return self.segment_columns[column.name][np.searchsorted(self.offsets, places, side="right") - 1]
+
+    def column(self, name: str | Column, kind: Any = None) -> np.ndarray:
         """A token column, or what its absence stands for."""
+        if isinstance(name, Column):
+            name, kind = name.name, name.dtype
         if name in self.token_columns or name == "labels":
             return self.token_columns.get(name, self.ids)
         return np.full(len(self.ids), name == WEIGHTS, kind)
@@ -135,6 +165,11 @@ class Documents(Tokens):
         edges = np.stack([starts + np.minimum(kept, 1), starts + kept], axis=1).ravel()
         return np.maximum(kept - 1, 0) - count_equal(self.labels, IGNORE, edges)[::2]
 
+    count_targets = targets
+
+    def select_rows(self, rows: np.ndarray) -> "Documents":
+        return self.select(rows)
+
     def select(self, rows: np.ndarray) -> "Documents":
         return Documents(**self.pieces(rows, 0, self.lengths[rows]), **self._notes(dict(enumerate(rows.tolist()))))
 
@@ -207,10 +242,20 @@ class Packs(Tokens):
     images: dict[int, Image] = field(kw_only=True, default_factory=dict)  # by key
 
     @classmethod
-    def of(cls, ids: np.ndarray, labels: np.ndarray, lengths: np.ndarray, bounds: np.ndarray | None = None) -> "Packs":
+    def of(
+        cls,
+        ids: np.ndarray,
+        labels: np.ndarray,
+        lengths: np.ndarray,
+        bounds: np.ndarray | None = None,
+        examples: np.ndarray | None = None,
+    ) -> "Packs":
         """Made-up tokens, by default as one pack."""
         bounds = np.array([0, len(lengths)]) if bounds is None else bounds
-        return cls(ids, lengths, {"labels": labels}, {"origins": np.zeros(len(lengths), ORIGIN)}, bounds=bounds)
+        by_segment = {"origins": np.zeros(len(lengths), ORIGIN)}
+        if examples is not None:
+            by_segment["continues"] = np.diff(examples, prepend=-1) == 0
+        return cls(ids, lengths, {"labels": labels}, by_segment, bounds=bounds)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

@@ -2,13 +2,13 @@
 
 import pyarrow as pa
 
-from packing.config.schema import PREFERENCE, SourceConfig
+from packing.config.schema import SourceConfig
 from packing.core.errors import PackingError, suggestion
 from packing.formats.alpaca import Alpaca
 from packing.formats.base import FileFormat, RowFormat
 from packing.formats.messages import Messages
 from packing.formats.modifiers import REJECTED
-from packing.formats.preference import PackedPairs, Preference, RejectedResponse
+from packing.formats.preference import PREFERENCE, PackedPairs, Preference, RejectedResponse
 from packing.formats.prompt_completion import PromptCompletion
 from packing.formats.text import PlainText, Segments
 from packing.formats.tokens import Packed, TokenIds

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from packing.config.schema import DataConfig
 from packing.core.errors import PackingError, brief
 from packing.core.image_spans import Image
 from packing.core.tokens import IGNORE, Documents, Problem, offsets_of, ranges
 from packing.formats import reasoning
 from packing.formats.conversation import Chat
 from packing.formats.placeholders import MISMATCH, Measured, looked_up, with_image_keys
+from packing.formats.settings import ChatSettings
 from packing.formats.style import Style, learn_style
 from packing.formats.template import FIRST_MARK, MARKS, Message, Template, Templates, message_of, refusal
 from packing.sources.base import BadRow
@@ -65,7 +65,7 @@ class RowEncoder:
     """What a row format makes tokens with."""
 
     def __init__(
-        self, config: DataConfig, text: Encoder, templates: Templates, processor: Processor | None = None
+        self, config: ChatSettings, text: Encoder, templates: Templates, processor: Processor | None = None
     ) -> None:
         self.processor = processor
         self.targets, self.reasoning, self.text, self.templates = config.targets, config.reasoning, text, templates

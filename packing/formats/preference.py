@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packing.config.schema import PREFERENCE
 from packing.core.tokens import REJECTED, Documents, Problem, sums
 from packing.formats.alpaca import Alpaca
 from packing.formats.base import RowBatch
@@ -21,6 +20,7 @@ from packing.formats.tokens import Packed
 from packing.formats.turn_segments import in_segments
 from packing.sources.base import BadRow, Record
 
+PREFERENCE = "preference"
 _SIDES = ("chosen", "rejected")
 _TURNS, _QUESTIONS = ("conversations", "messages"), ("instruction", "question", "input")
 _ALPACA, _JOINED = Alpaca("", "instruction", "output"), PromptCompletion()

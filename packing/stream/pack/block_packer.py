@@ -1,17 +1,17 @@
 """From blocks of rows to blocks of packs. Nothing carries over between blocks, so a retry gives the same bytes."""
 
+import importlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from packing.core import seeded
 from packing.core.image_spans import IMAGE_KEYS
-from packing.core.stages import BatchSize, value_at
 from packing.core.tokens import IGNORE, REJECTED, SOURCE_IDS, WEIGHTS, Packs, offsets_of, ranges
-from packing.stream.batching.steps import Step, cut_steps
 from packing.stream.cursor import Address, Counts, Cursor
 from packing.stream.pack.cache import TokenCache
 from packing.stream.pack.decoding import decoded, parts_of
@@ -29,7 +29,7 @@ class BlockPacker:
         self.spec, self.config, self.sources = spec, spec.config, spec.sources
         cache = TokenCache.at(spec.config.cache_dir) if spec.config.cache_dir else None
         self.tokenize = RowTokenizer(
-            spec.config, spec.sources, Encoder(spec.tokenizer), spec.templates, cache, spec.processor
+            spec.packing, spec.sources, Encoder(spec.tokenizer), spec.templates, cache, spec.processor
         )
 
     def __call__(self, block: Block, singles: int = 0) -> PackedBlock:
@@ -45,7 +45,7 @@ class BlockPacker:
         order = np.arange(len(rows.kept))
         if config.shuffle:
             order = seeded.permutation(len(order), config.seed, "documents", *key)
-        elif config.version > 1:  # a block has one source after another
+        else:  # a block has one source after another
             order = np.argsort(even_paces(rows.kept + 1, rows.origins["source"] * config.weighted), kind="stable")
         lengths = np.where(rows.prepacked, 0, rows.kept)[order]
         alone = split(lengths if singles else lengths[:0], config.seq_len)
@@ -64,7 +64,7 @@ class BlockPacker:
             layout = layout.reorder(seeded.permutation(len(layout), config.seed, "packs", *key))
             phases = seeded.fractions(np.arange(5 * len(self.sources)), config.seed, "phases", *key)
             sources = rows.origins["source"][order]
-            layout = _interleave(layout, sources, len(self.sources), phases if config.version > 1 else None)
+            layout = _interleave(layout, sources, len(self.sources), phases)
         layout = alone + layout
         cut = rows.paired & (rows.kept > 0) & (rows.kept < rows.documents.lengths)
         fitting = replace(rows, documents=with_pairs_cut(rows.documents, cut, config.seq_len))
@@ -164,13 +164,6 @@ def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
 Blocks = Generator[PackedBlock, None, None]
 
 
-def local_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Blocks:
-    """Within the stage of `start`. `in_stages` goes on to the next."""
-    spec.credentials.apply()
-    pack = BlockPacker(spec)
-    return (part for block in spec.plan.blocks(start, epochs) for part in pack.finished(pack(block)))
-
-
 def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, int], Blocks]) -> Blocks:
     """The blocks from the cursor's on. `packed_from` gives them from an address, and the packs of one document due.
 
@@ -192,27 +185,7 @@ def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, 
                 return
 
 
-def steps_from(
-    spec: StreamSpec,
-    cursor: Cursor,
-    packs_per_step: BatchSize,
-    epochs: int | None,
-    packed_from: Callable[[Address], Blocks] | None = None,
-) -> Iterator[Step]:
-    """`packed_from` gives the blocks from an address on; by default they are made here."""
-
-    def blocks(address: Address, singles: int) -> Blocks:
-        # How a block of the unpacked steps is packed depends on those before it, so these cannot run in parallel.
-        spec.credentials.apply()
-        pack = BlockPacker(spec)
-        for block in spec.plan.blocks(address, epochs) if singles else ():
-            packed = pack(block, singles)
-            address, singles = block.following, packed.singles_after
-            if address.epoch > block.address.epoch:  # an epoch's last step is short, but is a step
-                singles -= singles % value_at(packs_per_step, 0)
-            yield from pack.finished(replace(packed, singles_after=singles))
-            if not singles:
-                break
-        yield from packed_from(address) if packed_from else local_blocks(spec, address, epochs)
-
-    return cut_steps(spec, in_stages(spec, cursor, blocks), cursor, packs_per_step)
+def __getattr__(name: str) -> Any:  # TEMPORARY: `steps_from` and `local_blocks` are in packing.stream.local
+    if name not in ("steps_from", "local_blocks"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module("packing.stream.local"), name)

@@ -5,6 +5,7 @@ no index to damage or to lock, and two runs that write one entry write the same 
 """
 
 import datetime
+import io
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,13 +15,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from packing.core.tokens import Documents, Problem
-from packing.formats.corrections import READERS_VERSION
+from packing.core.image_spans import Image
+from packing.core.tokens import ORIGIN, Documents, Packs, Problem
 from packing.formats.template import Template
 from packing.sources.base import digest_of
 from packing.storage.location import Location, writing_to
 
-CACHE_FORMAT_VERSION = 1
+CACHE_FORMAT_VERSION = 2
 _KINDS = {"ids": "<i4", "lengths": "<i8", "labels": "<i4", "marks": "|b1"}  # an entry lists those of other columns
 _PER_SEGMENT = "segment/"
 
@@ -83,19 +84,38 @@ class TokenCache:
             file.write(data)
             file.write(_checksum(entry, data))
 
+    def load_packs(self, entry: Location) -> Packs | None:
+        stored = self.load(entry)
+        return None if stored is None else _packs_of(stored)
+
+    def store_packs(self, entry: Location, packs: Packs) -> None:
+        self.store(entry, _documents_of(packs))
+
+
+_OPENS_PACK, _IMAGES, _IMAGE_FILES = "opens pack", "images", "image files"
+
+
+def _documents_of(packs: Packs) -> Documents:
+    columns, opens = dict(packs.segment_columns), np.zeros(len(packs.lengths), bool)
+    opens[packs.bounds[:-1]] = True
+    columns |= {"origins": packs.origins.view(f"V{ORIGIN.itemsize}"), _OPENS_PACK: opens}
+    if images := packs.images.values():
+        listed = json.dumps([[each.key, each.text, each.tokens, each.values, len(each.file)] for each in images])
+        columns[_IMAGES] = np.frombuffer(listed.encode(), np.uint8)
+        columns[_IMAGE_FILES] = np.frombuffer(b"".join(each.file for each in images), np.uint8)
+    return Documents(packs.ids, packs.lengths, packs.token_columns, columns)
+
+
+def _packs_of(stored: Documents) -> Packs:
+    columns = stored.segment_columns | {"origins": stored.origins.view(ORIGIN)}
+    bounds = np.append(np.flatnonzero(columns.pop(_OPENS_PACK)), len(stored))
+    listed, files = json.loads(bytes(columns.pop(_IMAGES, b"[]"))), io.BytesIO(columns.pop(_IMAGE_FILES, b""))  # type: ignore[arg-type]
+    images = {key: Image(key, text, tokens, values, files.read(size)) for key, text, tokens, values, size in listed}
+    return Packs(stored.ids, stored.lengths, stored.token_columns, columns, bounds=bounds, images=images)
+
 
 def _checksum(entry: Location, data: pa.Buffer) -> bytes:
     return xxhash.xxh3_128_digest(data, seed=int(entry.name[:16], 16))  # so it fails under another entry's name
-
-
-def cache_recipe(tokenizer: str, row_format: str, columns: dict[str, str], function: str | None) -> str:
-    """Stands for everything but the rows that decides their documents. The spelling is part of the format."""
-    return f"{tokenizer} RowFormat(name={_spelled(row_format)}, columns={_spelled(columns)}) {function or 'None'}"
-
-
-def readers_recipe(settings: list[Any]) -> str:
-    """Follows `cache_recipe`, for what it does not hold. An entry of version 1 of the readers has none."""
-    return f" readers {READERS_VERSION} {json.dumps(settings, sort_keys=True)}"
 
 
 def chat_recipe(tokenizer: str, targets: str, templates: Mapping[str, Template]) -> str:

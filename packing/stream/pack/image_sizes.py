@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packing.config.schema import DataConfig
 from packing.core.errors import PackingError
 from packing.core.image_spans import IMAGE_KEYS, Image
 from packing.core.tokens import Documents, Problem, sums
@@ -24,9 +23,13 @@ _PROBED_FILES, _PROBED_ROWS = 8, 256
 _FILES_AT_ONCE = 16
 
 
-def knowing_images(data: DataConfig, sources: Sequence[Source], model: Any) -> tuple[Source, ...]:
+def knowing_images(data: object, sources: Sequence[Source], model: Any) -> tuple[Source, ...]:  # TEMPORARY
+    return detect_images(sources, model)
+
+
+def detect_images(sources: Sequence[Source], model: Any) -> tuple[Source, ...]:
     """`model` is its config."""
-    if data.version == 1 or not takes_images(model):
+    if not takes_images(model):
         for source in (each for each in sources if each.config.image_root):
             raise PackingError(f"The source '{source.name}' has an `image_root`, but the model takes no images.")
         return tuple(sources)

@@ -1,5 +1,6 @@
 """From chunks of rows to documents, and how much of each is kept."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,21 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing.config.schema import WHOLE_CHATS, DataConfig, Overlong
+from packing.config.schema import DataConfig, Overlong
 from packing.core.errors import PackingError
 from packing.core.image_spans import IMAGE_KEYS, Image, outside_images
 from packing.core.tokens import IGNORE, ORIGIN, REJECTED, SOURCE_IDS, Documents, Problem, sums
 from packing.formats.chat import RowEncoder
-from packing.formats.corrections import Review, review
 from packing.formats.placeholders import Measured
 from packing.formats.template import Templates
 from packing.sources import base
 from packing.sources.base import integers
-from packing.stream.pack.cache import TokenCache, cache_recipe, chat_recipe, readers_recipe
+from packing.stream.pack.cache import TokenCache, chat_recipe
 from packing.stream.pack.fitting import kept_sides, spread, with_segments_marked
 from packing.stream.pack.image_sizes import measure, without_stray_placeholders
 from packing.stream.read.blocks import Chunk
 from packing.stream.read.source import SOURCES, Source, metered_names, naming_file
+from packing.stream.settings import PackSettings
 from packing.tokenization.encoder import Encoder
 from packing.tokenization.processor import Processor
 
@@ -46,6 +47,12 @@ class Tokenized:
         return self.documents.origins
 
     @cached_property
+    def segments(self) -> Documents:
+        offsets, ends = self.documents.offsets, self.documents.ends
+        ends = ends[self.segmented[np.searchsorted(offsets, ends) - 1]]
+        return Documents(self.documents.ids, np.diff(np.union1d(offsets, ends)), self.documents.token_columns)
+
+    @cached_property
     def paired(self) -> np.ndarray:
         sides = self.documents.token_columns.get(REJECTED)
         return self.bound & (sides is not None and sums(sides, self.documents.offsets) > 0)
@@ -66,15 +73,18 @@ class RowTokenizer:
 
     def __init__(
         self,
-        config: DataConfig,
+        settings: PackSettings | DataConfig,
         sources: Sequence[Source],
         encoder: Encoder,
         templates: Templates,
         cache: TokenCache | None = None,
         processor: Processor | None = None,
     ) -> None:
-        self.config, self.sources, self.encoder, self.cache = config, sources, encoder, cache
-        self.row_encoder = RowEncoder(config, encoder, templates, processor)
+        if isinstance(settings, DataConfig):  # TEMPORARY: pass PackSettings
+            self.config = settings
+            settings = PackSettings.from_config(settings)
+        self.settings, self.sources, self.encoder, self.cache = settings, sources, encoder, cache
+        self.row_encoder = RowEncoder(settings.chat, encoder, templates, processor)
 
     def __call__(self, chunks: Sequence[Chunk]) -> Tokenized:
         processor = self.row_encoder.processor
@@ -93,7 +103,7 @@ class RowTokenizer:
             origins["row"] = np.concatenate([chunk.rows.numbers[chunk.kept] for chunk in chunks])
         documents.segment_columns["origins"] = origins
         kinds = [self.sources[chunk.source].formats[chunk.file].kind for chunk in chunks]
-        documents, row = spread(documents, self.config.seq_len).divided()
+        documents, row = spread(documents, self.settings.seq_len).divided()
         documents, several = with_segments_marked(documents)
         segmented = np.repeat(np.array([kind.segmented for kind in kinds], bool), sizes)[row]
         prepacked = np.repeat(np.array([kind.prepacked for kind in kinds], bool), sizes)[row]
@@ -102,7 +112,7 @@ class RowTokenizer:
         flags = (segmented | several, segmented & ~prepacked, prepacked, opens_row)
         rows = Tokenized(documents, documents.lengths, *flags, cached, images)
         self._enforce(rows)
-        return replace(rows, kept=rows.kept_at(self.config.seq_len, self.config.overlong))
+        return replace(rows, kept=rows.kept_at(self.settings.seq_len, self.settings.overlong))
 
     def where(self, origin: np.void, exact: bool = False) -> str:
         return self.sources[origin["source"]].files[origin["file"]].where(int(origin["row"]), exact)
@@ -148,34 +158,19 @@ class RowTokenizer:
         source, batch, tokenizer = self.sources[chunk.source], chunk.rows.batch, self.encoder.tokenizer
         form = source.formats[chunk.file]
         base_recipe = self._recipes[form.kind.has_prompts or form.kind.tokenized]
-        digests: Sequence[str | None] = source.function.digests if source.function else [None]
-        recipes = [cache_recipe(base_recipe, form.kind.name, form.columns, each) for each in digests]
-        reasoning = self.config.reasoning if form.kind.has_prompts else "auto"
+        function = source.function.digests[0] if source.function else None
+        reasoning = self.settings.chat.reasoning if form.kind.has_prompts else "auto"
         settings: list[Any] = [form.modifiers, sorted(form.ignored), reasoning]
         settings += [tokenizer.chat_opening, tokenizer.turn_ends]
         settings += [*form.kept, *[{"as_chat": True}] * form.as_chat]
         if images is not None:
             settings.append([[e.key, e.text] if isinstance(e, Image) else str(e) for e in images.values()])
-        entry = cache.entry(recipes[0] + readers_recipe(settings), batch)
+        entry = cache.entry(json.dumps([base_recipe, form.kind.name, form.columns, function, settings]), batch)
         if (stored := cache.load(entry)) is not None:
             return stored, 1
-        # Version 1 had no other entries.
-        if (
-            reasoning in ("auto", WHOLE_CHATS)
-            and form.ignored.isdisjoint(form.kind.optional)
-            and not (form.kept or form.as_chat or source.images)
-        ):
-            columns = batch.drop_columns(list(set(source.modifiers(chunk.file).values())))
-            for stored in (cache.load(cache.entry(recipe, columns)) for recipe in recipes):
-                if stored is not None and not (found := self.review(chunk, batch)).corrections.any():
-                    return replace(stored, omitted=found.omitted), 1
         documents = self._convert(chunk, batch, images)
         cache.store(entry, documents)
         return documents, -1
-
-    def review(self, chunk: Chunk, batch: pa.RecordBatch) -> Review:
-        with naming_file(self.sources[chunk.source], chunk.file):
-            return review(self.sources[chunk.source].rows(chunk.file, batch), self.row_encoder)
 
     def _convert(self, chunk: Chunk, batch: pa.RecordBatch, images: Measured | None) -> Documents:
         with naming_file(source := self.sources[chunk.source], chunk.file):
@@ -185,7 +180,7 @@ class RowTokenizer:
     def _recipes(self) -> tuple[str, str]:
         """What decides the documents of text rows, and of all others."""
         plain = self.encoder.tokenizer.digest
-        return plain, chat_recipe(plain, self.config.targets, self.row_encoder.templates)
+        return plain, chat_recipe(plain, self.settings.chat.targets, self.row_encoder.templates)
 
     def _enforce(self, rows: Tokenized) -> None:
         documents, origins, paired, bound, prepacked = (
@@ -202,7 +197,7 @@ class RowTokenizer:
                 details = {"problem": documents.problems.get(row), "length": documents.lengths[row]}
                 raise PackingError(f"{self.where(origins[row], exact=True)}: {fault.format(**details)}")
 
-        config = self.config
+        config = self.settings
         if config.bad_rows == "error":
             refuse(documents.bad_rows(), "{problem}. Fix the row, or set data.bad_rows=skip.")
         too_long = documents.lengths > config.seq_len

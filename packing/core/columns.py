@@ -1,0 +1,87 @@
+"""Columns: the values that travel with tokens, such as labels, loss weights or a pair's margin.
+
+A column is declared once. Whatever moves tokens (the packers, the token cache, the feeder, `pack`) reads the
+declaration and moves the values, and so needs no change for a new column.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Level = Literal["token", "segment", "example"]
+
+
+class Fill(Enum):
+    """A fill value that is not a constant."""
+
+    TOKEN_ID = "token id"  # each token's own id
+
+
+@dataclass(frozen=True)
+class Column:
+    """The declaration of a column. Its values are an array of shape [tokens, segments or examples, *shape].
+
+    The 8 likeliest ids after each token would be `Column("top_ids", "token", np.int32, shape=(8,), fill=-1)`.
+    """
+
+    name: str
+    level: Level  # what it has one value for
+    dtype: DTypeLike
+    shape: tuple[int, ...] = ()  # of one value
+    fill: float | Fill = 0  # the value for rows that lack the column, such as those of another source
+
+    def __post_init__(self) -> None:
+        if self.level not in get_args(Level):
+            raise ValueError(f"The level of the column '{self.name}' should be token, segment or example.")
+        # Declarations are dict keys, so those that mean the same must be equal, also after pickling.
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        object.__setattr__(self, "shape", tuple(self.shape))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Column) and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def _key(self) -> tuple[object, ...]:
+        fill = "nan" if self.fill != self.fill else self.fill  # NaN is not equal to itself
+        return (self.name, self.level, self.dtype, self.shape, fill)
+
+
+Columns = dict[Column, np.ndarray]
+
+ORIGIN = np.dtype([("source", "<i4"), ("file", "<i4"), ("row", "<i8")])
+
+# Unshifted, and -100 where a token has no loss. Without this column, every token is a target.
+LABELS = Column("labels", "token", np.int32, fill=Fill.TOKEN_ID)
+# Each target's weight in the loss.
+LOSS_WEIGHTS = Column("loss_weights", "token", np.float32, fill=1)
+# Which image a placeholder token stands for. See image_spans.py.
+IMAGE_KEYS = Column("image_keys", "token", np.int64)
+# True on the second segment of a preference pair. It is derived from the segments, for objectives and packed datasets.
+REJECTED = Column("rejected", "token", bool)
+# The source, file and row that a segment comes from.
+ORIGINS = Column("origins", "segment", ORIGIN)
+# Which name in the metrics a segment counts under. Only streams that read the output of `pack` have it.
+SOURCE_IDS = Column("source_ids", "segment", np.int32)
+
+# These two exist only before packing.
+# True on the last token of each answer. A long chat is cut after one of these.
+ANSWER_ENDS = Column("answer_ends", "token", bool)
+# Where a row function has made several records of one row: which of them an example comes from.
+RECORD_NUMBERS = Column("record_numbers", "example", np.int64)
+
+# Objectives do not see these among their columns, and `pack` writes them in other forms or not at all.
+INTERNAL_COLUMNS = frozenset({LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, ANSWER_ENDS, RECORD_NUMBERS})
+
+# In a packed dataset, true for each segment that belongs to the same example as the one before it.
+CONTINUES = "continues"
+
+# The names that data.keep_columns may not use: those of the columns above, and of a packed dataset's own.
+RESERVED_COLUMN_NAMES = frozenset(
+    {column.name for column in (*INTERNAL_COLUMNS, LOSS_WEIGHTS, REJECTED)}
+    | {"input_ids", "seq_lengths", "position_ids", "sources", "files", "rows", "images", CONTINUES}
+)
