@@ -18,9 +18,18 @@ from packing.tokenization.pretrained import load_pretrained
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
-public_data = pytest.mark.public_data
+public_data = pytest.mark.public_data  # TEMPORARY
 PACKING = [sys.executable, "-m", "packing"]
 WORDS = "the a cat dog bird sat ran flew on over under red green blue mat tree sky and then slowly".split()  # noqa: SIM905
+
+
+def shared_data(name):
+    """Return a file or folder of the public datasets beside the checkout, or skip the test if they are not there."""
+    if not SHARED.is_dir():
+        pytest.skip(f"it reads public datasets from {SHARED}, which this machine does not have")
+    path = SHARED / name
+    assert path.exists(), f"{path} is missing"
+    return path
 
 
 def sentences(count, seed=0, longest=30):
@@ -75,7 +84,7 @@ def documents_of(tree):
     return [(ids, labels) for _, ids, labels in sorted(segments_of(epoch_of(tree)[0]), key=lambda each: each[0])]
 
 
-def in_ci(cases, *chosen):
+def in_ci(cases, *chosen):  # TEMPORARY
     """The other cases are left to `make test-extended`."""
     assert all(each in cases for each in chosen)
     values = [(each if isinstance(each, tuple) else (each,), each in chosen) for each in cases]

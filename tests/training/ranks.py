@@ -1,9 +1,18 @@
-"""The real training loop on several gloo ranks, without Ray. A run takes about a second."""
+"""The real training loop on several gloo ranks, without Ray.
+
+Every rank is a new fork of one server, which has done the slow imports already (`preload.py`). So a rank starts in
+milliseconds, and whatever a test does to it (a monkeypatch, a compiled graph, a seed, a hang) ends with it.
+"""
 
 import multiprocessing
+import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import tempfile
+import threading
+import time
 import traceback
+from pathlib import Path
 
 import cloudpickle
 import torch
@@ -11,6 +20,7 @@ import torch.distributed as dist
 
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.run_folder import describe_run, read_metrics
+from packing.checkpoint.tensor_store import TensorStore
 from packing.config.loading import load_config
 from packing.core.errors import PackingError
 from packing.storage.location import Location
@@ -20,23 +30,127 @@ from packing.training import loop
 from packing.training.context import Log, WorkerContext
 from packing.training.start import make_job, open_run_sources
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_USED = ["transformers.models.llama.modeling_llama", "peft", "pandas", "fastokens", "torch._inductor.compile_fx"]
-_CONTEXT.set_forkserver_preload([__name__, *_USED])  # or each rank would import them again
+RANKS_TIMEOUT_S = 300  # below pytest's own, so that the error can name the ranks that hang
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.training.preload"])
+# The server starts during whichever test needs it first, and must not keep that test's variables or directory.
+_SERVER_ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])),
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+def on_ranks(ranks, function, timeout_s=RANKS_TIMEOUT_S):
+    """Call `function` on each rank of a new process group, and return the results in the order of the ranks.
+
+    The ranks have the caller's environment variables and working directory. The first error of any rank is raised:
+    a `PackingError` as it is, and any other as a `RuntimeError` with its traceback.
+    """
+    _start_server()
+    pickled_function = cloudpickle.dumps(function)
+    processes = []
+    receivers = []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(ranks):
+                receiver, sender = _FORKS.Pipe(duplex=False)
+                arguments = (pickled_function, rank, ranks, f"{folder}/store", dict(os.environ), sender)
+                process = _FORKS.Process(target=_serve_as_rank, args=arguments)
+                process.start()
+                processes.append(process)
+                receivers.append(receiver)
+                sender.close()  # now the rank's death closes the pipe
+            return _receive_results(receivers, timeout_s)
+        finally:
+            for process in processes:
+                process.kill()
+            for process, receiver in zip(processes, receivers, strict=True):
+                process.join()
+                receiver.close()
+
+
+def _start_server():
+    """Start the fork server, unless it is running. It ends by itself when this process does."""
+    environment = dict(os.environ)
+    _replace_environment(_SERVER_ENVIRONMENT)
+    try:
+        multiprocessing.forkserver.ensure_running()
+    finally:
+        _replace_environment(environment)
+
+
+def _replace_environment(variables):
+    for name in os.environ.keys() - variables.keys():
+        del os.environ[name]
+    os.environ.update(variables)
+
+
+def _receive_results(receivers, timeout_s):
+    deadline = time.monotonic() + timeout_s
+    waiting = {receiver: rank for rank, receiver in enumerate(receivers)}
+    results = [None] * len(receivers)
+    while waiting:
+        ready = multiprocessing.connection.wait(list(waiting), deadline - time.monotonic())
+        if not ready:
+            raise TimeoutError(f"Ranks {sorted(waiting.values())} did not finish in {timeout_s} s.")
+        for receiver in ready:
+            rank = waiting.pop(receiver)
+            try:
+                result = cloudpickle.loads(receiver.recv_bytes())
+            except EOFError:
+                raise RuntimeError(f"Rank {rank} died without a result.") from None
+            if isinstance(result, Exception):
+                raise result
+            results[rank] = result
+    return results
+
+
+def _serve_as_rank(pickled_function, rank, ranks, store, environment, sender):
+    watcher = threading.Thread(target=_exit_with_the_caller, daemon=True)
+    watcher.start()
+    _replace_environment(environment | {"GLOO_SOCKET_IFNAME": "lo"})
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
+        function = cloudpickle.loads(pickled_function)
+        outcome = cloudpickle.dumps(function())
+    except PackingError as error:
+        outcome = cloudpickle.dumps(error)
+    except BaseException:
+        outcome = cloudpickle.dumps(RuntimeError(f"On rank {rank}: {traceback.format_exc()}"))
+    sender.send_bytes(outcome)
+    # Wait to be killed. An exit would break the other ranks' collectives, and their errors could hide this one's.
+    watcher.join()
+
+
+def _exit_with_the_caller():
+    """End this rank if the caller dies without killing it."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
 
 
 class LocalContext(WorkerContext):
+    """Makes the stream in the rank's own process, and collects the notices."""
+
     def __init__(self, job, stop_at):
-        self.job, self.stop_at, self.step, self.notices = job, stop_at, 0, []
+        self.job = job
+        self.stop_at = stop_at
+        self.step = 0
+        self.notices = []
 
     def emit(self, event):
         if isinstance(event, Log):
             self.notices.append(event.text)
 
     def steps(self, spec, cursor, epochs, batching, layout):
-        stream = steps_from(spec, cursor, self.job.config.train.packs_per_step, epochs)
-        for step in stream if spec is self.job.spec else self.job.evaluation_set.steps():
-            if spec is self.job.spec:
+        is_training = spec is self.job.spec
+        if is_training:
+            stream = steps_from(spec, cursor, self.job.config.train.packs_per_step, epochs)
+        else:
+            stream = self.job.evaluation_set.steps()
+        for step in stream:
+            if is_training:
                 self.step = step.info.number
             yield rank_steps(step, layout.data_ranks, self.job.cost, batching)[layout.data_rank]
 
@@ -53,77 +167,60 @@ class LocalContext(WorkerContext):
         pass
 
 
-def _rank(payload, rank, ranks, store, results):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=ranks, rank=rank)
-    try:
-        results.put((rank, cloudpickle.loads(payload)()))
-    except PackingError as error:
-        results.put((rank, error))
-    except BaseException:
-        results.put((rank, RuntimeError(traceback.format_exc())))
-
-
-def on_ranks(ranks, function):
-    """What `function` returns on each rank. The first error is raised."""
-    results = _CONTEXT.Queue()
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = [(cloudpickle.dumps(function), rank, ranks, f"{folder}/store", results) for rank in range(ranks)]
-        processes = [_CONTEXT.Process(target=_rank, args=each) for each in arguments]
-        for process in processes:
-            process.start()
-        try:
-            found = {}
-            while len(found) < ranks:
-                rank, found[rank] = results.get(timeout=200)
-                if isinstance(found[rank], Exception):
-                    raise found[rank]
-            return [found[rank] for rank in range(ranks)]
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-
-
 def job_of(tree, *overrides):
+    """Make the job that `train` would send to its workers."""
     config = load_config(tree, overrides).with_code_loaded()
     latest = checkpoints.newest(Location.of(config.run.dir))
     return make_job(config, open_run_sources(config, latest), latest)
 
 
 class Run:
+    """Trains in `folder`, or goes on from the checkpoint there, and holds the metrics and the first rank's notices.
+
+    `stop_at` asks for a stop after that step. `before` is called on each rank first, to plant a fault.
+    """
+
     def __init__(self, tree, folder, *overrides, ranks=1, stop_at=None, before=lambda: None):
-        """`before` is called on each rank, to plant a fault."""
-        self.job = job = job_of(tree, f"run.dir={folder}", *overrides)
-        self.folder = folder
+        job = job_of(tree, f"run.dir={folder}", *overrides)
         describe_run(job.folder, job.config)
 
-        def work():
+        def train():
             before()
             context = LocalContext(job, stop_at)
             loop.run(job, context, torch.device("cpu"))
             return context.notices
 
-        self.notices = "\n".join(on_ranks(ranks, work)[0])
+        self.job = job
+        self.folder = folder
+        self.notices = "\n".join(on_ranks(ranks, train)[0])
         self.metrics = list(read_metrics(job.folder))
 
+    def __contains__(self, key):
+        return any(key in line for line in self.metrics)
+
     def __getitem__(self, key):
+        """Return a metric's value at each step that has it. No step having it is an error: `[]` would equal `[]`."""
+        if key not in self:
+            raise KeyError(f"No step of the run in {self.folder} has the metric {key!r}.")
         return [line[key] for line in self.metrics if key in line]
 
     def kept(self):
+        """Return the names of the checkpoints that are still there."""
         return sorted(path.name for path in (self.folder / "checkpoints").glob("step-*"))
 
 
 def weights_of(folder):
-    from packing.checkpoint.tensor_store import TensorStore
-
+    """Read every tensor of a checkpoint, or of a run's newest one."""
     store = TensorStore(checkpoints.named(str(folder), "").folder)
-    tensors = {name: torch.empty(each.size, dtype=each.properties.dtype) for name, each in store.shapes().items()}
+    tensors = {name: torch.empty(saved.size, dtype=saved.properties.dtype) for name, saved in store.shapes().items()}
+    assert tensors, f"{folder} holds no tensor"
     store.load(tensors, alone=True)
     return tensors
 
 
-def assert_identical(left, right):
-    left, right = weights_of(left), weights_of(right)
-    assert left.keys() == right.keys() and all(torch.equal(left[name], right[name]) for name in left)
+def assert_identical(left_folder, right_folder):
+    left = weights_of(left_folder)
+    right = weights_of(right_folder)
+    assert left.keys() == right.keys()
+    different = [name for name in left if not torch.equal(left[name], right[name])]
+    assert not different, f"these tensors differ: {different}"

@@ -143,7 +143,7 @@ def test_experts_keep_their_auxiliary_loss_and_fillers_do_not_count(config, mode
     )
     one, two = (Run(config, tmp_path / str(ranks), *common, ranks=ranks) for ranks in (1, 2))
     without = Run(config, tmp_path / "without", *common, "model.overrides.router_aux_loss_coef=0.0")
-    assert one["aux_loss"] == pytest.approx(two["aux_loss"]) and one["aux_loss"][0] > 0.9 and not without["aux_loss"]
+    assert one["aux_loss"] == pytest.approx(two["aux_loss"]) and one["aux_loss"][0] > 0.9 and "aux_loss" not in without
     assert one["loss"] == pytest.approx(without["loss"])
     assert pytest.approx(two["grad_norm"]) == one["grad_norm"] != pytest.approx(without["grad_norm"])
 
