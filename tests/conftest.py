@@ -11,11 +11,12 @@ from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from packing.runtime.embedded import EmbeddedRay
 from tests.engine.steps import one_rank, without_cpp
 from tests.model.tiny import tiny_model
 from tests.pictures import save_vlm
 from tests.support import sentences, write
+
+pytest_plugins = ["tests.runtime.fixtures"]
 
 LONGEST_FILES = (
     "test_faults",
@@ -100,13 +101,6 @@ def alone(tmp_path, monkeypatch):
     """A process group of one, in the test's own process."""
     without_cpp(monkeypatch.setattr)
     with one_rank(tmp_path, monkeypatch):
-        yield
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with EmbeddedRay() as embedded:
-        embedded.start(8)
         yield
 
 

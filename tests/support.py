@@ -11,7 +11,7 @@ import pytest
 from packing.config.loading import load_config
 from packing.core.tokens import Packs
 from packing.stream.cursor import Address, Counts
-from packing.stream.pack.block_packer import local_blocks, steps_from
+from packing.stream.local import local_blocks, steps_from
 from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained

@@ -24,8 +24,8 @@ from packing.checkpoint.tensor_store import TensorStore
 from packing.config.loading import load_config
 from packing.core.errors import PackingError
 from packing.storage.location import Location
-from packing.stream.batching.steps import rank_steps
-from packing.stream.pack.block_packer import steps_from
+from packing.stream.batching.steps import split_step
+from packing.stream.local import steps_from
 from packing.training import loop
 from packing.training.context import Log, WorkerContext
 from packing.training.start import make_job, open_run_sources
@@ -152,7 +152,7 @@ class LocalContext(WorkerContext):
         for step in stream:
             if is_training:
                 self.step = step.info.number
-            yield rank_steps(step, layout.data_ranks, self.job.cost, batching)[layout.data_rank]
+            yield split_step(step, layout.data_ranks, self.job.cost, batching)[layout.data_rank]
 
     def wants_stop(self):
         return self.step == self.stop_at and dist.get_rank() == 0
