@@ -1,1 +1,1 @@
-"""Finding data files and reading their rows, in bounded memory."""
+"""Finding a source's files, and reading their rows."""

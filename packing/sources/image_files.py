@@ -7,121 +7,159 @@ import posixpath
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from packing.core.errors import brief
 from packing.sources import base
-from packing.sources.base import BadRow
+from packing.sources.records import BadRow
 from packing.storage.location import Location
 
-Reference = bytes | str  # a file's bytes, or what the row says of its place
-# Pillow knows more, and for some of those it runs another program.
+if TYPE_CHECKING:  # Pillow is an optional dependency
+    import PIL.Image
+
+Reference = bytes | str  # what a row holds for an image: the file's bytes, or its path or URI
+
+# Pillow knows more formats, and for some of those it runs another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
-_ORIENTATION = 0x0112
+_EXIF_ORIENTATION = 0x0112
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True)
 class ImageFolders:
-    """Where the paths in one data file may lead."""
+    """Where the image paths in one data file may lead. Data must not be able to read any file of the machine."""
 
-    beside: Location  # the file's own folder
-    source: Location
-    root: Location | None
+    beside: Location  # the data file's own folder
+    source: Location  # the source's folder
+    root: Location | None  # the source's `image_root`
 
     def find(self, reference: Reference) -> bytes | Location:
+        """Return the image's bytes if the row holds them, or else its file, which may not exist."""
         if isinstance(reference, bytes):
             return reference
         if reference.startswith("data:"):
-            with _reading():
-                return base64.b64decode(reference.partition(",")[2])
+            _, _, encoded = reference.partition(",")
+            with _failures_as_bad_row():
+                return base64.b64decode(encoded)
         if reference.lower().startswith(("http:", "https:", "ftp:")):
             raise BadRow("an image is a web address, and those are never fetched", reference)
-        name, allowed = reference.removeprefix("file://"), list(filter(None, (self.root, self.source)))
-        if "\0" in name:
+        if "\0" in reference:
             raise BadRow("an image is neither a path nor a file's bytes")
-        if "://" in name:
-            root, key = (given := Location.of(name)).root, given.key
-            places = [Location(root, key, each.query) for each in allowed if each.root == root]
-        else:
-            places = [folder / name.replace("\\", "/") for folder in (self.root, self.beside) if folder]
-        inside = [place for place in map(_real, places) if any(_holds(_real(each), place) for each in allowed)]
-        if not inside:
+
+        candidates = [_resolve(file) for file in self._candidates(reference.removeprefix("file://"))]
+        allowed = [file for file in candidates if self._allows(file)]
+        if not allowed:
             raise BadRow("an image's path leads out of the source's folder and its `image_root`", reference)
-        return next((each for each in inside[:-1] if _is_file(each)), inside[-1])
+        for file in allowed[:-1]:
+            if _is_file(file):
+                return file
+        return allowed[-1]  # `read` reports it if it is missing, so looking now would only cost a request
 
+    @property
+    def _allowed_folders(self) -> list[Location]:
+        return [self.root, self.source] if self.root else [self.source]
 
-def _real(place: Location) -> Location:
-    return Location(place.root, (os.path.realpath if place.is_local else posixpath.normpath)(place.key), place.query)
+    def _candidates(self, path: str) -> list[Location]:
+        """Return the files that a path or URI may mean, the likeliest first."""
+        if "://" in path:
+            # A row does not choose the client's options, such as the endpoint. They are the allowed folder's.
+            given = Location.of(path)
+            return [replace(given, query=folder.query) for folder in self._allowed_folders if folder.root == given.root]
+        folders = [self.root, self.beside] if self.root else [self.beside]
+        return [folder / path.replace("\\", "/") for folder in folders]
 
-
-def _holds(folder: Location, place: Location) -> bool:
-    return folder.root == place.root and place.key.startswith(folder.key.rstrip("/") + "/")
-
-
-def _is_file(place: Location) -> bool:
-    return os.path.isfile(place.key) if place.is_local else place.is_file()
+    def _allows(self, file: Location) -> bool:
+        return any(_is_inside(file, _resolve(folder)) for folder in self._allowed_folders)
 
 
 def read(file: bytes | Location) -> bytes:
+    """Return the bytes of an image that `ImageFolders.find` has found."""
     if isinstance(file, bytes):
         return file
+    shown_name = str(file)[-200:]  # a problem's detail is cut to this length, and the end says the most
     if not _is_file(file):
-        raise BadRow("an image's file is missing", str(file)[-200:])
+        raise BadRow("an image's file is missing", shown_name)
     try:
         with file.open() as stream:
             if stream.size() > base.MAX_ROW_BYTES:
-                raise BadRow(f"an image's file is over the limit of {base.MAX_ROW_BYTES:,} bytes", str(file)[-200:])
+                raise BadRow(f"an image's file is over the limit of {base.MAX_ROW_BYTES:,} bytes", shown_name)
             return stream.read()
     except PermissionError:
-        raise BadRow("an image's file may not be read", str(file)[-200:]) from None
+        raise BadRow("an image's file may not be read", shown_name) from None
 
 
 def key_of(data: bytes) -> int:
-    return (xxhash.xxh3_64_intdigest(data) >> 2 << 1) or 2
+    """Hash an image's bytes to a positive, even int64. Its tokens' column uses 0 for no image, and the lowest bit."""
+    key = (xxhash.xxh3_64_intdigest(data) >> 2) << 1
+    return key or 2
 
 
 def size_of(data: bytes) -> tuple[int, int]:
-    """The width and height that `decode` will give, from the header."""
+    """Return the width and height that `decode` will give, from the header alone."""
     import PIL.Image
 
-    with _reading():
+    with _failures_as_bad_row():
         image = _open(data)
-        # To look for EXIF data behind a PNG's pixels, Pillow decodes them.
+        # A PNG's own `getexif` decodes all the pixels, to look for EXIF data behind them. Do that only if it has some.
         exif = image.getexif() if b"eXIf" in data else PIL.Image.Image.getexif(image)
-        turned = exif.get(_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF"  # a TIFF's size allows for it
-        return image.size[::-1] if turned else image.size
+        width, height = image.size
+        is_sideways = exif.get(_EXIF_ORIENTATION) in _SIDEWAYS_ORIENTATIONS
+        if is_sideways and image.format != "TIFF":  # Pillow has already turned a TIFF's size
+            return height, width
+        return width, height
 
 
-def decode(data: bytes) -> Any:
-    """Upright and in RGB."""
+def decode(data: bytes) -> "PIL.Image.Image":
+    """Decode an image as transformers does: upright, and in RGB."""
     from transformers.image_utils import load_image
 
-    with _reading():
+    with _failures_as_bad_row():
         return load_image(_open(data))
 
 
-def _open(data: bytes) -> Any:
+def _resolve(location: Location) -> Location:
+    """Remove each "..", and on a disk follow symbolic links."""
+    if location.is_local:
+        return replace(location, key=os.path.realpath(location.key))
+    return replace(location, key=posixpath.normpath(location.key))
+
+
+def _is_inside(file: Location, folder: Location) -> bool:
+    return file.root == folder.root and file.key.startswith(folder.key.rstrip("/") + "/")
+
+
+def _is_file(location: Location) -> bool:
+    if location.is_local:
+        return os.path.isfile(location.key)  # unlike pyarrow, it does not raise on a name that is too long
+    return location.is_file()
+
+
+def _open(data: bytes) -> "PIL.Image.Image":
+    """Read an image's header, and refuse an unknown format or too many pixels."""
     import PIL.Image
 
     PIL.Image.init()
+    formats = [name for name in _FORMATS if name in PIL.Image.OPEN]  # those that this build of Pillow has
+    # Pillow only warns at its limit, and raises at twice that. Here the limit itself makes a bad row.
     warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
-    too_large = f"an image is over Pillow's limit of {PIL.Image.MAX_IMAGE_PIXELS or 0:,} pixels"
+    max_pixels = PIL.Image.MAX_IMAGE_PIXELS or 0
+    too_large = f"an image is over Pillow's limit of {max_pixels:,} pixels"
     try:
-        image = PIL.Image.open(io.BytesIO(data), formats=[each for each in _FORMATS if each in PIL.Image.OPEN])
+        image = PIL.Image.open(io.BytesIO(data), formats=formats)
     except PIL.Image.DecompressionBombError:
         raise BadRow(too_large) from None
     except PIL.UnidentifiedImageError:
         raise BadRow("an image cannot be decoded", f"it is none of {', '.join(_FORMATS)}") from None
-    if PIL.Image.MAX_IMAGE_PIXELS and image.width * image.height > PIL.Image.MAX_IMAGE_PIXELS:
+    if max_pixels and image.width * image.height > max_pixels:
         raise BadRow(too_large, f"it is {image.width:,} × {image.height:,}")
     return image
 
 
 @contextmanager
-def _reading() -> Iterator[None]:
+def _failures_as_bad_row() -> Iterator[None]:
     try:
         yield
     except (BadRow, MemoryError):

@@ -1,4 +1,4 @@
-"""A source's files as compact records: in memory, where each worker holds them, and in the index that a run keeps."""
+"""A source's opened files as compact records: in memory, where each worker holds them, and in a run's index."""
 
 import json
 import zlib
@@ -6,20 +6,22 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from packing.sources.arrow import ArrowFile
 from packing.sources.base import DataFile, digest_of
-from packing.sources.compressed import CompressedLines
-from packing.sources.lines import LineFile
 from packing.sources.listing import Listing
 from packing.sources.parquet import ParquetFile
+from packing.sources.text.compressed import CompressedLines
+from packing.sources.text.lines import LineFile
 from packing.sources.token_files import FlatFile, MegatronFile
 from packing.storage.location import Location
 
-_KINDS: dict[str, Any] = {
+Columns = tuple[str, ...] | None  # a file's columns, or the keys of its first rows. None: the file has no row.
+
+_CLASS_BY_KIND: dict[str, type[DataFile]] = {
     "parquet": ParquetFile,
     "arrow": ArrowFile,
     "lines": LineFile,
@@ -27,95 +29,124 @@ _KINDS: dict[str, Any] = {
     "megatron": MegatronFile,
     "flat": FlatFile,
 }
-_NAMES = {kind: name for name, kind in _KINDS.items()}
-_FIELDS = {
-    name: [e.name for e in fields(kind) if e.name not in ("location", "schema")] for name, kind in _KINDS.items()
+_KIND_BY_CLASS = {file_class: kind for kind, file_class in _CLASS_BY_KIND.items()}
+# What a record holds. A file's location follows from its name, and many files share a schema.
+_FIELDS_BY_KIND = {
+    kind: [field.name for field in fields(file_class) if field.name not in ("location", "schema")]
+    for kind, file_class in _CLASS_BY_KIND.items()
 }
-Columns = tuple[str, ...] | None  # a file's, or the keys of its first rows. None: it has no row.
 
 
 @dataclass(frozen=True)
 class Files(Sequence[DataFile]):
-    """An object for each of 100,000 files would take 100 MB in every process, and seconds to send."""
+    """A list of files that makes each `DataFile` when it is asked for.
+
+    An object for each of 100,000 files would take 100 MB in every process, and seconds to send.
+    """
 
     folder: Location
     schemas: tuple[pa.Schema, ...]
-    compressed: bytes  # a line of JSON for each
+    compressed: bytes  # a line of JSON for each file: [kind, index in `schemas`, *fields]
     length: int
-    converted: dict[int, DataFile]  # these stay as they are
-    eos: int | None = None  # the tokenizer's
+    converted: dict[int, DataFile]  # by index. These stay objects, and have an empty line.
+    eos: int | None = None  # the tokenizer's, for flat token files whose source names none
 
     @classmethod
-    def of(cls, folder: Location, files: Sequence[DataFile]) -> "Files":
-        schemas: dict[pa.Schema, int] = {}
-
-        def record(file: DataFile) -> str:
-            if not (kind := _NAMES.get(type(file))):
-                return ""
-            values = [getattr(file, name) for name in _FIELDS[kind]]
-            return json.dumps([kind, schemas.setdefault(file.schema, len(schemas)), *values], separators=(",", ":"))
-
-        compressed = zlib.compress("\n".join(map(record, files)).encode(), 1)
-        converted = {number: each for number, each in enumerate(files) if type(each) not in _NAMES}
-        return cls(folder, tuple(schemas), compressed, len(files), converted)
+    def of(cls, folder: Location, files: Sequence[DataFile]) -> Self:
+        schema_indices: dict[pa.Schema, int] = {}
+        converted = {}
+        lines = []
+        for index, file in enumerate(files):
+            kind = _KIND_BY_CLASS.get(type(file))
+            if kind is None:
+                converted[index] = file
+                lines.append("")
+                continue
+            schema_index = schema_indices.setdefault(file.schema, len(schema_indices))
+            values = [getattr(file, name) for name in _FIELDS_BY_KIND[kind]]
+            lines.append(json.dumps([kind, schema_index, *values], separators=(",", ":")))
+        compressed = zlib.compress("\n".join(lines).encode(), level=1)
+        return cls(folder, tuple(schema_indices), compressed, len(files), converted)
 
     @cached_property
-    def _records(self) -> list[bytes]:
-        return zlib.decompress(self.compressed).split(b"\n") if self.length else []
+    def _lines(self) -> list[bytes]:
+        if self.length == 0:
+            return []
+        return zlib.decompress(self.compressed).split(b"\n")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        """Pickle the fields alone, without the decompressed lines."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __len__(self) -> int:
         return self.length
 
-    def __getitem__(self, index: Any) -> Any:
-        if not (record := self._records[index]):
-            return self.converted[index % self.length]
-        kind, schema, *values = json.loads(record)
-        own = {name: tuple(e) if type(e) is list else e for name, e in zip(_FIELDS[kind], values, strict=True)}
-        file = _KINDS[kind](location=self.folder / str(own["name"]), schema=self.schemas[schema], **own)
-        return replace(file, eos=self.eos) if isinstance(file, FlatFile) and file.eos is None else file
+    def __getitem__(self, index: int) -> DataFile:  # type: ignore[override]  # no slices
+        line = self._lines[index]
+        if not line:
+            return self.converted[index % self.length]  # the index may be negative
+
+        kind, schema_index, *values = json.loads(line)
+        stored: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in zip(_FIELDS_BY_KIND[kind], values, strict=True)
+        }
+        file = _CLASS_BY_KIND[kind](location=self.folder / stored["name"], schema=self.schemas[schema_index], **stored)
+        if isinstance(file, FlatFile) and file.eos is None:
+            return replace(file, eos=self.eos)
+        return file
 
 
 class Index:
-    """So that a resume opens only the files whose size or time has changed.
+    """What a run has learnt of one source's files, so that a resume opens only those whose size or time has changed.
 
-    It can always be made again, so one that is missing, damaged or cannot be written is no error.
+    It is a cache. One that is missing, is damaged or cannot be written is no error.
     """
 
     def __init__(self, folder: Location | None, listing: Listing, options: list[Any]) -> None:
-        """`options`: all else that decides how a file is opened."""
-        key = json.dumps([str(listing.folder), next(iter(listing.files), ""), options, _FIELDS])
-        self.file, self.listing = folder and folder / f"{digest_of(key.encode())}.json.zlib", listing
+        """Without a `folder`, nothing is kept. `options` is everything else that decides how a file is opened."""
+        first_name = next(iter(listing.files), "")
+        # With the field names in the key, an index whose records have another form is simply not found.
+        key = json.dumps([str(listing.folder), first_name, options, _FIELDS_BY_KIND])
+        self._file = folder / f"{digest_of(key.encode())}.json.zlib" if folder else None
+        self._listing = listing
 
     def load(self) -> dict[str, tuple[DataFile, Columns]]:
-        if not self.file:
+        """Return, by name, the indexed files that are still listed and have not changed."""
+        if self._file is None:
             return {}
         try:
-            saved = json.loads(zlib.decompress(self.file.read()))
+            saved = json.loads(zlib.decompress(self._file.read()))
         except (OSError, zlib.error):
             return {}
-        schemas = tuple(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(each))) for each in saved["schemas"])
-        files = Files(self.listing.folder, schemas, bytes.fromhex(saved["records"]), len(saved["stamps"]), {})
-        return {
-            file.name: (file, columns and tuple(columns))
-            for file, stamp, columns in zip(files, saved["stamps"], saved["columns"], strict=True)
-            if file.name in self.listing.files and stamp == self._stamp(file.name)
-        }
+        files = Files(
+            folder=self._listing.folder,
+            schemas=tuple(pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))) for schema in saved["schemas"]),
+            compressed=bytes.fromhex(saved["records"]),
+            length=len(saved["stamps"]),
+            converted={},
+        )
+        unchanged: dict[str, tuple[DataFile, Columns]] = {}
+        for file, stamp, columns in zip(files, saved["stamps"], saved["columns"], strict=True):
+            if file.name in self._listing.files and stamp == self._stamp(file.name):
+                unchanged[file.name] = (file, None if columns is None else tuple(columns))
+        return unchanged
 
     def save(self, opened: Iterable[tuple[DataFile, Columns]]) -> None:
-        if not self.file or not (kept := [each for each in opened if type(each[0]) in _NAMES]):
+        """Replace the index. Converted files are left out, since their copies may be gone by the next run."""
+        indexed = [(file, columns) for file, columns in opened if type(file) in _KIND_BY_CLASS]
+        if self._file is None or not indexed:
             return
-        files = Files.of(self.listing.folder, [file for file, _ in kept])
+        files = Files.of(self._listing.folder, [file for file, _ in indexed])
         saved = {
-            "schemas": [each.serialize().to_pybytes().hex() for each in files.schemas],
+            "schemas": [schema.serialize().to_pybytes().hex() for schema in files.schemas],
             "records": files.compressed.hex(),
-            "stamps": [self._stamp(file.name) for file, _ in kept],
-            "columns": [columns for _, columns in kept],
+            "stamps": [self._stamp(file.name) for file, _ in indexed],
+            "columns": [columns for _, columns in indexed],
         }
         with suppress(OSError):
-            self.file.write(zlib.compress(json.dumps(saved).encode(), 1))
+            self._file.write(zlib.compress(json.dumps(saved).encode(), level=1))
 
     def _stamp(self, name: str) -> list[int | None]:
-        return [self.listing.files[name].size, self.listing.files[name].mtime_ns]
+        info = self._listing.files[name]
+        return [info.size, info.mtime_ns]

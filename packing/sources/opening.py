@@ -1,157 +1,195 @@
 """Choosing the reader for a file, by its name and its first bytes."""
 
 import codecs
-import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TextIO
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import TextIO
 
-import charset_normalizer
 import pyarrow as pa
 
 from packing.config.schema import SourceConfig
 from packing.core.console import notice
 from packing.core.errors import PackingError, brief
+from packing.sources import parquet
 from packing.sources.arrow import open_arrow
 from packing.sources.base import END_BYTES, DataFile, digest_of, read_ends
-from packing.sources.compressed import open_compressed
-from packing.sources.converted import delimited_rows, find_dialect, json_lines, json_values, open_converted, plain_text
-from packing.sources.lines import open_lines
-from packing.sources.parquet import open_parquet
+from packing.sources.text.compressed import open_compressed
+from packing.sources.text.converted import open_converted
+from packing.sources.text.decoding import (
+    UTF8,
+    WINDOWS_1252,
+    compression_of,
+    encoding_of,
+    open_decompressed,
+    open_text,
+)
+from packing.sources.text.delimited import IsHeader, find_dialect, parse_delimited
+from packing.sources.text.lines import open_lines
+from packing.sources.text.parsers import parse_json_lines, parse_json_values, parse_plain_text
 from packing.sources.token_files import open_tokens
 from packing.storage.location import Location
+from packing.storage.retries import Outage
 
-_KINDS = {
-    **dict.fromkeys(["parquet", "pq"], "parquet"),
-    **dict.fromkeys(["arrow", "feather"], "arrow"),
-    **dict.fromkeys(["jsonl", "ndjson", "json"], "json"),
-    **dict.fromkeys(["tsv", "tab"], "tsv"),
+_KIND_BY_ENDING = {
+    "parquet": "parquet",
+    "pq": "parquet",
+    "arrow": "arrow",
+    "feather": "arrow",
+    "jsonl": "json",
+    "ndjson": "json",
+    "json": "json",
+    "tsv": "tsv",
+    "tab": "tsv",
     "csv": "csv",
-    **dict.fromkeys(["txt", "text", "md"], "text"),
-    **dict.fromkeys(["bin", "npy"], "tokens"),
+    "txt": "text",
+    "text": "text",
+    "md": "text",
+    "bin": "tokens",
+    "npy": "tokens",
 }
-_COMPRESSION = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",  # pzstd begins with a frame that is skipped
-    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",  # a level, and then a block or the end
-}
-UTF8 = "utf-8-sig"
-GUESSED = "cp1252"
+_COMPRESSED_ENDING = re.compile(r"\.(gz|gzip|zst|zstd|bz2)$")
 
 
 def kind_of(name: str) -> str | None:
-    stem, dot, ending = re.sub(r"\.(gz|gzip|zst|zstd|bz2)$", "", name.lower()).rpartition(".")
-    kind = _KINDS.get(ending) if stem and dot else None
-    return None if kind == "tokens" and not name.lower().endswith(ending) else kind
+    """Return the kind of data that a file's name stands for, or None if it stands for none."""
+    name = name.lower()
+    plain_name = _COMPRESSED_ENDING.sub("", name)
+    stem, _, ending = plain_name.rpartition(".")
+    if not stem:
+        return None
+    kind = _KIND_BY_ENDING.get(ending)
+    if kind == "tokens" and plain_name != name:
+        return None  # token files need random access, which compression rules out
+    return kind
+
+
+@dataclass(frozen=True)
+class _Parser:
+    """How a text file is cut into rows when it is converted."""
+
+    parse: Callable[[TextIO], Iterator[str]]
+    newline: str | None  # as `open` takes it
+    recipe: str  # stands for this parser and its options in the name of the copy
 
 
 @dataclass(frozen=True)
 class Opener:
+    """Opens the files of one source."""
+
     source: SourceConfig
     scratch: Location  # where converted copies go
-    is_header: Callable[[list[str]], bool]
-    in_place: bool = True  # whether files of lines may be read where they are
-    compressed_in_place: bool = True  # and compressed ones too
+    is_header: IsHeader
+    in_place: bool = True  # whether files of lines may be read where they are, and not converted
+    compressed_in_place: bool = True  # the same for compressed ones, which also need `in_place`
 
     def __call__(self, location: Location, name: str, size: int) -> DataFile:
         kind = kind_of(name)
-        if kind in (None, "tokens") and read_ends(location, size)[0].startswith(b"PAR1"):
-            kind = "parquet"
-        if kind is None:
-            endings = ", ".join(f".{ending}" for ending in _KINDS)
-            raise PackingError(f"The kind of {location} cannot be told from its name. The known endings are {endings}.")
-        if kind == "tokens":
-            return open_tokens(location, name, size, self.source)
-        if kind in ("parquet", "arrow"):
-            return (open_parquet if kind == "parquet" else open_arrow)(location, name, size)
-        return self._open_text(location, name, size, kind)
+        if kind in (None, "tokens"):  # some tools give parquet no ending, or ".bin"
+            head, _ = read_ends(location, size)
+            if head.startswith(parquet.MAGIC):
+                kind = "parquet"
 
-    def _open_text(self, location: Location, name: str, size: int, kind: str) -> DataFile:
+        if kind is None:
+            endings = ", ".join(f".{ending}" for ending in _KIND_BY_ENDING)
+            raise PackingError(f"The kind of {location} cannot be told from its name. The known endings are {endings}.")
+        if kind == "parquet":
+            return parquet.open_parquet(location, name, size)
+        if kind == "arrow":
+            return open_arrow(location, name, size)
+        if kind == "tokens":
+            return open_tokens(location, name, size, self.source.token_dtype, self.source.eos_token_id)
+        return self._open_text_file(location, name, size, kind)
+
+    def _open_text_file(self, location: Location, name: str, size: int, kind: str) -> DataFile:
+        """Read UTF-8 with a row on each line in place, and convert anything else."""
         head, tail = read_ends(location, size)
-        digest, compression = digest_of(head, tail), compression_of(head)
+        digest = digest_of(head, tail)
+        compression = compression_of(head)
         if compression:
-            try:
-                with open_bytes(location, compression) as stream:
-                    head, tail = stream.read(END_BYTES), b""
-            except (pa.ArrowException, OSError) as error:
-                raise PackingError(f"{location} is damaged or cut off: {brief(error)}") from None
-        encoding = self.source.encoding or encoding_of(location, head, may_guess=kind != "json")
-        if encoding == GUESSED and not self.source.encoding:
+            head = _decompressed_head(location, compression)
+        encoding = self._choose_encoding(location, head, kind)
+        # An incremental decoder, because the head may end inside a character.
+        head_text = codecs.getincrementaldecoder(encoding)("replace").decode(head).removeprefix("\ufeff")
+
+        if kind == "json":
+            has_row_per_line = _is_json_lines(head_text, name)
+        else:
+            has_row_per_line = kind == "text" and self.source.text_unit == "line"
+        if has_row_per_line and self.in_place and encoding == UTF8 and not _ends_lines_with_cr(head_text):
+            holds_json = kind == "json"
+            if not compression:
+                return open_lines(location, name, size, digest, holds_json)
+            if self.compressed_in_place:
+                return open_compressed(location, name, size, digest, holds_json, compression)
+
+        parser = self._choose_parser(kind, head_text, has_row_per_line)
+
+        def read_rows() -> Iterator[str]:
+            with open_text(location, compression, encoding, parser.newline) as text:
+                yield from parser.parse(text)
+
+        recipe = f"{digest} {encoding} {parser.recipe}"
+        return open_converted(location, name, size, read_rows=read_rows, recipe=recipe, folder=self.scratch)
+
+    def _choose_encoding(self, location: Location, head: bytes, kind: str) -> str:
+        if self.source.encoding:
+            return self.source.encoding
+        encoding = encoding_of(location, head, may_guess=kind != "json")  # JSON is always Unicode
+        if encoding == WINDOWS_1252:
             notice(
                 f"{location} is not UTF-8. Reading it as Windows-1252; set the source's `encoding` if that is wrong."
             )
-        start = codecs.getincrementaldecoder(encoding)("replace").decode(head).removeprefix("\ufeff")
-        only_cr = "\r" in start and "\n" not in start
-        newline: str | None = None if only_cr else "\n"
-        by_line = _is_json_lines(start, name) if kind == "json" else kind == "text" and self.source.text_unit == "line"
-        if by_line and self.in_place and encoding == UTF8 and not only_cr:
-            if not compression:
-                return open_lines(location, name, size, digest, kind == "json")
-            if self.compressed_in_place:
-                return open_compressed(location, name, size, digest, kind == "json", compression)
+        return encoding
 
-        # Line ends inside a cell or a text are data, unless the whole file has been given Windows's.
-        windows = start.count("\n") == start.count("\r\n")
-        parse: Callable[[TextIO], Iterator[str]]
+    def _choose_parser(self, kind: str, head_text: str, has_row_per_line: bool) -> _Parser:
+        # `newline=None` turns every line end into "\n". Otherwise a carriage return inside a cell or a text is data.
+        only_cr = _ends_lines_with_cr(head_text)
+        only_crlf = head_text.count("\n") == head_text.count("\r\n")  # as Windows saves a whole file
+
         if kind == "json":
-            how, parse = str(by_line), json_lines if by_line else json_values
-        elif kind == "text":
-            how, newline = self.source.text_unit, None if windows else newline
-            parse = lambda text: plain_text(text, self.source.text_unit)  # noqa: E731
-        else:
-            dialect = find_dialect(start, "\t" if kind == "tsv" else ",", self.is_header, self.source.quoted)
-            how, newline = dialect.key, None if windows else ""
-            parse = lambda text: delimited_rows(text, dialect)  # noqa: E731
+            newline = None if only_cr else "\n"
+            if has_row_per_line:
+                return _Parser(parse_json_lines, newline, recipe="json lines")
+            return _Parser(parse_json_values, newline, recipe="json values")
 
-        def rows() -> Iterator[str]:
-            with open_text(location, compression, encoding, newline) as text:
-                yield from parse(text)
+        if kind == "text":
+            unit = self.source.text_unit
+            newline = None if only_cr or only_crlf else "\n"
+            return _Parser(partial(parse_plain_text, unit=unit), newline, recipe=unit)
 
-        return open_converted(location, name, size, rows, f"{digest} {encoding} {how}", self.scratch)
+        usual_delimiter = "\t" if kind == "tsv" else ","
+        dialect = find_dialect(head_text, usual_delimiter, self.is_header, self.source.quoted)
+        newline = None if only_cr or only_crlf else ""
+        return _Parser(partial(parse_delimited, dialect=dialect), newline, recipe=json.dumps(astuple(dialect)))
 
 
-def _is_json_lines(start: str, name: str) -> bool:
-    """As against one array, or objects that are spread over several lines."""
-    lines = [line.strip() for line in re.split("[\r\n]+", start.strip())]
-    if lines[0].startswith("["):
-        return False
-    if lines[0] == "{" or lines[0].endswith(","):
+def _decompressed_head(location: Location, compression: str) -> bytes:
+    try:
+        with open_decompressed(location, compression) as stream:
+            return stream.read(END_BYTES)
+    except Outage:
+        raise
+    except (pa.ArrowException, OSError) as error:
+        raise PackingError(f"{location} is damaged or cut off: {brief(error)}") from None
+
+
+def _ends_lines_with_cr(text: str) -> bool:
+    """Return whether the lines end in a bare carriage return, as old Mac programs write them."""
+    return "\r" in text and "\n" not in text
+
+
+def _is_json_lines(head_text: str, name: str) -> bool:
+    """Return whether a file has one JSON value a line, and not one array or objects that take several lines each."""
+    lines = re.split("[\r\n]+", head_text.strip())
+    first_line = lines[0].strip()
+    if first_line.startswith("[") or first_line == "{" or first_line.endswith(","):
         return False
     try:
-        json.loads(lines[0])
+        json.loads(first_line)
     except (ValueError, RecursionError):
+        # It may be a bad row, or one that is longer than the head.
         return "jsonl" in name.lower() or "ndjson" in name.lower() or len(lines) == 1
     return True
-
-
-def compression_of(head: bytes) -> str | None:
-    return next((name for name, magic in _COMPRESSION.items() if re.match(magic, head)), None)
-
-
-def open_bytes(location: Location, compression: str | None) -> Any:
-    return pa.CompressedInputStream(location.open(), compression) if compression else location.open()
-
-
-def encoding_of(location: Location, head: bytes, may_guess: bool) -> str:
-    """`may_guess`: whether a file with no UTF-8 in it may be taken for what Windows saves.
-
-    Given every encoding, the library misreads Windows-1252, and UTF-8 that has one bad byte or a cut-off character.
-    """
-    text, used = codecs.utf_8_decode(head, "ignore")
-    wide = head.count(0) > 0.15 * len(head)
-    western = may_guess and text.isascii() and used == len(head)
-    likely = ["utf_16_le", "utf_16_be"] if wide else ["utf_8", *[GUESSED] * western]
-    match = charset_normalizer.from_bytes(
-        head, steps=64, threshold=0.5, cp_isolation=[*likely, "utf_16", "utf_32"], preemptive_behaviour=False
-    ).best()
-    if wide and not match:
-        raise PackingError(f"{location} has many zero bytes, but is not UTF-16. Set the source's `encoding`.")
-    return match.encoding.replace("_", "-") if match and match.encoding != "utf_8" else UTF8
-
-
-def open_text(location: Location, compression: str | None, encoding: str, newline: str | None) -> io.TextIOWrapper:
-    """Bytes that do not decode become lone surrogates, so that they spoil their own row alone."""
-    stream = io.BufferedReader(open_bytes(location, compression), 1 << 20)
-    return io.TextIOWrapper(stream, encoding, "surrogateescape", newline)

@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Parquet files. A group is a row group, and opening a file reads only its footer."""
 
 import functools
 from collections.abc import Iterator
@@ -8,46 +8,64 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
 from packing.core.errors import PackingError, brief
-from packing.sources.base import DataFile, Rows, Undecodable
+from packing.sources.base import DataFile, Rows, Undecodable, changed_file_error, digest_of
 from packing.storage.location import Location
+from packing.storage.retries import Outage
 
 MAGIC = b"PAR1"
-VOCABULARY = b"packing.vocabulary"  # a key of the footer
+VOCABULARY = b"packing.vocabulary"  # the key of the footer under which `pack` notes its tokenizer
+
 _TAIL_BYTES = 64 << 10  # holds most footers, so that one request is enough
-_BATCH_BYTES = 512 << 10
 _BUFFER_BYTES = 1 << 20
+_BATCH_BYTES = 512 << 10
+_FIRST_BATCH_ROWS = 16
+_MAX_BATCH_ROWS = 4096
+_MAX_BATCH_GROWTH = 4
 
 
 @dataclass(frozen=True)
 class ParquetFile(DataFile):
     byte_sizes: tuple[int, ...]  # of each group, uncompressed
-    vocabulary: str | None  # what `pack` noted of its tokenizer
+    vocabulary: str | None  # the footer's `VOCABULARY`
 
     @property
     def metadata(self) -> pq.FileMetaData:
+        """The footer. It is too large to send with every file, so each process reads and caches its own."""
         return _metadata(self.location, self.size, self.digest)
 
     def stored_sizes(self) -> tuple[int, ...]:
         return self.byte_sizes
 
     def byte_bounds(self, group: int, columns: set[str]) -> tuple[float, float]:
-        """A number counts 4. Text that repeats takes more, since a dictionary stores it once."""
-        own, least, most = self.metadata.row_group(group), 0.0, 4.0 * self.groups[group]
-        for leaf in map(own.column, range(own.num_columns)):
-            if any(f"{leaf.path_in_schema}.".startswith(f"{name}.") for name in columns):
-                framing = 4 * leaf.num_values
-                size = leaf.total_uncompressed_size if leaf.physical_type == "BYTE_ARRAY" else None
-                least, most = least + (framing if size is None else max(size - framing, 0)), most + (size or framing)
+        """Return about the least and the most bytes that these columns take in a group, with 4 for each number.
+
+        Text that repeats takes more than the most, since a dictionary stores it once.
+        """
+        row_group = self.metadata.row_group(group)
+        least = 0.0
+        most = 4.0 * self.groups[group]  # a row counts 4 bytes besides its values
+        for index in range(row_group.num_columns):
+            leaf = row_group.column(index)
+            if not any(f"{leaf.path_in_schema}.".startswith(f"{name}.") for name in columns):
+                continue
+            four_per_value = 4 * leaf.num_values
+            if leaf.physical_type == "BYTE_ARRAY":
+                # The stored size may include a 4-byte length before each string.
+                least += max(leaf.total_uncompressed_size - four_per_value, 0)
+                most += leaf.total_uncompressed_size or four_per_value
+            else:
+                least += four_per_value
+                most += four_per_value
         return least, most
 
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
         metadata = self.metadata
-        first = sum(self.groups[:group])
-        done, batch_rows = 0, 16
-        with self.location.open() as handle, _decoding(self.location, f"row group {group}"):
+        first_row = sum(self.groups[:group])
+        rows_read = 0
+        batch_rows = _FIRST_BATCH_ROWS
+        with self.location.open() as handle, _reporting_damage(self.location, f"row group {group}"):
             file = pq.ParquetFile(
                 handle,
                 metadata=metadata,
@@ -55,56 +73,78 @@ class ParquetFile(DataFile):
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
-            for batch in file.iter_batches(batch_rows, [group], columns, use_threads=False):
-                places = np.arange(done, done + len(batch))
-                yield Rows(batch, places, places + first)
-                done += len(batch)
+            for batch in file.iter_batches(batch_rows, row_groups=[group], columns=columns, use_threads=False):
+                places = np.arange(rows_read, rows_read + len(batch))
+                yield Rows(batch, places, numbers=first_row + places)
+                rows_read += len(batch)
                 # A footer's sizes are those of encoded pages, and a dictionary can hide any amount of text.
-                fitting = _BATCH_BYTES * len(batch) // max(batch.nbytes, 1)
-                batch_rows = max(1, min(fitting, 4 * batch_rows, 4096))
+                # So the next batch is sized by the rows just decoded.
+                fitting_rows = _BATCH_BYTES * len(batch) // max(batch.nbytes, 1)
+                batch_rows = max(1, min(fitting_rows, _MAX_BATCH_GROWTH * batch_rows, _MAX_BATCH_ROWS))
                 file.reader.set_batch_size(batch_rows)
-        if done != self.groups[group]:
+        if rows_read != self.groups[group]:
             raise PackingError(
-                f"{self.location} is damaged: row group {group} has {done} of {self.groups[group]} rows."
+                f"{self.location} is damaged: row group {group} has {rows_read} of {self.groups[group]} rows."
             )
 
 
 def open_parquet(location: Location, name: str, size: int) -> ParquetFile:
-    metadata, digest = _footer(location, size)
-    with _decoding(location, "its schema"):
+    footer = _read_footer(location, size)
+    metadata = _parse_footer(location, footer)
+    with _reporting_damage(location, "its schema"):
         schema = metadata.schema.to_arrow_schema().remove_metadata()
-    groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
-    rows, sizes = tuple(each.num_rows for each in groups), tuple(max(each.total_byte_size, 1) for each in groups)
-    vocabulary = (metadata.metadata or {}).get(VOCABULARY, b"").decode() or None
-    return ParquetFile(location, name, size, digest, schema, rows, sizes, vocabulary)
+    row_groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    key_values = metadata.metadata or {}
+    return ParquetFile(
+        location=location,
+        name=name,
+        size=size,
+        digest=digest_of(footer),
+        schema=schema,
+        groups=tuple(row_group.num_rows for row_group in row_groups),
+        byte_sizes=tuple(max(row_group.total_byte_size, 1) for row_group in row_groups),
+        vocabulary=key_values.get(VOCABULARY, b"").decode() or None,
+    )
 
 
-def _footer(location: Location, size: int) -> tuple[pq.FileMetaData, str]:
+def _read_footer(location: Location, size: int) -> bytes:
+    """Return the end of the file: the footer, its length in 4 bytes, and the magic."""
     with location.open() as file:
-        tail = file.read_at(min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES))
-        length = int.from_bytes(tail[-8:-4], "little") + 8
-        if tail[-4:] != MAGIC or length + len(MAGIC) > size:
+        tail_size = min(size, _TAIL_BYTES)
+        tail = file.read_at(tail_size, size - tail_size)
+        footer_size = int.from_bytes(tail[-8:-4], "little") + 8
+        if not tail.endswith(MAGIC) or len(MAGIC) + footer_size > size:
             raise PackingError(f"{location} has no parquet footer: it is cut off, or is not a parquet file.")
-        footer = tail[-length:] if length <= len(tail) else file.read_at(length, size - length)
-    with _decoding(location, "its footer"):
-        return pq.read_metadata(pa.BufferReader(MAGIC + footer)), xxhash.xxh3_128_hexdigest(footer)
+        if footer_size <= len(tail):
+            return tail[-footer_size:]
+        return file.read_at(footer_size, size - footer_size)
+
+
+def _parse_footer(location: Location, footer: bytes) -> pq.FileMetaData:
+    with _reporting_damage(location, "its footer"):
+        return pq.read_metadata(pa.BufferReader(MAGIC + footer))
 
 
 @functools.lru_cache(maxsize=64)
 def _metadata(location: Location, size: int, digest: str) -> pq.FileMetaData:
-    if location.size() == size:
-        metadata, current = _footer(location, size)
-        if current == digest:
-            return metadata
-    raise PackingError(f"{location} has changed since the run began.")
+    """Read the footer of a file that was opened earlier, and check that the file is still the same."""
+    if location.size() != size:
+        raise changed_file_error(location)
+    footer = _read_footer(location, size)
+    if digest_of(footer) != digest:
+        raise changed_file_error(location)
+    return _parse_footer(location, footer)
 
 
 @contextmanager
-def _decoding(location: Location, part: str) -> Iterator[None]:
+def _reporting_damage(location: Location, part: str) -> Iterator[None]:
+    """Turn Arrow's errors about the file's bytes into `Undecodable`, and let the storage's own errors through."""
     try:
         yield
+    except (MemoryError, Outage):
+        raise
     except (pa.ArrowException, OSError) as error:
-        # Arrow reports bad pages as OSError too. A failed read has an errno or comes from a remote client.
-        if isinstance(error, MemoryError) or getattr(error, "errno", None) or "AWS Error" in str(error):
+        # Arrow reports bad pages as OSError too. A failed read has an errno, or comes from a remote client.
+        if getattr(error, "errno", None) or "AWS Error" in str(error):
             raise
         raise Undecodable(f"{location} is damaged in {part}: {brief(error)}") from None

@@ -1,6 +1,6 @@
 """Files of token ids, read in place: Megatron's `.bin` with its `.idx`, and flat arrays whose documents end in EOS.
 
-A group is a stretch of the tokens, and holds the documents that begin in it.
+A place is a token. A group is a stretch of the tokens, and holds the documents that begin in it.
 """
 
 import io
@@ -8,52 +8,60 @@ import struct
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from packing.config.schema import SourceConfig
 from packing.core.errors import PackingError, brief
 from packing.core.tokens import offsets_of
 from packing.sources import base
-from packing.sources.base import DataFile, Rows, digest_of, read_ends
+from packing.sources.base import (
+    DataFile,
+    Rows,
+    changed_file_error,
+    digest_of,
+    number_from_offset,
+    offset_from_number,
+    read_ends,
+    split_evenly,
+)
 from packing.storage.location import Location
 
 _GROUP_TOKENS = 8 << 20
 _READ_TOKENS = 1 << 17
 _READ_DOCUMENTS = 4096
-_SEARCHED_TOKENS = 16 << 20
+_EOS_SEARCH_TOKENS = 16 << 20
 _SCHEMA = pa.schema({"input_ids": pa.large_list(pa.int64())})
-_HEADER = struct.Struct("<9sQBQQ")  # the magic, the version, the dtype's code, and the sequences and document edges
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+# Megatron's index is this header (magic, version, dtype code, sequences, documents + 1), and then three tables:
+#   int32 [sequences]      the length of each sequence, in tokens
+#   int64 [sequences]      the offset of each sequence in the .bin, in bytes
+#   int64 [documents + 1]  the first sequence of each document
+_INDEX_HEADER = struct.Struct("<9sQBQQ")
+_INDEX_MAGIC = b"MMIDIDX\0\0"
+_DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_INT32 = np.dtype("<i4")
+_INT64 = np.dtype("<i8")
 
 
 @dataclass(frozen=True)
 class _TokenFile(DataFile):
     places_are_rows: ClassVar[bool] = False
-    type_code: str  # NumPy's
+    type_code: str  # NumPy's name for the dtype of a token
     offset: int  # of the first token, in bytes
 
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(self.type_code)
 
-    def _tokens(self, file: pa.NativeFile, start: int, stop: int) -> np.ndarray:
-        size = self.dtype.itemsize
-        return np.frombuffer(file.read_at((stop - start) * size, self.offset + start * size), self.dtype)
-
-
-def _rows(ids: np.ndarray, starts: np.ndarray, stop: int, group_start: int, numbers: np.ndarray) -> Rows:
-    """`ids` begin at `starts[0]`."""
-    lists = pa.LargeListArray.from_arrays(np.append(starts, stop) - starts[0], ids.astype(np.int64))
-    return Rows(pa.record_batch([lists], _SCHEMA), starts - group_start, numbers)
+    def _read_tokens(self, file: pa.NativeFile, start: int, stop: int) -> np.ndarray:
+        return _read_array(file, self.offset, self.dtype, start, stop)
 
 
 @dataclass(frozen=True)
 class MegatronFile(_TokenFile):
-    """A row is a document, which may have several sequences."""
+    """A row is a document, which may have several of Megatron's sequences. Empty documents are left out."""
 
     sequences: int
     documents: int
@@ -63,152 +71,236 @@ class MegatronFile(_TokenFile):
         return _index_of(self.location)
 
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
-        self.check_ends()
-        start = sum(self.groups[:group])
+        self.check_unchanged()
+        group_start = sum(self.groups[:group])
         with self.index.open() as index, self.location.open() as file:
-            first, last = (
-                bisect_left(range(self.documents), token, key=lambda row: self._edges(index, row, row)[0])
-                for token in (start, start + self.groups[group])
-            )
-            for row in range(first, last, _READ_DOCUMENTS):
-                edges = self._edges(index, row, min(row + _READ_DOCUMENTS, last))
-                filled = np.flatnonzero(np.diff(edges))
-                for part in np.split(filled, np.flatnonzero(np.diff(edges[filled] // _READ_TOKENS)) + 1):
-                    if len(part):
-                        stop = int(edges[part[-1] + 1])
-                        yield _rows(self._tokens(file, int(edges[part[0]]), stop), edges[part], stop, start, row + part)
+            first_document = self._first_document_from(index, group_start)
+            end_document = self._first_document_from(index, group_start + self.groups[group])
+            for first in range(first_document, end_document, _READ_DOCUMENTS):
+                edges = self._read_edges(index, first, min(first + _READ_DOCUMENTS, end_document))
+                non_empty = np.flatnonzero(np.diff(edges))
+                if len(non_empty) == 0:
+                    continue
+                # Documents that begin in the same stretch of `_READ_TOKENS` are read together.
+                stretches = edges[non_empty] // _READ_TOKENS
+                for documents in np.split(non_empty, np.flatnonzero(np.diff(stretches)) + 1):
+                    starts = edges[documents]
+                    stop = int(edges[documents[-1] + 1])
+                    ids = self._read_tokens(file, int(starts[0]), stop)
+                    yield Rows(_batch_of(ids, starts, stop), places=starts - group_start, numbers=first + documents)
 
-    def check_ends(self) -> None:
-        if self.location.size() != self.size or _megatron_digest(self.location, self.size, self.index) != self.digest:
-            raise PackingError(f"{self.location} has changed since the run began.")
+    def check_unchanged(self) -> None:
+        if self.location.size() != self.size or _megatron_digest(self.location, self.size) != self.digest:
+            raise changed_file_error(self.location)
 
-    def _edges(self, index: pa.NativeFile, first: int, last: int) -> np.ndarray:
-        """The token at which each of the documents `first` to `last` begins."""
+    def check_index_covers_tokens(self, index: pa.NativeFile) -> None:
+        if self.documents == 0:
+            return
+        end_token = self._read_edges(index, self.documents - 1, self.documents)[-1]
+        if end_token * self.dtype.itemsize != self.size:
+            raise PackingError(f"{self.index} does not cover all the tokens of {self.location}.")
 
-        def table(offset: int, kind: str, start: int, stop: int) -> np.ndarray:
-            size = np.dtype(kind).itemsize
-            return np.frombuffer(index.read_at((stop - start) * size, _HEADER.size + offset + start * size), kind)
+    def _first_document_from(self, index: pa.NativeFile, token: int) -> int:
+        """Find the first document that begins at or after `token`, by a binary search that reads little of `index`."""
 
-        count, size = self.sequences, self.dtype.itemsize
-        sequences = table(12 * count, "<i8", first, last + 1)
-        a, b = int(sequences[0]), int(sequences[-1])
-        if a >= 0 and b <= count and (np.diff(sequences) >= 0).all():
-            starts = np.append(table(4 * count, "<i8", a, min(b + 1, count)), np.full(int(b == count), self.size))
-            lengths = table(0, "<i4", a, b).astype(np.int64)
-            inside = starts[0] >= 0 and starts[-1] <= self.size and (lengths >= 0).all()
-            if inside and np.array_equal(starts - starts[0], offsets_of(lengths) * size):
-                return starts[sequences - a] // size
-        raise PackingError(f"{self.index} is damaged at document {first:,}, or {self.location} is cut off.")
+        def start_of(document: int) -> int:
+            return self._read_edges(index, document, document)[0]
+
+        return bisect_left(range(self.documents), token, key=start_of)
+
+    def _read_edges(self, index: pa.NativeFile, first: int, last: int) -> np.ndarray:
+        """Return [last - first + 1]: the token at which each of the documents `first` to `last` begins.
+
+        The document after the file's last one begins at the file's end. What is read of the index is also checked.
+        """
+        damaged = PackingError(f"{self.index} is damaged at document {first:,}, or {self.location} is cut off.")
+        lengths_table = _INDEX_HEADER.size
+        offsets_table = lengths_table + _INT32.itemsize * self.sequences
+        documents_table = offsets_table + _INT64.itemsize * self.sequences
+
+        first_sequences = _read_array(index, documents_table, _INT64, first, last + 1)
+        start = int(first_sequences[0])
+        stop = int(first_sequences[-1])
+        if start < 0 or stop > self.sequences or (np.diff(first_sequences) < 0).any():
+            raise damaged
+
+        lengths = _read_array(index, lengths_table, _INT32, start, stop).astype(np.int64)
+        byte_offsets = _read_array(index, offsets_table, _INT64, start, min(stop + 1, self.sequences))
+        if stop == self.sequences:
+            byte_offsets = np.append(byte_offsets, self.size)
+        if byte_offsets[0] < 0 or byte_offsets[-1] > self.size or (lengths < 0).any():
+            raise damaged
+        if not np.array_equal(byte_offsets - byte_offsets[0], offsets_of(lengths) * self.dtype.itemsize):
+            raise damaged
+        return byte_offsets[first_sequences - start] // self.dtype.itemsize
 
 
 @dataclass(frozen=True)
 class FlatFile(_TokenFile):
-    """A row's number is -1 less its byte offset."""
+    """A row is a document, which ends with EOS or with the file. Rows go by their byte offsets, not their numbers."""
 
     eos: int | None  # None until the tokenizer is known
 
     def read(self, group: int, columns: list[str]) -> Iterator[Rows]:
-        self.check_ends()
-        start, total = sum(self.groups[:group]), sum(self.groups)
-        stop, begun = start + self.groups[group], list[np.ndarray]()
-        first = 0 if not group else None  # of the document that has not ended yet, once that is this group's
+        self.check_unchanged()
+        group_start = sum(self.groups[:group])
+        group_stop = group_start + self.groups[group]
+        file_tokens = sum(self.groups)
+        # Where the document that has not ended yet begins. None while that is still the previous group's document.
+        open_start = 0 if group == 0 else None
+        open_ids: list[np.ndarray] = []  # the tokens from there on
+
         with self.location.open() as file:
-            for at in range(max(start - 1, 0), total, _READ_TOKENS):
-                if (at if first is None else first) >= stop:
+            # Begin one token early: if that one is EOS, a document begins with the group's first token.
+            for position in range(max(group_start - 1, 0), file_tokens, _READ_TOKENS):
+                earliest_start = position if open_start is None else open_start
+                if earliest_start >= group_stop:
                     return
-                ids = self._tokens(file, at, min(at + _READ_TOKENS, total))
-                ends = np.flatnonzero(ids == self.eos) + at + 1
-                if at + len(ids) == total:
-                    ends = np.union1d(ends, [total])
-                if first is None and len(ends):
-                    first, ids, ends = int(ends[0]), ids[ends[0] - at :], ends[1:]
-                if first is None:
+                ids = self._read_tokens(file, position, min(position + _READ_TOKENS, file_tokens))
+                ends = position + np.flatnonzero(ids == self.eos) + 1
+                if position + len(ids) == file_tokens:
+                    ends = np.union1d(ends, [file_tokens])
+
+                if open_start is None:
+                    if len(ends) == 0:
+                        continue
+                    open_start = int(ends[0])
+                    ids = ids[open_start - position :]
+                    ends = ends[1:]
+                open_ids.append(ids)
+                self._refuse_endless_document(open_start, reads=len(open_ids))
+
+                edges = np.append(open_start, ends)  # [ended documents + 1]
+                count = int(np.searchsorted(edges[:-1], group_stop))  # of those that begin in this group
+                if count == 0:
                     continue
-                begun.append(ids)
-                if 4 * _READ_TOKENS * (len(begun) - 2) > base.MAX_ROW_BYTES:
-                    raise PackingError(f"{self.where(-1 - self._byte(first))} does not end: {self._no_eos()}")
-                edges = np.append(first, ends)
-                if count := int(np.searchsorted(edges[:-1], stop)):
-                    ids, starts, end = np.concatenate(begun), edges[:count], int(edges[count])
-                    yield _rows(ids[: end - first], starts, end, start, -1 - self._byte(starts))
-                    begun, first = [ids[end - first :]], end
+                starts = edges[:count]
+                stop = int(edges[count])
+                ids = np.concatenate(open_ids)
+                numbers = number_from_offset(self.offset + starts * self.dtype.itemsize)
+                batch = _batch_of(ids[: stop - open_start], starts, stop)
+                yield Rows(batch, places=starts - group_start, numbers=numbers)
+                open_ids = [ids[stop - open_start :]]
+                open_start = stop
 
     def check_eos(self) -> None:
-        """Without that token, all its documents would be taken for one."""
-        with self.location.open() as handle:
-            total = min(sum(self.groups), _SEARCHED_TOKENS)
-            parts = (self._tokens(handle, at, min(at + _READ_TOKENS, total)) for at in range(0, total, _READ_TOKENS))
-            if not any((each == self.eos).any() for each in parts):
-                raise PackingError(f"The first {total:,} tokens of {self.location} end no document: {self._no_eos()}")
+        """Raise if the file's first tokens have no EOS. All its documents would be taken for one."""
+        searched = min(sum(self.groups), _EOS_SEARCH_TOKENS)
+        with self.location.open() as file:
+            for position in range(0, searched, _READ_TOKENS):
+                ids = self._read_tokens(file, position, min(position + _READ_TOKENS, searched))
+                if (ids == self.eos).any():
+                    return
+        raise PackingError(f"The first {searched:,} tokens of {self.location} end no document: {self._eos_advice()}")
 
     def where(self, number: int, exact: bool = False) -> str:
-        return f"{self.location}, the row at byte {-1 - number}"
+        return f"{self.location}, the row at byte {offset_from_number(number)}"
 
-    def _byte(self, token: Any) -> Any:
-        return self.offset + token * self.dtype.itemsize
+    def _refuse_endless_document(self, start: int, reads: int) -> None:
+        """Raise once a document that spans `reads` reads is surely over the limit, with 4 bytes for a token."""
+        whole_reads = reads - 2  # the first and the last may hold only a little of it
+        if 4 * _READ_TOKENS * whole_reads > base.MAX_ROW_BYTES:
+            byte = self.offset + start * self.dtype.itemsize
+            raise PackingError(f"{self.location}, the row at byte {byte} does not end: {self._eos_advice()}")
 
-    def _no_eos(self) -> str:
+    def _eos_advice(self) -> str:
         return f"none has the id {self.eos}. Set the source's `eos_token_id` to the id that its documents end in."
 
 
-def open_tokens(location: Location, name: str, size: int, source: SourceConfig) -> DataFile:
-    index = _index_of(location)
-    if location.name.endswith(".bin") and index.exists():
-        return _open_megatron(location, name, size, index)
+def open_tokens(location: Location, name: str, size: int, token_dtype: str | None, eos: int | None) -> DataFile:
+    """Open a Megatron pair, a NumPy array, or bare ids. `token_dtype` and `eos` are the source's settings."""
+    if location.name.endswith(".bin") and _index_of(location).exists():
+        return _open_megatron(location, name, size)
+
     head, tail = read_ends(location, size)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
-        dtype, offset = _npy_header(location, head, size)
-    elif source.token_dtype:
-        dtype, offset = np.dtype(source.token_dtype).newbyteorder("<"), 0
+        dtype, offset = _parse_npy_header(location, head, size)
+    elif token_dtype:
+        dtype = np.dtype(token_dtype).newbyteorder("<")
+        offset = 0
     else:
         raise PackingError(
             f"{location} has neither a NumPy header nor an .idx file. If it holds bare token ids, set the source's "
             "`token_dtype`, such as to uint16."
         )
-    if (size - offset) % dtype.itemsize:
+    tokens, leftover_bytes = divmod(size - offset, dtype.itemsize)
+    if leftover_bytes:
         raise PackingError(f"{location} is cut off, or does not hold {dtype.name}.")
-    groups = _groups((size - offset) // dtype.itemsize)
-    digest = digest_of(head, tail)
-    return FlatFile(location, name, size, digest, _SCHEMA, groups, dtype.str, offset, source.eos_token_id)
+    return FlatFile(
+        location=location,
+        name=name,
+        size=size,
+        digest=digest_of(head, tail),
+        schema=_SCHEMA,
+        groups=split_evenly(tokens, _GROUP_TOKENS),
+        type_code=dtype.str,
+        offset=offset,
+        eos=eos,
+    )
+
+
+def _open_megatron(location: Location, name: str, size: int) -> MegatronFile:
+    index = _index_of(location)
+    with index.open() as index_file:
+        header = index_file.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size)
+        magic, version, dtype_code, sequences, document_edges = _INDEX_HEADER.unpack(header)
+        if magic != _INDEX_MAGIC or version != 1 or dtype_code not in _DTYPE_BY_CODE:
+            raise PackingError(f"{index} is not version 1 of Megatron's index of integer tokens.")
+        table_bytes = (_INT32.itemsize + _INT64.itemsize) * sequences + _INT64.itemsize * document_edges
+        if document_edges == 0 or index.size() < _INDEX_HEADER.size + table_bytes:
+            raise PackingError(f"{index} is cut off.")
+
+        dtype = np.dtype(_DTYPE_BY_CODE[dtype_code])
+        file = MegatronFile(
+            location=location,
+            name=name,
+            size=size,
+            digest=_megatron_digest(location, size),
+            schema=_SCHEMA,
+            groups=split_evenly(size // dtype.itemsize, _GROUP_TOKENS),
+            type_code=dtype.str,
+            offset=0,
+            sequences=sequences,
+            documents=document_edges - 1,
+        )
+        file.check_index_covers_tokens(index_file)
+    return file
 
 
 def _index_of(location: Location) -> Location:
     return location.parent / (location.name.removesuffix(".bin") + ".idx")
 
 
-def _npy_header(location: Location, head: bytes, size: int) -> tuple[np.dtype, int]:
-    stream, npy = io.BytesIO(head), np.lib.format
+def _megatron_digest(location: Location, size: int) -> str:
+    index = _index_of(location)
+    return digest_of(*read_ends(location, size), *read_ends(index, index.size()))
+
+
+def _parse_npy_header(location: Location, head: bytes, size: int) -> tuple[np.dtype, int]:
+    """Return the dtype of a `.npy` file, and the offset of its first token."""
+    stream = io.BytesIO(head)
     try:
-        read = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read(stream)
+        if np.lib.format.read_magic(stream) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
     except ValueError as error:
         raise PackingError(f"{location} is damaged: {brief(error)}") from None
     if len(shape) != 1 or dtype.kind not in "iu":
         raise PackingError(f"{location} holds {dtype.name} of the shape {shape}, and not one flat array of token ids.")
-    if stream.tell() + shape[0] * dtype.itemsize != size:
+    offset = stream.tell()
+    if offset + shape[0] * dtype.itemsize != size:
         raise PackingError(f"{location} is cut off: its header promises {shape[0]:,} tokens.")
-    return dtype, stream.tell()
+    return dtype, offset
 
 
-def _open_megatron(location: Location, name: str, size: int, index: Location) -> MegatronFile:
-    with index.open() as file:
-        magic, version, code, sequences, edges = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
-        if (magic, version) != (_MEGATRON_MAGIC, 1) or code not in _MEGATRON_DTYPES:
-            raise PackingError(f"{index} is not version 1 of Megatron's index of integer tokens.")
-        if not edges or index.size() < _HEADER.size + 12 * sequences + 8 * edges:
-            raise PackingError(f"{index} is cut off.")
-        dtype, digest = np.dtype(_MEGATRON_DTYPES[code]), _megatron_digest(location, size, index)
-        common = (location, name, size, digest, _SCHEMA, _groups(size // dtype.itemsize), dtype.str, 0)
-        opened = MegatronFile(*common, sequences, edges - 1)
-        if edges > 1 and opened._edges(file, edges - 2, edges - 1)[-1] * dtype.itemsize != size:
-            raise PackingError(f"{index} does not cover all the tokens of {location}.")
-    return opened
+def _read_array(file: pa.NativeFile, offset: int, dtype: np.dtype, start: int, stop: int) -> np.ndarray:
+    """Read the items `start:stop` of an array that begins `offset` bytes into the file."""
+    data = file.read_at((stop - start) * dtype.itemsize, offset + start * dtype.itemsize)
+    return np.frombuffer(data, dtype)
 
 
-def _megatron_digest(location: Location, size: int, index: Location) -> str:
-    return digest_of(*read_ends(location, size), *read_ends(index, index.size()))
-
-
-def _groups(tokens: int) -> tuple[int, ...]:
-    count = max(1, tokens // _GROUP_TOKENS)
-    return tuple(tokens * (i + 1) // count - tokens * i // count for i in range(count))
+def _batch_of(ids: np.ndarray, starts: np.ndarray, stop: int) -> pa.RecordBatch:
+    """Make a row of each document. `ids` are the file's tokens `starts[0]:stop`, and `starts` is [documents]."""
+    offsets = np.append(starts, stop) - starts[0]
+    return pa.record_batch([pa.LargeListArray.from_arrays(offsets, ids.astype(np.int64))], _SCHEMA)

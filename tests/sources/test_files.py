@@ -12,8 +12,9 @@ import pytest
 
 from packing.config.loading import load_config
 from packing.core.errors import PackingError
-from packing.sources import arrow, base, converted, lines
-from packing.sources.opening import encoding_of
+from packing.sources import arrow, base
+from packing.sources.text import lines, parsers
+from packing.sources.text.decoding import encoding_of
 from packing.stream.read.opening import open_sources
 from tests.formats.chats import jsonl
 from tests.support import SHARED, config_of, documents_of, epoch_of, public_data, sentences, spec_of, steps_of, write
@@ -66,7 +67,7 @@ def expected(model, tmp_path_factory):
 
 @pytest.mark.parametrize("name", SAVED)
 def test_the_same_rows_give_the_same_documents_from_any_file(model, tmp_path, expected, name, monkeypatch):
-    monkeypatch.setattr(converted, "_READ_CHARS", 7)
+    monkeypatch.setattr(parsers, "_READ_CHARS", 7)
     (tmp_path / name).write_bytes(SAVED[name])
     assert documents_of(config_of(model, tmp_path / name, seq_len=256)) == expected
 

@@ -1,0 +1,1 @@
+"""Files of text: JSON Lines, JSON, CSV, TSV and plain text, compressed or not."""
