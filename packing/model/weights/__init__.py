@@ -1,1 +1,14 @@
-"""A model's weights: loading, LoRA, 4-bit layers, float8 and random initialization."""
+"""A model's weights.
+
+load             loading a model, or making one from its config
+vocabulary       embedding rows for new and untrained tokens
+random_weights   random initialization, a layer at a time
+towers           a multimodal model's encoders and projectors
+adapter_settings a LoRA adapter's settings
+adapter          adding an adapter, through peft
+adapter_targets  which modules get the adapter
+saved_adapter    going on from an adapter that was exported
+quantized        QLoRA's 4-bit layers
+matmuls          grouped matmuls for experts, and float8
+subclassing      replacing a module's `forward` without recompiles
+"""

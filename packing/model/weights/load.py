@@ -1,4 +1,4 @@
-"""Loading a model: its weights, and rows for tokens that it has never been trained on."""
+"""Loading a transformers model with its weights, or making one from its config."""
 
 import copy
 from collections.abc import Sequence
@@ -6,158 +6,137 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from packing.compat.weights import construct_model, forget_quantization, has_quantizer
 from packing.core.errors import PackingError, brief
 from packing.model.failures import is_machine_failure
 from packing.model.structure import is_multimodal, matching
-from packing.model.weights.quantized import adopt_stored
+from packing.model.weights.quantized import adopt_stored_4bit
 from packing.model.weights.towers import towers_of
 
-_FAINT = 1e-2  # of the median row's norm
-_NEAR = 2e-2  # of its own norm: several times what bfloat16 rounds off
+# isort: off
+from packing.model.weights.vocabulary import grow_vocabulary  # noqa: F401  # TEMPORARY
+from packing.model.weights.vocabulary import set_to_mean  # noqa: F401  # TEMPORARY
+from packing.model.weights.vocabulary import untrained_tokens  # noqa: F401  # TEMPORARY
+
+_DEQUANTIZED_WHILE_LOADING = ("fp8", "mxfp4")
 
 
-def model_class(config: Any, named_class: bool) -> Any:
-    """transformers' causal class for a multimodal config may be its decoder alone, or may not exist.
+def model_class(config: PreTrainedConfig, named_class: bool) -> Any:
+    """The transformers class, or auto class, to make the model with.
 
-    Runs from before `named_class` took that one all the same, and their tensors have its names.
+    For a multimodal config, `AutoModelForCausalLM` may give the decoder alone, or nothing. So with `named_class`, the
+    class that the config names is preferred. Without it, the tensors have the names of the causal class.
     """
     if not named_class or not is_multimodal(config) or config.is_encoder_decoder:
         return AutoModelForCausalLM
-    named = getattr(transformers, (config.architectures or [""])[0], None)
-    if getattr(named, "config_class", None) is type(config) and named.can_generate():  # type: ignore[union-attr]
+    architecture = config.architectures[0] if config.architectures else ""
+    named: Any = getattr(transformers, architecture, None)
+    if getattr(named, "config_class", None) is type(config) and named.can_generate():
         return named
-    has_images = type(config) in AutoModelForImageTextToText._model_mapping
-    return AutoModelForImageTextToText if has_images and not hasattr(named, "can_generate") else AutoModelForCausalLM
+    names_a_known_class = hasattr(named, "can_generate")
+    if not names_a_known_class and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
-def _for_text(model: Any, named_class: bool) -> Any:
-    for tower in towers_of(model).values() if named_class else ():
-        tower.requires_grad_(False)
-    return model
+def load_model(
+    name: str, config: PreTrainedConfig, dtype: torch.dtype | str, named_class: bool = True, **options: Any
+) -> PreTrainedModel:
+    """Load the model on the CPU, with its towers frozen. `options` go to `from_pretrained`.
 
-
-def load_model(name: str, config: Any, dtype: torch.dtype | str, named_class: bool = True, **options: Any) -> Any:
-    """The model on the CPU. In the precision that it is stored in ("auto"), its files are only mapped.
-
-    By default transformers would download kernels from the hub once the model is on a GPU: see `drop_hub_kernels`.
+    In the dtype that it is stored in ("auto"), its files are only memory-mapped.
     """
-    stored = stored_quantization(config)
-    if stored:
-        options |= {"device_map": "cpu"}
-        if stored.get("quant_method") in ("fp8", "mxfp4"):
+    quantization = stored_quantization(config)
+    if quantization:
+        options["device_map"] = "cpu"
+        if quantization.get("quant_method") in _DEQUANTIZED_WHILE_LOADING:
             config = copy.deepcopy(config)
-            config.quantization_config = stored | {"dequantize": True}
+            config.quantization_config = quantization | {"dequantize": True}
     try:
-        model, loading = model_class(config, named_class).from_pretrained(
-            name, config=config, dtype=dtype, output_loading_info=True, use_kernels=False, **options
+        model, loading_info = model_class(config, named_class).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            output_loading_info=True,
+            use_kernels=False,  # or transformers would download kernels from the hub once the model is on a GPU
+            **options,
         )
     except MemoryError:
         raise
     except Exception as error:  # transformers, safetensors and the hub client raise many kinds
         raise PackingError(f"model.name: cannot load {name} as a causal language model: {brief(error)}") from None
-    if missing := sorted(loading["missing_keys"]):
+
+    missing = sorted(loading_info["missing_keys"])
+    if missing:
         raise PackingError(
             f"model.name: {name} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
             "To start from random weights, set model.from_scratch=true."
         )
-    return _for_text(_unquantized(model, name, stored) if stored else model, named_class)
-
-
-def stored_quantization(config: Any) -> dict[str, Any]:
-    return dict(getattr(config, "quantization_config", None) or {})
-
-
-def is_4bit(stored: dict[str, Any]) -> bool:
-    return stored.get("quant_method") == "bitsandbytes" and bool(stored.get("load_in_4bit"))
-
-
-def _unquantized(model: Any, name: str, stored: dict[str, Any]) -> Any:
-    """As far as transformers can tell. bitsandbytes' 4 bits become our own layers, and any others full weights."""
-    if is_4bit(stored):
-        adopt_stored(model)
-    elif getattr(model, "hf_quantizer", None):
-        try:
-            model.dequantize()
-        except NotImplementedError:
-            raise PackingError(
-                f"model.name: {name} is stored in {stored.get('quant_method')}, which can be neither trained "
-                "nor merged. Name the original model, and set model.quantize=nf4."
-            ) from None
-    for key in (
-        "hf_quantizer",
-        "quantization_method",
-        "is_quantized",
-        "is_loaded_in_4bit",
-        "is_loaded_in_8bit",
-        "hf_device_map",
-    ):
-        vars(model).pop(key, None)
-    vars(model.config).pop("quantization_config", None)
-    model._weight_conversions = None
-    for parameter in model.parameters():
-        parameter.requires_grad_(parameter.is_floating_point())
+    if quantization:
+        _remove_quantizer(model, name, quantization)
+    if named_class:
+        _freeze_towers(model)
     return model
 
 
-def new_model(config: Any, device: str = "cpu", trust_remote_code: bool = False, named_class: bool = True) -> Any:
-    """Random weights in float32; or on the "meta" device, none."""
+def new_model(
+    config: PreTrainedConfig, device: str = "cpu", trust_remote_code: bool = False, named_class: bool = True
+) -> PreTrainedModel:
+    """Make a model with random float32 weights and frozen towers. On the "meta" device it has no weights."""
     vars(config).pop("quantization_config", None)
     try:
-        kind = model_class(config, named_class)
+        chosen_class = model_class(config, named_class)
         with torch.device(device):
-            if not hasattr(kind, "from_config"):
-                return _for_text(kind._from_config(config, dtype=torch.float32), named_class)
-            model = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
-        return _for_text(model, named_class)
+            if hasattr(chosen_class, "from_config"):
+                model = chosen_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+            else:
+                model = construct_model(chosen_class, config, torch.float32)
+        if named_class:
+            _freeze_towers(model)
     except Exception as error:  # a model's code may raise anything
         if is_machine_failure(error):
             raise
         raise PackingError(f"model.name: its config does not make a causal language model: {brief(error)}") from None
+    return model
 
 
-def grow_vocabulary(model: Any, size: int, new_tokens: Sequence[int]) -> None:
-    if size > model.get_input_embeddings().weight.shape[0]:
-        model.resize_token_embeddings(size, mean_resizing=False)
-    if new_tokens:  # also those that fall in an embedding's unused padding
-        set_to_mean(model, new_tokens, among=min(new_tokens))
+def stored_quantization(config: PreTrainedConfig) -> dict[str, Any]:
+    """The `quantization_config` of the model's files. It is empty if they hold full weights."""
+    return dict(getattr(config, "quantization_config", None) or {})
 
 
-@torch.no_grad()
-def untrained_tokens(model: Any, tokens: Sequence[int]) -> list[int]:
-    """Those whose row is next to zero, as weight decay leaves it, or next to another row.
-
-    The head's rows of tokens that never occur all get the same updates, and end up nearly equal.
-    """
-    untrained, wanted = torch.zeros(len(tokens), dtype=torch.bool), torch.tensor(tokens, dtype=torch.long)
-    for matrix in (each for each in _matrices(model) if each.ndim == 2 and len(tokens)):
-        own, norms, neighbours = matrix[wanted].float(), [], torch.zeros(len(tokens))
-        for rows in matrix.split(1024):  # with no copy of the whole
-            norms.append(rows.float().norm(dim=1))
-            neighbours += (torch.cdist(own, rows.float()) <= _NEAR * own.norm(dim=1, keepdim=True)).sum(dim=1)
-        untrained |= (neighbours > 1) | (own.norm(dim=1) < _FAINT * torch.cat(norms).median())
-    return sorted(wanted[untrained].tolist())
+def is_4bit(quantization: dict[str, Any]) -> bool:
+    """Whether a `stored_quantization` is bitsandbytes' 4 bits."""
+    return quantization.get("quant_method") == "bitsandbytes" and bool(quantization.get("load_in_4bit"))
 
 
-@torch.no_grad()
-def set_to_mean(model: Any, tokens: Sequence[int], among: int | None = None) -> None:
-    """Give each token the mean of the other rows, or of the others below `among`."""
-    for matrix in _matrices(model):
-        others = torch.ones(len(matrix), dtype=torch.bool)
-        others[list(tokens)] = False
-        matrix[list(tokens)] = matrix[:among][others[:among]].mean(0, dtype=torch.float32).to(matrix.dtype)
-
-
-def _matrices(model: Any) -> list[Tensor]:
-    head = model.get_output_embeddings()
-    matrices = [model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)]
-    return list({id(each): each for each in matrices if each is not None}.values())
-
-
-def freeze(model: Any, patterns: Sequence[str]) -> None:
+def freeze(model: PreTrainedModel, patterns: Sequence[str]) -> None:
+    """Stop the weights that match the patterns of `model.freeze` from training."""
     for name in matching(model, patterns, "model.freeze"):
         model.get_parameter(name).requires_grad_(False)
-    if not any(each.requires_grad for each in model.parameters()):
+    if not any(weight.requires_grad for weight in model.parameters()):
         raise PackingError("model.freeze leaves no weight to train.")
+
+
+def _freeze_towers(model: PreTrainedModel) -> None:
+    for tower in towers_of(model).values():
+        tower.requires_grad_(False)
+
+
+def _remove_quantizer(model: PreTrainedModel, name: str, quantization: dict[str, Any]) -> None:
+    """Turn bitsandbytes' 4-bit layers into `Quantized` ones, and any other quantized layers into full weights."""
+    if is_4bit(quantization):
+        adopt_stored_4bit(model)
+    elif has_quantizer(model):
+        try:
+            model.dequantize()
+        except NotImplementedError:
+            raise PackingError(
+                f"model.name: {name} is stored in {quantization.get('quant_method')}, which can be neither trained "
+                "nor merged. Name the original model, and set model.quantize=nf4."
+            ) from None
+    forget_quantization(model)
+    for weight in model.parameters():
+        weight.requires_grad_(weight.is_floating_point())

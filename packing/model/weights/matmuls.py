@@ -1,7 +1,7 @@
-"""Changing how a layer's products run: grouped, for a mixture's stacked experts; or in float8, through torchao."""
+"""Changing how a layer's matmuls run: grouped, for a mixture's stacked experts; or in float8, through torchao."""
 
+import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,42 +9,60 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.integrations.moe import grouped_mm_experts_forward
 
+from packing.compat.weights import grouped_experts_forward, is_stacked_experts
 from packing.core.errors import PackingError
 from packing.model.attention.backends import Capability
+from packing.model.weights import subclassing
+from packing.model.weights.subclassing import replace_forward  # noqa: F401  # TEMPORARY
 
-FLOAT8_ALIGNMENT = 16  # of every dimension of a float8 product; in a weight's gradient, the token count is one of them
+# Every dimension of a float8 matmul must divide by this. In a weight's gradient, the token count is one of them.
+FLOAT8_ALIGNMENT = 16
+_FIRST_FLOAT8_CAPABILITY = (8, 9)
+_GROUPED_ROW_ALIGNMENT_BYTES = 16
 
 
 def experts_of(module: nn.Module) -> list[Any]:
-    """These two attributes come from transformers' `use_experts_implementation`."""
-    return [each for each in module.modules() if {"has_gate", "is_transposed"} <= vars(each).keys()]
+    """The modules below `module` that hold all of a layer's experts, stacked in 3-D weights."""
+    return [submodule for submodule in module.modules() if is_stacked_experts(submodule)]
 
 
-def use_grouped_products(model: nn.Module, dtype: torch.dtype) -> None:
-    """One grouped product for all experts, in the compute precision. Autocast does not reach that product."""
+def use_grouped_matmuls(model: nn.Module, dtype: torch.dtype) -> None:
+    """Run all of a layer's experts as one grouped matmul in `dtype`, wherever their shapes allow it."""
     for experts in experts_of(model):
         if can_group(experts, dtype):
             experts.compute_dtype = dtype
-            replace_forward(experts, _grouped)
+            subclassing.replace_forward(experts, _casting_grouped_forward())
+
+
+use_grouped_products = use_grouped_matmuls  # TEMPORARY
 
 
 def can_group(experts: nn.Module, dtype: torch.dtype) -> bool:
-    """The kernel wants rows that are multiples of 16 bytes."""
-    return all(size * dtype.itemsize % 16 == 0 for each in experts.parameters() for size in each.shape[1:])
+    """Whether the grouped matmul kernel accepts the experts' weights. It needs rows that are multiples of 16 bytes."""
+    sizes = [size for weight in experts.parameters() for size in weight.shape[1:]]
+    return all(size * dtype.itemsize % _GROUPED_ROW_ALIGNMENT_BYTES == 0 for size in sizes)
 
 
-def _grouped(_former: Any, experts: Any, hidden: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-    dtype = experts.compute_dtype
-    return grouped_mm_experts_forward(_Cast(experts, dtype), hidden.to(dtype), *routing, **named).to(hidden.dtype)
+@functools.cache  # one function for all layers, so that they share their compiled graphs
+def _casting_grouped_forward() -> Callable[..., Tensor]:
+    """The experts' forward pass. It casts the operands itself, since autocast does not reach a grouped matmul."""
+    run_experts = grouped_experts_forward()
+
+    def forward(_former: Any, experts: Any, hidden: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
+        dtype = experts.compute_dtype
+        output = run_experts(_CastExperts(experts, dtype), hidden.to(dtype), *routing, **named_routing)
+        return output.to(hidden.dtype)
+
+    return forward
 
 
-class _Cast:
-    """Stands for the experts' module, with this rank's weights in another precision."""
+class _CastExperts:
+    """A view of the experts' module whose tensors are this rank's, in another dtype."""
 
-    def __init__(self, experts: Any, dtype: torch.dtype) -> None:
-        self.experts, self.dtype = experts, dtype
+    def __init__(self, experts: nn.Module, dtype: torch.dtype) -> None:
+        self.experts = experts
+        self.dtype = dtype
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.experts, name)
@@ -54,64 +72,45 @@ class _Cast:
 
 
 def use_float8(layers: Iterable[nn.Module], dtype: torch.dtype, gpu: Capability) -> None:
-    """Call it before sharding. The weights and their names stay as they are. Without a GPU, float8 is emulated.
+    """Train the layers' linear modules with float8 matmuls. Call this before sharding.
 
-    Scales are by row, so in the forward pass no token's rounding depends on another token or document.
+    The weights and their names stay as they are. Without a GPU, float8 is emulated. Scales are by row, so in the
+    forward pass no token's rounding depends on another token or document.
     """
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError:
         raise PackingError("train.float8 needs torchao: install this package with its `float8` extra.") from None
-    if gpu and gpu < (8, 9):
-        raise PackingError("train.float8 needs a GPU with float8 products: an L40S, an H100 or newer.")
+    if gpu and gpu < _FIRST_FLOAT8_CAPABILITY:
+        raise PackingError("train.float8 needs a GPU with float8 matmuls: an L40S, an H100 or newer.")
     if gpu and dtype != torch.bfloat16:
         raise PackingError("train.float8 needs model.dtype=bfloat16.")
-    config = Float8LinearConfig.from_recipe_name("rowwise")
-    config = type(config)(**vars(config) | {"emulate": gpu is None})
-
-    def suits(module: Any, name: str) -> bool:
-        """Not an adapter or a router, which are narrow and gain nothing."""
-        narrow = "lora_" in name or name.rpartition(".")[2] in ("gate", "router")
-        return (
-            type(module) is nn.Linear
-            and not narrow
-            and all(size % FLOAT8_ALIGNMENT == 0 for size in module.weight.shape)
-        )
+    config = dataclasses.replace(Float8LinearConfig.from_recipe_name("rowwise"), emulate=gpu is None)
 
     converted: list[nn.Module] = []
     for layer in layers:
-        names = {name for name, module in layer.named_modules() if suits(module, name)}
-        convert_to_float8_training(layer, module_filter_fn=suits, config=config)
-        converted += map(layer.get_submodule, names)
+        names = [name for name, module in layer.named_modules() if _suits_float8(module, name)]
+        convert_to_float8_training(layer, module_filter_fn=_suits_float8, config=config)
+        converted += [layer.get_submodule(name) for name in names]
     if not converted:
         raise PackingError(f"train.float8: the model has no linear layer whose sizes divide by {FLOAT8_ALIGNMENT}.")
     for linear in converted:
-        replace_forward(linear, _only_in_training)
+        subclassing.replace_forward(linear, _float8_only_in_training)
 
 
-def _only_in_training(in_float8: Any, linear: Any, states: Tensor) -> Tensor:
-    """The isolation check and evaluation see the model as it is exported."""
+def _suits_float8(module: nn.Module, name: str) -> bool:
+    is_adapter = "lora_" in name
+    is_router = name.rpartition(".")[2] in ("gate", "router")
+    if type(module) is not nn.Linear or is_adapter or is_router:  # those two are narrow, and gain nothing
+        return False
+    return all(size % FLOAT8_ALIGNMENT == 0 for size in module.weight.shape)
+
+
+def _float8_only_in_training(float8_forward: Callable[..., Tensor], linear: nn.Linear, states: Tensor) -> Tensor:
+    """Use a plain matmul outside training, so that the isolation check and evaluation see the model as exported."""
     if not (linear.training and torch.is_grad_enabled()):
         return F.linear(states, linear.weight, linear.bias)
-    device = states.device.type
-    states = states.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else states
-    return in_float8(linear, states)
-
-
-def replace_forward(module: nn.Module, forward: Callable[..., Any], method: str = "forward") -> None:
-    """`forward` gets the module's former one, the module and the arguments.
-
-    It goes on a subclass. Set on the instance, it would be compared by identity, and every layer would compile anew.
-    """
-    module.__class__ = _subclass(type(module), forward, method)  # type: ignore[arg-type]
-
-
-@functools.cache
-def _subclass(base: Any, replacement: Callable[..., Any], method: str) -> type:
-    former = getattr(base, method)
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return replacement(former, self, *args, **kwargs)
-
-    forward.__signature__ = inspect.signature(former)  # type: ignore[attr-defined]  # `generate` reads it
-    return type(base.__name__, (base,), {method: forward, "__module__": base.__module__})
+    device_type = states.device.type
+    if torch.is_autocast_enabled(device_type):
+        states = states.to(torch.get_autocast_dtype(device_type))
+    return float8_forward(linear, states)

@@ -1,159 +1,232 @@
 """QLoRA's frozen 4-bit layers, on bitsandbytes' kernels.
 
-Its own layer keeps the scales beside the parameter, where FSDP, the meta device and the compiler do not see them. Here
-the codes and the scales are two plain parameters of bytes, and `weight` is made from them on demand.
+bitsandbytes' own layer keeps the scales beside the parameter, where FSDP, the meta device and the compiler do not see
+them. Here the codes and the scales are two plain parameters of bytes, and `weight` is made from them on demand.
 """
 
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from packing.core.errors import PackingError
 from packing.model.weights.towers import towers_of
 
-Format = tuple[str, int]  # the code, and the weights that share a scale
-NF4: Format = ("nf4", 64)
+
+class Format(NamedTuple):
+    """How a matrix is quantized."""
+
+    code: str  # "nf4" or "fp4"
+    block_size: int  # the number of weights that share a scale
 
 
-def bitsandbytes(key: str) -> Any:
+NF4 = Format("nf4", 64)
+
+
+def import_bitsandbytes(needed_by: str) -> ModuleType:
+    """Import the library, which registers its operators. If it is missing, the error names `needed_by`."""
     try:
         import bitsandbytes
     except ImportError:
-        raise PackingError(f"{key} needs bitsandbytes: install this package with its `qlora` extra.") from None
+        raise PackingError(f"{needed_by} needs bitsandbytes: install this package with its `qlora` extra.") from None
     return bitsandbytes
 
 
-def quantizable(model: Any) -> dict[str, Format]:
-    """By name, the layers that transformers would quantize, less the towers'. Stacked experts are none of them."""
-    spared = {model.get_output_embeddings(), *(each for tower in towers_of(model).values() for each in tower.modules())}
-    return {
-        name: NF4 for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each not in spared
-    }
-
-
-def formats_of(model: nn.Module) -> dict[str, Format]:
-    return {name.removesuffix(".base_layer"): e.format for name, e in model.named_modules() if isinstance(e, Quantized)}
-
-
-def _dequantized(codes: Tensor, scales: Tensor, form: Format, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    count = math.prod(shape)
-    codes = codes.view(torch.uint8).view(-1, 1)[: (count + 1) // 2]
-    return torch.ops.bitsandbytes.dequantize_4bit(
-        codes, scales.view(torch.float32).view(-1), form[1], form[0], shape, dtype
-    )
-
-
-class _Product(torch.autograd.Function):
-    """Backward makes the weight again, so that it is never kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, states: Tensor, codes: Tensor, scales: Tensor, form: Format, shape: tuple[int, int]
-    ) -> Tensor:
-        ctx.save_for_backward(codes, scales)
-        ctx.form, ctx.shape = form, shape
-        return F.linear(states, _dequantized(codes, scales, form, shape, states.dtype))
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> Any:
-        codes, scales = ctx.saved_tensors
-        # In another shape, or the compiler would take it for forward's, and keep that.
-        return outer @ _dequantized(codes, scales, ctx.form, (1, *ctx.shape), outer.dtype)[0], None, None, None, None
+def bitsandbytes(key: str) -> Any:  # TEMPORARY: call import_bitsandbytes
+    return import_bitsandbytes(key)
 
 
 class Quantized(nn.Module):
-    """It stays an instance of its former class, which peft and the models look for."""
+    """A 4-bit linear layer. It stays an instance of its former class, which peft and the models look for."""
 
-    codes: Tensor
-    scales: Tensor
+    codes: Tensor  # bytes, [blocks, block_size / 2]
+    scales: Tensor  # the bytes of one float32 for each block, [blocks, 4]
     bias: Tensor | None
     format: Format
     matrix_shape: tuple[int, int]  # [out, in]
 
     @property
     def weight(self) -> Tensor:
-        weight = _dequantized(self.codes, self.scales, self.format, self.matrix_shape, torch.float32)
-        return weight.T if isinstance(self, Conv1D) else weight
+        """The dequantized weight in float32, laid out as the former class has it."""
+        matrix = _dequantize_matrix(self.codes, self.scales, *self.format, self.matrix_shape, torch.float32)
+        return matrix.T if isinstance(self, Conv1D) else matrix
 
     def forward(self, states: Tensor) -> Tensor:
-        device = states.device.type
-        if not states.is_meta and torch.is_autocast_enabled(device):
-            states = states.to(torch.get_autocast_dtype(device))
-        output = _Product.apply(states, self.codes, self.scales, self.format, self.matrix_shape)
+        device_type = states.device.type
+        if not states.is_meta and torch.is_autocast_enabled(device_type):
+            states = states.to(torch.get_autocast_dtype(device_type))
+        code, block_size = self.format
+        output = _QuantizedMatmul.apply(states, self.codes, self.scales, code, block_size, self.matrix_shape)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-@functools.cache
-def _quantized_class(base: type) -> type:
-    return type(base.__name__, (Quantized, base), {})
+class _QuantizedMatmul(torch.autograd.Function):
+    """`states @ weight.T`. Backward dequantizes the weight again, so that the full weight is never kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, states: Tensor, codes: Tensor, scales: Tensor, code: str, block_size: int, shape: tuple[int, int]
+    ) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        ctx.code = code
+        ctx.block_size = block_size
+        ctx.shape = shape
+        return F.linear(states, _dequantize_matrix(codes, scales, code, block_size, shape, states.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, output_gradient: Tensor) -> Any:
+        codes, scales = ctx.saved_tensors
+        # In forward's own shape, the compiler would take this for the same computation, and keep forward's result.
+        shape = (1, *ctx.shape)
+        matrix = _dequantize_matrix(codes, scales, ctx.code, ctx.block_size, shape, output_gradient.dtype)[0]
+        return output_gradient @ matrix, None, None, None, None, None
 
 
-def _install(layer: Any, base: Any, codes: Tensor, scales: Tensor, form: Format, shape: tuple[int, int]) -> None:
-    del layer.weight
-    layer.__class__, layer.format, layer.matrix_shape = _quantized_class(base), form, shape
-    codes = F.pad(codes.view(torch.uint8).view(-1), (0, len(scales) * form[1] // 2 - codes.nbytes))
-    layer.codes = nn.Parameter(codes.view(len(scales), -1), False)
-    layer.scales = nn.Parameter(scales.float().view(-1, 1).view(torch.uint8), False)
+def _dequantize_matrix(
+    codes: Tensor, scales: Tensor, code: str, block_size: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    """The matrix that the codes and scales stand for. Both are taken as bytes, whatever dtype they are viewed as."""
+    code_bytes = (math.prod(shape) + 1) // 2  # the rest is padding
+    codes = codes.view(torch.uint8).view(-1, 1)[:code_bytes]
+    scales = scales.view(torch.float32).view(-1)
+    return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, block_size, code, shape, dtype)
+
+
+def quantizable_layers(model: PreTrainedModel) -> dict[str, Format]:
+    """The layers that transformers would quantize, less the towers', by name. Stacked experts are not among them."""
+    spared = {model.get_output_embeddings()}
+    for tower in towers_of(model).values():
+        spared.update(tower.modules())
+    return {
+        name: NF4
+        for name, module in model.named_modules()
+        if type(module) in (nn.Linear, Conv1D) and module not in spared
+    }
+
+
+quantizable = quantizable_layers  # TEMPORARY
+
+
+def formats_of(model: nn.Module) -> dict[str, Format]:
+    """The format of each quantized layer, by the name that the layer has without an adapter."""
+    return {
+        name.removesuffix(".base_layer"): module.format
+        for name, module in model.named_modules()
+        if isinstance(module, Quantized)
+    }
 
 
 def quantize(model: nn.Module, formats: Mapping[str, Format], device: torch.device | None = None) -> None:
-    """In place, and only what is frozen. `device`: a faster one to do the work on."""
-    bitsandbytes("model.quantize")
-    for name, (code, block) in formats.items():
+    """Quantize the named layers in place, except those that train. `device` is a faster one to do the work on."""
+    import_bitsandbytes("model.quantize")
+    for name, layer_format in formats.items():
         layer: Any = model.get_submodule(name)
         layer = getattr(layer, "base_layer", layer)
-        if not isinstance(layer, Quantized) and not layer.weight.requires_grad:
-            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            given = weight.to(weight.device if weight.is_meta else device).contiguous()
-            codes, scales = torch.ops.bitsandbytes.quantize_4bit(given, block, code, torch.uint8)
-            _install(
-                layer,
-                type(layer),
-                codes.to(weight.device),
-                scales.to(weight.device),
-                (code, block),
-                tuple(weight.shape),
-            )
+        if isinstance(layer, Quantized) or layer.weight.requires_grad:
+            continue
+        matrix = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
+        work_device = matrix.device if matrix.is_meta else device
+        codes, scales = _quantize_matrix(matrix.to(work_device), layer_format)
+        _make_quantized(
+            layer,
+            former_class=type(layer),
+            codes=codes.to(matrix.device),
+            scales=scales.to(matrix.device),
+            layer_format=layer_format,
+            shape=tuple(matrix.shape),
+        )
 
 
-def rounded(layer: nn.Module, weight: Tensor) -> Tensor:
-    """What `weight` is to that layer under NF4, in float32."""
-    bitsandbytes("model.quantize")
-    matrix = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
-    codes, scales = torch.ops.bitsandbytes.quantize_4bit(matrix, NF4[1], NF4[0], torch.uint8)
-    matrix = _dequantized(codes, scales, NF4, tuple(matrix.shape), torch.float32)
+def round_to_nf4(layer: nn.Module, weight: Tensor) -> Tensor:
+    """What `weight` becomes, in float32, when `layer` is quantized with it."""
+    import_bitsandbytes("model.quantize")
+    matrix = weight.T if isinstance(layer, Conv1D) else weight
+    codes, scales = _quantize_matrix(matrix, NF4)
+    matrix = _dequantize_matrix(codes, scales, *NF4, tuple(matrix.shape), torch.float32)
     return matrix.T if isinstance(layer, Conv1D) else matrix
 
 
-def adopt_stored(model: nn.Module) -> None:
-    """The layers that transformers has loaded in bitsandbytes' 4 bits keep their codes."""
-    library = bitsandbytes("A base that is stored quantized")
-    for layer in [each for each in model.modules() if isinstance(each, library.nn.Linear4bit)]:
-        state, base = layer.weight.quant_state, Conv1D if getattr(layer, "source_cls", None) is Conv1D else nn.Linear
-        scales = (
-            library.functional.dequantize_blockwise(state.absmax, state.state2) + state.offset
-            if state.nested
-            else state.absmax
+rounded = round_to_nf4  # TEMPORARY
+
+
+def adopt_stored_4bit(model: nn.Module) -> None:
+    """Turn the 4-bit layers that transformers has loaded into `Quantized` ones with the same codes."""
+    library = import_bitsandbytes("A base that is stored quantized")
+    layers = [module for module in model.modules() if isinstance(module, library.nn.Linear4bit)]
+    for layer in layers:
+        state = layer.weight.quant_state
+        scales = state.absmax
+        if state.nested:  # double quantization: the scales are quantized too
+            scales = library.functional.dequantize_blockwise(state.absmax, state.state2) + state.offset
+        was_conv1d = getattr(layer, "source_cls", None) is Conv1D
+        layer.quant_state = None
+        layer.nf, layer.nx = state.shape  # `Conv1D`'s names for the sizes
+        _make_quantized(
+            layer,
+            former_class=Conv1D if was_conv1d else nn.Linear,
+            codes=layer.weight.data,
+            scales=scales,
+            layer_format=Format(state.quant_type, state.blocksize),
+            shape=tuple(state.shape),
         )
-        layer.quant_state, (layer.nf, layer.nx) = None, state.shape
-        _install(layer, base, layer.weight.data, scales, (state.quant_type, state.blocksize), tuple(state.shape))
 
 
 def dequantize(module: nn.Module) -> None:
-    for layer in [each for each in module.modules() if isinstance(each, Quantized)]:
+    """Turn every quantized layer below `module` back into its former class, with a float32 weight that trains."""
+    for layer in _quantized_layers(module):
         weight = layer.weight.contiguous()
-        del layer.codes, layer.scales
-        layer.__class__ = type(layer).__bases__[1]
+        del layer.codes
+        del layer.scales
+        _, former_class = type(layer).__bases__
+        layer.__class__ = former_class
         layer.register_parameter("weight", nn.Parameter(weight))
 
 
-def store_as(model: nn.Module, dtype: torch.dtype) -> None:
-    """FSDP gathers a layer's weights in the compute precision. Bytes that pass for that are not cast."""
-    for layer in (each for each in model.modules() if isinstance(each, Quantized)):
-        layer.codes, layer.scales = (nn.Parameter(each.data.view(dtype), False) for each in (layer.codes, layer.scales))
+def view_quantized_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
+    """Label the codes and scales as `dtype`, without changing a byte.
+
+    FSDP casts a layer's weights to the compute dtype as it gathers them, unless they have that dtype already.
+    """
+    for layer in _quantized_layers(model):
+        layer.codes = nn.Parameter(layer.codes.data.view(dtype), requires_grad=False)
+        layer.scales = nn.Parameter(layer.scales.data.view(dtype), requires_grad=False)
+
+
+store_as = view_quantized_bytes_as  # TEMPORARY
+
+
+def _quantized_layers(module: nn.Module) -> list[Quantized]:
+    return [layer for layer in module.modules() if isinstance(layer, Quantized)]
+
+
+def _quantize_matrix(matrix: Tensor, layer_format: Format) -> tuple[Tensor, Tensor]:
+    """The matrix's codes and scales, as bitsandbytes lays them out."""
+    code, block_size = layer_format
+    return torch.ops.bitsandbytes.quantize_4bit(matrix.contiguous(), block_size, code, torch.uint8)
+
+
+def _make_quantized(
+    layer: Any, *, former_class: Any, codes: Tensor, scales: Tensor, layer_format: Format, shape: tuple[int, ...]
+) -> None:
+    """Replace the layer's weight by codes and scales. Both get a row for each block, so that FSDP can shard them."""
+    del layer.weight
+    layer.__class__ = _quantized_class(former_class)
+    layer.format = layer_format
+    layer.matrix_shape = shape
+    blocks = len(scales)
+    padding = blocks * layer_format.block_size // 2 - codes.nbytes  # the last block may be short
+    padded_codes = F.pad(codes.view(torch.uint8).view(-1), (0, padding))
+    layer.codes = nn.Parameter(padded_codes.view(blocks, -1), requires_grad=False)
+    layer.scales = nn.Parameter(scales.float().view(-1, 1).view(torch.uint8), requires_grad=False)
+
+
+@functools.cache
+def _quantized_class(former_class: type) -> type:
+    return type(former_class.__name__, (Quantized, former_class), {})

@@ -1,0 +1,104 @@
+"""The private names of torch, transformers and peft that loading, adapting and exporting weights need."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from packing.compat.lookup import PrivateName
+
+FROM_CONFIG = PrivateName("transformers:PreTrainedModel._from_config")
+AUTO_CLASS = PrivateName("transformers:PreTrainedModel._auto_class")
+SAVE_CUSTOM_OBJECT = PrivateName("transformers.dynamic_module_utils:custom_object_save")
+REVERT_WEIGHT_CONVERSION = PrivateName("transformers.core_model_loading:revert_weight_conversion")
+GROUPED_EXPERTS_FORWARD = PrivateName("transformers.integrations.moe:grouped_mm_experts_forward")
+CACHED_FILE = PrivateName("transformers.utils:cached_file")
+PARAMETER_WRAPPER = PrivateName("peft.tuners.lora:ParamWrapper")
+TENSOR_VERSION = PrivateName("torch:Tensor._version")
+
+# What `from_pretrained` sets on a model that it has loaded quantized.
+_QUANTIZER_ATTRIBUTES = (
+    "hf_quantizer",
+    "quantization_method",
+    "is_quantized",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "hf_device_map",
+)
+
+
+def construct_model(model_class: type, config: Any, dtype: torch.dtype) -> Any:
+    """Make a model of a concrete transformers class. Only the auto classes have a public `from_config`."""
+    FROM_CONFIG.get()
+    return model_class._from_config(config, dtype=dtype)  # type: ignore[attr-defined]
+
+
+def has_quantizer(model: nn.Module) -> bool:
+    """Whether transformers loaded the model through one of its quantizers."""
+    return bool(getattr(model, "hf_quantizer", None))
+
+
+def forget_quantization(model: Any) -> None:
+    """Remove every sign that the model was loaded quantized, so that transformers and peft treat it as a plain one."""
+    for attribute in _QUANTIZER_ATTRIBUTES:
+        vars(model).pop(attribute, None)
+    vars(model.config).pop("quantization_config", None)
+    model._weight_conversions = None  # or saving would convert the weights back to the quantized layout
+
+
+def mark_initialized(module: nn.Module, initialized: bool) -> None:
+    """Say whether transformers' `initialize_weights` should skip the module."""
+    module._is_hf_initialized = initialized  # type: ignore[assignment]
+
+
+def count_writes(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. It counts on the meta device too."""
+    TENSOR_VERSION.get()
+    return tensor._version
+
+
+def save_remote_code(model: Any, folder: str) -> None:
+    """If the model's code came from its repository, copy that code to `folder` and name it in the model's config."""
+    AUTO_CLASS.get()
+    if model._auto_class:
+        SAVE_CUSTOM_OBJECT.get()(model, folder, config=model.config)
+
+
+def to_published_layout(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename, split and join the model's tensors into the form that its files on the hub have.
+
+    A tensor that is only renamed comes back as the same object. The dict that is given stays as it is.
+    """
+    return REVERT_WEIGHT_CONVERSION.get()(model, dict(tensors))
+
+
+def model_file(name: str, file: str) -> str:
+    """The local path of a file of a folder or a hub repository, which is downloaded if need be."""
+    return CACHED_FILE.get()(name, file)
+
+
+def optional_model_file(name: str, file: str, revision: str | None) -> str | None:
+    """Like `model_file`, but None if the folder or repository has no such file."""
+    return CACHED_FILE.get()(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+
+
+def grouped_experts_forward() -> Callable[..., Tensor]:
+    """transformers' forward pass of stacked experts as grouped matmuls. Call this outside compiled code."""
+    return GROUPED_EXPERTS_FORWARD.get()
+
+
+def is_stacked_experts(module: nn.Module) -> bool:
+    """Whether the module has the two attributes that transformers' `use_experts_implementation` sets."""
+    return {"has_gate", "is_transposed"} <= vars(module).keys()
+
+
+def is_parameter_wrapper(module: nn.Module) -> bool:
+    """Whether the module is peft's adapter on one bare parameter, such as a matrix of stacked experts."""
+    return isinstance(module, PARAMETER_WRAPPER.get())
+
+
+def keep_input_dtype(module: nn.Module) -> None:
+    """Stop a peft layer from casting its input to the adapter's dtype. Other modules are left alone."""
+    if hasattr(module, "cast_input_dtype_enabled"):
+        module.cast_input_dtype_enabled = False  # type: ignore[assignment]

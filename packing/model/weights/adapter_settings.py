@@ -1,0 +1,48 @@
+"""The settings of a LoRA adapter."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """All that decides an adapter's shape and place.
+
+    A checkpoint stores these fields by name, so a run keeps its adapter whatever becomes of `init_from` or of the
+    defaults.
+    """
+
+    rank: int = 16
+    alpha: float | None = None  # None is twice the rank
+    dropout: float = 0.0
+    targets: Sequence[str] = ()  # endings of module names; none means the default targets
+    rslora: bool = False
+    dora: bool = False
+    modules_to_save: Sequence[str] = ()  # patterns of modules that train whole
+    spared: Sequence[str] = ()  # the patterns of model.freeze
+    experts: bool = True  # whether the default targets include stacked experts
+    all_linear: bool = False  # whether the default targets are peft's "all-linear", which includes routers
+    placement: dict[str, Any] = field(default_factory=dict)  # peft's own keys, from the adapter in `init_from`
+    vision_tower: str = "frozen"  # "frozen", "lora" or "full", as is the next
+    projector: str = "frozen"
+
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
+    @classmethod
+    def of(cls, config: Any, saved: Any = None) -> "Adapter | None":  # TEMPORARY: training.lora.choose_adapter
+        import importlib
+
+        if saved is not None and "source" in saved and config.model.lora:
+            saved = asdict(cls.from_record(saved, config.model.lora))
+        return importlib.import_module("packing.training.lora").choose_adapter(config, saved)
+
+    @classmethod
+    def from_record(cls, saved: dict[str, Any], lora: Any) -> "Adapter":  # TEMPORARY: Adapter(**record.model.adapter)
+        given = saved.get("adapter")
+        return cls(**given) if given else cls(lora.rank, lora.alpha, lora.dropout, lora.targets, all_linear=True)
+
+    def to_json(self) -> dict[str, Any]:  # TEMPORARY: dataclasses.asdict
+        return asdict(self)
