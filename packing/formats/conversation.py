@@ -1,46 +1,53 @@
-"""Reading a conversation: however it was saved, it gives the same messages."""
+"""Reading a conversation. However a dataset saved it, it becomes the same messages.
 
-import ast
-import re
+Each message has a "role" (system, developer, user, assistant or tool) and a string as its "content". It may have
+"tool_calls", and reasoning under both "thinking" and "reasoning_content". Keys that mean nothing here are passed on to
+the chat template.
+"""
+
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import IntEnum  # TEMPORARY
 from typing import Any
 
+from packing.formats.cells import REASONING_KEYS, as_list, as_object, as_text, is_list_of_parts, part_text
 from packing.formats.modifiers import TURN_FLAGS, TURN_REFUSED, TURN_WEIGHTS, number_of, turn_weight
 from packing.formats.template import Message, json_text
-from packing.sources.base import BadRow, parse_json
+from packing.formats.tool_calls import call_in_part, parse_call_turn, read_call, read_tool
+from packing.sources.base import BadRow
 
+# From a role as datasets spell it to the role that templates know.
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
     **dict.fromkeys(["function", "observation", "ipython", "function_response", "tool_response"], "tool"),
 }
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-_READ_HERE = {"from", "value", "function_call", "tool_calls", *_REASONING, *TURN_WEIGHTS, *TURN_REFUSED}
-_PAIRS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
-_CALL_TEXT = re.compile(r"\s*(?:<think>(.*?)</think>)?(.*?)((?:<tool_call>.*)?)", re.DOTALL)
+_CALL_ROLES = ("function_call", "tool_call")  # the content of such a turn is the call itself
+# The keys of a turn that are read here, and so are not passed on as they are.
+_CONSUMED_KEYS = {"from", "value", "function_call", "tool_calls", *REASONING_KEYS, *TURN_WEIGHTS, *TURN_REFUSED}
+# The keys of a turn that holds both a question and its answer.
+_EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
 
 
-class Correction(IntEnum):
-    """How a row's document differs from what version 1 of the readers made of it. See corrections.py."""
-
+class Correction(IntEnum):  # TEMPORARY
     NONE = 0
-    LOSS = 1  # the same ids, with other targets or weights
+    LOSS = 1
     TOKENS = 2
 
 
 @dataclass
 class Chat:
+    """One conversation. `messages`, `weights` and `asked_for` have one entry for each message."""
+
     messages: list[Message] = field(default_factory=list)
-    weights: list[float] = field(default_factory=list)  # for each message
-    asked_for: list[bool] = field(default_factory=list)  # likewise: it is to have a loss, whoever wrote it
-    context: int = 0  # this many first messages are the prompt, answers included
+    weights: list[float] = field(default_factory=list)  # in the loss
+    asked_for: list[bool] = field(default_factory=list)  # the row asks to train on it, though it is not the assistant's
+    context: int = 0  # this many messages at the start are the prompt, and have no loss even if they are answers
     tools: list[Any] | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # the row's own chat_template_kwargs
-    omitted: tuple[str, ...] = ()
-    images: list[Any] = field(default_factory=list)  # what the marks in the messages stand for
-    corrected: Correction = Correction.NONE
+    omitted: tuple[str, ...] = ()  # names of what the row holds and the messages do not, for the counts
+    images: list[Any] = field(default_factory=list)  # what the image marks in the messages stand for
+    corrected: Correction = Correction.NONE  # TEMPORARY
 
     def add(self, message: Message, weight: float = 1.0, asked_for: bool = False) -> None:
         self.messages.append(message)
@@ -48,198 +55,153 @@ class Chat:
         self.asked_for.append(asked_for)
 
     def prepend(self, message: Message) -> None:
-        self.messages, self.weights = [message, *self.messages], [1.0, *self.weights]
-        self.asked_for, self.context = [False, *self.asked_for], self.context + 1
+        """Put a message before all others, as part of the prompt."""
+        self.messages = [message, *self.messages]
+        self.weights = [1.0, *self.weights]
+        self.asked_for = [False, *self.asked_for]
+        self.context += 1
 
 
-def add_text(chat: Chat, role: str, content: Any, what: str, weight: float = 1.0) -> None:
-    chat.add({"role": role, "content": _text(chat, content, what)}, weight)
+def add_text(chat: Chat, role: str, content: Any, name: str, weight: float = 1.0) -> None:
+    """Add a message that is only text. `name` is the column or key that it comes from, for errors."""
+    chat.add({"role": role, "content": _read_text(content, name)}, weight)
 
 
-def add_turns(chat: Chat, turns: Any, part: str) -> Chat:
-    for given in as_list(turns, part):
-        turn = {str(key).lower(): value for key, value in as_object(given, "a message").items() if value is not None}
+def add_tools(chat: Chat, tools: Any) -> None:
+    """Give the chat the tools in a row's cell."""
+    chat.tools = [read_tool(tool) for tool in as_list(tools, "tools")] or None
+
+
+def add_turns(chat: Chat, turns: Any, name: str) -> Chat:
+    """Add the turns in a row's cell, and return the chat. `name` is the cell's column, for errors."""
+    for saved in as_list(turns, name):
+        # Parquet gives every turn the keys of all the others, with None as their values.
+        turn = {str(key).lower(): value for key, value in as_object(saved, "a message").items() if value is not None}
         if "role" in turn or "from" in turn:
-            _add_message(chat, turn)
-            continue
-        pair = next((each for each in _PAIRS if set(each) <= turn.keys()), None)
-        if not pair:
-            raise BadRow("a message has neither role, from, nor input and output", f"it has {', '.join(turn)}")
-        weight = turn_weight(turn)
-        chat.corrected = max(chat.corrected, Correction(2 if pair != _PAIRS[0] else weight not in (None, 1)))
-        if turn.get("system"):
-            add_text(chat, "system", turn["system"], "system")
-        add_text(chat, "user", turn[pair[0]], pair[0])
-        add_text(chat, "assistant", turn[pair[1]], pair[1], 1 if weight is None else weight)
+            _add_turn_with_role(chat, turn)
+        else:
+            _add_exchange(chat, turn)
     return chat
 
 
-def _add_message(chat: Chat, turn: Message) -> None:
-    named = str(turn.get("role", turn.get("from"))).strip().lower()
-    if named not in _ROLES:
-        raise BadRow("a message has an unknown role", named)
-    role, content, is_call = _ROLES[named], turn.get("content", turn.get("value")), named.endswith("_call")
-    if len(turn) == 2 and type(content) is str and not is_call:
-        return chat.add({"role": role, "content": content})
-    given = turn_weight(turn)
-    weight = 1.0 if given is None else given
+def _add_exchange(chat: Chat, turn: Message) -> None:
+    """Add a turn such as XTuner's `{"input": ..., "output": ...}`, which may also have a system prompt."""
+    matching_keys = [keys for keys in _EXCHANGE_KEYS if set(keys) <= turn.keys()]
+    if not matching_keys:
+        raise BadRow("a message has neither role, from, nor input and output", f"it has {', '.join(turn)}")
+    question_key, answer_key = matching_keys[0]
+    weight = turn_weight(turn)
+    if turn.get("system"):
+        add_text(chat, "system", turn["system"], "system")
+    add_text(chat, "user", turn[question_key], question_key)
+    add_text(chat, "assistant", turn[answer_key], answer_key, weight=1 if weight is None else weight)
+
+
+def _add_turn_with_role(chat: Chat, turn: Message) -> None:
+    """Add a turn such as OpenAI's `{"role": ..., "content": ...}` or ShareGPT's `{"from": ..., "value": ...}`."""
+    saved_role = str(turn.get("role", turn.get("from"))).strip().lower()
+    if saved_role not in _ROLES:
+        raise BadRow("a message has an unknown role", saved_role)
+    role = _ROLES[saved_role]
+    content = turn.get("content", turn.get("value"))
+    is_call = saved_role in _CALL_ROLES
+    if len(turn) == 2 and type(content) is str and not is_call:  # a shortcut for nearly every turn
+        chat.add({"role": role, "content": content})
+        return
+
+    saved_weight = turn_weight(turn)
+    weight = 1.0 if saved_weight is None else saved_weight
     asked_for = role != "assistant" and any(number_of(turn.get(key)) for key in TURN_FLAGS)
-    known = turn.get("weight", turn.get("loss", 1))
-    if asked_for or known not in (0, 1) or (role == "assistant" and weight != known):
-        chat.corrected = max(chat.corrected, Correction(1 + (asked_for or known not in (0, 1))))
-    for message in _messages(chat, turn, role, content, is_call):
-        if is_call and len(chat.messages) > chat.context and chat.messages[-1]["role"] == "assistant":
-            if given not in (None, chat.weights[-1]):
+    for message in _read_messages(turn, role, content, is_call):
+        follows_answer = len(chat.messages) > chat.context and chat.messages[-1]["role"] == "assistant"
+        if is_call and follows_answer:  # the model writes its text and its calls in one turn
+            if saved_weight not in (None, chat.weights[-1]):
                 raise BadRow("a tool call has another weight than the turn that it belongs to")
-            chat.messages[-1], chat.corrected = _joined(chat.messages[-1], message), Correction.TOKENS
+            chat.messages[-1] = _merge_call_into_answer(chat.messages[-1], message)
         else:
             chat.add(message, weight, asked_for)
 
 
-def _joined(turn: Message, call: Message) -> Message:
-    joined = call | turn | {"tool_calls": turn.get("tool_calls", []) + call["tool_calls"]}
+def _merge_call_into_answer(answer: Message, call: Message) -> Message:
+    merged = call | answer
+    merged["tool_calls"] = answer.get("tool_calls", []) + call["tool_calls"]
     for key in ("content", "thinking", "reasoning_content"):
-        if key in joined:
-            joined[key] = "\n".join(filter(None, (turn.get(key), call.get(key))))
-    return joined
+        if key in merged:
+            texts = (answer.get(key), call.get(key))
+            merged[key] = "\n".join(text for text in texts if text)
+    return merged
 
 
-def _messages(chat: Chat, turn: Message, role: str, content: Any, is_call: bool) -> list[Message]:
-    """One, but for the tools' results that Anthropic's format puts in a user's message."""
-    calls = as_list(turn.get("tool_calls") or [], "tool_calls") or [e for e in [turn.get("function_call")] if e]
-    reasoning = next((turn[key] for key in _REASONING if key in turn), None)
-    results: list[Message] = []
+def _read_messages(turn: Message, role: str, content: Any, is_call: bool) -> list[Message]:
+    """Read a turn as one message. Tools' results among its parts, as in Anthropic's format, become more before it."""
+    calls = as_list(turn.get("tool_calls") or [], "tool_calls")
+    if not calls and turn.get("function_call"):  # OpenAI's legacy key
+        calls = [turn["function_call"]]
+    reasoning = next((turn[key] for key in REASONING_KEYS if key in turn), None)
+
     if is_call and not calls:
-        calls, content, reasoning = _calls_in(chat, content, reasoning)
+        call_turn = parse_call_turn(content)
+        calls = call_turn.calls
+        content = call_turn.text
+        if call_turn.reasoning is not None:
+            reasoning = call_turn.reasoning
+
+    tool_results: list[Message] = []
     if isinstance(content, list):
+        reasoning_parts = _parts_of_type(content, REASONING_KEYS)
+        call_parts = _parts_of_type(content, ("tool_use", "tool_call"))
+        result_parts = _parts_of_type(content, ("tool_result",))
+        if reasoning_parts:
+            reasoning = "".join(_read_reasoning_part(part) for part in reasoning_parts)
+        calls = calls + [call_in_part(part) for part in call_parts]
+        tool_results = [_read_result_part(part) for part in result_parts]
+        parts_read = reasoning_parts + call_parts + result_parts
+        content = [part for part in content if part not in parts_read]
+        if tool_results and not content:
+            return tool_results
 
-        def of_type(*kinds: str) -> list[Message]:
-            return [each for each in content if isinstance(each, dict) and each.get("type") in kinds]
-
-        thoughts, uses, returned = of_type(*_REASONING), of_type("tool_use", "tool_call"), of_type("tool_result")
-        if thoughts:
-            reasoning = "".join(as_text(each.get(each["type"], _part_text(each)), "reasoning") for each in thoughts)
-        if uses or returned:
-            chat.corrected = Correction.TOKENS
-        calls, results = [*calls, *map(_call_of_part, uses)], [_result_of_part(chat, each) for each in returned]
-        content = [each for each in content if each not in thoughts + uses + returned]
-        if results and not content:
-            return results
     if content is None and not calls and reasoning is None and role != "tool":
         raise BadRow(f"a {role} message has no content")
-    message = {key: value for key, value in turn.items() if key not in _READ_HERE}
-    message |= {"role": role, "content": _content(chat, content, role)}
+    message = {key: value for key, value in turn.items() if key not in _CONSUMED_KEYS}
+    message["role"] = role
+    message["content"] = _read_content(content, role)
     if calls:
-        message["tool_calls"] = [_call(call) for call in calls]
+        message["tool_calls"] = [read_call(call) for call in calls]
     if reasoning is not None:  # templates differ in which name they read
-        message["thinking"] = message["reasoning_content"] = as_text(reasoning, "reasoning")
-    return [*results, message]
+        message["thinking"] = as_text(reasoning, "reasoning")
+        message["reasoning_content"] = message["thinking"]
+    return [*tool_results, message]
 
 
-def _content(chat: Chat, content: Any, role: str) -> str:
-    if role == "tool" and not _is_parts(content) and isinstance(content, dict | list):
+def _parts_of_type(content: list[Any], types: tuple[str, ...]) -> list[Message]:
+    return [part for part in content if isinstance(part, dict) and part.get("type") in types]
+
+
+def _read_reasoning_part(part: Message) -> str:
+    """Read `{"type": "thinking", "thinking": ...}`, or such a part that has its text where a text part does."""
+    return as_text(part.get(part["type"], part_text(part)), "reasoning")
+
+
+def _read_result_part(part: Message) -> Message:
+    message = {"role": "tool", "content": _read_content(part.get("content"), "tool")}
+    if "tool_use_id" in part:
+        message["tool_call_id"] = part["tool_use_id"]
+    return message
+
+
+def _read_content(content: Any, role: str) -> str:
+    """Read a message's content as text. A tool may return structured data, which becomes JSON."""
+    if content is None:
+        return ""
+    if role == "tool" and isinstance(content, dict | list) and not is_list_of_parts(content):
         return json_text(content)
-    return _text(chat, "" if content is None else content, "content")
+    return _read_text(content, "content")
 
 
-def _calls_in(chat: Chat, content: Any, reasoning: Any) -> tuple[list[Any], str | None, Any]:
-    """ShareGPT has the call, or a list of them, as the turn's text. LLaMA-Factory allows reasoning and tags too."""
-    text = None
-    if isinstance(content, str) and not content.lstrip().startswith(("{", "[")):
-        chat.corrected = Correction.TOKENS
-        thought, text, tagged = _CALL_TEXT.fullmatch(content).groups()  # type: ignore[union-attr]
-        reasoning = reasoning if thought is None else thought.strip()
-        calls = [each for each in re.split("</?tool_call>", tagged) if each.strip()]
-        content, text = (calls, text.strip()) if calls else (text, None)
-    parsed = parse_json(content, "a function call") if isinstance(content, str) else content
-    return parsed if isinstance(parsed, list) else [parsed], text, reasoning
-
-
-def _call_of_part(part: Message) -> Message:
-    call = part.get("tool_call") or {key: value for key, value in part.items() if key not in ("type", "input")}
-    return call | ({"arguments": part["input"]} if "input" in part else {})
-
-
-def _result_of_part(chat: Chat, part: Message) -> Message:
-    called = {"tool_call_id": part["tool_use_id"]} if "tool_use_id" in part else {}
-    return {"role": "tool", "content": _content(chat, part.get("content"), "tool"), **called}
-
-
-def _call(given: Any) -> Message:
-    call = _function(given, "tool call")
-    arguments = call["function"].get("arguments", call["function"].get("parameters")) or {}
-    function = {"name": call["function"]["name"], "arguments": as_object(arguments, "a call's arguments")}
-    return {**call, "function": function}
-
-
-def add_tools(chat: Chat, tools: Any) -> None:
-    chat.tools = [_function(tool, "tool") for tool in as_list(tools, "tools")] or None
-    for tool in chat.tools or ():
-        if "input_schema" in tool["function"]:  # Anthropic's name
-            renamed = {"parameters" if key == "input_schema" else key: each for key, each in tool["function"].items()}
-            tool["function"], chat.corrected = _function(renamed, "tool")["function"], Correction.TOKENS
-
-
-def _function(given: Any, what: str) -> Message:
-    """A tool or a call in today's form, from that or from the bare legacy one."""
-    entry = as_object(given, f"a {what}")
-    if "function" not in entry:
-        inner = {key: value for key, value in entry.items() if key not in ("id", "type")}
-        entry = {"type": "function", **({"id": entry["id"]} if "id" in entry else {}), "function": inner}
-    function = as_object(entry["function"], f"a {what}")
-    if not function.get("name") or not isinstance(function["name"], str):
-        raise BadRow(f"a {what} has no name")
-    if isinstance(function.get("parameters"), str):
-        function = {**function, "parameters": as_object(function["parameters"], "a tool's parameters")}
-    return {**entry, "function": function}
-
-
-def _is_parts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(each, dict) and "type" in each for each in value)
-
-
-def _part_text(part: Message) -> Any:
-    keys = ("text", "value", "content") if part["type"] in ("text", *_REASONING) else ("text",)
-    return next((part[key] for key in keys if key in part), None)
-
-
-def _text(chat: Chat, value: Any, what: str) -> str:
-    if type(value) is not str and _is_parts(value):
-        if any(turn_weight(each) not in (None, 1) for each in value if isinstance(_part_text(each), str)):
-            raise BadRow("a part of a message has its own `train` or `weight`, which is unsupported")
-        if any("text" not in each for each in value):
-            chat.corrected = Correction.TOKENS
-    return as_text(value, what)
-
-
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, str):
-        return value
-    if _is_parts(value):
-        if others := [str(each["type"]) for each in value if not isinstance(_part_text(each), str)]:
-            raise BadRow("a message has a part that is not text", others[0])
-        return "".join(map(_part_text, value))
-    if type(value) in (int, float):  # an answer such as 42
-        return str(value)
-    raise BadRow(f"'{what}' is not text", type(value).__name__)
-
-
-def as_object(value: Any, what: str) -> dict[str, Any]:
-    value = parse_json(value, what) if isinstance(value, str) else value
-    if not isinstance(value, dict):
-        raise BadRow(f"{what} is not an object", type(value).__name__)
-    return value
-
-
-def as_list(value: Any, part: str) -> list[Any]:
-    if isinstance(value, str):
-        try:
-            value = parse_json(value, f"'{part}'")
-        except BadRow as bad:
-            try:  # pandas writes a list into a CSV cell as Python source
-                value = parse_json(json_text(ast.literal_eval(value if value.startswith("[{'") else "")), f"'{part}'")
-            except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                raise bad from None
-    if not isinstance(value, list):
-        raise BadRow(f"'{part}' is not a list", type(value).__name__)
-    return value
+def _read_text(value: Any, name: str) -> str:
+    """Read text, and refuse a part that has a weight of its own, which joining the parts would lose."""
+    if is_list_of_parts(value):
+        for part in value:
+            if isinstance(part_text(part), str) and turn_weight(part) not in (None, 1):
+                raise BadRow("a part of a message has its own `train` or `weight`, which is unsupported")
+    return as_text(value, name)

@@ -1,4 +1,8 @@
-"""Text to ids, fast, with no need of transformers or torch."""
+"""Text to token ids, with no need of transformers or torch.
+
+fastokens does the work where it gives the right ids, and the slower `tokenizers` library does the rest. The ids of
+several texts are always one flat int32 array `ids` [tokens], with an int64 array `lengths` [texts].
+"""
 
 import json
 import re
@@ -9,65 +13,47 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from packing.core.console import notice
 from packing.core.errors import PackingError, brief
-from packing.core.tokens import Problem, offsets_of
+from packing.core.tokens import offsets_of
+from packing.tokenization.tokenizer import Tokenizer, base_vocabulary, describe_tokenizer
+from packing.tokenization.word_limit import find_long_words
+
+Span = tuple[int, int]  # from the first character or token to past the last
 
 # `tokenizers` needs over 100 bytes of memory for each character, so it gets a long text in pieces.
 _PIECE_CHARS = 1 << 20
-_CONTEXT_CHARS = 1 << 10
-_WORD_GAP = re.compile(r"(?<=\w)\s")
-_PROBES = [
+_CONTEXT_CHARS = 1 << 10  # how far a token is taken to depend on its neighbours
+_GAP_AFTER_WORD = re.compile(r"(?<=\w)\s")
+
+_TAIL_CHARS = 128  # a text's closing token is looked for in this many characters at its end
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece's token for one raw byte
+
+# The check at start-up.
+_AWKWARD_TEXTS = [
     "",
     "Hello, world! It's 1234567.89 o'clock; they'RE here.",
     "  leading and trailing  \n\n\tdef f(x):\r\n        return x ** 2  \n",
     "naïve cafe\u0301 ﬁ Ⅻ 日本語のテキスト Привет مرحبا 🙂👩‍👩‍👧 \u00a0\u2003end",
 ]
+_CHECKED_ADDED_TOKENS = 8
 _CHECKED_TEXTS = 48
-_CHECKED_CHARS = 2048  # of each text: the reference is slow
-_TAIL_CHARS = 128
-MAX_WORD_CHARS = 10_000_000  # byte-pair encoding takes seconds on a word of this length, and grows faster than it
-_WORD = re.compile(r"\S+|\s+")
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_CHECKED_CHARS = 2048  # of each text, since transformers' tokenizer is slow
 
 
 @dataclass(frozen=True)
-class Tokenizer:
-    """All that an actor needs of a transformers tokenizer."""
+class _SpecialTexts:
+    """The tokenizer's special tokens as they are spelt in a text."""
 
-    definition: str  # the backend's JSON, which may differ from the model's tokenizer.json
-    eos: int | None
-    prefix: tuple[int, ...]  # what the tokenizer itself puts around a text
-    suffix: tuple[int, ...]
-    vocab_size: int  # ids from here on are outside the model's embedding
-    added: dict[str, int]  # special and other added tokens
-    split_special_tokens: bool = False
-    fast: bool = True  # whether fastokens passed the check at start-up
-    # A text that the chat template has already rendered is known by its first token, and by one that ends a turn.
-    chat_opening: str = ""
-    turn_ends: tuple[str, ...] = ()
-
-    @cached_property
-    def digest(self) -> str:
-        """Changes with anything that changes the ids, but not with how a library version spells the rest."""
-        definition = json.loads(self.definition)
-        deciding = [definition.get(key) for key in ("normalizer", "pre_tokenizer", "model", "added_tokens")]
-        text = json.dumps([deciding, self.eos, self.prefix, self.suffix, self.split_special_tokens], sort_keys=True)
-        return xxhash.xxh3_128_hexdigest(text.encode())
-
-    def tokens(self) -> dict[int, str]:
-        vocab = json.loads(self.definition)["model"]["vocab"]
-        ids = vocab.items() if isinstance(vocab, dict) else ((token, i) for i, (token, _) in enumerate(vocab))
-        return {i: token for token, i in (*ids, *self.added.items())}
-
-    def vocabulary_digest(self, size: int) -> str:
-        """Of what the first `size` ids stand for. Adding tokens leaves it as it is."""
-        return xxhash.xxh3_128_hexdigest(json.dumps(list(map(self.tokens().get, range(size)))).encode())
+    prefix: str  # "" if the tokenizer has no prefix, or one that is not made of special tokens
+    endings: tuple[str, ...]  # the EOS, and the tokens that end a turn
+    tokens: tuple[str, ...]  # all of them
 
 
 class Encoder:
+    """Tokenizes texts, and adds the special tokens that make them documents."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
 
@@ -79,6 +65,7 @@ class Encoder:
 
     @cached_property
     def reference(self) -> Any:
+        """The `tokenizers` library's tokenizer, which can also decode and give offsets."""
         import tokenizers
 
         backend = tokenizers.Tokenizer.from_str(self.tokenizer.definition)
@@ -86,225 +73,262 @@ class Encoder:
         return backend
 
     def encode(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
-        """The texts' ids in one array, with no special tokens added, and how many each text has."""
+        """Return the texts' `ids` and `lengths`, with no special tokens added."""
         if not self.tokenizer.fast:
             return self._encode_by_reference(texts)
-        fast = self._fast
+        fast = self._fast  # outside the `try`: a failure to load it is no fault of a text
         try:
             ids, offsets = fast.encode_batch_flat(texts, False, self.tokenizer.split_special_tokens)
         except (ValueError, RuntimeError):  # such as a byte that the vocabulary lacks
-            if len(texts) == 1:
-                return self._encode_by_reference(texts)
-            left, right = self.encode(texts[: len(texts) // 2]), self.encode(texts[len(texts) // 2 :])
-            return np.concatenate([left[0], right[0]]), np.concatenate([left[1], right[1]])
+            return self._encode_in_halves(texts)
         return np.frombuffer(ids, np.int32), np.diff(np.frombuffer(offsets, np.int64))
+
+    def _encode_in_halves(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Encode texts that fastokens has refused, so that only the texts at fault take the slow way."""
+        if len(texts) == 1:
+            return self._encode_by_reference(texts)
+        middle = len(texts) // 2
+        left_ids, left_lengths = self.encode(texts[:middle])
+        right_ids, right_lengths = self.encode(texts[middle:])
+        return np.concatenate([left_ids, right_ids]), np.concatenate([left_lengths, right_lengths])
 
     def _encode_by_reference(self, texts: list[str]) -> tuple[np.ndarray, np.ndarray]:
         if any(len(text) > _PIECE_CHARS for text in texts):
-            arrays = [np.concatenate(list(self._pieces(text))) for text in texts]
+            arrays = [np.concatenate(list(self._encode_in_pieces(text))) for text in texts]
             return np.concatenate(arrays), np.array([len(array) for array in arrays], np.int64)
-        lists = [each.ids for each in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
-        return np.fromiter(chain.from_iterable(lists), np.int32), np.array([len(ids) for ids in lists], np.int64)
+        id_lists = [encoding.ids for encoding in self.reference.encode_batch_fast(texts, add_special_tokens=False)]
+        lengths = np.array([len(ids) for ids in id_lists], np.int64)
+        return np.fromiter(chain.from_iterable(id_lists), np.int32), lengths
 
-    def _ids(self, text: str) -> list[int]:
+    def _encode_in_pieces(self, text: str) -> Iterator[np.ndarray]:
+        """Encode a long text a piece at a time. Together the pieces have the ids of the whole text."""
+        start = 0
+        context = ""
+        while True:
+            stop = self._find_cut(text, start + _PIECE_CHARS)
+            # The text before the piece keeps the tokenizer from treating the piece as the start of a text.
+            ids = self._reference_ids(context + text[start:stop])
+            yield np.array(ids[len(self._reference_ids(context)) :], np.int32)
+            if stop == len(text):
+                return
+            start = stop
+            context = text[stop - _CONTEXT_CHARS : stop]
+
+    def _find_cut(self, text: str, earliest: int) -> int:
+        """Find the end of a word where the text to the right does not change the ids to the left, or the text's end."""
+        while gap := _GAP_AFTER_WORD.search(text, earliest):
+            cut = gap.start()
+            left_alone = self._reference_ids(text[cut - _CONTEXT_CHARS : cut])
+            both_sides = self._reference_ids(text[cut - _CONTEXT_CHARS : cut + _CONTEXT_CHARS])
+            if both_sides[: len(left_alone)] == left_alone:
+                return cut
+            earliest = cut + _CONTEXT_CHARS
+        return len(text)
+
+    def _reference_ids(self, text: str) -> list[int]:
         return self.reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def _pieces(self, text: str) -> Iterator[np.ndarray]:
-        """Encode between word ends where the text on the right is seen not to change the ids on the left."""
-        start, context = 0, ""
-        while True:
-            gap = _WORD_GAP.search(text, start + _PIECE_CHARS)
-            while gap and not self._is_seam(text, gap.start()):
-                gap = _WORD_GAP.search(text, gap.start() + _CONTEXT_CHARS)
-            stop = gap.start() if gap else len(text)
-            # The context stops a tokenizer from treating the piece as the start of a text.
-            yield np.array(self._ids(context + text[start:stop])[len(self._ids(context)) :], np.int32)
-            if not gap:
-                return
-            start, context = stop, text[stop - _CONTEXT_CHARS : stop]
+    def find_missing_tokens(self, texts: list[str]) -> np.ndarray:
+        """Return bool [texts, 2]: whether each text lacks the tokenizer's prefix, and whether it lacks an ending.
 
-    def _is_seam(self, text: str, at: int) -> bool:
-        left = self._ids(text[at - _CONTEXT_CHARS : at])
-        return self._ids(text[at - _CONTEXT_CHARS : at + _CONTEXT_CHARS])[: len(left)] == left
-
-    def framing(self, texts: list[str]) -> np.ndarray:
-        """For each text: whether it lacks the tokenizer's own opening tokens, and whether it lacks an end."""
-        tokenizer, lacks = self.tokenizer, np.ones((len(texts), 2), bool)
-        if tokenizer.split_special_tokens:
-            return lacks
-        start, ends, specials = self._spelt_frame
+        A text may spell out its own special tokens, as one that a chat template has rendered does. It must not get
+        them a second time.
+        """
+        missing = np.ones((len(texts), 2), bool)
+        if self.tokenizer.split_special_tokens:  # what a text spells out does not become a special token
+            return missing
+        special = self._special_texts
+        chat_opening = self.tokenizer.chat_opening
         for row, text in enumerate(texts):
-            tail, opened = text[-_TAIL_CHARS:].rstrip(), bool(start) and text.startswith(start)
-            if tail.endswith(ends) or (opened and tail.endswith(specials) and tail != start):
-                lacks[row, 1] = False
-                opened |= bool(tokenizer.chat_opening) and text.startswith(tokenizer.chat_opening)
-            if opened:
-                lacks[row, 0] = False
-        return lacks
+            tail = text[-_TAIL_CHARS:].rstrip()
+            has_prefix = bool(special.prefix) and text.startswith(special.prefix)
+            # A text that brings its own prefix is trusted to be complete if it ends in any other special token.
+            is_self_framed = has_prefix and tail.endswith(special.tokens) and tail != special.prefix
+            has_ending = is_self_framed or tail.endswith(special.endings)
+            if has_ending:
+                missing[row, 1] = False
+            # A rendered chat begins as its template has it, even if that is without the prefix.
+            is_rendered_chat = has_ending and bool(chat_opening) and text.startswith(chat_opening)
+            if has_prefix or is_rendered_chat:
+                missing[row, 0] = False
+        return missing
 
     @cached_property
-    def _spelt_frame(self) -> tuple[str, tuple[str, ...], tuple[str, ...]]:
+    def _special_texts(self) -> _SpecialTexts:
         tokenizer = self.tokenizer
-        names = {
-            each["id"]: each["content"] for each in json.loads(tokenizer.definition)["added_tokens"] if each["special"]
-        }
-        start = "".join(names[token] for token in tokenizer.prefix) if set(tokenizer.prefix) <= set(names) else ""
-        eos = [name for name, token in tokenizer.added.items() if token == tokenizer.eos]
-        return start, (*eos, *tokenizer.turn_ends), tuple(names.values())
+        added_tokens = json.loads(tokenizer.definition)["added_tokens"]
+        text_by_id = {token["id"]: token["content"] for token in added_tokens if token["special"]}
+        prefix = ""
+        if all(token_id in text_by_id for token_id in tokenizer.prefix):
+            prefix = "".join(text_by_id[token_id] for token_id in tokenizer.prefix)
+        eos = [text for text, token_id in tokenizer.added.items() if token_id == tokenizer.eos]
+        return _SpecialTexts(prefix=prefix, endings=(*eos, *tokenizer.turn_ends), tokens=tuple(text_by_id.values()))
 
-    def frame(self, ids: np.ndarray, lengths: np.ndarray, lacks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Add what each text lacks, by `framing`. An end is the tokenizer's own closing tokens, and then one EOS."""
-        prefix, suffix, eos = self.tokenizer.prefix, self.tokenizer.suffix, self.tokenizer.eos
+    def add_missing_tokens(
+        self, ids: np.ndarray, lengths: np.ndarray, missing: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Add to each text what `find_missing_tokens` says that it lacks, and return the new `ids` and `lengths`.
+
+        An ending is the tokenizer's suffix, and then an EOS unless that is already the last token.
+        """
+        prefix = self.tokenizer.prefix
+        suffix = self.tokenizer.suffix
+        eos = self.tokenizer.eos
         if eos is None:
             raise PackingError(
                 "The tokenizer has no EOS token to end documents with. Set model.tokenizer to one that has."
             )
-        ends = np.cumsum(lengths)
-        last = np.full(len(lengths), prefix[-1] if prefix else -1)
-        last[lengths > 0] = ids[ends[lengths > 0] - 1]
+        stops = np.cumsum(lengths)
+        starts = stops - lengths
+        lacks_prefix, lacks_ending = missing.T
+
+        # [texts]: the last token once the prefix and the suffix are there.
         if suffix:
-            last[:] = suffix[-1]
-        # One row for each text and one column for each token that may be added, in the order of the result.
-        added = np.array([*prefix, *suffix, eos], np.int32)
-        places = np.stack([ends - lengths] * len(prefix) + [ends] * (len(suffix) + 1), axis=1)
-        wanted = np.stack(
-            [lacks[:, 0]] * len(prefix) + [lacks[:, 1]] * len(suffix) + [lacks[:, 1] & (last != eos)], axis=1
-        )
-        framed = np.insert(ids, places[wanted], np.broadcast_to(added, wanted.shape)[wanted])
-        return framed, lengths + wanted.sum(axis=1)
+            last_ids = np.full(len(lengths), suffix[-1])
+        else:
+            last_ids = np.full(len(lengths), prefix[-1] if prefix else -1)
+            has_tokens = lengths > 0
+            last_ids[has_tokens] = ids[stops[has_tokens] - 1]
+        lacks_eos = lacks_ending & (last_ids != eos)
 
+        # [texts, candidates]: a column for each token that may be added, in the order of the result.
+        candidates = np.array([*prefix, *suffix, eos], np.int32)
+        places = np.stack([starts] * len(prefix) + [stops] * len(suffix) + [stops], axis=1)
+        wanted = np.stack([lacks_prefix] * len(prefix) + [lacks_ending] * len(suffix) + [lacks_eos], axis=1)
+        new_ids = np.broadcast_to(candidates, wanted.shape)[wanted]
+        return np.insert(ids, places[wanted], new_ids), lengths + wanted.sum(axis=1)
 
-def long_words(texts: list[str]) -> dict[int, Problem]:
-    """The texts that have a run of white space, or of anything else, over the limit."""
-    problem = Problem(f"the text has a word or a gap of over {MAX_WORD_CHARS:,} characters")
-    return {row: problem for row, text in enumerate(texts) if len(text) > MAX_WORD_CHARS and _has_long_word(text)}
-
-
-def _has_long_word(text: str) -> bool:
-    def run(part: str) -> int:
-        return _WORD.match(part).end()  # type: ignore[union-attr]
-
-    # Such a word covers one of these places.
-    return any(
-        run(text[at : at + MAX_WORD_CHARS + 1]) + run(text[at - MAX_WORD_CHARS : at + 1][::-1]) - 1 > MAX_WORD_CHARS
-        for at in range(MAX_WORD_CHARS, len(text), MAX_WORD_CHARS)
-    )
-
-
-def describe(reference: Any, vocab_size: int) -> Tokenizer:
-    backend = getattr(reference, "backend_tokenizer", None)
-    if backend is None:
-        raise PackingError(
-            f"The tokenizer of {reference.name_or_path} is not built on the `tokenizers` library. "
-            "Set model.tokenizer to one that has a tokenizer.json."
-        )
-    definition = json.loads(backend.to_str()) | {"truncation": None, "padding": None, "post_processor": None}
-    bare = reference("a", add_special_tokens=False)["input_ids"]
-    framed = reference("a")["input_ids"]
-    at = next(i for i in range(len(framed) + 1) if framed[i : i + len(bare)] == bare)
-    return Tokenizer(
-        definition=json.dumps(definition),
-        eos=reference.eos_token_id,
-        prefix=tuple(framed[:at]),
-        suffix=tuple(framed[at + len(bare) :]),
-        vocab_size=vocab_size,
-        added=dict(reference.get_added_vocab()),
-        split_special_tokens=bool(reference.split_special_tokens),
-    )
+    framing = find_missing_tokens  # TEMPORARY
+    frame = add_missing_tokens  # TEMPORARY
 
 
 def checked_encoder(tokenizer: Tokenizer, reference: Any, sample: list[str]) -> Encoder:
-    """The fastest encoder that gives `reference`'s ids on `sample` and on some awkward texts."""
-    specials = [f"a{token}b {token} c\n{token}" for token in list(reference.get_added_vocab())[:8]]
-    spread = sample[:: len(sample) // _CHECKED_TEXTS + 1]
-    texts = _PROBES + specials + [text[:_CHECKED_CHARS] for text in spread]
+    """Return the fastest encoder that agrees with the transformers tokenizer `reference`.
+
+    They are compared on some texts of `sample`, and on made-up ones that tokenizers tend to differ on.
+    """
+    added_tokens = list(reference.get_added_vocab())[:_CHECKED_ADDED_TOKENS]
+    texts = _AWKWARD_TEXTS + [f"a{token}b {token} c\n{token}" for token in added_tokens]
+    stride = len(sample) // _CHECKED_TEXTS + 1
+    texts += [text[:_CHECKED_CHARS] for text in sample[::stride]]
     expected = reference(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    expected_ids = list(chain.from_iterable(expected))
+    expected_lengths = [len(ids) for ids in expected]
 
     def agrees(encoder: Encoder) -> bool:
         ids, lengths = encoder.encode(texts)
-        return lengths.tolist() == list(map(len, expected)) and ids.tolist() == [i for row in expected for i in row]
+        return lengths.tolist() == expected_lengths and ids.tolist() == expected_ids
 
-    fast = Encoder(tokenizer)
+    fast_encoder = Encoder(tokenizer)
     try:
-        if agrees(fast):
-            return fast
+        if agrees(fast_encoder):
+            return fast_encoder
         reason = "gives other ids than AutoTokenizer on a sample"
     except (ValueError, RuntimeError, ImportError) as error:
         reason = f"cannot load this tokenizer ({brief(error)})"
-    plain = Encoder(replace(tokenizer, fast=False))
-    if not agrees(plain):
+
+    slow_encoder = Encoder(replace(tokenizer, fast=False))
+    if not agrees(slow_encoder):
         raise PackingError(
             f"The tokenizer of {reference.name_or_path} changes text in Python, outside its tokenizer.json, so "
             "its ids cannot be reproduced. Tokenize the data beforehand and give an input_ids column."
         )
     notice(f"fastokens {reason}. Using the slower `tokenizers` library.")
-    return plain
+    return slow_encoder
 
 
 class SpanEncoder:
-    """Asking a tokenizer for offsets is slow. Where its tokens spell the text, their sizes give the same."""
+    """Tokenizes texts, and finds the tokens that cover given spans of characters.
+
+    Asking a tokenizer for offsets is slow. Most tokenizers' tokens spell the text exactly, and then the running sum of
+    the tokens' sizes in bytes gives the same offsets.
+    """
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
 
+    def __call__(self, texts: list[str], spans: list[list[Span]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return `ids`, `lengths` and the token spans. `spans` has a list of character spans for each text.
+
+        The token spans are int64 [spans, 3]: the index of the text, and the first and past-the-last token within it.
+        A token that lies only partly in a span belongs to it.
+        """
+        ids, lengths = self.encoder.encode(texts)
+        token_offsets = offsets_of(lengths)  # [texts + 1]: where each text begins in `ids`
+        byte_offsets = offsets_of(self._token_bytes[ids])  # [tokens + 1]: where each token begins in all the texts
+        spelt_bytes = np.diff(byte_offsets[token_offsets]).tolist()  # for each text
+
+        byte_spans: list[tuple[int, int, int]] = []
+        slow_spans: dict[int, list[Span]] = {}  # in tokens, by the index of the text's first span
+        for row, (text, text_spans) in enumerate(zip(texts, spans, strict=True)):
+            if not text_spans:
+                continue
+            is_ascii = text.isascii()
+            text_bytes = len(text) if is_ascii else len(text.encode())
+            if spelt_bytes[row] != text_bytes:  # the tokenizer has normalized the text, or put a space before it
+                slow_spans[len(byte_spans)] = self._find_spans_by_offsets(text, text_spans)
+            if is_ascii:
+                byte_spans += [(row, start, stop) for start, stop in text_spans]
+            else:
+                byte_spans += [
+                    (row, len(text[:start].encode()), len(text[:stop].encode())) for start, stop in text_spans
+                ]
+
+        rows, start_bytes, stop_bytes = np.array(byte_spans, np.int64).reshape(-1, 3).T
+        text_first_token = token_offsets[rows]
+        text_first_byte = byte_offsets[text_first_token]
+        starts = np.searchsorted(byte_offsets[1:], text_first_byte + start_bytes, side="right") - text_first_token
+        stops = np.searchsorted(byte_offsets, text_first_byte + stop_bytes, side="left") - text_first_token
+        token_spans = np.stack([rows, starts, stops], axis=1)
+        for first_span, text_spans in slow_spans.items():
+            token_spans[first_span : first_span + len(text_spans), 1:] = text_spans
+        return ids, lengths, token_spans
+
+    def _find_spans_by_offsets(self, text: str, spans: list[Span]) -> list[Span]:
+        """Turn one text's character spans into token spans, with the tokenizer's own offsets."""
+        encoding = self.encoder.reference.encode(text, add_special_tokens=False)
+        token_starts, token_stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        added_ids = self.encoder.tokenizer.added.values()
+        token_spans = []
+        for start, stop in spans:
+            first = int(np.searchsorted(token_stops, start, side="right"))
+            begins_before_span = first < len(token_starts) and token_starts[first] < start
+            # A header's token may swallow the white space after it, which does not make it a part of the answer.
+            if begins_before_span and encoding.ids[first] in added_ids:
+                first += 1
+            token_spans.append((first, int(np.searchsorted(token_starts, stop, side="left"))))
+        return token_spans
+
     @cached_property
-    def _sizes(self) -> np.ndarray:
-        """How many bytes of text each id stands for."""
+    def _token_bytes(self) -> np.ndarray:
+        """int64 [ids]: how many bytes of text each id stands for."""
         definition = json.loads(self.encoder.tokenizer.definition)
-        vocab = definition["model"]["vocab"]
-        ids = vocab if isinstance(vocab, dict) else {token: i for i, (token, _) in enumerate(vocab)}
-        if '"ByteLevel"' in json.dumps(definition["pre_tokenizer"]):
-            sizes = {i: len(token) for token, i in ids.items()}
+        vocabulary = dict(base_vocabulary(definition))
+        if '"ByteLevel"' in json.dumps(definition["pre_tokenizer"]):  # each character of a token is one byte
+            sizes = {token_id: len(token) for token, token_id in vocabulary.items()}
         else:
-            sizes = {
-                i: 1 if _BYTE_TOKEN.fullmatch(token) else len(token.replace("▁", " ").encode())
-                for token, i in ids.items()
-            }
-        sizes |= {each["id"]: len(each["content"].encode()) for each in definition["added_tokens"]}
+            sizes = {token_id: _sentencepiece_bytes(token) for token, token_id in vocabulary.items()}
+        sizes |= {token["id"]: len(token["content"].encode()) for token in definition["added_tokens"]}
         table = np.zeros(max(sizes) + 1, np.int64)
         table[list(sizes)] = list(sizes.values())
         return table
 
     def text_sizes(self) -> np.ndarray:
-        """The same, but that a special token is no text. One more entry stands for all ids beyond the tokenizer's."""
-        sizes, added = np.append(self._sizes, 0), json.loads(self.encoder.tokenizer.definition)["added_tokens"]
-        sizes[[each["id"] for each in added if each["special"]]] = 0
+        """Return int64 [ids + 1]: the bytes of text in each id, which is 0 for a special token.
+
+        The last entry, 0, is for all ids beyond the tokenizer's.
+        """
+        added_tokens = json.loads(self.encoder.tokenizer.definition)["added_tokens"]
+        sizes = np.append(self._token_bytes, 0)
+        sizes[[token["id"] for token in added_tokens if token["special"]]] = 0
         return sizes
 
-    def __call__(
-        self, texts: list[str], spans: list[list[tuple[int, int]]]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The ids, each text's length, and for each span its text and its first and past-the-last token in that."""
-        ids, lengths = self.encoder.encode(texts)
-        tokens, places = offsets_of(lengths), offsets_of(self._sizes[ids])
-        spelt = np.diff(places[tokens]).tolist()
-        in_bytes: list[tuple[int, int, int]] = []
-        slow: dict[int, list[tuple[int, int]]] = {}  # by the position of the text's first span
-        for row, (text, text_spans) in enumerate(zip(texts, spans, strict=True)):
-            plain = text.isascii()
-            if text_spans and spelt[row] != (
-                len(text) if plain else len(text.encode())
-            ):  # it was normalized, or given a prefix
-                slow[len(in_bytes)] = self._by_offsets(text, text_spans)
-            in_bytes += [
-                (row, a, b) if plain else (row, len(text[:a].encode()), len(text[:b].encode())) for a, b in text_spans
-            ]
-        token_spans = np.array(in_bytes, np.int64).reshape(-1, 3)
-        first = tokens[token_spans[:, 0]]
-        token_spans[:, 1] = np.searchsorted(places[1:], places[first] + token_spans[:, 1], side="right") - first
-        token_spans[:, 2] = np.searchsorted(places, places[first] + token_spans[:, 2], side="left") - first
-        for at, text_spans in slow.items():
-            token_spans[at : at + len(text_spans), 1:] = text_spans
-        return ids, lengths, token_spans
 
-    def _by_offsets(self, text: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
-        encoding = self.encoder.reference.encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        token_spans = []
-        for a, b in spans:
-            first = int(np.searchsorted(ends, a, side="right"))
-            # A header's token may swallow the white space after it, but is no part of the answer for that.
-            if first < len(ends) and starts[first] < a and encoding.ids[first] in self.encoder.tokenizer.added.values():
-                first += 1
-            token_spans.append((first, int(np.searchsorted(starts, b, side="left"))))
-        return token_spans
+def _sentencepiece_bytes(token: str) -> int:
+    if _BYTE_TOKEN.fullmatch(token):
+        return 1
+    return len(token.replace("▁", " ").encode())
+
+
+describe = describe_tokenizer  # TEMPORARY
+long_words = find_long_words  # TEMPORARY

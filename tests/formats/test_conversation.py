@@ -189,7 +189,7 @@ def test_other_text_that_is_left_out_is_counted(model, tmp_path):
 @pytest.mark.parametrize("unit", ["a", " "])
 @pytest.mark.parametrize("before", [0, 7, 1500])
 def test_a_word_over_the_limit_is_a_bad_row(model, tmp_path, monkeypatch, unit, before):
-    monkeypatch.setattr("packing.tokenization.encoder.MAX_WORD_CHARS", 1000)
+    monkeypatch.setattr("packing.tokenization.word_limit.MAX_WORD_CHARS", 1000)
     edge = "." if unit == " " else "\n"
     texts = ["a " * before + edge + unit * length + edge + "b" for length in (1000, 1001)]
     for rows in ([{"text": each} for each in texts], [{"messages": exchange("a", each)} for each in texts]):

@@ -8,7 +8,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from packing.tokenization import encoder as encoder_module
-from packing.tokenization.encoder import Encoder, checked_encoder, describe
+from packing.tokenization.encoder import Encoder, checked_encoder
+from packing.tokenization.tokenizer import describe_tokenizer
 from tests.support import (
     SHARED,
     config_of,
@@ -40,7 +41,7 @@ def test_a_text_ends_in_exactly_one_eos_which_is_a_target(model, tmp_path, frame
 def test_a_document_that_fastokens_refuses_falls_back_alone(smollm, tmp_path):
     texts = ["plain text", "a byte \x04 that the vocabulary lacks", "more text"]
     reference = AutoTokenizer.from_pretrained(smollm)
-    encoder = checked_encoder(describe(reference, 49152), reference, texts)
+    encoder = checked_encoder(describe_tokenizer(reference, 49152), reference, texts)
     assert encoder.tokenizer.fast
     with pytest.raises(ValueError):
         encoder._fast.encode(texts[1])
@@ -54,7 +55,7 @@ def test_other_ids_from_fastokens_mean_a_fallback_with_a_notice(tokenizer, monke
             return np.zeros(len(texts), np.uint32).tobytes(), np.arange(len(texts) + 1).tobytes()
 
     monkeypatch.setattr(Encoder, "_fast", Wrong())
-    encoder = checked_encoder(describe(tokenizer, 320), tokenizer, ["the cat"])
+    encoder = checked_encoder(describe_tokenizer(tokenizer, 320), tokenizer, ["the cat"])
     assert encoder.encode(["the cat"])[0].tolist() == tokenizer("the cat")["input_ids"]
     assert "other ids" in capsys.readouterr().err
 
@@ -72,7 +73,7 @@ def unigram():
 
 def test_a_tokenizer_that_fastokens_lacks_still_gives_its_own_ids(capsys):
     reference, text = unigram(), sentences(1, seed=3)[0] * 5
-    encoder = checked_encoder(describe(reference, 999), reference, [text])
+    encoder = checked_encoder(describe_tokenizer(reference, 999), reference, [text])
     assert encoder.encode([text])[0].tolist() == reference(text)["input_ids"]
     assert "slower" in capsys.readouterr().err
 
@@ -83,8 +84,8 @@ def test_a_long_text_in_pieces_has_the_ids_of_the_whole(tokenizer, monkeypatch, 
     monkeypatch.setattr(encoder_module, "_PIECE_CHARS", 200)
     monkeypatch.setattr(encoder_module, "_CONTEXT_CHARS", 50)
     text = "  \n".join(sentences(99)) + "x" * 500
-    encoder = Encoder(replace(describe(reference, 999), fast=False))
-    assert len(list(encoder._pieces(text))) > 10
+    encoder = Encoder(replace(describe_tokenizer(reference, 999), fast=False))
+    assert len(list(encoder._encode_in_pieces(text))) > 10
     assert encoder.encode([text])[0].tolist() == reference(text)["input_ids"]
 
 
