@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "Batches": "packing.api.batches",
     "PackingError": "packing.core.errors",
-    "load_config": "packing.config.loading",
+    "load_config": "packing.api.load_config",
     "prepare_model": "packing.model.isolation.prepare",
     **{
         name: f"packing.api.{name}"

@@ -12,11 +12,13 @@ from packing.core.errors import PackingError
 from packing.core.tokens import Documents
 from packing.formats import FORMATS
 from packing.formats.base import RowFormat
-from packing.objectives.base import OBJECTIVES, Objective
+from packing.objectives import OBJECTIVES
+from packing.objectives.base import Objective
 from packing.stream.batching.balance import Cost
 from packing.stream.batching.steps import assign_to_ranks
 from packing.stream.pack.output import packs_table
-from packing.training.callbacks import CALLBACKS, WorkerCallback
+from packing.training.callbacks import WorkerCallback
+from packing.training.loop import CALLBACKS
 from tests.formats.chats import jsonl
 from tests.support import config_of, epoch_of, segments_of, sentences, spec_of, steps_of
 from tests.training.ranks import Run

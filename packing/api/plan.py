@@ -9,7 +9,6 @@ from packing.config.loading import ConfigLike, load_config
 from packing.config.schema import Config
 from packing.core.errors import PackingError
 from packing.core.prefixes import distinct_tokens
-from packing.engine.build import Blueprint
 from packing.engine.settings import StepSettings, describe_choices
 from packing.model.packed import router_coefficient
 from packing.model.weights.adapter import Adapter
@@ -23,6 +22,7 @@ from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.schedule import forecast_run, make_schedule
+from packing.training.settings import engine_settings, make_blueprint, objective_of
 from packing.training.start import cost_of
 
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
@@ -51,7 +51,7 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
             settings.train.packs_per_step, int
         ):  # the time goes by the tokens, in steps of the most packs
             steps = math.ceil(forecast_run(settings.train, spec, spec.start()).packs / per_step)
-        asked = StepSettings.of(settings, spec.remarks.shared, images)
+        asked = engine_settings(settings, spec.remarks.shared, images)
         return Plan(call(f"{__name__}:_model_the_run", settings, asked, model, card, ranks, sample, steps, cost))
 
 
@@ -79,7 +79,9 @@ def _model_the_run(
     from packing.planner.tracer import Tracer
 
     limit = USABLE_MEMORY * gpu.memory
-    tracer = Tracer(Blueprint.of(config, *model), asked, gpu, config.model.dtype)
+    tracer = Tracer(
+        make_blueprint(config.model, *model), asked, gpu, config.model.dtype, objective=objective_of(config.train)
+    )
     search = Search(tracer, asked, limit)
     choice = search.fastest(ranks)
 

@@ -1,18 +1,16 @@
 """From a YAML file or a dict, with `key=value` overrides, to a validated config."""
 
 import os
-import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
-from packing.config.foreign_keys import foreign_hint
-from packing.config.schema import Config, Section
+from packing.config.messages import explain_fault
+from packing.config.schema import Config
 from packing.config.tables_in_memory import write_tables
-from packing.core.errors import PackingError, brief, suggestion
-from packing.core.uris import without_secrets
+from packing.core.errors import PackingError, brief
 from packing.storage.location import Location
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | Location
@@ -31,20 +29,32 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)  # a folder may be a date
+# A date stays text, since a folder may be named like one.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
-    """Validate a YAML file or a dict, after applying each "key=value"."""
+def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:  # TEMPORARY
+    import importlib
+
+    return importlib.import_module("packing.api.load_config").load_config(config, overrides)
+
+
+def read_config(config: ConfigLike, overrides: Iterable[str] = (), option_keys: Sequence[str] = ()) -> Config:
+    """Apply each "key=value" and validate the tree, apart from the objective's options.
+
+    That is enough for a config that a run has saved. A user's config goes through `packing.load_config`, which checks
+    those too. `option_keys` are only for suggestions.
+    """
     if isinstance(config, Config):
         tree = config.model_dump(exclude_unset=True)
+        tree["train"] = tree.get("train", {}) | config.train.objective_options
     elif isinstance(config, Mapping):
-        tree = _copy(config)
+        tree = _copy_containers(config)
     else:
-        tree = _read(config if isinstance(config, Location) else Location.of(config))
+        tree = _read_yaml(config if isinstance(config, Location) else Location.of(config))
     for given in overrides:
         for override in given if isinstance(given, list | tuple) else [given]:
-            _apply(tree, str(override))
+            _apply_override(tree, str(override))
     for section in Config.model_fields:
         if tree.get(section) is None:
             tree[section] = {}
@@ -52,17 +62,19 @@ def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise PackingError("\n".join(_explain(fault) for fault in error.errors())) from None
+        raise PackingError("\n".join(explain_fault(fault, option_keys) for fault in error.errors())) from None
 
 
-def _copy(node: Any) -> Any:
-    """Copy the containers that overrides edit, and share everything else."""
+def _copy_containers(node: Any) -> Any:
+    """Copy the dicts and lists that overrides edit, and share everything else."""
     if isinstance(node, Mapping):
-        return {key: _copy(value) for key, value in node.items()}
-    return [_copy(value) for value in node] if isinstance(node, list | tuple) else node
+        return {key: _copy_containers(value) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [_copy_containers(value) for value in node]
+    return node
 
 
-def _read(file: Location) -> dict[str, Any]:
+def _read_yaml(file: Location) -> dict[str, Any]:
     if not file.is_file():
         raise PackingError(f"The config file {file} does not exist.")
     try:
@@ -74,7 +86,7 @@ def _read(file: Location) -> dict[str, Any]:
     return tree
 
 
-def _apply(tree: dict[str, Any], override: str) -> None:
+def _apply_override(tree: dict[str, Any], override: str) -> None:
     key, has_value, text = override.partition("=")
     if not has_value or not key:
         raise PackingError(f"The override '{override}' should look like key=value, such as data.seq_len=4096.")
@@ -82,6 +94,7 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         value = yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise PackingError(f"{key}: the value is not valid YAML: {brief(error)}") from None
+
     *parents, last = key.replace("[", ".").replace("]", "").split(".")
     node: Any = tree
     for part in parents:
@@ -92,45 +105,16 @@ def _apply(tree: dict[str, Any], override: str) -> None:
         elif not isinstance(child, dict | list):
             if not isinstance(node, list):
                 raise PackingError(f"{key}: '{part}' holds a single value, with no keys below it.")
-            child = {"path": child}  # a source given as a bare path
+            child = {"path": child}  # a source that was given as a bare path
         node[slot] = child
         node = child
     node[_slot(node, last, key)] = value
 
 
 def _slot(node: Any, part: str, key: str) -> Any:
+    """Return the dict key or the list index that one part of a dotted key stands for."""
     if not isinstance(node, list):
         return part
     if not part.isdecimal() or int(part) >= len(node):
         raise PackingError(f"{key}: '{part}' should be a position in a list of {len(node)}, counted from 0.")
     return int(part)
-
-
-def _explain(fault: Any) -> str:
-    key = ".".join(str(part) for part in fault["loc"])
-    if fault["type"] == "missing":
-        return f"{key} is required."
-    if fault["type"] == "extra_forbidden":
-        name = str(fault["loc"][-1])
-        parent = ".".join(part for part in fault["loc"][:-1] if isinstance(part, str))
-        known = config_keys()
-        siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == parent]
-        elsewhere = [other for other in known if other.endswith(f".{name}")]
-        hint = f" Did you mean '{elsewhere[0]}'?" if elsewhere else suggestion(name, siblings)
-        if (ours := foreign_hint(name)) and not elsewhere:
-            return f"Unknown key '{key}'. {ours}"
-        return f"Unknown key '{key}'.{hint or ' The keys there are: ' + ', '.join(siblings) + '.'}"
-    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    shown = "" if isinstance(fault["input"], dict | list) else f" (got {without_secrets(repr(fault['input'])):.80})"
-    return f"{key}: {message}{shown}." if key else f"{message}."
-
-
-def config_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
-    """Every dotted key of the tree, sections included."""
-    keys = []
-    for name, field in section.model_fields.items():
-        keys.append(prefix + name)
-        for kind in (field.annotation, *typing.get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                keys += config_keys(kind, f"{prefix}{name}.")
-    return keys

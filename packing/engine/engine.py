@@ -1,344 +1,367 @@
-"""One optimizer step, or one evaluation, over all ranks and micro-batches."""
+"""The engine: a model and its optimizer on a device mesh, behind `forward`, `forward_backward` and `optim_step`.
+
+It takes one rank's micro-batches and an objective. Every rank calls the same methods in the same order.
+"""
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from itertools import repeat
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from packing.core import seeded
-from packing.core.tokens import IGNORE, Packs
+from packing.core.tokens import Packs, StepCounts
+from packing.engine.checks import CheckedModel, check_model
 from packing.engine.compiler import Compiler
+from packing.engine.gradients import Gradients
 from packing.engine.layers import wrap_layers
-from packing.engine.optimizer import Gradients, make_optimizer
+from packing.engine.optimizer import make_optimizer
 from packing.engine.parallel import ParallelLayout
 from packing.engine.reference import Reference
-from packing.engine.settings import StepSettings
-from packing.engine.sums import Sums
+from packing.engine.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
+from packing.engine.settings import EngineSettings
+from packing.engine.sums import DeviceSums, Totals
 from packing.model.attention.backends import autocast
-from packing.model.heads.cross_entropy import Extras, slope_to_fuse
-from packing.model.isolation.check import Check, check_sequence_parallel
-from packing.model.isolation.prepare import Prepared, prepare
-from packing.model.isolation.sharing import not_exact, why_not_shared
-from packing.model.packed import Batch, PackedModel, filler_batch, make_batch, targets_of
-from packing.model.structure import layer_list, layers_of
+from packing.model.batch import Batch, filler_batch, make_batch
+from packing.model.heads.base import Head, HeadOutput
+from packing.model.packed import PackedModel
 from packing.model.weights.matmuls import FLOAT8_ALIGNMENT
-from packing.objectives.base import NextToken, Objective, make_objective
-from packing.stream.batching.steps import RankStep, StepInfo
+from packing.objectives.base import Objective, Targets, WholeStep
+from packing.stream.batching.steps import RankStep
 
 
 @dataclass(frozen=True)
-class StepResult:
-    loss: float | None  # None: the step has no target
-    source_losses: list[float]  # summed over each source's targets
-    router_loss: float | None
+class ForwardResult:
+    """The result of a step's forward passes. It is the same on every rank."""
+
+    loss: float | None  # the objective's, without a z-loss or a router's loss. None: the step has no target.
+    source_losses: list[float]  # the cross-entropy, summed over each source's targets
     metrics: dict[str, float]  # the objective's own
+    correct_tokens: int | None  # with `token_accuracy`: how many targets were the likeliest token
+
+
+@dataclass(frozen=True)
+class StepResult(ForwardResult):
+    """The result of a step's forward and backward passes. It is the same on every rank."""
+
+    router_loss: float | None  # before its coefficient
+    z_loss: float | None  # before its coefficient
     computed_tokens: int
     grad_norm: float
-    signals: list[bool]  # each true if it was on any rank
-    z_loss: float | None = None  # before its coefficient
+    signals: list[bool]  # each is true if it was on any rank
 
     @property
     def finite(self) -> bool:
-        """The same on every rank, since both come from collectives."""
         return math.isfinite((self.loss or 0) + self.grad_norm)
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    source_losses: list[float]  # cross-entropy, summed over each source's targets
-    source_targets: list[int]
-    source_bytes: list[int]
-    metrics: dict[str, float]  # of an objective other than next-token prediction: its own, and its `loss`
+class _MicroBatch:
+    batch: Batch
+    packs: Packs | None  # None for a filler, which only keeps this rank in step with the others
+    is_last: bool
 
 
-class TrainStep:
+class Engine:
     def __init__(
         self,
-        settings: StepSettings,
         packed: PackedModel,
+        settings: EngineSettings,
         layout: ParallelLayout,
         device: torch.device,
         dtype: torch.dtype,
+        *,
+        checked: CheckedModel,
+        compiler: Compiler | None,
+        heartbeat: Callable[[], None] = lambda: None,
+        replicate: Replicate = replicate_with_ddp,
+    ) -> None:
+        """Wrap the layers for recomputation and compilation, and then the model for DDP. See also `Engine.start`.
+
+        `heartbeat` is called after each micro-batch.
+        """
+        self.packed = packed
+        self.settings = settings
+        self.layout = layout
+        self.device = device
+        self.dtype = dtype
+        self.checked = checked
+        self.sharing = checked.shares_prefixes
+        self.compiler = compiler
+        self.heartbeat = heartbeat
+        self.reference: Reference | None = None
+
+        Sharded.reshard_all(packed)  # the checks may have left FSDP's weights gathered
+        self.optimizer = make_optimizer(packed, settings)
+        self.gradients = Gradients(packed, layout)
+        wrap_layers(packed.model, settings, compiler)
+        unused_parameters = checked.prepared.isolation.unused_parameters
+        self.parallel = spread_over_ranks(packed, settings, layout, unused_parameters, replicate)
+        self._compiled_heads: dict[Head, Head] = {}
+        self._grad_norm = 0.0
+
+    @classmethod
+    def start(
+        cls,
+        packed: PackedModel,
+        settings: EngineSettings,
+        layout: ParallelLayout,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
         heartbeat: Callable[[], None] = lambda: None,
         log: Callable[[str], Any] = print,
-    ) -> None:
-        """`packed` comes from `assemble`, and no setting is `auto` any more."""
-        self.settings, self.packed, self.layout, self.device, self.dtype = settings, packed, layout, device, dtype
-        self.heartbeat, self.log = heartbeat, log
-        self.optimizer, self.gradients = make_optimizer(packed, settings), Gradients(packed, layout)
-        self.objective = make_objective(settings)
-        self.prepared = self._prepare()
-        self.unshared = self._why_not_shared() if settings.wants_sharing else None  # the reason
-        if self.unshared and settings.share_prefixes is True:
-            raise not_exact(self.unshared)
-        self.sharing = settings.wants_sharing and not self.unshared
-        self._reshard()
-        packed.extras = Extras(settings.z_loss, settings.token_accuracy)
-        self.reference = Reference(packed.model) if self.objective.needs_reference else None
-        self.compiler = self._make_compiler() if settings.compile else None
-        wrap_layers(packed.model, settings, self.compiler)
-        if self.compiler:
-            packed.fused_slope = self.compiler.compile(slope_to_fuse)
-        self.replicated = layout.ranks > 1 and not settings.sharded
-        self.wrapped: Any = self._replicate() if self.replicated else packed
-        layers = layer_list(packed.model)
-        self.gathered: list[Any] = [
-            e for e in layers[len(layers) - settings.gathered_layers :] if hasattr(e, "unshard")
-        ]
-        if settings.sharded:
-            self._prefetch()
+    ) -> "Engine":
+        """Check that packing leaves the model's maths alone, and make its engine.
 
-    def __call__(
-        self,
-        work: RankStep,
-        rate: float,
-        signals: Callable[[], list[bool]] = list,
-        is_spike: Callable[[StepResult], bool] = lambda _: False,
+        `packed` comes from `assemble`, and no setting is `auto` any more.
+        """
+        checked = check_model(packed, settings, layout, dtype)
+        compiler = Compiler(settings.may_run_eager, log) if settings.compile else None
+        return cls(packed, settings, layout, device, dtype, checked=checked, compiler=compiler, heartbeat=heartbeat)
+
+    @property
+    def model(self) -> Any:
+        """The transformers model."""
+        return self.packed.model
+
+    def keep_reference(self) -> None:
+        """Copy the weights that train, as the reference model of an objective that needs one."""
+        self.parallel.reshard()
+        self.reference = Reference(self.model)
+
+    def forward_backward(
+        self, work: RankStep, objective: Objective, signals: Callable[[], list[bool]] = list
     ) -> StepResult:
-        result = self.backward(work, signals)
-        if work.info.target_tokens and result.finite and not is_spike(result):
-            self.gradients.clip(result.grad_norm, self.settings.max_grad_norm)
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
-            self.optimizer.step()
-        self.zero_grad()
-        return result
+        """Add the gradient of the step's loss to the weights' gradients.
 
-    def backward(
-        self, work: RankStep, signals: Callable[[], list[bool]] = list, objective: Objective | None = None
-    ) -> StepResult:
-        """Gradient accumulation. `signals` ride along with the loss, so all ranks learn of them at the same step."""
-        info, ranks, objective = work.info, self.layout.ranks, objective or self.objective
-        torch.manual_seed(seeded.number(self.settings.seed, "dropout", info.number, dist.get_rank()))
-        sums, computed = (
-            Sums(self.device, objective, loss=1, router=1, z=1, hits=1, sources=len(info.source_targets)),
-            0,
-        )
+        `signals` is called after the last micro-batch. Its flags ride along with the loss, so that all ranks learn of
+        them at the same step, with no collective of their own.
+        """
+        step = work.info
+        ranks = self.layout.ranks
+        torch.manual_seed(seeded.number(self.settings.seed, "dropout", step.number, self.layout.rank))
+        sums = DeviceSums(self.device, loss=1, router_loss=1, z_loss=1, correct=1, sources=len(step.source_targets))
+        objective, targets_of_each = self._prepare_objective(work, objective)
+        head = self._compiled(objective.head)
+        computed_tokens = 0
 
-        def weights(packs: Packs) -> Any:
-            """DDP and FSDP average gradients over the ranks, which the factor undoes."""
-            token_weights = objective.weights(packs, info)
-            return None if token_weights is None else ranks * token_weights
-
-        references = self._reference_log_probs(work, objective)
         with self.compiler.configured() if self.compiler else nullcontext():
-            for batch, packs, last in self._micro_batches(work, weights):
-                with self._communicating(last):
+            # DDP and FSDP average the gradients over the ranks. The loss is multiplied by `ranks` to make that a sum.
+            for micro_batch in self._micro_batches(work, objective, weight_factor=ranks):
+                with self.parallel.syncing_gradients(micro_batch.is_last):
                     with autocast(self.device, self.dtype):
-                        loss, token_losses, router, z, predictions = self.wrapped(batch)
-                    if packs and batch.weights is None:
-                        losses = (token_losses, next(references))
-                        loss = ranks * self._objective_loss(objective, *losses, batch, packs, info, sums)
-                    else:
-                        sums["loss"].add_(loss.detach() / ranks)
-                    _count_hits(sums, batch, predictions)
-                    if z is not None:
-                        sums["z"].add_(z / ranks)
-                    sums["sources"].index_add_(0, batch.source_ids, token_losses.detach().double())
-                    if router is not None:  # weighted by real tokens, so that fillers count for nothing
-                        router = router * (self.layout.data_ranks * (len(packs.ids) if packs else 0) / info.tokens)
-                        sums["router"].add_(router.detach())
-                        loss = loss + self.packed.router_coefficient * router
+                        output = self.parallel.module(micro_batch.batch, head, self.settings.token_accuracy)
+                    loss = self._loss(objective, output, micro_batch, targets_of_each, step, sums, factor=ranks)
+                    if output.router_loss is not None:
+                        loss = loss + self._router_loss(output.router_loss, micro_batch, step, sums)
                     loss.backward()
-                computed += batch.computed_tokens if packs else 0
+                if micro_batch.packs is not None:
+                    computed_tokens += micro_batch.batch.computed_tokens
                 self.heartbeat()
 
-        sums.put("computed", [computed])
+        sums.put("computed_tokens", [computed_tokens])
         sums.put("signals", signals())
         sums.put("squared_norm", self.gradients.squared_norm()[None])
-        totals, metrics = sums.of_all_ranks()
-        if self.settings.token_accuracy:
-            metrics["token_accuracy"] = totals["hits"][0] / (info.target_tokens or math.nan)
+        totals = sums.reduce(objective.metrics)
+        self._grad_norm = math.sqrt(totals.scalar("squared_norm"))
         return StepResult(
-            loss=totals["loss"][0] - self.settings.z_loss * totals["z"][0] if info.target_tokens else None,
-            source_losses=totals["sources"],
-            router_loss=totals["router"][0] / ranks if self.packed.router_coefficient else None,
-            metrics=metrics,
-            computed_tokens=round(totals["computed"][0] / self.layout.sequence_ranks),
-            grad_norm=math.sqrt(totals["squared_norm"][0]),
-            signals=[each > 0 for each in totals["signals"]],
-            z_loss=totals["z"][0] if self.settings.z_loss else None,
+            loss=totals.scalar("loss") - head.z_loss * totals.scalar("z_loss") if step.target_tokens else None,
+            source_losses=totals.values["sources"],
+            metrics=totals.metrics,
+            correct_tokens=self._correct_tokens(totals),
+            router_loss=totals.scalar("router_loss") / ranks if self.packed.router_coefficient else None,
+            z_loss=totals.scalar("z_loss") if head.z_loss else None,
+            computed_tokens=round(totals.scalar("computed_tokens") / self.layout.sequence_ranks),
+            grad_norm=self._grad_norm,
+            signals=[count > 0 for count in totals.values["signals"]],
         )
 
-    def _objective_loss(
-        self,
-        objective: Objective,
-        losses: Tensor,
-        reference: Tensor | None,
-        batch: Batch,
-        packs: Packs,
-        info: StepInfo,
-        sums: Sums,
-        weight: float = 1,
-    ) -> Tensor:
-        targets = replace(targets_of(packs, self.device), reference=reference)
-        loss, metrics = objective.loss(-self._of_all_slices(losses, batch, packs), targets, info)
-        sums["loss"].add_(loss.detach() * (weight / self.layout.sequence_ranks))
-        sums.add_metrics(metrics, weight / self.layout.sequence_ranks)
-        return loss
-
-    def _of_all_slices(self, losses: Tensor, batch: Batch, packs: Packs) -> Tensor:
-        """Under sequence parallelism every rank sees all log-probabilities, and has the gradient of its own."""
-        if batch.target_places is None:
-            return losses
-        losses = losses.new_zeros(int(packs.segment_targets.sum())).index_add(0, batch.target_places, losses)
-        whole = losses.detach().clone()
-        dist.all_reduce(whole, group=self.layout.sequence_group)
-        return whole + (losses - losses.detach())
-
-    @torch.no_grad()
-    def _reference_log_probs(self, work: RankStep, objective: Objective) -> Iterator[Tensor | None]:
-        """For each micro-batch."""
-        if not self.reference or not objective.needs_reference:
-            return repeat(None)
-        log_probs, training = [], self.packed.training
-        self._reshard()
-        with self.reference.in_the_model(), autocast(self.device, self.dtype):
-            for batch, packs, _ in self._micro_batches(work, lambda _: None):
-                losses = self.packed.eval()(batch).token_losses
-                log_probs += [-self._of_all_slices(losses, batch, packs)] if packs else []
-                self.heartbeat()
-            self._reshard()
-        self.packed.train(training)
-        return iter(log_probs)
+    def optim_step(self, lr: float) -> None:
+        """Clip the gradients that `forward_backward` has left, update the weights, and clear the gradients."""
+        self.gradients.clip(self._grad_norm, self.settings.max_grad_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.zero_grad()
 
     def zero_grad(self) -> None:
-        """DDP's gradients are views of its buckets. Set to None, they would be made again beside those."""
-        self.optimizer.zero_grad(set_to_none=not self.replicated or self.prepared.isolation.unused_parameters)
+        """Clear the gradients. Call it in place of `optim_step` to skip a step."""
+        self.optimizer.zero_grad(set_to_none=not self.parallel.keeps_gradient_buffers)
 
-    @torch.no_grad()
-    def evaluate(self, steps: Iterable[RankStep], sources: int) -> Evaluation:
-        objective, own_loss = self.objective, not isinstance(self.objective, NextToken)
-        sums, targets, total = (
-            Sums(self.device, objective, loss=1, hits=1, sources=sources),
-            np.zeros(sources, np.int64),
-            0.0,
-        )
-        sizes = np.zeros(sources, np.int64)
-        self.packed.eval()
-        for work in steps:
-            sizes += work.info.source_bytes or 0
-            weight, references = objective.step_weight(work.info), self._reference_log_probs(work, objective)
-            targets, total = targets + work.info.source_targets, total + weight
-            for batch, packs, _ in self._micro_batches(work, functools.partial(objective.weights, step=work.info)):
+    def forward(self, work: RankStep, objective: Objective) -> ForwardResult:
+        """Compute the step's loss, with no gradient and no dropout."""
+        step = work.info
+        sums = DeviceSums(self.device, loss=1, correct=1, sources=len(step.source_targets))
+        with self._evaluating():
+            objective, targets_of_each = self._prepare_objective(work, objective)
+            for micro_batch in self._micro_batches(work, objective):
                 with autocast(self.device, self.dtype):
-                    loss, losses, *_, predictions = self.packed(batch)
-                _count_hits(sums, batch, predictions)
-                sums["sources"].index_add_(0, batch.source_ids, losses.double())
-                if packs and batch.weights is None:
-                    self._objective_loss(objective, losses, next(references), batch, packs, work.info, sums, weight)
-                else:
-                    sums["loss"].add_(weight * loss)
+                    output = self.packed(micro_batch.batch, objective.head, self.settings.token_accuracy)
+                self._loss(objective, output, micro_batch, targets_of_each, step, sums)
                 self.heartbeat()
-        self.packed.train()
-        self._reshard()
-        totals, metrics = sums.of_all_ranks()
-        means = {name: each / (total or math.nan) for name, each in {"loss": totals["loss"][0], **metrics}.items()}
-        accuracy = (
-            {"token_accuracy": totals["hits"][0] / (targets.sum() or math.nan)} if self.settings.token_accuracy else {}
+        totals = sums.reduce(objective.metrics)
+        return ForwardResult(
+            loss=totals.scalar("loss") if step.target_tokens else None,
+            source_losses=totals.values["sources"],
+            metrics=totals.metrics,
+            correct_tokens=self._correct_tokens(totals),
         )
-        return Evaluation(totals["sources"], targets.tolist(), sizes.tolist(), (means if own_loss else {}) | accuracy)
 
-    @torch.no_grad()
-    def next_tokens(self, texts: list[Packs]) -> list[int]:
-        """The likeliest in place of each one's last token. All ranks give the same, and get the first's answer."""
-        packs, extras = Packs.join(texts), self.packed.extras
-        labels = np.full(len(packs.ids), IGNORE)
-        labels[packs.offsets[1:] - 1] = 0
-        self.packed.eval().extras = Extras(predict=True)
-        with autocast(self.device, self.dtype):
-            tokens = self.packed(make_batch(packs.ids, labels, packs.lengths, self.device, images=packs)).predictions
-        self.packed.train().extras = extras
-        self._reshard()
-        dist.broadcast(tokens, 0)
+    def log_probs(self, work: RankStep, *, of_reference: bool = False) -> list[Tensor]:
+        """Return each target's log-probability, for each of this rank's micro-batches. No gradient, and no dropout."""
+        weights: AbstractContextManager[None] = nullcontext()
+        if of_reference:
+            assert self.reference, "call keep_reference() first"
+            self.parallel.reshard()  # the two sets of weights can change places only as shards
+            weights = self.reference.swapped_in()
+        log_probs = []
+        # One autocast for all passes casts each weight once. It must end before the weights change places again.
+        with weights, self._evaluating(), autocast(self.device, self.dtype):
+            for micro_batch in self._micro_batches(work, objective=None):
+                output = self.packed(micro_batch.batch)
+                if micro_batch.packs is not None:
+                    log_probs.append(self._of_all_slices(output.values, micro_batch.batch, micro_batch.packs))
+                self.heartbeat()
+        return log_probs
+
+    def likeliest_tokens(self, packs: Packs) -> list[int]:
+        """Return the likeliest token in each target's place. All ranks give the same packs, and get the same answer."""
+        batch = make_batch(packs.ids, packs.labels, packs.lengths, self.device, images=packs)
+        with self._evaluating(), autocast(self.device, self.dtype):
+            tokens = self.packed(batch, predict=True).predictions
+        if self.layout.ranks > 1:
+            dist.broadcast(tokens, 0)  # rounding may differ between GPUs
         self.heartbeat()
         return tokens.tolist()
 
-    def _prepare(self) -> Prepared:
-        settings, together = self.settings, self.layout.ranks > 1
-        gradients = together or settings.sharded  # whether the check needs those of the weights
-        longest = settings.micro_batch_tokens
-        options = (settings.attention, longest, gradients, together, settings.images)
-        prepared = prepare(self.packed, settings.seq_len, self.dtype, *options)
-        if group := self.layout.sequence_group:
-            check_sequence_parallel(self.packed, self.dtype, settings.seq_len, group)
-        return prepared
+    def _prepare_objective(self, work: RankStep, objective: Objective) -> tuple[Objective, Iterator[Targets]]:
+        """Run the passes that precede the loss. Return the step's objective, and each micro-batch's targets."""
+        references: list[Tensor | None] = [None] * len(work.micro_batches)
+        if objective.needs_reference:
+            references = list(self.log_probs(work, of_reference=True))
 
-    def _why_not_shared(self) -> str | None:
-        if reason := self.settings.spares_router(self.packed.router_coefficient):
-            return reason
-        check = Check(self.packed, self.dtype, self.settings.seq_len)
-        return why_not_shared(check, self.prepared.isolation.tolerance, self.layout.ranks > 1)
+        def targets_of_each() -> Iterator[Targets]:
+            for packs, reference in zip(work.micro_batches, references, strict=True):
+                yield Targets.of(packs, self.device, reference)
 
-    def _make_compiler(self) -> Compiler:
-        return Compiler(self.settings.may_run_eager, self.log)
-
-    def _replicate(self) -> Any:
-        known = inspect.signature(DistributedDataParallel).parameters  # torch 2.11 has the older name
-        options: Any = {"forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False}
-        unused = self.prepared.isolation.unused_parameters
-        return DistributedDataParallel(
-            self.packed, gradient_as_bucket_view=True, find_unused_parameters=unused, **options
+        whole_step = WholeStep(
+            counts=work.info,
+            targets=lambda: list(targets_of_each()),
+            log_probs=functools.partial(self.log_probs, work),
+            sum_over_ranks=self._sum_over_ranks,
         )
+        return objective.for_step(whole_step), targets_of_each()
 
-    def _prefetch(self) -> None:
-        """FSDP does this by itself in backward. In forward it relies on the host running ahead of the GPU."""
-        layers: list[Any] = layers_of(self.packed.model)
-        for module, following in zip([self.wrapped, *layers], layers, strict=False):
-            module.set_modules_to_forward_prefetch([following])
-        for layer in self.gathered:
-            layer.set_reshard_after_forward(False)
+    def _loss(
+        self,
+        objective: Objective,
+        output: HeadOutput,
+        micro_batch: _MicroBatch,
+        targets_of_each: Iterator[Targets],
+        step: StepCounts,
+        sums: DeviceSums,
+        factor: int = 1,
+    ) -> Tensor:
+        """Return a micro-batch's loss times `factor`, and add what is logged of it to `sums`."""
+        batch = micro_batch.batch
+        if micro_batch.packs is None or batch.weights is not None:
+            loss = output.total  # the batch's weights include the factor
+            sums["loss"].add_(loss.detach() / factor)
+        else:
+            assert output.values is not None
+            values = self._of_all_slices(output.values, batch, micro_batch.packs)
+            loss, metrics = objective.loss(values, next(targets_of_each), step)
+            share = 1 / self.layout.sequence_ranks  # each of those ranks has computed the same loss
+            sums["loss"].add_(loss.detach() * share)
+            sums.add_metrics(metrics, share)
+            loss = factor * loss
+
+        if output.predictions is not None:
+            sums["correct"].add_((output.predictions == batch.for_each_copy(batch.targets)).sum())
+        if output.z_loss is not None:
+            sums["z_loss"].add_(output.z_loss / factor)
+        sums["sources"].index_add_(0, batch.source_ids, output.token_losses.detach().double())
+        return loss
+
+    def _router_loss(self, router_loss: Tensor, micro_batch: _MicroBatch, step: StepCounts, sums: DeviceSums) -> Tensor:
+        """Weigh a micro-batch's auxiliary loss by its share of the step's tokens. A filler counts for nothing."""
+        tokens = 0 if micro_batch.packs is None else len(micro_batch.packs.ids)
+        router_loss = router_loss * (self.layout.data_ranks * tokens / step.tokens)
+        sums["router_loss"].add_(router_loss.detach())
+        return self.packed.router_coefficient * router_loss
+
+    def _of_all_slices(self, values: Tensor, batch: Batch, packs: Packs) -> Tensor:
+        """Under sequence parallelism, gather the values of all the micro-batch's targets.
+
+        Only those of this rank's slice keep their gradient.
+        """
+        if batch.target_places is None:
+            return values
+        all_targets = int(packs.segment_targets.sum())
+        scattered = values.new_zeros(all_targets, *values.shape[1:]).index_add(0, batch.target_places, values)
+        gathered = scattered.detach().clone()
+        dist.all_reduce(gathered, group=self.layout.sequence_group)
+        return gathered + (scattered - scattered.detach())
+
+    def _sum_over_ranks(self, values: Tensor) -> Tensor:
+        total = values.detach().to(self.device) / self.layout.sequence_ranks
+        if self.layout.ranks > 1:
+            dist.all_reduce(total)
+        return total
+
+    def _correct_tokens(self, totals: Totals) -> int | None:
+        return round(totals.scalar("correct")) if self.settings.token_accuracy else None
+
+    def _compiled(self, head: Head) -> Head:
+        if self.compiler is None:
+            return head
+        if head not in self._compiled_heads:
+            self._compiled_heads[head] = head.compiled(self.compiler.compile)
+        return self._compiled_heads[head]
 
     def _micro_batches(
-        self, work: RankStep, weights: Callable[[Packs], Any]
-    ) -> Iterator[tuple[Batch, Packs | None, bool]]:
-        """Each with its packs, or None for a filler, and whether it is the last. FSDP needs as many on every rank."""
-        micro_batches, settings = work.micro_batches, self.settings
-        count = work.num_micro_batches if settings.sharded else max(len(micro_batches), 1)
-        shape = {
+        self, work: RankStep, objective: Objective | None, weight_factor: int = 1
+    ) -> Iterator[_MicroBatch]:
+        """Make each micro-batch's tensors as it is needed, and then any fillers.
+
+        Under FSDP every pass is a collective, so all ranks run as many. Under DDP every rank runs at least one.
+        """
+        count = work.num_micro_batches if self.settings.sharded else max(len(work.micro_batches), 1)
+        shape: dict[str, Any] = {
             "group": self.layout.sequence_group,
-            "multiple": FLOAT8_ALIGNMENT if settings.float8 else 1,
-            "least": 2 if self.compiler else 1,  # one token would have a graph of its own
+            "multiple": FLOAT8_ALIGNMENT if self.settings.float8 else 1,
+            "least": 2 if self.compiler else 1,  # a single token would compile a graph of its own
             "share": self.sharing,
         }
-        for number, packs in enumerate([*micro_batches, *[None] * (count - len(micro_batches))], 1):
-            if packs is None:
-                yield filler_batch(self.device, **shape), None, number == count
-            else:
-                arrays, sources = (packs.ids, packs.labels, packs.lengths), packs.source_ids
-                yield (
-                    make_batch(*arrays, self.device, weights(packs), sources, **shape, images=packs),
-                    packs,
-                    number == count,
-                )
+        for number, packs in enumerate(work.micro_batches, 1):
+            weights = objective.token_weights(packs, work.info) if objective else None
+            if weights is not None:
+                weights = weight_factor * weights
+            batch = make_batch(
+                packs.ids,
+                packs.labels,
+                packs.lengths,
+                self.device,
+                weights,
+                source=packs.source_ids,
+                images=packs,
+                **shape,
+            )
+            yield _MicroBatch(batch, packs, is_last=number == count)
+        for number in range(len(work.micro_batches) + 1, count + 1):
+            yield _MicroBatch(filler_batch(self.device, **shape), None, is_last=number == count)
 
-    def _communicating(self, last: bool) -> AbstractContextManager[Any]:
-        """DDP all-reduces gradients on the last micro-batch only. FSDP reduce-scatters after each, to keep shards."""
-        if self.settings.sharded:
-            self.wrapped.set_requires_all_reduce(last)
-            for module in [self.wrapped, *self.gathered]:  # the root's weights are needed first and last in any case
-                module.set_reshard_after_backward(last, recurse=False)
-        return self.wrapped.no_sync() if self.replicated and not last else nullcontext()
-
-    def _reshard(self) -> None:
-        """After a forward pass with no backward, FSDP may still hold weights whole."""
-        for module in self.packed.modules() if self.settings.sharded else ():
-            if hasattr(module, "reshard"):
-                module.reshard()  # type: ignore[operator]
-
-
-def _count_hits(sums: Sums, batch: Batch, predictions: Tensor | None) -> None:
-    if predictions is not None:
-        sums["hits"].add_(
-            (predictions == (batch.targets if batch.copies is None else batch.targets[batch.copies])).sum()
-        )
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training = self.packed.training
+        self.packed.eval()
+        with torch.no_grad():
+            yield
+        self.packed.train(was_training)
+        self.parallel.reshard()  # with no backward pass, FSDP may still hold weights whole

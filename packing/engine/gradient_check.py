@@ -28,7 +28,7 @@ _DOCUMENT_TOKENS = 48
 
 
 def bfloat16_gradient_error(model: Any, device: torch.device, seq_len: int) -> float:
-    """How far off the gradient at the embeddings is, which has passed through every layer.
+    """Return the relative error of the gradient at the embeddings, which has passed through every layer.
 
     It is the median over the tokens of a few documents, since in any trained model the odd token magnifies rounding.
     """
@@ -50,7 +50,7 @@ def bfloat16_gradient_error(model: Any, device: torch.device, seq_len: int) -> f
 
 
 def _gradient_at_embeddings(model: Any, ids: Tensor, dtype: torch.dtype) -> Tensor:
-    """Of the next-token loss, with weights and matmuls in `dtype`: float32 [documents, tokens, width]."""
+    """Return the next-token loss's gradient, [documents, tokens, width], with weights and matmuls in `dtype`."""
     device = ids.device
     embeddings: list[Tensor] = []
 
@@ -108,7 +108,7 @@ def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def _copied(tensors: Iterable[tuple[str, Tensor]], device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    """On the device, with the weights in `dtype`. Buffers keep their precision, as they do in training."""
+    """Copy tensors to the device, with the weights in `dtype`. Buffers keep their precision, as they do in training."""
     copies = {}
     for name, tensor in tensors:
         if not tensor.is_meta:  # as are the towers of a model that trains on text

@@ -9,8 +9,11 @@ from packing.model.attention.backends import capability
 
 
 def refuse_unbuilt_gpu(device: torch.device) -> None:
-    """Its first kernel would fail with "no kernel image". torch's CUDA 13 builds have none for a V100."""
-    built = [int(each) for each in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    """Refuse a GPU that is too old for this build of torch, such as a V100 under CUDA 13.
+
+    Its first kernel would fail with "no kernel image".
+    """
+    built = [int(number) for number in re.findall(r"(?:sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     if (gpu := capability(device)) and built and 10 * gpu[0] + gpu[1] < min(built):
         raise PackingError(
             f"This build of torch has no kernels for the {torch.cuda.get_device_name(device)}, of compute capability "
@@ -19,6 +22,7 @@ def refuse_unbuilt_gpu(device: torch.device) -> None:
 
 
 def hardware_notices(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Return lines for the user on what is slow or untried on this device."""
     if not (gpu := capability(device)):
         return []
     name = torch.cuda.get_device_name(device)
@@ -34,6 +38,6 @@ def hardware_notices(device: torch.device, dtype: torch.dtype) -> list[str]:
             f"It computes in {precision}: expect it to be several times slower than its tensor cores."
         ]
     if gpu[0] >= 10:
-        experts = ", and a mixture's experts run one by one" * (gpu[0] > 10)
+        experts = ", and a mixture's experts run one by one" if gpu[0] > 10 else ""
         return [f"On the {name}, attention is far slower without the `flash` extra{experts}."]
     return []

@@ -1,178 +1,212 @@
-"""The optimizers, and the gradient's norm and clipping. torch's own clipping refuses weights on different meshes."""
+"""The optimizers: fused AdamW, Muon and 8-bit AdamW."""
 
+import math
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from packing.engine.parallel import ParallelLayout, local
-from packing.engine.settings import StepSettings
+from packing.compat import torch as torch_compat
+from packing.engine.parallel import local
+from packing.engine.settings import EngineSettings
 from packing.model.weights.adapter import stacked_experts
-from packing.model.weights.matmuls import experts_of
 from packing.model.weights.quantized import bitsandbytes
 
-_LEAST_8BIT, _BLOCK = 4096, 256  # as bitsandbytes has them
+# Both as bitsandbytes has them.
+_SMALLEST_8BIT_WEIGHT = 4096
+_8BIT_BLOCK = 256
 
 
-def make_optimizer(model: Any, config: StepSettings) -> "Optimizer":
-    norms = {id(p) for module in model.modules() if "Norm" in type(module).__name__ for p in module.parameters(False)}
-    inner = getattr(model, "model", model) if not hasattr(model, "get_output_embeddings") else model
-    ends = [
-        inner.get_output_embeddings(),
-        inner.get_input_embeddings(),
-        *(e for e in model.modules() if isinstance(e, nn.Embedding)),
-    ]
-    of_ends, stacked = {id(p) for each in ends for p in each.parameters()}, set(stacked_experts(model))
+def make_optimizer(model: Any, settings: EngineSettings) -> "Optimizer":
+    """Sort the weights that train by their update rule, and by whether they decay. `model` may be a `PackedModel`.
+
+    Norms and biases do not decay. Muon takes only the hidden layers' matrices, and 8-bit AdamW only large weights.
+    All others take AdamW.
+    """
+    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    norm_weights = {id(weight) for norm in norms for weight in norm.parameters(recurse=False)}
+    embedding_weights = {id(weight) for module in _embeddings_of(model) for weight in module.parameters()}
+    expert_stacks = set(stacked_experts(model))
+
     groups: dict[tuple[str, bool], list[nn.Parameter]] = {
-        (e, d): [] for e in ("adamw", config.optimizer) for d in (True, False)
+        (rule, decays): [] for rule in ("adamw", settings.optimizer) for decays in (True, False)
     }
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            exempt = parameter.ndim < 2 or name.endswith("bias") or id(parameter) in norms
-            matrix = not exempt and id(parameter) not in of_ends and (parameter.ndim == 2 or name in stacked)
-            suits = matrix if config.optimizer == "muon" else parameter.numel() >= _LEAST_8BIT
-            groups[config.optimizer if suits else "adamw", not exempt].append(parameter)
-    filled = [
-        {"params": each, "rule": rule, "weight_decay": config.weight_decay * decays}
-        for (rule, decays), each in groups.items()
-        if each
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            continue
+        decays = weight.ndim >= 2 and not name.endswith("bias") and id(weight) not in norm_weights
+        if settings.optimizer == "muon":
+            is_matrix = weight.ndim == 2 or name in expert_stacks
+            takes_own_rule = decays and is_matrix and id(weight) not in embedding_weights
+        else:
+            takes_own_rule = weight.numel() >= _SMALLEST_8BIT_WEIGHT
+        groups[settings.optimizer if takes_own_rule else "adamw", decays].append(weight)
+
+    param_groups = [
+        {"params": weights, "rule": rule, "weight_decay": settings.weight_decay if decays else 0.0}
+        for (rule, decays), weights in groups.items()
+        if weights
     ]
-    return Optimizer(filled, {"lr": config.lr, "betas": config.betas, "eps": config.eps})
+    return Optimizer(param_groups, {"lr": settings.lr, "betas": settings.betas, "eps": settings.eps})
+
+
+def _embeddings_of(model: Any) -> list[nn.Module]:
+    """List the input and output embeddings, and any further tables."""
+    inner = model if hasattr(model, "get_output_embeddings") else model.model
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    return [inner.get_output_embeddings(), inner.get_input_embeddings(), *tables]
 
 
 class Optimizer(torch.optim.Optimizer):
-    """Fused AdamW, and beside it a rule that needs each weight whole: Muon orthogonalizes it, and 8-bit AdamW's blocks
-    run across its rows. Under FSDP such a weight has an owner, who keeps its state and is sent the others' shards.
-    So neither the update nor a checkpoint depends on the number of ranks.
+    """Fused AdamW, and beside it a rule that needs each weight whole.
+
+    Muon orthogonalizes a whole weight, and 8-bit AdamW's blocks run across its rows. Under FSDP such a weight has an
+    owner: one rank that keeps its state and is sent the others' shards. So neither the update nor a checkpoint depends
+    on the number of ranks.
     """
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
-        plain = [each for each in self.param_groups if each["rule"] == "adamw"]
-        self.adamw = torch.optim.AdamW(plain, **defaults, fused=True) if plain else None  # it shares the groups
-        self.state = self.adamw.state if self.adamw else self.state
-        self.group_of = {parameter: group for group in self.param_groups for parameter in group["params"]}
-        self.whole = sorted(
-            (e for e, group in self.group_of.items() if group["rule"] != "adamw"), key=lambda e: -e.numel()
-        )
-        self.gathers = bool(self.whole) and isinstance(self.whole[0], DTensor)
-        mesh: Any = getattr(self.whole[0], "device_mesh", None) if self.whole else None
-        self.shards: Any = mesh["shard"].get_group() if mesh else None
-        self.owners = {each: number % (mesh["shard"].size() if mesh else 1) for number, each in enumerate(self.whole)}
-        if any(each["rule"] == "adamw_8bit" for each in self.param_groups):
-            self.kernels = bitsandbytes("train.optimizer=adamw_8bit").functional
-            with torch.utils._python_dispatch._disable_current_modes():
-                self.codes = [self.kernels.create_dynamic_map(signed=each) for each in (True, False)]
+        self._adamw = None
+        if adamw_groups := [group for group in self.param_groups if group["rule"] == "adamw"]:
+            self._adamw = torch.optim.AdamW(adamw_groups, **defaults, fused=True)  # it shares the group dicts
+            self.state = self._adamw.state
+
+        self._group_of = {weight: group for group in self.param_groups for weight in group["params"]}
+        whole_weights = [weight for weight, group in self._group_of.items() if group["rule"] != "adamw"]
+        # Largest first, so that the weights which the ranks update at the same time are of like size.
+        self._whole_weights = sorted(whole_weights, key=lambda weight: -weight.numel())
+        self.gathers = bool(whole_weights) and isinstance(self._whole_weights[0], DTensor)
+        self._shard_group: Any = None
+        self._owner_of: dict[Tensor, int] = {}
+        if self.gathers:
+            self._shard_group = self._whole_weights[0].device_mesh["shard"].get_group()
+            ranks = self._shard_group.size()
+            self._owner_of = {weight: number % ranks for number, weight in enumerate(self._whole_weights)}
+
+        if any(group["rule"] == "adamw_8bit" for group in self.param_groups):
+            self._kernels = bitsandbytes("train.optimizer=adamw_8bit").functional
+            with torch_compat.with_real_tensors():
+                self._code_books = [self._kernels.create_dynamic_map(signed=signed) for signed in (True, False)]
 
     def new_state(self, parameter: Tensor) -> dict[str, Tensor]:
-        """Empty where another rank keeps it."""
-        rule, device = self.group_of[parameter]["rule"], parameter.device
+        """Return a weight's state before the first step. It is empty if another rank owns the weight."""
+        rule = self._group_of[parameter]["rule"]
+        device = parameter.device
         if rule == "adamw":
-            moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-            return {"step": torch.zeros((), device=device), **moments}
-        if self.gathers and self.owners[parameter] != self.shards.rank():
+            return {
+                "step": torch.zeros((), device=device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+        if self.gathers and self._owner_of[parameter] != self._shard_group.rank():
             return {}
         shape = parameter.shape if self.gathers else local(parameter).shape
         if rule == "muon":
             return {"momentum_buffer": torch.zeros(shape, device=device)}
-        moments = {key: torch.zeros(shape, dtype=torch.uint8, device=device) for key in ("state1", "state2")}
-        scales = {key: torch.zeros(-(-shape.numel() // _BLOCK), device=device) for key in ("absmax1", "absmax2")}
-        return {"step": torch.tensor(0.0), **moments, **scales}  # on the host, where the kernel wants it
+        blocks = math.ceil(shape.numel() / _8BIT_BLOCK)
+        return {
+            "step": torch.tensor(0.0),  # on the host, where the kernel wants it
+            "state1": torch.zeros(shape, dtype=torch.uint8, device=device),
+            "state2": torch.zeros(shape, dtype=torch.uint8, device=device),
+            "absmax1": torch.zeros(blocks, device=device),
+            "absmax2": torch.zeros(blocks, device=device),
+        }
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        if self.adamw:
-            self.adamw.step()
-        if not self.gathers:
-            for parameter in self.whole:
-                if parameter.grad is not None:
-                    self._update(parameter, local(parameter).detach(), local(parameter.grad))
+        if self._adamw:
+            self._adamw.step()
+        if self.gathers:
+            ranks = self._shard_group.size()
+            for first in range(0, len(self._whole_weights), ranks):
+                self._update_at_owners(self._whole_weights[first : first + ranks])
             return
-        for first in range(0, len(self.whole), self.shards.size()):
-            self._update_at_owners(self.whole[first : first + self.shards.size()])
+        for parameter in self._whole_weights:
+            if parameter.grad is not None:
+                self._update(parameter, local(parameter).detach(), local(parameter.grad))
 
     def _update_at_owners(self, parameters: list[Any]) -> None:
-        """Rank i owns the i-th. One all-to-all brings it the weight and its gradient, and one returns the weight."""
-        ranks, rank, like = self.shards.size(), self.shards.rank(), local(parameters[0])
-        shards = [[] if each.grad is None else [local(each), local(each.grad)] for each in parameters]
-        sizes = [each[0].numel() if each else 0 for each in shards] + [0] * (ranks - len(shards))
-        own, shapes = parameters[rank] if rank < len(shards) and shards[rank] else None, [torch.Size([0])] * ranks
-        if own is not None:
-            dim = own.placements[-1].dim
-            chunks = [each.shape for each in torch.empty(own.shape, device="meta").chunk(ranks, dim)]
-            shapes[: len(chunks)] = chunks
-        theirs = [each.numel() for each in shapes]
+        """Update one weight on each rank: rank i owns `parameters[i]`.
 
-        def exchange(tensors: list[Tensor], sent: list[int], wanted: list[int]) -> tuple[Tensor, ...]:
-            received, joined = (
-                like.new_empty(sum(wanted)),
-                torch.cat([like.new_empty(0), *(e.flatten() for e in tensors)]),
-            )
-            dist.all_to_all_single(received, joined, wanted, sent, self.shards)
-            return received.split(wanted)
+        One all-to-all brings each owner the shards of its weight and gradient, and another returns the new shards.
+        """
+        ranks = self._shard_group.size()
+        rank = self._shard_group.rank()
+        like = local(parameters[0])
+        trained = {owner: parameter for owner, parameter in enumerate(parameters) if parameter.grad is not None}
+        my_shard_sizes = [local(trained[owner]).numel() if owner in trained else 0 for owner in range(ranks)]
 
-        parts = exchange([each for pair in shards for each in pair], [2 * e for e in sizes], [2 * e for e in theirs])
-        updated: list[Tensor] = []
-        if own is not None:
-            pairs = [part.view(2, *shape) for part, shape in zip(parts, chunks, strict=False)]
+        # The shards that the ranks hold of this rank's weight. The last ranks may hold none.
+        owned = trained.get(rank)
+        their_shapes = []
+        if owned is not None:
+            dim = owned.placements[-1].dim
+            their_shapes = [shard.shape for shard in torch.empty(owned.shape, device="meta").chunk(ranks, dim)]
+        their_shard_sizes = [shape.numel() for shape in their_shapes] + [0] * (ranks - len(their_shapes))
+
+        def exchange(tensors: list[Tensor], sent_sizes: list[int], received_sizes: list[int]) -> tuple[Tensor, ...]:
+            received = like.new_empty(sum(received_sizes))
+            sent = torch.cat([like.new_empty(0), *(tensor.flatten() for tensor in tensors)])
+            dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self._shard_group)
+            return received.split(received_sizes)
+
+        outgoing = [shard for parameter in trained.values() for shard in (local(parameter), local(parameter.grad))]
+        incoming = exchange(outgoing, [2 * size for size in my_shard_sizes], [2 * size for size in their_shard_sizes])
+        new_shards: list[Tensor] = []
+        if owned is not None:
+            pairs = [pair.view(2, *shape) for pair, shape in zip(incoming, their_shapes, strict=False)]
             weight, gradient = torch.cat(pairs, dim + 1)
-            del parts, pairs
-            self._update(own, weight, gradient)
-            updated = list(weight.chunk(ranks, dim))
-        for pair, part in zip(shards, exchange(updated, theirs, sizes), strict=False):
-            if pair:
-                pair[0].copy_(part.view_as(pair[0]))
+            del incoming, pairs
+            self._update(owned, weight, gradient)
+            new_shards = list(weight.chunk(ranks, dim))
+        returned = exchange(new_shards, their_shard_sizes, my_shard_sizes)
+        for owner, parameter in trained.items():
+            local(parameter).copy_(returned[owner].view_as(local(parameter)))
 
     def _update(self, parameter: Tensor, weight: Tensor, gradient: Tensor) -> None:
-        group = self.group_of[parameter]
-        state = self.state[parameter] = self.state[parameter] or self.new_state(parameter)
-        if group["rule"] == "muon":  # each of a stack of experts is a matrix of its own
-            matrices = [
-                each.view(-1, *weight.shape[-2:]).unbind() for each in (weight, gradient, state["momentum_buffer"])
-            ]
-            muon = torch.optim.Muon(matrices[0], group["lr"], group["weight_decay"], adjust_lr_fn="match_rms_adamw")
-            for matrix, own, momentum in zip(*matrices, strict=True):
-                matrix.grad, muon.state[matrix] = own, {"momentum_buffer": momentum}
-            muon.step()
-            return
-        state["step"] = torch.tensor((step := int(state["step"]) + 1) * 1.0)
-        self.codes = [each.to(weight.device) for each in self.codes]
-        moments, scales = (state["state1"], state["state2"]), (state["absmax1"], state["absmax2"])
-        rates = (*group["betas"], 0.0, 0.0, group["eps"], step, group["lr"])
-        self.kernels.optimizer_update_8bit_blockwise(
-            "adam", gradient, weight, *moments, *rates, *self.codes, *scales, group["weight_decay"]
+        """Update `weight`, which is all of `parameter`, in place."""
+        if not self.state[parameter]:
+            self.state[parameter] = self.new_state(parameter)
+        group = self._group_of[parameter]
+        update = self._update_muon if group["rule"] == "muon" else self._update_8bit
+        update(weight, gradient, self.state[parameter], group)
+
+    @staticmethod
+    def _update_muon(weight: Tensor, gradient: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
+        def as_matrices(tensor: Tensor) -> tuple[Tensor, ...]:
+            return tensor.view(-1, *weight.shape[-2:]).unbind()  # each of a stack of experts is a matrix of its own
+
+        matrices = as_matrices(weight)
+        muon = torch.optim.Muon(matrices, group["lr"], group["weight_decay"], adjust_lr_fn="match_rms_adamw")
+        momenta = as_matrices(state["momentum_buffer"])
+        for matrix, matrix_gradient, momentum in zip(matrices, as_matrices(gradient), momenta, strict=True):
+            matrix.grad = matrix_gradient
+            muon.state[matrix] = {"momentum_buffer": momentum}
+        muon.step()
+
+    def _update_8bit(self, weight: Tensor, gradient: Tensor, state: dict[str, Tensor], group: dict[str, Any]) -> None:
+        step = int(state["step"]) + 1
+        state["step"] = torch.tensor(float(step))
+        self._code_books = [code_book.to(weight.device) for code_book in self._code_books]
+        self._kernels.optimizer_update_8bit_blockwise(
+            "adam",
+            g=gradient,
+            p=weight,
+            state1=state["state1"],
+            state2=state["state2"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            beta3=0.0,
+            alpha=0.0,
+            eps=group["eps"],
+            step=step,
+            lr=group["lr"],
+            qmap1=self._code_books[0],
+            qmap2=self._code_books[1],
+            absmax1=state["absmax1"],
+            absmax2=state["absmax2"],
+            weight_decay=group["weight_decay"],
         )
-
-
-class Gradients:
-    def __init__(self, model: nn.Module, layout: ParallelLayout) -> None:
-        """Call it while FSDP's weights are sharded."""
-        split = {id(weight) for each in experts_of(model) for weight in each.parameters()} if layout.experts else set()
-        trained = [each for each in model.parameters() if each.requires_grad]
-        # An expert's gradient is summed over the ranks that sent it tokens, where FSDP would have averaged it.
-        self.groups = [
-            (1.0, [each for each in trained if id(each) not in split]),
-            (1 / layout.experts["expert"].size() if layout.experts else 1.0, [e for e in trained if id(e) in split]),
-        ]
-        self.replicas = layout.replicas
-
-    def _local(self) -> list[tuple[float, list[Tensor]]]:
-        scaled = [
-            (scale, [local(each.grad) for each in group if each.grad is not None]) for scale, group in self.groups
-        ]
-        return [(scale, gradients) for scale, gradients in scaled if gradients]
-
-    def squared_norm(self) -> Tensor:
-        """This rank's term: summed over all ranks, it is the square of the whole gradient's norm."""
-        norms = [scale * torch.stack(torch._foreach_norm(each)).norm().double() for scale, each in self._local()]
-        return torch.stack(norms).square().sum() / self.replicas
-
-    def clip(self, norm: float, most: float | None) -> None:
-        """The norm is on the host by now, so a gradient within the limit is not touched."""
-        factor = 1.0 if most is None else min(1.0, float(np.float32(most) / (np.float32(norm) + np.float32(1e-6))))
-        for scale, gradients in self._local():
-            if factor * scale != 1:
-                torch._foreach_mul_(gradients, factor * scale)

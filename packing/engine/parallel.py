@@ -1,24 +1,26 @@
 """The parallel layout: data-parallel replicas and shards, sequence parallelism and expert parallelism."""
 
 import functools
-import math
-import pkgutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from packing.core.errors import PackingError
-from packing.engine.settings import StepSettings
+from packing.compat import torch as torch_compat
+from packing.engine.expert_parallel import (
+    can_split_experts,  # noqa: F401  # TEMPORARY
+    split_experts,
+    splittable_experts,  # noqa: F401  # TEMPORARY
+)
+from packing.engine.settings import EngineSettings
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
-from packing.model.weights.matmuls import can_group, experts_of, replace_forward
 
 
 @dataclass(frozen=True)
@@ -29,33 +31,36 @@ class ParallelLayout:
         experts    replicas × (shards / experts) × experts
         tokens     data × sequence
 
-    DDP is all replicas. Making a layout is a collective.
+    DDP is all replicas. `ParallelLayout()` is one process, which needs no process group.
     """
 
-    weights: DeviceMesh | None  # None under DDP
-    experts: DeviceMesh | None
-    sequence_group: Any  # the ranks that share every micro-batch with this one, or None
-    ranks: int
-    replicas: int
+    weights: DeviceMesh | None = None  # None under DDP
+    experts: DeviceMesh | None = None  # None without expert parallelism
+    sequence_group: Any = None  # the ranks that share every micro-batch with this one
+    ranks: int = 1
+    replicas: int = 1
+    rank: int = 0
 
     @classmethod
-    def of(cls, settings: StepSettings, device: torch.device) -> "ParallelLayout":
-        ranks, split, sequence = dist.get_world_size(), settings.expert_parallel, settings.sequence_parallel
+    def of(cls, settings: EngineSettings, device: torch.device) -> "ParallelLayout":
+        """Lay out the ranks of the default process group. This is a collective."""
+        ranks = dist.get_world_size()
         shards = (settings.shard_group or ranks) if settings.sharded else 1
         replicas = ranks // shards
+        replicate = {"replicate": replicas} if replicas > 1 else {}
 
-        def mesh(**sizes: int) -> DeviceMesh:
-            sizes = {name: size for name, size in sizes.items() if name != "replicate" or size > 1}
+        def make_mesh(**sizes: int) -> DeviceMesh:
             return init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
-        return cls(
-            mesh(replicate=replicas, shard=shards) if settings.sharded else None,
+        weights = make_mesh(**replicate, shard=shards) if settings.sharded else None
+        experts = None
+        if (expert_ranks := settings.expert_parallel) > 1:
             # transformers' all-to-all also asks for a tensor-parallel dimension.
-            mesh(replicate=replicas, shard=shards // split, expert=split, tensor=1) if split > 1 else None,
-            mesh(data=ranks // sequence, sequence=sequence).get_group("sequence") if sequence > 1 else None,
-            ranks,
-            replicas,
-        )
+            experts = make_mesh(**replicate, shard=shards // expert_ranks, expert=expert_ranks, tensor=1)
+        sequence_group = None
+        if (sequence_ranks := settings.sequence_parallel) > 1:
+            sequence_group = make_mesh(data=ranks // sequence_ranks, sequence=sequence_ranks).get_group("sequence")
+        return cls(weights, experts, sequence_group, ranks=ranks, replicas=replicas, rank=dist.get_rank())
 
     @property
     def sequence_ranks(self) -> int:
@@ -63,122 +68,75 @@ class ParallelLayout:
 
     @property
     def data_ranks(self) -> int:
-        """How many different parts a step has."""
+        """How many different parts a step is divided into."""
         return self.ranks // self.sequence_ranks
 
     @property
     def data_rank(self) -> int:
-        return dist.get_rank() // self.sequence_ranks
+        return self.rank // self.sequence_ranks
 
     def groups(self) -> list[Any]:
-        meshes = [each for each in (self.weights, self.experts) if each is not None]
-        return [group for mesh in meshes for group in mesh.get_all_groups()] + [self.sequence_group] * bool(
-            self.sequence_group
-        )
+        """List the process groups that the layout has made."""
+        groups = []
+        for mesh in (self.weights, self.experts):
+            if mesh is not None:
+                groups += mesh.get_all_groups()
+        if self.sequence_group:
+            groups.append(self.sequence_group)
+        return groups
 
     def shard(self, packed: PackedModel, dtype: torch.dtype) -> None:
-        """FSDP2, a layer at a time. The root keeps the embedding and the head, which may be tied."""
+        """Apply FSDP2, a layer at a time. The root keeps the embedding and the output layer, which may be tied."""
         assert self.weights
         policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-
-        placement: Any = functools.partial(_unpadded, self.weights["shard"].size())
+        place: Callable[[Tensor], Any] = functools.partial(_shard_without_padding, self.weights["shard"].size())
         if self.experts:
-            _split_experts(packed.model, self.experts)
-            placement = _beside_split_experts(placement, self.experts[self.weights.mesh_dim_names or ()])
+            split_experts(packed.model, self.experts)
+            place = _placing_split_experts(place, self.experts[self.weights.mesh_dim_names or ()])
         for module in [*layers_of(packed.model), packed]:
-            fully_shard(module, mesh=self.weights, mp_policy=policy, shard_placement_fn=placement)
+            fully_shard(module, mesh=self.weights, mp_policy=policy, shard_placement_fn=place)
 
 
-def _unpadded(shards: int, weight: Tensor) -> Shard:
-    """Cut along the first dimension, 8 stacked experts on 64 ranks would be padded to 64."""
-    sizes = local(weight).shape if weight.ndim > 2 else ()
-    return Shard(next((dim for dim, size in enumerate(sizes) if size % shards == 0), 0))
+def _shard_without_padding(shards: int, weight: Tensor) -> Shard:
+    """Choose the dimension to cut. Cut along the first, 8 stacked experts on 64 ranks would be padded to 64."""
+    if weight.ndim > 2:
+        for dim, size in enumerate(local(weight).shape):
+            if size % shards == 0:
+                return Shard(dim)
+    return Shard(0)
 
 
-def _beside_split_experts(placement: Any, same_experts: DeviceMesh) -> Any:
-    """Experts are sharded over the ranks that hold the same ones. As units of their own, they would break the graph."""
-    from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
-    from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
-
-    mesh_info: Any = _get_mesh_info(same_experts)
+def _placing_split_experts(place_others: Callable[[Tensor], Any], same_experts: DeviceMesh) -> Callable[[Tensor], Any]:
+    """Shard experts over the ranks that hold the same ones. As FSDP units of their own, they would break the graph."""
+    on_their_mesh = torch_compat.placer_on_mesh(same_experts)
 
     def place(weight: Tensor) -> Any:
-        if not isinstance(weight, DTensor):
-            return placement(weight)
-        return ShardPlacementResult(_unpadded(same_experts["shard"].size(), weight), mesh_info)
+        if isinstance(weight, DTensor):  # only the split experts are one already
+            return on_their_mesh(_shard_without_padding(same_experts["shard"].size(), weight))
+        return place_others(weight)
 
     return place
 
 
-def can_split_experts() -> bool:
-    """The oldest transformers that is supported lacks the all-to-all, and the oldest torch a mesh for each weight."""
-    try:
-        pkgutil.resolve_name("transformers.distributed.expert_parallel:AllToAllEP")
-        pkgutil.resolve_name("torch.distributed.fsdp._fully_shard._fsdp_common:ShardPlacementResult")
-    except (ImportError, AttributeError):
-        return False
-    return True
-
-
-def splittable_experts(model: Any) -> int:
-    """The number that `train.expert_parallel` must divide. 0 if there are no stacked experts, or if they have LoRA."""
-    experts = experts_of(model)
-    adapted = any(getattr(each, "base_layer", None) in experts for each in model.modules())
-    grouped = all(can_group(each, torch.bfloat16) for each in experts)
-    return math.gcd(*(each.num_experts for each in experts)) if grouped and not adapted and can_split_experts() else 0
-
-
-def _split_experts(model: Any, mesh: DeviceMesh) -> None:
-    """Each rank keeps whole experts, and transformers' all-to-all brings them their tokens."""
-    if not can_split_experts():
-        raise PackingError(
-            "train.expert_parallel needs newer libraries. It is tested on torch 2.13 and transformers 5.27."
-        )
-    from transformers.distributed.expert_parallel import AllToAllEP, MoEParamShard
-
-    ranks, count = mesh["expert"].size(), splittable_experts(model)
-    if not count:
-        raise PackingError(
-            f"train.expert_parallel={ranks} needs stacked experts with no LoRA on them (model.lora.targets), "
-            f"and this {type(model).__name__} has none."
-        )
-    if count % ranks:
-        raise PackingError(f"train.expert_parallel={ranks} does not divide the model's {count} experts.")
-    for experts in experts_of(model):
-        for name, _ in list(experts.named_parameters(recurse=False)):
-            MoEParamShard(Shard(0)).shard_param(experts, name, mesh["expert"])
-        experts.num_experts //= ranks
-        experts.exchange = AllToAllEP(experts, mesh["expert"], mesh["tensor"])
-        replace_forward(experts, _exchanging)
-
-
-def _exchanging(own_experts: Any, experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """`AllToAllEP.__call__`, less its branch for a rank that is sent no token, which would break the graph."""
-    *received, state = experts.exchange._dispatch_tokens(hidden, top_k_index, top_k_weights)
-    output = own_experts(experts, *(F.pad(each, (0, 0, 0, 1)) for each in received))[:-1]  # so never empty
-    return experts.exchange._combine_tokens(output, state).to(hidden.dtype)
-
-
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    """Return this rank's part of a tensor that may be sharded."""
+    return torch_compat.local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and the buffers."""
     return dict([*model.named_parameters(), *model.named_buffers()])
 
 
 @torch.no_grad()
 def fill_shards(shards: dict[str, Tensor], whole: dict[str, Tensor] | None, sender: int = 0) -> None:
-    """`whole` has the tensors on the rank `sender`, and is None elsewhere."""
+    """Copy whole tensors into every rank's shards. `whole` has them on the rank `sender`, and is None elsewhere."""
     for name, shard in shards.items():
         if whole is None:
-            full = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
+            values = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
         else:
-            full = whole[name].to(shard.device, shard.dtype).contiguous()
-        dist.broadcast(full, sender)
-        shard.copy_(
-            distribute_tensor(full, shard.device_mesh, shard.placements, src_data_rank=None)
-            if isinstance(shard, DTensor)
-            else full
-        )
+            values = whole[name].to(shard.device, shard.dtype).contiguous()
+        dist.broadcast(values, sender)
+        if isinstance(shard, DTensor):
+            values = distribute_tensor(values, shard.device_mesh, shard.placements, src_data_rank=None)
+        shard.copy_(values)

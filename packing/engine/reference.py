@@ -1,6 +1,6 @@
 """The reference model of DPO and its like: the weights that train, as they were when the run began.
 
-It is no second model. For its pass, its weights and the model's change places, so it is sharded as the model is, and
+It is no second model. For its pass, its weights and the model's change places. So it is sharded as the model is, and
 under LoRA it is only a copy of the adapter.
 """
 
@@ -12,26 +12,29 @@ from torch import Tensor, nn
 
 from packing.engine.parallel import local
 
-REFERENCE = "reference/"  # before its tensors' names in a checkpoint
+REFERENCE = "reference/"  # the prefix of its tensors' names in a checkpoint
 
 
 class Reference:
+    """Under FSDP, no weight may be gathered when it is made, or when the weights change places."""
+
     def __init__(self, model: nn.Module) -> None:
-        """Under FSDP, no weight may be gathered now, or when the weights change places."""
-        self.weights = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        self.copies = {name: each.detach().clone() for name, each in self.weights.items()}
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.copies = {name: weight.detach().clone() for name, weight in self.weights.items()}
 
     @torch.no_grad()
     def reset(self) -> None:
-        """To the model's weights as they are now."""
-        for name, each in self.weights.items():
-            local(self.copies[name]).copy_(local(each))
+        """Copy the model's weights as they are now."""
+        for name, weight in self.weights.items():
+            local(self.copies[name]).copy_(local(weight))
 
     def tensors(self) -> dict[str, Tensor]:
-        return {REFERENCE + name: each for name, each in self.copies.items()}
+        """Return the copies, by their names in a checkpoint."""
+        return {REFERENCE + name: copy for name, copy in self.copies.items()}
 
     @contextmanager
-    def in_the_model(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
+        """Give the model the reference's weights for the length of a `with` block."""
         self._swap()
         try:
             yield
@@ -40,8 +43,9 @@ class Reference:
 
     @torch.no_grad()
     def _swap(self) -> None:
-        for name, each in self.weights.items():
-            weight, copy = local(each), local(self.copies[name])
+        for name, parameter in self.weights.items():
+            weight = local(parameter)
+            copy = local(self.copies[name])
             held = weight.clone()
             weight.copy_(copy)
             copy.copy_(held)

@@ -1,7 +1,7 @@
-"""The settings of the training step, as plain data."""
+"""The engine's settings, as plain data."""
 
 import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from packing.core.image_spans import ImageSetup
@@ -9,61 +9,50 @@ from packing.core.prefixes import WORTH_SHARING
 from packing.stream.batching.micro_batches import Batching
 
 AUTO = "auto"
-TUNED = ("sharding", "activation_checkpointing", "forward_tokens", "compile")
+TUNED = ("sharding", "activation_checkpointing", "forward_tokens", "compile")  # may be `auto` until the planner chooses
 SPLITS = ("expert_parallel", "sequence_parallel")
-_WORTH_A_ROUTERS_LOSS = 0.2
+_SAVING_WORTH_A_ROUTERS_LOSS = 0.2
 
 
 @dataclass(frozen=True)
-class StepSettings:
-    """The config's keys under their own names. Those in `TUNED` may be `auto` until the planner has chosen."""
+class EngineSettings:
+    """Up to `compile`, each field is the config's key of the same name."""
 
     seq_len: int
-    packs_per_step: int = 8  # the most, under a ramp
+    packs_per_step: int = 8  # the largest number, if it changes as the run goes
     seed: int = 0
     attention: str = AUTO
-    objective: Any = "sft"  # a name, or a `UserFunction`
-    beta: float = 0.1
-    label_smoothing: float = 0.0
-    sft_weight: float = 0.0
-    simpo_gamma: float = 0.5
     share_prefixes: bool | Literal["auto"] = "auto"
-    loss_weighting: str = "token"
-    z_loss: float = 0.0
     token_accuracy: bool = False
+
     optimizer: str = "adamw"
     lr: float = 2e-5
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.01
     max_grad_norm: float | None = 1.0
+
     sequence_parallel: int = 1
     expert_parallel: int = 1
     float8: bool = False
     shard_group: int | None = None
     sharding: str = AUTO
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
-    forward_tokens: Any = AUTO  # None: one pack
+    forward_tokens: Any = AUTO  # the tokens of a micro-batch; None: one pack
     compile: bool | Literal["auto"] = "auto"
 
-    # These have no key.
-    shared: float = 0  # the part of the data's sample that sharing would save
+    # From the data.
+    shared: float = 0  # the share of the sample's tokens that sharing prefixes would save
     images: ImageSetup | None = field(default=None, compare=False, repr=False)  # if the data has any
-    gathered_layers: int = 0  # FSDP gathers this many last layers once a step, and not for every pass
-    kept_products: tuple[int, ...] | None = None  # under `selective`, by their order in a layer; None: every second
-    whole_layers: int = 0  # under `selective`, this many first layers keep only their input
-    may_split: tuple[str, ...] = ()  # those of `SPLITS` that the config leaves out, to be raised if nothing else fits
-    may_run_eager: bool = False  # `compile` was `auto`, so a layer that does not compile is no error
 
-    @classmethod
-    def of(cls, config: Any, shared: float = 0, images: ImageSetup | None = None) -> "StepSettings":
-        train = {each.name: getattr(config.train, each.name) for each in fields(cls) if each.name in vars(config.train)}
-        train["may_split"] = tuple(key for key in SPLITS if key not in config.train.model_fields_set)
-        train["may_split"] = tuple(
-            e for e in train["may_split"] if e != "expert_parallel" or train["optimizer"] == "adamw"
-        )
-        train |= {"shared": shared, "images": images, "packs_per_step": config.train.most_packs}
-        return cls(config.data.seq_len, seed=config.data.seed, attention=config.model.attention, **train)
+    # For and from the planner.
+    may_split: tuple[str, ...] = ()  # those of `SPLITS` that it may raise if nothing else fits
+    may_run_eager: bool = False  # `compile` was `auto`, so a layer that does not compile is no error
+    gathered_layers: int = 0  # FSDP gathers this many last layers once a step, and not for every pass
+    # Under selective checkpointing: the matmuls whose outputs are saved, by their order in a layer (None: every other),
+    # and how many first layers save only their input.
+    kept_products: tuple[int, ...] | None = None
+    whole_layers: int = 0
 
     @property
     def sharded(self) -> bool:
@@ -79,58 +68,78 @@ class StepSettings:
 
     @property
     def wants_sharing(self) -> bool:
-        return self.shared >= WORTH_SHARING if self.share_prefixes == AUTO else bool(self.share_prefixes)
+        if self.share_prefixes == AUTO:
+            return self.shared >= WORTH_SHARING
+        return bool(self.share_prefixes)
 
-    def spares_router(self, coefficient: float) -> str | None:
-        """Why `auto` does not share, if that is the reason."""
-        slight = coefficient and self.share_prefixes == AUTO and self.shared < _WORTH_A_ROUTERS_LOSS
-        return "it would change the router's auxiliary loss, for a small saving" if slight else None
+    def why_router_prevents_sharing(self, router_coefficient: float) -> str | None:
+        """Return a reason if `auto` should not share prefixes on a model with this auxiliary loss."""
+        if router_coefficient and self.share_prefixes == AUTO and self.shared < _SAVING_WORTH_A_ROUTERS_LOSS:
+            return "it would change the router's auxiliary loss, for a small saving"
+        return None
 
     def batching(self, share: bool, routed: bool = False) -> Batching:
-        """`routed`: a router's loss follows the micro-batch, so balance alone is no reason to regroup."""
-        regrouped = self.micro_batch_tokens if share or (self.share_prefixes and not routed) else None
-        return Batching(self.forward_tokens, regrouped, share, self.sharded)
+        """Return how a step is divided into micro-batches.
+
+        `routed`: the model has a router's loss. That depends on the micro-batches, so examples are not regrouped across
+        packs merely to balance the ranks.
+        """
+        regroups = share or (self.share_prefixes and not routed)
+        return Batching(self.forward_tokens, self.micro_batch_tokens if regroups else None, share, self.sharded)
 
     def packs_per_rank(self, ranks: int) -> int:
         return math.ceil(self.packs_per_step / (ranks // self.sequence_parallel))
 
     def idle_notices(self, ranks: int) -> list[str]:
-        packs, data_ranks = self.packs_per_step, ranks // self.sequence_parallel
-        most = self.packs_per_rank(ranks) * data_ranks
-        if packs > 0.95 * most:
+        """Return a line for the user if the packs of a step divide so unevenly that GPUs wait."""
+        packs = self.packs_per_step
+        data_ranks = ranks // self.sequence_parallel
+        capacity = self.packs_per_rank(ranks) * data_ranks
+        if packs > 0.95 * capacity:
             return []
-        batches = " or ".join(str(each) for each in (most - data_ranks, most) if each)
-        workers = max(each for each in range(1, data_ranks) if packs % each == 0) * self.sequence_parallel
+        even_sizes = " or ".join(str(size) for size in (capacity - data_ranks, capacity) if size)
+        even_workers = max(count for count in range(1, data_ranks) if packs % count == 0) * self.sequence_parallel
         return [
             f"train.packs_per_step={packs} does not divide by the {data_ranks} data-parallel ranks, so GPUs are idle "
-            f"for up to {1 - packs / most:.0%} of the time. train.packs_per_step={batches} would divide, and so would "
-            f"train.workers={workers}."
+            f"for up to {1 - packs / capacity:.0%} of the time. train.packs_per_step={even_sizes} would divide, and so "
+            f"would train.workers={even_workers}."
         ]
 
-    def untuned(self) -> "StepSettings":
-        """What `auto` means on a CPU."""
-        return self._where_auto("fsdp" if self.needs_fsdp else "ddp", False, None, False)
-
-    def lightest(self, ranks: int) -> "StepSettings":
-        """And on a GPU, for a model that the planner cannot trace."""
-        settings = self.updated(may_run_eager=self.compile == AUTO)
-        return settings._where_auto("fsdp" if ranks > 1 or self.needs_fsdp else "ddp", True, None, True)
-
-    def _where_auto(self, *values: Any) -> "StepSettings":
-        return self.updated(
-            **{key: each for key, each in zip(TUNED, values, strict=True) if getattr(self, key) == AUTO}
-        )
-
-    def updated(self, **changes: Any) -> "StepSettings":
+    def updated(self, **changes: Any) -> "EngineSettings":
         return replace(self, **changes)
 
+    def untuned(self) -> "EngineSettings":
+        """Replace each `auto` by what it means on a CPU."""
+        return self._replace_auto(
+            sharding="fsdp" if self.needs_fsdp else "ddp",
+            activation_checkpointing=False,
+            forward_tokens=None,
+            compile=False,
+        )
+
+    def lightest(self, ranks: int) -> "EngineSettings":
+        """Replace each `auto` by the value that needs the least GPU memory, for when the planner cannot say more."""
+        return self.updated(may_run_eager=self.compile == AUTO)._replace_auto(
+            sharding="fsdp" if ranks > 1 or self.needs_fsdp else "ddp",
+            activation_checkpointing=True,
+            forward_tokens=None,
+            compile=True,
+        )
+
+    def _replace_auto(self, **values: Any) -> "EngineSettings":
+        return self.updated(**{key: value for key, value in values.items() if getattr(self, key) == AUTO})
+
     def choices(self) -> dict[str, Any]:
-        """What each `auto` became."""
+        """Return what each `auto` has become, as `plan` reports it."""
         selective = self.activation_checkpointing == "selective"
         return {
-            **{key: getattr(self, key) for key in TUNED},
+            "sharding": self.sharding,
+            "activation_checkpointing": self.activation_checkpointing,
             "forward_tokens": self.micro_batch_tokens,
-            **{key: getattr(self, key) for key in ("shard_group", *SPLITS)},
+            "compile": self.compile,
+            "shard_group": self.shard_group,
+            "expert_parallel": self.expert_parallel,
+            "sequence_parallel": self.sequence_parallel,
             "gathered_layers": self.gathered_layers,
             "kept_products": len(self.kept_products) if selective and self.kept_products is not None else None,
             "whole_layers": self.whole_layers if selective else None,
@@ -138,14 +147,23 @@ class StepSettings:
 
 
 def describe_choices(choices: dict[str, Any]) -> str:
-    """As overrides, with what has no key in brackets."""
-    words = {key: f"train.{key}={str(choices[key]).lower()}" for key in TUNED}
-    words |= {key: f"train.{key}={choices[key]}" for key in ("shard_group", *SPLITS) if (choices[key] or 1) > 1}
+    """Write `EngineSettings.choices` as overrides. What has no config key follows in brackets."""
+    overrides = {key: f"train.{key}={str(choices[key]).lower()}" for key in TUNED}
+    for key in ("shard_group", *SPLITS):
+        if (choices[key] or 1) > 1:
+            overrides[key] = f"train.{key}={choices[key]}"
     if choices["gathered_layers"]:
-        words["sharding"] += f" ({choices['gathered_layers']} layers stay gathered through a step)"
+        overrides["sharding"] += f" ({choices['gathered_layers']} layers stay gathered through a step)"
     if choices["activation_checkpointing"] == "selective":
-        kept = choices["kept_products"]
-        products = "every second product" if kept is None else f"{kept} product{'s' * (kept != 1)}"
-        whole = f"; {choices['whole_layers']} layers are recomputed whole" * bool(choices["whole_layers"])
-        words["activation_checkpointing"] += f" (a layer keeps attention and {products}{whole})"
-    return " ".join(words.values())
+        saved = choices["kept_products"]
+        if saved is None:
+            detail = "a layer saves attention and every other matmul"
+        else:
+            detail = f"a layer saves attention and {saved} {'matmul' if saved == 1 else 'matmuls'}"
+        if choices["whole_layers"]:
+            detail += f"; {choices['whole_layers']} layers are recomputed whole"
+        overrides["activation_checkpointing"] += f" ({detail})"
+    return " ".join(overrides.values())
+
+
+StepSettings = EngineSettings  # TEMPORARY

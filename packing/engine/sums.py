@@ -1,41 +1,63 @@
-"""What a step or an evaluation adds up on the device, and brings together from all ranks at its end."""
+"""The numbers that a step adds up on the device, and gathers from all ranks at its end."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from packing.objectives.base import Objective
+
+@dataclass(frozen=True)
+class Totals:
+    """`DeviceSums` over all ranks, on the host."""
+
+    values: dict[str, list[float]]
+    metrics: dict[str, float]  # the objective's own
+
+    def scalar(self, name: str) -> float:
+        (value,) = self.values[name]
+        return value
 
 
-class Sums:
-    def __init__(self, device: torch.device, objective: Objective, **sizes: int) -> None:
-        self.device, self.objective = device, objective
-        self.parts = {name: torch.zeros(size, dtype=torch.float64, device=device) for name, size in sizes.items()}
-        self.metrics: dict[str, Tensor] = {}
+class DeviceSums:
+    """Named float64 sums that stay on the device, so that the host never waits for it between micro-batches."""
+
+    def __init__(self, device: torch.device, **sizes: int) -> None:
+        self._device = device
+        self._sums = {name: torch.zeros(size, dtype=torch.float64, device=device) for name, size in sizes.items()}
+        self._metrics: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.parts[name]
+        return self._sums[name]
 
-    def put(self, name: str, values: Tensor | list) -> None:
-        self.parts[name] = torch.as_tensor(values, dtype=torch.float64).to(self.device, non_blocking=True)
+    def put(self, name: str, values: Tensor | Sequence[float]) -> None:
+        self._sums[name] = torch.as_tensor(values, dtype=torch.float64).to(self._device, non_blocking=True)
 
     def add_metrics(self, metrics: dict[str, Tensor], factor: float) -> None:
         for name, value in metrics.items():
-            self.metrics[name] = self.metrics.get(name, 0) + factor * value.detach().to(self.device, torch.float64)
+            self._metrics[name] = self._metrics.get(name, 0) + factor * value.detach().to(self._device, torch.float64)
 
-    def of_all_ranks(self) -> tuple[dict[str, list[float]], dict[str, float]]:
-        """The parts, and the objective's metrics. In one collective, and with the step's one wait for the device."""
-        names = self.objective.metrics if self.objective.names_metrics else self._names_on_any_rank()
-        zero = torch.zeros((), dtype=torch.float64, device=self.device)
-        joined = torch.cat([*self.parts.values(), *(self.metrics.get(name, zero).reshape(1) for name in names)])
-        dist.all_reduce(joined)
-        values = iter(joined.tolist())
-        parts = {name: list(islice(values, len(each))) for name, each in self.parts.items()}
-        return parts, dict(zip(names, values, strict=True))
+    def reduce(self, metric_names: Sequence[str] | None) -> Totals:
+        """Sum over all ranks, in one collective. This is the step's one wait for the device.
 
-    def _names_on_any_rank(self) -> tuple[str, ...]:
-        names = [list(self.metrics)] * dist.get_world_size()
-        dist.all_gather_object(names, names[0])
-        return tuple(sorted(set().union(*names)))
+        `metric_names` is None if they are not known beforehand. The ranks then first tell each other.
+        """
+        if metric_names is None:
+            metric_names = self._metric_names_on_any_rank()
+        zero = torch.zeros((), dtype=torch.float64, device=self._device)
+        metrics = [self._metrics.get(name, zero).reshape(1) for name in metric_names]
+        joined = torch.cat([*self._sums.values(), *metrics])
+        if dist.is_initialized():
+            dist.all_reduce(joined)
+        numbers = iter(joined.tolist())
+        values = {name: list(islice(numbers, len(tensor))) for name, tensor in self._sums.items()}
+        return Totals(values, dict(zip(metric_names, numbers, strict=True)))
+
+    def _metric_names_on_any_rank(self) -> list[str]:
+        names_by_rank = [list(self._metrics)]
+        if dist.is_initialized():
+            names_by_rank *= dist.get_world_size()
+            dist.all_gather_object(names_by_rank, list(self._metrics))
+        return sorted(set().union(*names_by_rank))

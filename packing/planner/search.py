@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 
 from packing.engine.build import Blueprint
 from packing.engine.parallel import splittable_experts
+from packing.engine.random_packs import fullest_step
 from packing.engine.settings import AUTO, StepSettings
-from packing.engine.warm_up import fullest_step
 from packing.model.isolation.probe import micro_batch_limit
-from packing.objectives.base import make_objective
+from packing.objectives.base import Objective
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Timeline
 from packing.planner.tracer import Tracer
@@ -33,8 +33,16 @@ class Choice:
     notices: tuple[str, ...] = ()
 
 
-def choose(blueprint: Blueprint, settings: StepSettings, gpu: Gpu, dtype: str, ranks: int, limit: float) -> Choice:
-    return Search(Tracer(blueprint, settings, gpu, dtype), settings, limit).fastest(ranks)
+def choose(
+    blueprint: Blueprint,
+    settings: StepSettings,
+    gpu: Gpu,
+    dtype: str,
+    ranks: int,
+    limit: float,
+    objective: Objective | None = None,
+) -> Choice:
+    return Search(Tracer(blueprint, settings, gpu, dtype, objective=objective), settings, limit).fastest(ranks)
 
 
 class Search:
@@ -44,7 +52,7 @@ class Search:
         self.asked = asked.updated(compile=asked.compile is not False, may_run_eager=asked.compile == AUTO)
         self.trace = functools.cache(self._trace)
         # A weight that trains has a gradient and two moments beside it, and perhaps a reference: all float32.
-        trained = 20 if make_objective(asked).needs_reference else 16
+        trained = 20 if tracer.objective.needs_reference else 16
         sizes = (
             each.numel() * (trained if each.requires_grad else tracer.dtype.itemsize)
             for each in tracer.model.parameters()

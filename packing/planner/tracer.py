@@ -1,4 +1,4 @@
-"""Running the product's own `TrainStep` on fake tensors, as the first of any number of ranks.
+"""Running the product's own `Engine` on fake tensors, as the first of any number of ranks.
 
 Only the first layer, the last, and one of each kind between them run. The timeline repeats those for the others.
 """
@@ -29,11 +29,12 @@ from packing.core.image_spans import Image
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import Packs
 from packing.engine.build import Blueprint, assemble
+from packing.engine.checks import CheckedModel
 from packing.engine.compiler import Compiler
-from packing.engine.engine import TrainStep
+from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout, local
+from packing.engine.random_packs import random_packs
 from packing.engine.settings import StepSettings
-from packing.engine.warm_up import random_packs
 from packing.model.attention.backends import PACKAGES, Backend, Needs, first_backend, unsupported
 from packing.model.heads import cross_entropy as head
 from packing.model.isolation.check import Isolation, refuse_to_slice
@@ -44,7 +45,8 @@ from packing.model.isolation.sharing import DROPOUT, carries_state, not_exact
 from packing.model.packed import PackedModel
 from packing.model.structure import layer_list
 from packing.model.weights.towers import VISION_PARTS, vision_modules, vision_trains
-from packing.objectives.base import stand_in_for
+from packing.objectives.base import Objective
+from packing.objectives.next_token import NextToken
 from packing.planner.fusion import costing_backend
 from packing.planner.gpus import Gpu
 from packing.planner.meter import Meter
@@ -66,10 +68,12 @@ class Tracer:
         gpu: Gpu,
         dtype: str = "auto",
         adapt: Callable[[PackedModel], Any] = lambda _: None,
+        objective: Objective | None = None,
     ) -> None:
         """`adapt` may change each model before it is traced, so that another trainer's step can be costed."""
         self.gpu, self.adapt, self.settings = gpu, adapt, settings
         self.dtype = getattr(torch, dtype if dtype != "auto" else "bfloat16" if gpu.capability[0] >= 8 else "float32")
+        self.objective = objective or NextToken()
         self.model, self.frozen = blueprint.skeleton(), bool(blueprint.frozen)
         self.model.packing_parked = {}  # those towers are on no GPU
         self.trained_tower = any(
@@ -88,7 +92,7 @@ class Tracer:
         drops = [each.dropout for each in found.needs.values()]
         drops += [each.p > 0 for each in self.model.modules() if isinstance(each, nn.Dropout)]
         self.unshared = carries_state(small.model) or (
-            DROPOUT if any(drops) else settings.spares_router(small.router_coefficient)
+            DROPOUT if any(drops) else settings.why_router_prevents_sharing(small.router_coefficient)
         )
         if self.unshared and settings.share_prefixes is True:
             raise not_exact(self.unshared)
@@ -118,14 +122,17 @@ class Tracer:
             packed.logit_map, packed.router_coefficient = small.logit_map, small.router_coefficient
             self.scans.stand_in(model, meter)
             self.adapt(packed)
-            step = _TracedStep(settings, packed, layout, _CPU, self.dtype, log=self.notices.append)
+            step = _unchecked_engine(packed, settings, layout, self.dtype, self.notices.append)
+            if self.objective.needs_reference:
+                step.keep_reference()
             step.optimizer.gathers = False  # one rank's state is then its even share
             if self.frozen:  # a timeline has a backward pass for every layer
                 model.get_input_embeddings().register_forward_hook(lambda *call: call[-1].requires_grad_())
             if vision_trains(model):
                 model.get_input_embeddings().register_forward_hook(functools.partial(_with_tower_gradients, model))
-            step.objective = stand_in_for(step.objective)
-            step(RankStep.made_up(traced[:1]), 0.0)  # compiles, and makes the optimizer's state
+            objective = self.objective.for_random_tokens()
+            step.forward_backward(RankStep.made_up(traced[:1]), objective)
+            step.optim_step(0.0)  # compiles, and makes the optimizer's state
             meter.spans = [Span("root")]
             state = _state(step, packed)
             meter.track(*state, *packed.buffers())
@@ -135,7 +142,7 @@ class Tracer:
                 for index, other in enumerate(stand_ins)
                 if other != index
             )
-            micro_batch_spans = _run(step, meter, traced)
+            micro_batch_spans = _run(step, objective, meter, traced)
         *middle, last = [_at_full_depth(each, stand_ins) for each in micro_batch_spans]
         more = [middle[1 + index % (len(middle) - 1)] for index in range(len(micro_batches) - len(traced))]
         scale = _trained(self.model) / _trained(small.model)
@@ -233,20 +240,22 @@ class _CostingCompiler(Compiler):
     error = TraceError  # the real compiler may yet succeed
 
 
-class _TracedStep(TrainStep):
+def _unchecked_engine(
+    packed: PackedModel, settings: StepSettings, layout: ParallelLayout, dtype: torch.dtype, log: Callable[[str], Any]
+) -> Engine:
     """Less what needs values or a compiler."""
-
-    def _prepare(self) -> Prepared:
-        return Prepared(Backend("", {}), Isolation(0, 0, unused_parameters=False))
-
-    def _why_not_shared(self) -> None:
-        return None
-
-    def _make_compiler(self) -> Compiler:
-        return _CostingCompiler(self.settings.may_run_eager, self.log, backend=costing_backend())
-
-    def _replicate(self) -> Any:
-        return _Replicas(self.packed)
+    checked = CheckedModel(Prepared(Backend("", {}), Isolation(0, 0, unused_parameters=False)), settings.wants_sharing)
+    compiler = _CostingCompiler(settings.may_run_eager, log, backend=costing_backend()) if settings.compile else None
+    return Engine(
+        packed,
+        settings,
+        layout,
+        _CPU,
+        dtype,
+        checked=checked,
+        compiler=compiler,
+        replicate=lambda model, _: _Replicas(model),
+    )
 
 
 @dataclass
@@ -261,8 +270,8 @@ class _Replicas:
             if each.requires_grad:
                 each.register_post_accumulate_grad_hook(self._reduce)
 
-    def __call__(self, batch: Any) -> Any:
-        return self.packed(batch)
+    def __call__(self, *inputs: Any) -> Any:
+        return self.packed(*inputs)
 
     def _reduce(self, weight: Any) -> None:
         if self.syncing:
@@ -272,7 +281,7 @@ class _Replicas:
         return mock.patch.object(self, "syncing", False)
 
 
-def _run(step: TrainStep, meter: Meter, micro_batches: Sequence[Packs]) -> list[list[Span]]:
+def _run(step: Engine, objective: Objective, meter: Meter, micro_batches: Sequence[Packs]) -> list[list[Span]]:
     """Each micro-batch's spans. The optimizer's is then the meter's last."""
     starts: list[int] = []
 
@@ -292,7 +301,8 @@ def _run(step: TrainStep, meter: Meter, micro_batches: Sequence[Packs]) -> list[
     step.heartbeat = advance
     advance()
     with meter.watching_storages(), meter:
-        step(RankStep.made_up(micro_batches), 0.0)
+        step.forward_backward(RankStep.made_up(micro_batches), objective)
+        step.optim_step(0.0)
     return [meter.spans[a:b] for a, b in zip(starts, starts[1:], strict=False)]
 
 
@@ -429,7 +439,7 @@ class _Skipped(nn.Module):
         return hidden_states if self.more_outputs is None else (hidden_states, *[None] * self.more_outputs)
 
 
-def _state(step: TrainStep, module: nn.Module) -> list[Tensor]:
+def _state(step: Engine, module: nn.Module) -> list[Tensor]:
     """What stays between steps: weights, the optimizer's moments, a reference, and DDP's gradients."""
     tensors: list[Any] = []
     reference = step.reference

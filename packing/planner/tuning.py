@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from packing.engine.build import Blueprint
 from packing.engine.settings import StepSettings, describe_choices
+from packing.objectives.base import Objective
 from packing.planner.gpus import USABLE_MEMORY, Gpu, gpu_like
 from packing.planner.process import TraceError, planner
 
@@ -30,7 +31,8 @@ def tune(
     dtype: str,
     device: torch.device,
     log: Callable[[str], Any],
-    limit: float | None = None,
+    limit: float | None,
+    objective: Objective,
 ) -> Tuning:
     """Every rank calls it. `limit` is an earlier attempt's `lower_limit`."""
     detected = gpu_of_the_ranks(device)
@@ -38,7 +40,7 @@ def tune(
     if detected:
         gpu, usable = detected
         if dist.get_rank() == 0:
-            answer = [_planned(blueprint, asked, dtype, gpu, min(usable, limit or usable), log)]
+            answer = [_planned(blueprint, asked, dtype, gpu, min(usable, limit or usable), log, objective)]
         dist.broadcast_object_list(answer)
     log(f"Settings: {describe_choices(answer[0].settings.choices())}")
     return answer[0]
@@ -60,12 +62,18 @@ def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:
 
 
 def _planned(
-    blueprint: Blueprint, asked: StepSettings, dtype: str, gpu: Gpu, limit: float, log: Callable[[str], Any]
+    blueprint: Blueprint,
+    asked: StepSettings,
+    dtype: str,
+    gpu: Gpu,
+    limit: float,
+    log: Callable[[str], Any],
+    objective: Objective,
 ) -> Tuning:
     ranks = dist.get_world_size()
     try:
         with planner() as call:
-            choice = call("packing.planner.search:choose", blueprint, asked, gpu, dtype, ranks, limit)
+            choice = call("packing.planner.search:choose", blueprint, asked, gpu, dtype, ranks, limit, objective)
     except TraceError as error:
         log(f"Warning: each `auto` takes the value that needs the least memory. {error}")
         return Tuning(asked.lightest(ranks))

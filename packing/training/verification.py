@@ -20,7 +20,7 @@ from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import IGNORE, Packs
-from packing.engine.build import Blueprint, load_whole, set_precision
+from packing.engine.build import Blueprint, set_precision
 from packing.engine.hardware import hardware_notices
 from packing.engine.layers import wrap_layers
 from packing.engine.settings import StepSettings
@@ -39,6 +39,7 @@ from packing.training.context import Finished, Ready, WorkerContext
 from packing.training.job import Job
 from packing.training.network import bus_bandwidth, from_all_ranks, host_group
 from packing.training.precision import choose_precision
+from packing.training.settings import initial_weights
 
 # Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
 TOLERANCES = {
@@ -60,7 +61,7 @@ class _Pass:
 
 def compare_with_separate(job: Job) -> dict[str, Any]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model, _ = load_whole(job, notice)
+    model = initial_weights(job).load(notice).model
     dtype = choose_precision(job.config, device, lambda: model, notice).dtype
     partial = lighten(model, dtype)
     packed = PackedModel(model).to(device)

@@ -2,9 +2,12 @@ import re
 
 import pytest
 
+from packing import load_config
 from packing.config.foreign_keys import FOREIGN_KEYS
-from packing.config.loading import config_keys, load_config
+from packing.config.messages import config_keys
+from packing.config.objective_options import option_keys
 from packing.core.errors import PackingError
+from packing.objectives import OBJECTIVES
 from tests.support import ROOT
 
 BASE = {"model": {"name": "m"}, "data": {"sources": ["a", {"path": "b"}]}}
@@ -52,7 +55,7 @@ def test_a_bad_file_is_named(tmp_path, text, message):
 
 
 def test_the_docs_list_exactly_the_keys_that_exist():
-    keys = config_keys()
+    keys = config_keys() + option_keys(OBJECTIVES)
     leaves = {key for key in keys if "." in key}
     documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
     assert documented == {key for key in leaves if not key.startswith("data.eval.")}
@@ -75,4 +78,4 @@ def test_the_docs_have_each_such_key_and_what_they_name_exists():
     page = (ROOT / "docs/migrating.md").read_text()
     for theirs, ours in FOREIGN_KEYS.items():
         assert f"| {', '.join(f'`{each}`' for each in theirs.split())} | {ours} |" in page
-        assert set(re.findall(r"`(\w+\.[\w.]+)`", ours)) <= set(config_keys())
+        assert set(re.findall(r"`(\w+\.[\w.]+)`", ours)) <= {*config_keys(), *option_keys(OBJECTIVES)}

@@ -1,4 +1,4 @@
-"""A `TrainStep` on a tiny model, with no config and no Ray, for a CPU or a bare GPU host."""
+"""An `Engine` on a tiny model, with no config and no Ray, for a CPU or a bare GPU host."""
 
 import functools
 from contextlib import contextmanager
@@ -7,17 +7,21 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from packing.engine.build import Blueprint, assemble
-from packing.engine.engine import TrainStep
+from packing.engine.blueprint import Blueprint
+from packing.engine.build import assemble
+from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
-from packing.engine.settings import StepSettings
-from packing.engine.warm_up import random_packs, warm_up
+from packing.engine.random_packs import random_packs
+from packing.engine.settings import EngineSettings
+from packing.engine.warm_up import warm_up
 from packing.model.attention.backends import capability
+from packing.objectives.next_token import NextToken
 from packing.stream.batching.steps import RankStep
 from tests.model.tiny import CPU, VOCAB, tiny_config
 
 # One segment and many, one token and a full pack, and sizes that are equal to each other or to the model's.
 AWKWARD = ([5, 9, 3], [64], [1], [2], [1, 1, 1], [8, 8, 8, 8], [30, 2], [4] * 15)
+SFT = NextToken()
 
 
 @contextmanager
@@ -37,28 +41,36 @@ def without_cpp(set_attribute=setattr):
     set_attribute(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
 
 
-def step_of(model, device=CPU, dtype=torch.float32, adapter=None, log=print, before=None, **settings):
-    """`model` is a family's name or a config. `before` may change the model."""
-    settings = StepSettings(**{"seq_len": 64, "lr": 1e-3, **settings}).untuned()
+def engine_of(model, device=CPU, dtype=torch.float32, adapter=None, log=print, before=None, objective=SFT, **settings):
+    """`model` is a family's name or a config. `before` may change the model. It is warmed up for `objective`."""
+    settings = EngineSettings(**{"seq_len": 64, "lr": 1e-3, **settings}).untuned()
     layout = ParallelLayout.of(settings, device)
     torch.manual_seed(0)
     model = Blueprint(tiny_config(model) if isinstance(model, str) else model, adapter=adapter).skeleton(str(device))
     if before:
         before(model)
     packed = assemble(model, settings, layout, dtype, capability(device)).to(device)
-    step = TrainStep(settings, packed, layout, device, dtype, log=log)
-    warm_up(step, trial=False)
-    return step
+    engine = Engine.start(packed, settings, layout, device, dtype, log=log)
+    if objective.needs_reference:
+        engine.keep_reference()
+    warm_up(engine, objective, trial=False)
+    return engine
 
 
 def work_of(*micro_batches):
     return RankStep.made_up([random_packs(lengths, VOCAB) for lengths in micro_batches])
 
 
-def figures_of(step, shapes=AWKWARD):
+def train_step(engine, work, lr, objective=SFT):
+    result = engine.forward_backward(work, objective)
+    engine.optim_step(lr)
+    return result
+
+
+def figures_of(engine, shapes=AWKWARD):
     """The loss and gradient norm of a step for each shape, all on the same weights."""
-    results = [step(work_of(lengths, [7, 4]), 0.0) for lengths in shapes]
-    return [value for each in results for value in (each.loss, each.grad_norm)]
+    results = [train_step(engine, work_of(lengths, [7, 4]), 0.0) for lengths in shapes]
+    return [value for result in results for value in (result.loss, result.grad_norm)]
 
 
 class Operators(TorchDispatchMode):
@@ -73,15 +85,15 @@ class Operators(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.append((operator._opname, [getattr(each, "dtype", None) for each in args]))
+        self.calls.append((operator._opname, [getattr(arg, "dtype", None) for arg in args]))
         return operator(*args, **kwargs or {})
 
     def count(self, name):
-        return sum(each == name for each, _ in self.calls)
+        return sum(called == name for called, _ in self.calls)
 
 
-def operators_of(step, work):
+def operators_of(engine, work):
     with Operators() as operators:
-        step.backward(work)
-    step.zero_grad()
+        engine.forward_backward(work, SFT)
+    engine.zero_grad()
     return operators

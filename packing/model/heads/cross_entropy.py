@@ -1,181 +1,214 @@
-"""The head and its cross-entropy, a chunk of targets at a time, so that all logits never exist."""
+"""The default head: each target's log-probability, and the weighted cross-entropy loss."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-_CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 24}
-_FUSED_CHUNKS = 4  # times larger: with no float32 copy, a logit takes less than half the memory
+from packing.model.batch import Batch
+from packing.model.heads.base import CHUNK_LOGITS, FinalStates, Head, HeadOutput, LogitMap
 
-
-@dataclass(frozen=True)
-class LogitMap:
-    """What a model does to its head's output: Cohere and Granite scale it, and Gemma caps it."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def __call__(self, raw: Tensor) -> Tensor:
-        scaled = raw if self.scale == 1 else raw * self.scale
-        return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
+_CHUNK_LOGITS = CHUNK_LOGITS  # TEMPORARY
+_FUSED_CHUNK_FACTOR = 4  # a fused chunk is this much larger: with no float32 copy, a logit takes under half the memory
 
 
 @dataclass(frozen=True)
-class Extras:
-    """What the head works out beside each cross-entropy."""
+class Statistics:
+    """Which numbers are computed for each target. They travel as the rows of one tensor, [1 to 3, targets].
+
+    The first row is the cross-entropy. With a z-loss, the next is the square of the log-normalizer. With `predict`,
+    the last is the likeliest token.
+    """
 
     z_loss: float = 0  # its coefficient
     predict: bool = False
 
-    def stacked(self, losses: Tensor, total: Tensor | None, logits: Tensor) -> Tensor:
-        """[1 to 3, rows]: the cross-entropy; the square of the log-normalizer `total`; the likeliest token."""
-        rows = [losses, *([] if total is None or not self.z_loss else [total.square()])]
-        rows += [logits.detach().argmax(-1).float()] if self.predict else []
+    @property
+    def rows(self) -> int:
+        return 1 + bool(self.z_loss) + self.predict
+
+    def stack(self, losses: Tensor, log_normalizer: Tensor | None, logits: Tensor) -> Tensor:
+        rows = [losses]
+        if self.z_loss and log_normalizer is not None:
+            rows.append(log_normalizer.square())
+        if self.predict:
+            rows.append(logits.detach().argmax(-1).float())
         return torch.stack(rows) if len(rows) > 1 else losses[None]
 
+    def of_logits(self, logits: Tensor, targets: Tensor) -> Tensor:
+        log_normalizer = logits.logsumexp(-1) if self.z_loss else None
+        return self.stack(F.cross_entropy(logits, targets, reduction="none"), log_normalizer, logits)
 
-class HeadLoss(NamedTuple):
-    total: Tensor  # the weighted sum, with the z-loss
-    token_losses: Tensor  # cross-entropies; detached if there are weights
-    z: Tensor | None  # the z-loss before its coefficient, detached
-    predictions: Tensor | None
+    def to_output(self, stacked: Tensor, weights: Tensor | None) -> HeadOutput:
+        """Sum the losses by their weights. With no weights, each target's log-probability keeps its gradient."""
+        losses = stacked[0]
+        predictions = stacked[-1].long() if self.predict else None
+        if weights is None:
+            return HeadOutput(losses.sum(), losses, values=-losses, predictions=predictions)
+        total = (losses * weights).sum()
+        if not self.z_loss:
+            return HeadOutput(total, losses.detach(), predictions=predictions)
+        z_loss = (stacked[1] * weights).sum()
+        total = total + self.z_loss * z_loss
+        return HeadOutput(total, losses.detach(), z_loss=z_loss.detach(), predictions=predictions)
 
 
-PLAIN = Extras()
-Slope = Callable[[Tensor, Tensor, LogitMap, Extras], tuple[Tensor, Tensor]]
+_LOSSES_ALONE = Statistics()
+
+# From one chunk's raw logits [rows, vocabulary] and target ids [rows], to its statistics and to the gradient of its
+# losses by the scaled logits.
+ChunkGradient = Callable[[Tensor, Tensor, LogitMap, Statistics], tuple[Tensor, Tensor]]
 
 
-def losses_of(logits: Tensor, wanted: Tensor, extras: Extras) -> Tensor:
-    total = logits.logsumexp(-1) if extras.z_loss else None
-    return extras.stacked(F.cross_entropy(logits, wanted, reduction="none"), total, logits)
+@dataclass(frozen=True)
+class LogProbs(Head):
+    """Gives the objective each target's log-probability. If the batch has weights, it computes the loss itself."""
+
+    fused_gradient: ChunkGradient | None = None  # `gradient_to_fuse`, compiled
+
+    def __call__(self, states: FinalStates, batch: Batch, predict: bool) -> HeadOutput:
+        trains_on_weights = batch.weights is not None and torch.is_grad_enabled()
+        # The z-loss is only for training, and is weighted as the cross-entropy is.
+        statistics = Statistics(self.z_loss if trains_on_weights else 0, predict)
+        layer = states.output_layer
+        if not (trains_on_weights and type(layer) is nn.Linear):
+            stacked = torch.cat(states.map_chunks(statistics.of_logits, batch), dim=1)
+            return statistics.to_output(stacked, batch.weights)
+
+        chunking = _Chunking(
+            logit_map=states.logit_map,
+            rows=states.chunk_rows * (_FUSED_CHUNK_FACTOR if self.fused_gradient else 1),
+            fused_gradient=self.fused_gradient,
+            statistics=statistics,
+        )
+        hidden = states.hidden.index_select(0, batch.predictors)
+        total, stacked = _LinearLoss.apply(hidden, layer.weight, layer.bias, batch.targets, batch.weights, chunking)
+        return statistics.to_output(stacked, batch.weights)._replace(total=total)
+
+    def compiled(self, compile_function: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Self:
+        return replace(self, fused_gradient=compile_function(gradient_to_fuse))
 
 
-def slope_in_place(raw: Tensor, wanted: Tensor, logit_map: LogitMap, extras: Extras = PLAIN) -> tuple[Tensor, Tensor]:
-    """As `losses_of`, and the gradient by the scaled logits. `raw` is [rows, vocabulary], and `wanted` [rows]."""
-    logits = raw if logit_map == LogitMap() else logit_map(raw.float())
-    slope = torch.log_softmax(logits, -1, dtype=torch.float32)
-    picked = slope.gather(1, wanted[:, None])
-    total = logits.gather(1, wanted[:, None]).float() - picked if extras.z_loss else None
-    losses, own = extras.stacked(-picked[:, 0], None if total is None else total[:, 0], logits), picked.expm1()
-    slope.exp_()  # softmax, less one-hot
-    if total is not None:
-        own = own + 2 * extras.z_loss * total * picked.exp()
-        slope *= 1 + 2 * extras.z_loss * total
-    slope.scatter_(1, wanted[:, None], own)
+def gradient_in_place(
+    raw_logits: Tensor, targets: Tensor, logit_map: LogitMap, statistics: Statistics = _LOSSES_ALONE
+) -> tuple[Tensor, Tensor]:
+    """A `ChunkGradient` for eager mode. It turns the log-softmax into the gradient in place, to save memory."""
+    logits = raw_logits if logit_map == LogitMap() else logit_map(raw_logits.float())
+    log_probs = torch.log_softmax(logits, -1, dtype=torch.float32)
+    target_log_probs = log_probs.gather(1, targets[:, None])
+    log_normalizer = None
+    if statistics.z_loss:
+        log_normalizer = logits.gather(1, targets[:, None]).float() - target_log_probs
+    stacked = statistics.stack(
+        -target_log_probs[:, 0], None if log_normalizer is None else log_normalizer[:, 0], logits
+    )
+
+    # The gradient is the softmax less the one-hot target. expm1 keeps it precise for a target that is nearly certain.
+    at_target = target_log_probs.expm1()
+    gradient = log_probs.exp_()
+    if log_normalizer is not None:
+        at_target = at_target + 2 * statistics.z_loss * log_normalizer * target_log_probs.exp()
+        gradient *= 1 + 2 * statistics.z_loss * log_normalizer
+    gradient.scatter_(1, targets[:, None], at_target)
     if logit_map.cap is not None:
-        slope *= 1 - logits.div_(logit_map.cap).square_()
-    return losses, slope.to(raw.dtype)
+        gradient *= 1 - logits.div_(logit_map.cap).square_()
+    return stacked, gradient.to(raw_logits.dtype)
 
 
-def slope_to_fuse(raw: Tensor, wanted: Tensor, logit_map: LogitMap, extras: Extras = PLAIN) -> tuple[Tensor, Tensor]:
-    """The same with no scatter, so that the compiler makes it one kernel, which writes nothing in float32."""
-    logits = logit_map(raw.float())
-    total = logits.logsumexp(-1, keepdim=True)
-    picked = logit_map(raw.gather(1, wanted[:, None]).float()) - total
-    is_wanted, chances = torch.arange(raw.shape[1], device=raw.device) == wanted[:, None], (logits - total).exp()
-    losses, slope = extras.stacked(-picked[:, 0], total[:, 0], logits), torch.where(is_wanted, picked.expm1(), chances)
-    if extras.z_loss:
-        slope = slope + 2 * extras.z_loss * total * chances
+def gradient_to_fuse(
+    raw_logits: Tensor, targets: Tensor, logit_map: LogitMap, statistics: Statistics = _LOSSES_ALONE
+) -> tuple[Tensor, Tensor]:
+    """A `ChunkGradient` for the compiler. With no scatter it becomes one kernel, which writes nothing in float32."""
+    logits = logit_map(raw_logits.float())
+    log_normalizer = logits.logsumexp(-1, keepdim=True)
+    target_log_probs = logit_map(raw_logits.gather(1, targets[:, None]).float()) - log_normalizer
+    is_target = torch.arange(raw_logits.shape[1], device=raw_logits.device) == targets[:, None]
+    probs = (logits - log_normalizer).exp()
+    stacked = statistics.stack(-target_log_probs[:, 0], log_normalizer[:, 0], logits)
+
+    gradient = torch.where(is_target, target_log_probs.expm1(), probs)
+    if statistics.z_loss:
+        gradient = gradient + 2 * statistics.z_loss * log_normalizer * probs
     if logit_map.cap is not None:
-        slope = slope * (1 - (logits / logit_map.cap).square())
-    return losses, slope.to(raw.dtype)
+        gradient = gradient * (1 - (logits / logit_map.cap).square())
+    return stacked, gradient.to(raw_logits.dtype)
 
 
-def head_loss(
-    head: Any,
-    logit_map: LogitMap,
-    hidden: Tensor,
-    targets: Tensor,
-    weights: Tensor | None,
-    vocab_size: int,
-    fused: Slope | None = None,
-    extras: Extras = PLAIN,
-) -> HeadLoss:
-    """The result of `weighted`, for the cross-entropies of these targets. `hidden` is [targets, width].
+@dataclass(frozen=True)
+class _Chunking:
+    logit_map: LogitMap
+    rows: int
+    fused_gradient: ChunkGradient | None
+    statistics: Statistics
 
-    `fused` is `slope_to_fuse`, compiled.
-    """
-    rows = max(1, _CHUNK_LOGITS[hidden.device.type] // vocab_size)
-    if weights is not None and type(head) is nn.Linear and torch.is_grad_enabled():
-        rows *= _FUSED_CHUNKS if fused else 1
-        options = (logit_map, rows, fused, extras)
-        total, losses = _LinearLoss.apply(hidden, head.weight, head.bias, targets, weights, *options)
-        return weighted(losses, weights, extras)._replace(total=total)
-
-    def chunk_losses(states: Tensor, wanted: Tensor) -> Tensor:
-        return losses_of(logit_map(head(states).float()), wanted, extras)
-
-    run = functools.partial(checkpoint, chunk_losses, use_reentrant=False) if torch.is_grad_enabled() else chunk_losses
-    return weighted(torch.cat(list(map(run, hidden.split(rows), targets.split(rows))), dim=1), weights, extras)
-
-
-def weighted(losses: Tensor, weights: Tensor | None, extras: Extras) -> HeadLoss:
-    """From `losses_of`. With no weights, the total is the plain sum, and each loss keeps its gradient."""
-    predictions = losses[-1].long() if extras.predict else None
-    if weights is None:
-        return HeadLoss(losses[0].sum(), losses[0], None, predictions)
-    total, z = (losses[0] * weights).sum(), (losses[1] * weights).sum() if extras.z_loss else None
-    if z is None:
-        return HeadLoss(total, losses[0].detach(), None, predictions)
-    return HeadLoss(total + extras.z_loss * z, losses[0].detach(), z.detach(), predictions)
+    def gradient(self, raw_logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        function: ChunkGradient = gradient_in_place
+        if self.fused_gradient and len(targets) > 1:  # a single row would compile a new graph
+            function = self.fused_gradient
+        return function(raw_logits, targets, self.logit_map, self.statistics)
 
 
 class _LinearLoss(torch.autograd.Function):
-    """Takes each chunk's gradient while its logits are at hand, so they are neither kept nor made twice."""
+    """A linear output layer and the weighted loss in one.
+
+    It takes each chunk's gradient while the chunk's logits are at hand, so they are neither kept nor computed twice.
+    """
 
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        hidden: Tensor,  # [targets, width]
+        layer_weight: Tensor,  # [vocabulary, width]
+        layer_bias: Tensor | None,
         targets: Tensor,
-        weights: Tensor,
-        logit_map: LogitMap,
-        rows: int,
-        fused: Slope | None,
-        extras: Extras,
+        loss_weights: Tensor,  # [targets]
+        chunking: _Chunking,
     ) -> tuple[Tensor, Tensor]:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-        matrix, offset = weight.to(dtype), None if bias is None else bias.to(dtype)
-        losses = weights.new_empty(1 + bool(extras.z_loss) + extras.predict, len(targets))
-        d_hidden = torch.empty_like(hidden)
-        # One chunk's product is the gradient itself. Several are summed in float32.
-        summed = ctx.needs_input_grad[1] and not 0 < len(targets) <= rows
-        d_weight = torch.zeros_like(weight, dtype=torch.float32) if summed else None
-        d_bias = weights.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
-        with torch.autocast(device, enabled=False):
-            for start in range(0, len(targets), rows):
-                chunk = slice(start, start + rows)
+        device_type = hidden.device.type
+        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else layer_weight.dtype
+        matrix = layer_weight.to(dtype)
+        bias = None if layer_bias is None else layer_bias.to(dtype)
+        _, weight_trains, bias_trains, *_ = ctx.needs_input_grad
+
+        stacked = loss_weights.new_empty(chunking.statistics.rows, len(targets))
+        hidden_grad = torch.empty_like(hidden)
+        # With one chunk, its matmul is the weight's gradient. Several chunks are summed in float32.
+        is_one_chunk = 0 < len(targets) <= chunking.rows
+        weight_grad = None
+        if weight_trains and not is_one_chunk:
+            weight_grad = torch.zeros_like(layer_weight, dtype=torch.float32)
+        bias_grad = loss_weights.new_zeros(len(layer_weight)) if bias_trains else None
+
+        with torch.autocast(device_type, enabled=False):
+            for start in range(0, len(targets), chunking.rows):
+                chunk = slice(start, start + chunking.rows)
                 states = hidden[chunk].to(dtype)
-                slope_of = fused if fused and len(states) > 1 else slope_in_place  # one row would be a new graph
-                wanted = targets[chunk].clone()
-                losses[:, chunk], slope = slope_of(F.linear(states, matrix, offset), wanted, logit_map, extras)
-                # The weights go on the narrow side of each product, which spares a pass over the logits.
-                factor = weights[chunk, None] * logit_map.scale
-                d_hidden[chunk] = (slope @ matrix) * factor
-                if d_weight is not None and dtype == torch.float32:
-                    d_weight.addmm_(slope.T, states * factor)
-                elif d_weight is not None:
-                    d_weight += slope.T @ (states * factor).to(dtype)
-                elif ctx.needs_input_grad[1]:
-                    d_weight = slope.T @ (states * factor).to(dtype)
-                if d_bias is not None:
-                    d_bias += (slope * factor).sum(0)
-                del slope  # before the next chunk's logits are made
-        ctx.gradients = (d_hidden, d_weight, d_bias)
-        ctx.mark_non_differentiable(losses)
-        return weighted(losses, weights, extras).total, losses
+                # A view of the targets would make the compiled function depend on its offset.
+                stacked[:, chunk], logit_grad = chunking.gradient(
+                    F.linear(states, matrix, bias), targets[chunk].clone()
+                )
+                # The loss weights go on the narrow side of each matmul, which saves a pass over the logits.
+                factor = loss_weights[chunk, None] * chunking.logit_map.scale
+                hidden_grad[chunk] = (logit_grad @ matrix) * factor
+                if weight_grad is not None and dtype == torch.float32:
+                    weight_grad.addmm_(logit_grad.T, states * factor)
+                elif weight_grad is not None:
+                    weight_grad += logit_grad.T @ (states * factor).to(dtype)
+                elif weight_trains:
+                    weight_grad = logit_grad.T @ (states * factor).to(dtype)
+                if bias_grad is not None:
+                    bias_grad += (logit_grad * factor).sum(0)
+                del logit_grad  # before the next chunk's logits are made
+
+        ctx.gradients = (hidden_grad, weight_grad, bias_grad)
+        ctx.mark_non_differentiable(stacked)
+        return chunking.statistics.to_output(stacked, loss_weights).total, stacked
 
     @staticmethod
-    def backward(ctx: Any, outer: Tensor, _: Tensor) -> Any:
-        gradients = [None if each is None else each.mul_(outer) for each in ctx.gradients]
+    def backward(ctx: Any, total_grad: Tensor, _stacked_grad: Tensor) -> Any:
+        gradients = [None if gradient is None else gradient.mul_(total_grad) for gradient in ctx.gradients]
         del ctx.gradients
-        return *gradients, None, None, None, None, None, None
+        return *gradients, None, None, None

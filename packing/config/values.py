@@ -1,0 +1,141 @@
+"""The kinds of value that the config's keys take, each with an error that says what it should be."""
+
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
+
+
+class Section(BaseModel):
+    """A node of the config tree."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+
+
+def plain_message(fault: Any) -> str:
+    """Return the text of one of pydantic's errors, so that it can follow a key: "should be ..."."""
+    return fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def absolute_path(path: str) -> str:
+    """Make a local path absolute, since workers have another working directory. A URI stays as it is."""
+    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _read_exponent(value: Any) -> Any:
+    """Accept 1e12 as an integer. YAML reads it as text."""
+    if isinstance(value, str) and "e" in value.lower():
+        with suppress(ValueError):
+            return float(value)
+    return _refuse_bool(value)
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _pool_size(value: Any) -> Any:
+    def is_count(count: Any) -> bool:
+        return type(count) is int and count >= 1
+
+    if value == "auto" or is_count(value):
+        return value
+    if isinstance(value, list | tuple) and len(value) == 2 and all(map(is_count, value)) and value[0] <= value[1]:
+        return tuple(value)
+    raise ValueError("should be auto, a number from 1, or [min, max]")
+
+
+Integer = Annotated[int, BeforeValidator(_read_exponent)]
+Whole = Annotated[Integer, Field(ge=0)]
+Count = Annotated[Integer, Field(ge=1)]
+Number = Annotated[float, BeforeValidator(_refuse_bool), Field(allow_inf_nan=False)]
+Amount = Annotated[Number, Field(ge=0)]
+Positive = Annotated[Amount, Field(gt=0)]
+Fraction = Annotated[Amount, Field(le=1)]
+BelowOne = Annotated[Amount, Field(lt=1)]
+Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+AbsolutePath = Annotated[Text, AfterValidator(absolute_path)]
+PoolSize = Annotated[Any, PlainValidator(_pool_size)]  # "auto", N or (min, max)
+
+
+def value_or_schedule(single_type: Any, scheduled_type: Any) -> PlainValidator:
+    """Accept one value, or a list of [tokens, value] that changes it as the run goes."""
+    single = TypeAdapter(single_type)
+    schedule = TypeAdapter(tuple[tuple[Whole, scheduled_type], ...])
+
+    def validate(value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            try:
+                return single.validate_python(value)
+            except ValidationError as error:
+                raise ValueError(plain_message(error.errors()[0])) from None
+        try:
+            stages = schedule.validate_python(value)
+        except ValidationError as error:
+            raise ValueError(f"should be a list of [tokens, value]: {plain_message(error.errors()[0])}") from None
+        starts = [tokens for tokens, _ in stages]
+        if starts[:1] != [0] or any(earlier >= later for earlier, later in pairwise(starts)):
+            raise ValueError("should be a list of [tokens, value] whose token counts start at 0 and rise")
+        return stages
+
+    return PlainValidator(validate)
+
+
+def value_or_word(value_type: Any, description: str, *words: str) -> PlainValidator:
+    """Accept a value or one of some words. A union type would give an error for each of its members."""
+    adapter = TypeAdapter(value_type)
+
+    def validate(value: Any) -> Any:
+        if value in words:
+            return value
+        try:
+            return adapter.validate_python(value)
+        except ValidationError:
+            raise ValueError(f"should be {description} or {' or '.join(words)}") from None
+
+    return PlainValidator(validate)
+
+
+@dataclass(frozen=True)
+class Interval:
+    """Every so many steps or epochs."""
+
+    count: int
+    unit: str  # "step" or "epoch"
+
+    @classmethod
+    def parse(cls, value: Any) -> "Interval | None":
+        if value is None:
+            return None
+        match = re.fullmatch(r"([1-9]\d*)?\s*(?:(step|epoch)s?)?", str(value))
+        if not match or not match[0]:
+            raise ValueError("should be a number of steps, or such as '2 epochs'")
+        return cls(int(match[1] or 1), match[2] or "step")
+
+    def __str__(self) -> str:
+        return f"{self.count} {self.unit}s"
+
+    def name_at(self, step: int, epoch: int, ends_epoch: bool) -> str | None:
+        """Return a folder name for this step if an interval ends with it, and otherwise None."""
+        if self.unit == "step":
+            return f"step-{step:08}" if step % self.count == 0 else None
+        return f"epoch-{epoch:04}" if ends_epoch and epoch % self.count == 0 else None

@@ -1,0 +1,75 @@
+"""The model's structure without its weights: what trains, what is frozen, and where adapters and 4-bit layers go."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from packing.model.structure import matching
+from packing.model.weights.adapter import Adapter, add_adapter, load_adapter
+from packing.model.weights.load import freeze, new_model
+from packing.model.weights.quantized import Format, dequantize, quantizable, quantize
+from packing.model.weights.towers import frozen_towers, park_towers, vision_modules
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to make the model without its weights, in any process."""
+
+    source: Any  # a `ModelSource`, or a transformers config
+    vocab_size: int | None = None  # if it differs from the source's
+    adapter: Adapter | None = None
+    trained_tokens: tuple[int, ...] = ()  # tokens whose embeddings train beside the adapter
+    trust_remote_code: bool = False
+    named_class: bool = True  # as in `ModelSource`
+    frozen: tuple[str, ...] = ()  # the patterns of model.freeze
+    quantized: bool | dict[str, Format] = False  # the 4-bit layers by name, or True for every layer that can be one
+    has_images: bool = False  # in the data
+    fully_trained_vision: tuple[str, ...] = ()  # those of `VISION_PARTS` that train whole
+
+    def skeleton(self, device: str = "meta") -> Any:
+        """Make the model with new weights, or on the meta device with none."""
+        config = self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)
+        if self.vocab_size:
+            config.get_text_config().vocab_size = self.vocab_size
+        return self.apply_to(new_model(config, device, self.trust_remote_code, self.named_class))
+
+    def apply_to(self, model: Any, adapter_folder: str | None = None, device: torch.device | None = None) -> Any:
+        """Give a model this structure, in place.
+
+        `adapter_folder` has weights for the adapter to start from. `device` is one to quantize on.
+        """
+        towers = frozen_towers(model)  # before an adapter freezes everything else too
+        if self.adapter:
+            self._add_adapter(model, self.adapter, adapter_folder, device)
+        else:
+            dequantize(model)
+            for part in self.fully_trained_vision:
+                for module in vision_modules(model, part).values():
+                    module.requires_grad_()
+            freeze(model, self.frozen)
+
+        # A tower that neither trains nor runs stays in host memory.
+        still_frozen = frozen_towers(model)
+        unused = {
+            name: tower
+            for name, tower in towers.items()
+            if name in still_frozen and (not self.has_images or "audio" in name)
+        }
+        park_towers(model, unused)
+        return model
+
+    def _add_adapter(self, model: Any, adapter: Adapter, folder: str | None, device: torch.device | None) -> None:
+        formats = quantizable(model) if self.quantized is True else self.quantized or {}
+        if formats and adapter.dora:
+            # DoRA's magnitudes start from the weights as they will be, so those are quantized first.
+            trained_whole = matching(model, adapter.modules_to_save, "model.lora.modules_to_save")
+            for name, layer_format in formats.items():
+                if f"{name}.weight" not in trained_whole:
+                    quantize(model.get_submodule(name).requires_grad_(False), {"": layer_format}, device)
+        wrapper = add_adapter(model, adapter, self.trained_tokens)
+        if folder:
+            load_adapter(wrapper, folder)
+        if formats:
+            quantize(model, formats, device)
