@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import os
+import pkgutil
 import re
 import tempfile
 
@@ -104,6 +106,17 @@ def alone(tmp_path, monkeypatch):
         yield
 
 
+@pytest.fixture
+def forked_planner(monkeypatch):
+    """Make `packing.plan` trace in a fork of the ranks' server. Its own process would import torch for each plan."""
+    from tests.training.ranks import in_fork  # not at the top: it must see the variables that are set there
+
+    def call(function, *arguments):
+        return in_fork(lambda: pkgutil.resolve_name(function)(*arguments))
+
+    monkeypatch.setattr("packing.api.plan.planner", lambda: contextlib.nullcontext(call))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     oldest = Version(transformers.__version__) < Version("5.18")
@@ -127,5 +140,6 @@ def pytest_make_collect_report():
 
 def _no_skip_in_ci(report, excused):
     if report.skipped and os.environ.get("CI") and not excused:
-        report.outcome, report.longrepr = "failed", f"CI may skip only tests that need a GPU. {report.longrepr[-1]}"
+        report.outcome = "failed"
+        report.longrepr = f"CI may skip only tests that need a GPU. {report.longrepr[-1]}"
     return report

@@ -33,20 +33,26 @@ def shared_data(name):
 
 
 def sentences(count, seed=0, longest=30):
+    """Make texts that all differ: each is its number, then up to `longest` random words."""
     rng = random.Random(seed)
     return [f"{i} " + " ".join(rng.choices(WORDS, k=rng.randint(1, longest))) for i in range(count)]
 
 
 def write(path, group=None, options=None, **columns):
+    """Write a parquet file with `group` rows to a row group, and return its path as a string."""
     path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, row_group_size=group, **(options or {}))
     return str(path)
 
 
 def config_of(model, *sources, train=None, run=None, **data):
+    """Make a config tree. `model` is a folder or the whole model section, and other keywords are keys of `data`."""
+    if not isinstance(model, dict):
+        model = {"name": str(model), "dtype": "float32"}
+    listed_sources = [source if isinstance(source, dict) else str(source) for source in sources]
     return {
-        "model": model if isinstance(model, dict) else {"name": str(model), "dtype": "float32"},
-        "data": {"sources": [s if isinstance(s, dict) else str(s) for s in sources], "seq_len": 64, **data},
+        "model": model,
+        "data": {"sources": listed_sources, "seq_len": 64, **data},
         "train": train or {},
         "run": run or {},
     }
@@ -58,7 +64,7 @@ def spec_of(tree):
 
 
 def epoch_of(tree):
-    """The first epoch's packs, and its total counts."""
+    """Return the first epoch's packs, and its counts summed over the sources."""
     spec = spec_of(tree)
     blocks = list(local_blocks(spec, Address(), 1))
     counts = [sum(column, Counts()) for column in zip(*(block.counts for block in blocks), strict=True)]
@@ -71,21 +77,23 @@ def steps_of(spec, packs_per_step=4, epochs=1, cursor=None):
 
 
 def segments_of(packs):
-    """(source, file, row), ids and labels of each segment."""
+    """List the origin (source, file, row), the ids and the labels of each segment."""
     edges = packs.offsets.tolist()
     return [
-        (origin, packs.ids[a:b].tolist(), packs.labels[a:b].tolist())
-        for origin, a, b in zip(packs.origins.tolist(), edges, edges[1:], strict=False)
+        (origin, packs.ids[start:stop].tolist(), packs.labels[start:stop].tolist())
+        for origin, start, stop in zip(packs.origins.tolist(), edges[:-1], edges[1:], strict=True)
     ]
 
 
 def documents_of(tree):
-    """The ids and labels of each segment, in the order of the rows."""
-    return [(ids, labels) for _, ids, labels in sorted(segments_of(epoch_of(tree)[0]), key=lambda each: each[0])]
+    """List the ids and the labels of each segment of the first epoch, in the order of the rows."""
+    packs, _ = epoch_of(tree)
+    segments = sorted(segments_of(packs), key=lambda segment: segment[0])
+    return [(ids, labels) for _, ids, labels in segments]
 
 
 def in_ci(cases, *chosen):  # TEMPORARY
     """The other cases are left to `make test-extended`."""
-    assert all(each in cases for each in chosen)
-    values = [(each if isinstance(each, tuple) else (each,), each in chosen) for each in cases]
-    return [pytest.param(*each, marks=() if kept else pytest.mark.extended) for each, kept in values]
+    assert all(case in cases for case in chosen)
+    values = [(case if isinstance(case, tuple) else (case,), case in chosen) for case in cases]
+    return [pytest.param(*case, marks=() if kept else pytest.mark.extended) for case, kept in values]

@@ -70,6 +70,17 @@ def on_ranks(ranks, function, timeout_s=RANKS_TIMEOUT_S):
                 receiver.close()
 
 
+def in_fork(function):
+    """Call `function` in a process of its own that has no process group, and return its result."""
+
+    def without_a_process_group():
+        dist.destroy_process_group()
+        return function()
+
+    (result,) = on_ranks(1, without_a_process_group)
+    return result
+
+
 def _start_server():
     """Start the fork server, unless it is running. It ends by itself when this process does."""
     environment = dict(os.environ)

@@ -1,5 +1,7 @@
 """The plain transformers loop, over separate documents, that a run must equal."""
 
+from itertools import islice
+
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
@@ -8,27 +10,32 @@ from tests.support import segments_of
 
 
 def summed_losses(model, packs):
-    """The summed loss and the target count of each segment."""
+    """Yield the summed loss and the number of targets of each segment, which the model sees alone."""
     for _, ids, labels in segments_of(packs):
         logits = model(torch.tensor([ids])).logits[0, :-1]
-        yield (
-            F.cross_entropy(logits, torch.tensor(labels[1:], dtype=torch.long), reduction="sum"),
-            sum(x != -100 for x in labels),
-        )
+        total = F.cross_entropy(logits, torch.tensor(labels[1:], dtype=torch.long), reduction="sum")
+        yield total, sum(label != -100 for label in labels)
+
+
+def mean_loss(model, packs):
+    """Return the loss of the packs as a mean over their targets."""
+    totals, counts = zip(*summed_losses(model, packs), strict=True)
+    return sum(totals) / sum(counts)
 
 
 def plain_loop(folder, steps, rates):
-    """The loss and gradient norm of each step, and the trained model."""
+    """Train a step for each learning rate. Return each step's loss, each step's gradient norm, and the model."""
+    assert rates, "there is no step to compare"
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight in model.parameters() if weight.ndim > 1], "weight_decay": 0.01},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups)
-    losses, norms = [], []
-    for rate, step in zip(rates, steps, strict=False):
-        totals, counts = zip(*summed_losses(model, step.packs), strict=True)
-        loss = sum(totals) / sum(counts)
+    losses = []
+    norms = []
+    for rate, step in zip(rates, islice(steps, len(rates)), strict=True):
+        loss = mean_loss(model, step.packs)
         loss.backward()
         losses.append(loss.item())
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item())
