@@ -3,8 +3,8 @@
 import numpy as np
 
 from benchmarks.common import DATA, spec_for, spread
-from packing.stream.batching.balance import Cost
-from packing.stream.batching.steps import rank_steps
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.steps import split_step
 from packing.stream.pack.block_packer import steps_from
 
 COST = Cost(4.5e10, 786_432)
@@ -19,7 +19,7 @@ def measure(seed=0):
         if step.info.packs == 64:
             loads = [
                 sum(COST.of(packs.lengths).sum() for packs in share.micro_batches)
-                for share in rank_steps(step, 8, COST)
+                for share in split_step(step, 8, COST)
             ]
             in_turn = np.add.reduceat(COST.of(step.packs.lengths), step.packs.bounds[:-1]).reshape(8, 8).sum(axis=0)
             ours.append(max(loads) / np.mean(loads))

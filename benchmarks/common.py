@@ -39,7 +39,7 @@ def command(verb, config, folder):
 
 
 def spec_for(*sources, model=None, objective="sft", **data):
-    from packing.config.loading import load_config
+    from packing.api.load_config import load_config
     from packing.stream.read.opening import open_sources
     from packing.stream.startup import make_spec
     from packing.tokenization.pretrained import load_pretrained

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from transformers import CONFIG_MAPPING
 
 from benchmarks.common import ROOT
+from packing.model.batch import make_batch
 from packing.model.isolation.prepare import prepare
 from packing.model.isolation.regroup import regrouped
-from packing.model.packed import PackedModel, make_batch
+from packing.model.packed import PackedModel
 from packing.model.weights.load import new_model
 
 VOCAB, SEQ_LEN = 320, 64

@@ -41,7 +41,7 @@ def serve(corpus, seq_len, packs_per_step, alone):
     from packing.runtime.embedded import EmbeddedRay
     from packing.runtime.feeder import Feed, start_feeder
     from packing.runtime.pipeline import Pool
-    from packing.stream.batching.balance import Cost
+    from packing.stream.batching.cost import Cost
     from packing.stream.batching.micro_batches import Batching
 
     with EmbeddedRay() as embedded:
@@ -79,7 +79,7 @@ def _mixture(corpus, sources, seq_len):
 def simulate(corpus, sources):
     """The feeder's own work for 4,096 ranks, each one's delivery serialized. Ray's calls are left out."""
     from packing.runtime.feeder import Feed, _Feeder
-    from packing.stream.batching.balance import Cost
+    from packing.stream.batching.cost import Cost
     from packing.stream.batching.micro_batches import Batching
 
     spec = _mixture(corpus, sources, 8192)

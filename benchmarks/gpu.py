@@ -28,19 +28,21 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
 from benchmarks.shapes import TOY, shape
 from packing.core.tokens import IGNORE, Packs, offsets_of, ranges
-from packing.engine.build import Blueprint, assemble
-from packing.engine.engine import TrainStep
+from packing.engine.blueprint import Blueprint
+from packing.engine.build import assemble
+from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
-from packing.engine.settings import StepSettings, describe_choices
+from packing.engine.settings import EngineSettings, describe_choices
 from packing.engine.warm_up import warm_up
 from packing.model.attention.backends import autocast, capability, compute_dtype
 from packing.model.packed import router_coefficient
-from packing.model.weights.adapter import Adapter
+from packing.model.weights.adapter_settings import Adapter
+from packing.objectives.next_token import NextToken
 from packing.planner.gpus import GPUS, USABLE_MEMORY
 from packing.planner.process import planner
 from packing.planner.tuning import gpu_of_the_ranks
-from packing.stream.batching.balance import Cost
-from packing.stream.batching.micro_batches import assign
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.micro_batches import assign_micro_batches
 from packing.stream.batching.steps import RankStep
 from packing.stream.pack.packers import lay_out
 
@@ -104,7 +106,7 @@ def micro_batches(config, settings, step):
     """As the feeder would make them for one rank."""
     packs = Packs.join(step)
     batching = settings.batching(settings.wants_sharing, routed=bool(router_coefficient(config)))
-    assignment = assign(packs, 1, Cost.of_model(config), batching)
+    assignment = assign_micro_batches(packs, 1, Cost.of_model(config), batching)
     units = replace(packs, bounds=assignment.bounds)
     return [units.take(np.array(chosen)) for chosen in assignment.units[0]]
 
@@ -128,26 +130,33 @@ def _plan(*arguments):
         return call("benchmarks.gpu:plan_steps", *arguments)
 
 
-def make_step(blueprint, settings, device):
-    """The product's own step, on seeded random weights."""
+def make_engine(blueprint, settings, device):
+    """The product's own engine, on seeded random weights."""
     torch.manual_seed(0)
     dtype, layout = compute_dtype("auto", device), ParallelLayout.of(settings, device)
     packed = assemble(blueprint.skeleton(str(device)), settings, layout, dtype, capability(device)).to(device)
-    return TrainStep(settings, packed, layout, device, dtype)
+    return Engine.start(settings, packed, layout, device, dtype)
 
 
 def ours(blueprint, planning, device, steps):
     settings, planned = planning.result()
-    step = make_step(blueprint, settings, device)
-    warm_up(step, trial=True)
-    works = [RankStep.made_up(micro_batches(blueprint.source, settings, each)) for each in steps]
-    found = measure([partial(lambda work: step(work, 0.0).loss, work) for work in works], steps, device)
-    notes = f"{describe_choices(settings.choices())}; {step.prepared.backend.name}"
+    engine = make_engine(blueprint, settings, device)
+    objective = NextToken()
+    warm_up(engine, objective, trial=True)
+
+    def train(work):
+        result = engine.forward_backward(work, objective)
+        engine.optim_step(0.0)
+        return result
+
+    works = [RankStep.made_up(micro_batches(blueprint.source, settings, step)) for step in steps]
+    measured = measure([partial(lambda work: train(work).loss, work) for work in works], steps, device)
+    notes = f"{describe_choices(settings.choices())}; {engine.checked.prepared.backend.name}"
     if settings.wants_sharing:
-        notes += f"; computes {step(works[0], 0.0).computed_tokens:,} of {_tokens(steps[0]):,} tokens"
-    if step.compiler:
-        notes += f"; {step.compiler.graphs} graphs; recompiled: {step.compiler.recompiled()}"
-    return found | planned | {"notes": notes}
+        notes += f"; computes {train(works[0]).computed_tokens:,} of {_tokens(steps[0]):,} tokens"
+    if engine.compiler:
+        notes += f"; {engine.compiler.graphs} graphs; recompiled: {engine.compiler.recompiled()}"
+    return measured | planned | {"notes": notes}
 
 
 def _tokens(step):
@@ -250,7 +259,9 @@ def contenders(names, device, toy, pool):
             if not importlib.util.find_spec(needs):
                 print(f"{name}, {label}: left out, since {needs} is not installed", flush=True)
                 continue
-            asked = StepSettings(seq_len, case.packs, **changes | ({"compile": False} if device.type == "cpu" else {}))
+            asked = EngineSettings(
+                seq_len, case.packs, **changes | ({"compile": False} if device.type == "cpu" else {})
+            )
             planning = pool.submit(_plan, blueprint, asked, gpu, dtype, steps[1:])
             found[name, label] = partial(ours, blueprint, planning, device, steps)
         for label, (implementation, collate) in _peers(case, device).items():

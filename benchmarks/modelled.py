@@ -10,10 +10,12 @@ import torch.nn.functional as F
 
 from benchmarks.common import fresh, spread
 from benchmarks.shapes import shape
-from packing.engine.build import Blueprint
-from packing.engine.settings import SPLITS, StepSettings, describe_choices
-from packing.engine.warm_up import fullest_step
-from packing.model.weights.adapter import Adapter
+from packing.engine.blueprint import Blueprint
+from packing.engine.random_packs import fullest_step
+from packing.engine.settings import SPLITS, EngineSettings, describe_choices
+from packing.model.heads.cross_entropy import LogProbs
+from packing.model.weights.adapter_settings import Adapter
+from packing.objectives.next_token import NextToken
 from packing.planner.gpus import GPUS, USABLE_MEMORY
 from packing.planner.search import Search
 from packing.planner.tracer import Tracer
@@ -68,7 +70,12 @@ def _as_trl_computes_the_loss(packed):
             F.linear(rows, head.weight).amax(-1)
 
     packed.model.get_decoder().norm.register_forward_hook(make_logits)
-    packed.fused_slope = lambda raw, *_: (raw[None, :, 0].float(), raw.neg_())
+
+
+class _TrlLoss(NextToken):
+    @property
+    def head(self):
+        return LogProbs(fused_gradient=lambda logits, *_: (logits[None, :, 0].float(), logits.neg_()))
 
 
 def _with_all_logits_at_once(packed):
@@ -79,7 +86,7 @@ def _with_all_logits_at_once(packed):
 def contenders(name):
     model, ranks, seq_len, packs, eager = WORK[name]
     blueprint, gpu = Blueprint(shape(model), adapter=Adapter() if "LoRA" in name else None), GPUS["H100"]
-    asked = StepSettings(seq_len, packs, attention="torch_varlen", may_split=SPLITS)
+    asked = EngineSettings(seq_len, packs, attention="torch_varlen", may_split=SPLITS)
     tracer = Tracer(blueprint, asked, gpu)
     choice = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(ranks)
     found = {"auto": _figures(tracer, choice.settings, ranks)}
@@ -87,7 +94,7 @@ def contenders(name):
         plain = asked.updated(sharding=eager[0], activation_checkpointing=eager[1]).untuned()
         found["eager"] = _figures(Tracer(blueprint, asked, gpu, adapt=_as_peft_leaves_it), plain, ranks)
     if name == "8B":  # TRL's batch of 8 rows takes all of a rank's packs in one pass
-        trl = Tracer(blueprint, asked, gpu, adapt=_as_trl_computes_the_loss)
+        trl = Tracer(blueprint, asked, gpu, adapt=_as_trl_computes_the_loss, objective=_TrlLoss())
         found["TRL"] = _figures(trl, plain.updated(forward_tokens=8 * seq_len), ranks)
         found["auto, float8"] = _figures(tracer, choice.settings.updated(float8=True), ranks)
     return {"figures": found, "settings": describe_choices(choice.settings.choices())}
@@ -95,7 +102,7 @@ def contenders(name):
 
 def against_measurement(name):
     model, gpu, ranks, seq_len, tokens, recompute, compiled, speed, gib = PUBLISHED[name]
-    settings = StepSettings(seq_len, ranks * tokens // seq_len, attention="torch_varlen", sharding="fsdp")
+    settings = EngineSettings(seq_len, ranks * tokens // seq_len, attention="torch_varlen", sharding="fsdp")
     # torchtitan's selective recomputation keeps every second product, as ours does with no planner.
     settings = settings.updated(forward_tokens=tokens, activation_checkpointing=recompute, compile=compiled)
     tracer = Tracer(Blueprint(shape(model)), settings, gpu, adapt=_with_all_logits_at_once)

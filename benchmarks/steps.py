@@ -19,14 +19,15 @@ from benchmarks.common import DATA, MODEL, alternate, spec_for
 from benchmarks.lengths import draw_lengths
 from packing.core.prefixes import PrefixTree
 from packing.engine.build import assemble
-from packing.engine.engine import TrainStep
+from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
-from packing.engine.settings import StepSettings
-from packing.engine.warm_up import random_packs
+from packing.engine.random_packs import random_packs
+from packing.engine.settings import EngineSettings
 from packing.model.isolation.groups import like_lengths
-from packing.stream.batching.balance import Cost
-from packing.stream.batching.steps import RankStep, rank_steps
-from packing.stream.pack.block_packer import steps_from
+from packing.objectives.next_token import NextToken
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.steps import RankStep, split_step
+from packing.stream.local import steps_from
 
 CPU = torch.device("cpu")
 SEQ_LEN = 2048
@@ -45,9 +46,9 @@ def _one_rank():
 
 
 def _step(model, **settings):
-    settings = StepSettings(SEQ_LEN, **settings).untuned()
+    settings = EngineSettings(SEQ_LEN, **settings).untuned()
     layout = ParallelLayout.of(settings, CPU)
-    return TrainStep(settings, assemble(model, settings, layout, torch.float32, None), layout, CPU, torch.float32)
+    return Engine.start(settings, assemble(model, settings, layout, torch.float32, None), layout, CPU, torch.float32)
 
 
 def _smollm():
@@ -68,8 +69,9 @@ def _first_step(source, packs, **data):
 def _train(step, data, share):
     """At a rate of 0, so that every turn has the same weights."""
     step.sharing = share
-    (work,) = rank_steps(data, 1, Cost.of_model(step.packed.model.config), step.settings.batching(share))
-    result = step(work, 0.0)
+    (work,) = split_step(data, 1, Cost.of_model(step.packed.model.config), step.settings.batching(share))
+    result = step.forward_backward(work, NextToken())
+    step.optim_step(0.0)
     return {"tokens": data.info.tokens, "computed_tokens": result.computed_tokens, "loss": result.loss}
 
 
@@ -164,7 +166,11 @@ def hybrid(runs, _scratch):
         step, work = _step(packed), RankStep.made_up([packs])
         mixed = sum(len(each) * lengths[each].max() for each in like_lengths(lengths.tolist())) / lengths.sum()
         ways = {
-            "packed": lambda: {"loss": step.backward(work).loss, "tokens": int(lengths.sum()), "in_groups": mixed},
+            "packed": lambda: {
+                "loss": step.forward_backward(work, NextToken()).loss,
+                "tokens": int(lengths.sum()),
+                "in_groups": mixed,
+            },
             "one row a pass": partial(padded, 1),
             "padded batches of 8": partial(padded, 8),
         }

@@ -31,4 +31,4 @@ def test_every_public_name_is_a_plain_function_or_class_and_is_documented():
     assert set(packing.__all__) >= set(released.split())
     for name in packing.__all__:
         assert inspect.isfunction(getattr(packing, name)) or inspect.isclass(getattr(packing, name))
-        assert name in (ROOT / "docs/api.md").read_text()
+        assert f"packing.{name}" in (ROOT / "docs/api.md").read_text()

@@ -68,5 +68,8 @@ FOREIGN_KEYS = {
 
 
 def foreign_hint(name: str) -> str | None:
-    ours = next((ours for theirs, ours in FOREIGN_KEYS.items() if name in theirs.split()), None)
-    return ours and f"It is another trainer's. Here, use {ours.replace('`', '')}. docs/migrating.md has the others."
+    """Return a sentence that names our key, if `name` is a key of another trainer."""
+    for theirs, ours in FOREIGN_KEYS.items():
+        if name in theirs.split():
+            return f"It is another trainer's. Here, use {ours.replace('`', '')}. docs/migrating.md has the others."
+    return None

@@ -6,8 +6,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
-from itertools import chain
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,91 +15,108 @@ import xxhash
 from packing.core.errors import PackingError, brief
 from packing.storage.location import Location, scratch_folder, writing_to
 
-_KINDS = (("pandas", "DataFrame"), ("pyarrow", "Table"), ("datasets", "Dataset"), ("ray.data", "Dataset"))
+_TABLE_CLASSES = {"pandas": "DataFrame", "pyarrow": "Table", "datasets": "Dataset", "ray.data": "Dataset"}  # by module
 _BATCH_ROWS = 4096
-_GROUP_BYTES = 16 << 20
-_written: dict[tuple[int, Location], Location] = {}  # for objects that cannot change, while they live
+_ROW_GROUP_BYTES = 16 << 20
+# The files of tables that cannot change, by each one's id and folder, for as long as the table lives.
+_written: dict[tuple[int, Location], Location] = {}
 
 
 def write_tables(tree: dict[str, Any]) -> None:
-    """Replace each such source in an unvalidated config tree."""
+    """In a config tree that is not yet validated, replace each source that is a table by the path of its file."""
     data = tree["data"]
-    for key in ("sources", "eval") if isinstance(data, dict) else ():
-        if _kind(data.get(key)):
+    if not isinstance(data, dict):
+        return
+    for key in ("sources", "eval"):
+        if _library_of(data.get(key)):
             data[key] = [data[key]]
         entries = data.get(key)
-        for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+        if not isinstance(entries, list):
+            continue
+        for index, entry in enumerate(entries):
             source = entry if isinstance(entry, dict) else {"path": entry}
-            if kind := _kind(source.get("path")):
+            if library := _library_of(source.get("path")):
                 try:
-                    file = _file_of(source["path"], kind, _folder(tree))
+                    file = _write_once(source["path"], library, _shared_folder(tree))
                 except (pa.ArrowException, ValueError, TypeError) as error:
                     raise PackingError(f"data.{key}.{index} cannot be written as parquet: {brief(error)}") from None
                 entries[index] = {**source, "path": file.uri}
 
 
-def _kind(value: Any) -> str | None:
-    return next(
-        (module for module, name in _KINDS if isinstance(value, getattr(sys.modules.get(module), name, ()))), None
-    )
+def _library_of(value: Any) -> str | None:
+    """Return the module that a table comes from, or None for what is no table. Nothing is imported for that."""
+    for module, class_name in _TABLE_CLASSES.items():
+        if isinstance(value, getattr(sys.modules.get(module), class_name, ())):
+            return module
+    return None
 
 
-def _folder(tree: dict[str, Any]) -> Location:
-    """Somewhere that the cluster can see."""
+def _shared_folder(tree: dict[str, Any]) -> Location:
+    """Return a folder that every node of the cluster can see."""
     ray = sys.modules.get("ray")
-    many_nodes = os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized() and len(ray.nodes()) > 1)
-    run_dir = tree["run"].get("dir", "runs/example") if many_nodes and isinstance(tree["run"], dict) else None
+    may_have_other_nodes = os.environ.get("RAY_ADDRESS") or (ray and ray.is_initialized() and len(ray.nodes()) > 1)
+    run_dir = None
+    if may_have_other_nodes and isinstance(tree["run"], dict):
+        run_dir = tree["run"].get("dir", "runs/example")
     return scratch_folder(tree["data"].get("cache_dir") or run_dir) / "tables"
 
 
-def _file_of(table: Any, kind: str, folder: Location) -> Location:
-    """Named by its content, so that the same rows are the same data to a run that resumes."""
+def _write_once(table: Any, library: str, folder: Location) -> Location:
+    """Write a file that is named by its content, so that the same rows are the same data to a run that resumes."""
     key = (id(table), folder)
     if key in _written and _written[key].exists():
         return _written[key]
     with writing_to(folder), tempfile.TemporaryFile() as spool:
-        _write(_batches(table, kind), spool)
+        _write_parquet(_batches_of(table, library), spool)
         spool.seek(0)
-        state = xxhash.xxh3_128()
+        checksum = xxhash.xxh3_128()
         while data := spool.read(1 << 24):
-            state.update(data)
-        file = folder / state.hexdigest() / "table.parquet"
+            checksum.update(data)
+        file = folder / checksum.hexdigest() / "table.parquet"
         if not file.exists():
             spool.seek(0)
             with file.create() as sink:
                 shutil.copyfileobj(spool, sink)
-    if kind != "pandas":
+    if library != "pandas":  # a DataFrame can be changed in place
         _written[key] = file
         weakref.finalize(table, _written.pop, key, None)
     return file
 
 
-def _batches(table: Any, kind: str) -> Iterator[pa.Table]:
-    if kind == "datasets":
+def _batches_of(table: Any, library: str) -> Iterator[pa.Table]:
+    if library == "datasets":
         return table.with_format("arrow").iter(_BATCH_ROWS)
-    if kind == "ray.data":
-        return _in_order(table)
-    whole = pa.Table.from_pandas(table, preserve_index=False) if kind == "pandas" else table
-    return (whole.slice(at, _BATCH_ROWS) for at in range(0, len(whole), _BATCH_ROWS))
+    if library == "ray.data":
+        return _ray_batches_in_order(table)
+    if library == "pandas":
+        table = pa.Table.from_pandas(table, preserve_index=False)
+    return (table.slice(start, _BATCH_ROWS) for start in range(0, len(table), _BATCH_ROWS))
 
 
-def _in_order(dataset: Any) -> Iterator[pa.Table]:
+def _ray_batches_in_order(dataset: Any) -> Iterator[pa.Table]:
     options = dataset.context.execution_options
-    before, options.preserve_order = options.preserve_order, True
+    preserved_order = options.preserve_order
+    options.preserve_order = True
     try:
         yield from dataset.iter_batches(batch_size=_BATCH_ROWS, batch_format="pyarrow")
     finally:
-        options.preserve_order = before
+        options.preserve_order = preserved_order
 
 
-def _write(batches: Iterator[pa.Table], sink: Any) -> None:
+def _write_parquet(batches: Iterator[pa.Table], sink: IO[bytes]) -> None:
     first = next(batches, None)
     if first is None:
         raise ValueError("it has no rows")
-    schema, held = first.schema.remove_metadata(), [first]
+    schema = first.schema.remove_metadata()
+
+    def as_row_group(parts: list[pa.Table]) -> pa.Table:
+        return pa.concat_tables(part.cast(schema) for part in parts).combine_chunks()
+
     with pq.ParquetWriter(sink, schema) as writer:
-        for batch in chain(batches, [None]):
-            if batch is None or sum(each.nbytes for each in held) >= _GROUP_BYTES:
-                writer.write_table(pa.concat_tables(each.cast(schema) for each in held).combine_chunks())
-                held = []
-            held.append(batch)
+        pending = [first]
+        for batch in batches:
+            if sum(part.nbytes for part in pending) >= _ROW_GROUP_BYTES:
+                writer.write_table(as_row_group(pending))
+                pending = []
+            pending.append(batch)
+        writer.write_table(as_row_group(pending))

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from packing.model.structure import matching
-from packing.model.weights.adapter import Adapter, add_adapter, load_adapter
+from packing.model.weights.adapter import add_adapter
+from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import freeze, new_model
-from packing.model.weights.quantized import Format, dequantize, quantizable, quantize
+from packing.model.weights.quantized import Format, dequantize, quantizable_layers, quantize
+from packing.model.weights.saved_adapter import load_adapter
 from packing.model.weights.towers import frozen_towers, park_towers, vision_modules
 
 
@@ -61,7 +63,7 @@ class Blueprint:
         return model
 
     def _add_adapter(self, model: Any, adapter: Adapter, folder: str | None, device: torch.device | None) -> None:
-        formats = quantizable(model) if self.quantized is True else self.quantized or {}
+        formats = quantizable_layers(model) if self.quantized is True else self.quantized or {}
         if formats and adapter.dora:
             # DoRA's magnitudes start from the weights as they will be, so those are quantized first.
             trained_whole = matching(model, adapter.modules_to_save, "model.lora.modules_to_save")

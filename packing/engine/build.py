@@ -15,8 +15,8 @@ from packing.engine.settings import EngineSettings
 from packing.model.attention.backends import Capability, capability
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
-from packing.model.weights.matmuls import use_float8, use_grouped_products
-from packing.model.weights.quantized import formats_of, store_as
+from packing.model.weights.matmuls import use_float8, use_grouped_matmuls
+from packing.model.weights.quantized import formats_of, view_quantized_bytes_as
 from packing.model.weights.random_weights import RandomWeights
 from packing.model.weights.towers import parked_tensors
 
@@ -60,7 +60,7 @@ def assemble(
         use_float8(layers_of(model), dtype, gpu)
     packed = PackedModel(model)
     if settings.sharded:
-        store_as(model, dtype)
+        view_quantized_bytes_as(model, dtype)
         layout.shard(packed, dtype)
     return packed
 
@@ -74,7 +74,7 @@ def set_precision(model: Any, dtype: torch.dtype, lightest: bool = False) -> Non
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(torch.float32 if parameter.requires_grad else frozen_dtype)
-    use_grouped_products(model, dtype)
+    use_grouped_matmuls(model, dtype)
 
 
 def _shard_from_first_rank(
@@ -91,7 +91,7 @@ def _shard_from_first_rank(
     fresh_tokens, formats = structure
     skeleton = replace(weights.blueprint, trained_tokens=tuple(fresh_tokens), quantized=formats).skeleton()
     if loaded:
-        store_as(loaded.model, dtype)
+        view_quantized_bytes_as(loaded.model, dtype)
         skeleton.generation_config = loaded.model.generation_config
         skeleton.packing_parked = parked_tensors(loaded.model)
     packed = assemble(skeleton, settings, layout, dtype, capability(device))

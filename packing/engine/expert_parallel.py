@@ -13,7 +13,8 @@ from packing.compat import transformers_layers
 from packing.compat.lookup import MissingPrivateName
 from packing.compat.torch import SHARD_PLACEMENT
 from packing.core.errors import PackingError
-from packing.model.weights.matmuls import can_group, experts_of, replace_forward
+from packing.model.weights.matmuls import can_group, experts_of
+from packing.model.weights.subclassing import replace_forward
 
 
 def can_split_experts() -> bool:

@@ -9,10 +9,12 @@ from torch import nn
 
 from packing.engine.blueprint import Blueprint
 from packing.engine.parallel import named_tensors
-from packing.model.weights.adapter import earlier_tokens, idle_targets, stacked_experts
-from packing.model.weights.load import grow_vocabulary, load_model, new_model, set_to_mean, untrained_tokens
+from packing.model.weights.adapter_targets import stacked_experts, unmatched_targets
+from packing.model.weights.load import load_model, new_model
 from packing.model.weights.quantized import formats_of
 from packing.model.weights.random_weights import RandomWeights
+from packing.model.weights.saved_adapter import read_trained_tokens
+from packing.model.weights.vocabulary import grow_vocabulary, set_to_mean, untrained_tokens
 
 Log = Callable[[str], Any]
 
@@ -72,7 +74,7 @@ class InitialWeights:
             _warn_about_experts(blueprint, log)
         torch.manual_seed(self.seed)
         model = blueprint.apply_to(model, self.adapter_folder, device)
-        if blueprint.adapter and (unmatched := idle_targets(model, blueprint.adapter)):
+        if blueprint.adapter and (unmatched := unmatched_targets(model, blueprint.adapter)):
             log(f"Warning: model.lora.targets names {', '.join(unmatched)}, and no such module gets an adapter.")
         return WholeModel(model, fresh_tokens)
 
@@ -116,7 +118,7 @@ class InitialWeights:
         if untrained and self.init_untrained_tokens:
             set_to_mean(model, untrained)
         grow_vocabulary(model, vocab_size, new)
-        in_adapter = earlier_tokens(self.adapter_folder, vocab_size) if self.adapter_folder else []
+        in_adapter = read_trained_tokens(self.adapter_folder, vocab_size) if self.adapter_folder else []
         return list(dict.fromkeys(new + untrained + in_adapter))
 
     def _describe_untrained(self, untrained: list[int]) -> str:

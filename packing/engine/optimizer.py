@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from packing.compat import torch as torch_compat
 from packing.engine.parallel import local
 from packing.engine.settings import EngineSettings
-from packing.model.weights.adapter import stacked_experts
+from packing.model.weights.adapter_targets import stacked_experts
 from packing.model.weights.quantized import bitsandbytes
 
 # Both as bitsandbytes has them.

@@ -11,7 +11,7 @@ from packing.core.image_spans import ImageSetup
 from packing.engine.blueprint import Blueprint
 from packing.engine.initial_weights import InitialWeights, SpecialTokens
 from packing.engine.settings import SPLITS, EngineSettings
-from packing.model.weights.adapter import Adapter
+from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import is_4bit, stored_quantization
 from packing.model.weights.towers import VISION_PARTS
 from packing.objectives import make_objective

@@ -79,3 +79,55 @@ def test_the_docs_have_each_such_key_and_what_they_name_exists():
     for theirs, ours in FOREIGN_KEYS.items():
         assert f"| {', '.join(f'`{each}`' for each in theirs.split())} | {ours} |" in page
         assert set(re.findall(r"`(\w+\.[\w.]+)`", ours)) <= {*config_keys(), *option_keys(OBJECTIVES)}
+
+
+@pytest.mark.parametrize("value", ["1", "2", "auto"])
+def test_the_key_for_the_streams_version_says_what_to_do(value):
+    with pytest.raises(PackingError, match=r"'data.stream_version' no longer exists. Delete it .* upgraded"):
+        load_config(BASE, [f"data.stream_version={value}"])
+
+
+def test_an_objective_brings_its_options_with_their_defaults_and_its_row_format():
+    config = load_config(BASE, ["train.objective=simpo", "train.beta=2e0"])
+    assert config.train.objective_options == {"beta": 2.0, "label_smoothing": 0, "sft_weight": 0, "simpo_gamma": 0.5}
+    assert config.train.beta == config.saved()["train"]["beta"] == 2.0
+    assert [source.format for source in config.data.sources] == ["preference"] * 2
+    assert load_config(config) == config
+    assert load_config(config, ["train.sft_weight=1"]).train.objective_options["beta"] == 2.0
+
+
+def test_another_objectives_option_may_stand_at_its_default():
+    config = load_config(BASE, ["train.beta=0.1", "train.simpo_gamma=0.5"])
+    assert config.train.objective_options == {"loss_weighting": "token", "z_loss": 0}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.beta=0.2"], "train.beta is for train.objective=dpo or ipo or orpo or simpo, not sft"),
+        (["train.objective=dpo", "train.z_loss=1e-4"], "train.z_loss is for train.objective=sft, not dpo"),
+        (["train.objective=dpo", "train.beta=0"], "train.beta: should be greater than 0 (got 0)"),
+        (["train.objective=dpo", "train.beta=true"], "train.beta: should be a number"),
+        (["train.objective=dpo", "train.beta=.nan"], "train.beta: should be"),
+        (["train.objective=dpo", "train.label_smoothing=0.5"], "train.label_smoothing: should be less than 0.5"),
+        (["train.loss_weighting=row"], "train.loss_weighting: should be 'token' or 'document'"),
+        (["train.z_los=1"], "Unknown key 'train.z_los'. Did you mean 'z_loss'?"),
+        (["data.beta=1"], "Did you mean 'train.beta'?"),
+        (["train.objective=kto"], "train.objective should be one of sft"),
+        (["train.objective=dpo", "data.targets=all"], "data.targets=all cannot be combined with train.objective=dpo"),
+        (
+            ["train.objective=dpo", "data.sources.1.format=text"],
+            "train.objective=dpo cannot train on b, of format text",
+        ),
+        (["data.sources.1.format=preference"], "train.objective=sft cannot train on b, of format preference"),
+    ],
+)
+def test_what_does_not_fit_the_objective_is_named(overrides, message):
+    with pytest.raises(PackingError, match=re.escape(message)):
+        load_config(BASE, overrides)
+
+
+def test_an_objective_that_cannot_be_imported_does_not_keep_the_data_from_being_read():
+    config = load_config(BASE, ["train.objective=no_such_module:loss"])
+    with pytest.raises(PackingError, match="no_such_module"):
+        config.with_code_loaded()

@@ -18,18 +18,19 @@ import yaml
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
-from packing.config.loading import load_config
-from packing.engine.build import Blueprint
-from packing.engine.settings import StepSettings, describe_choices
-from packing.engine.warm_up import fullest_step, random_packs, try_and_compile
+from packing.api.load_config import load_config
+from packing.engine.blueprint import Blueprint
+from packing.engine.random_packs import fullest_step, random_packs
+from packing.engine.settings import describe_choices
+from packing.engine.warm_up import try_and_compile
 from packing.model.attention.backends import capability
 from packing.model.isolation.check import Check
-from packing.model.weights.adapter import Adapter
 from packing.planner.gpus import USABLE_MEMORY, gpu_like
 from packing.planner.process import planner
-from packing.stream.batching.steps import RankStep
+from packing.training.lora import choose_adapter
+from packing.training.settings import engine_settings, objective_of
 from tests.cuda import standin
-from tests.cuda.unchecked import GPU, unchecked_step
+from tests.cuda.unchecked import GPU, take_step, unchecked_engine
 
 
 @dataclass(frozen=True)
@@ -52,30 +53,30 @@ def hardware_of(recipe):
     return card, int(count)
 
 
-def blueprint_and_settings(recipe, overrides, layers):
+def read_recipe(recipe, overrides, layers):
     config = load_config(recipe, overrides)
     changes = {"num_hidden_layers": layers} if layers else {}
     model = shape(SHAPE_OF_HUB_MODEL[yaml.safe_load(recipe.read_text())["model"]["name"]], **changes)
-    blueprint = Blueprint(model, adapter=Adapter.of(config), quantized=bool(config.model.quantize))
+    blueprint = Blueprint(model, adapter=choose_adapter(config, None), quantized=bool(config.model.quantize))
     shared = 0.5 if config.train.objective == "dpo" else 0  # a pair's sides have the same prompt
-    return blueprint, StepSettings.of(config, shared)
+    return blueprint, engine_settings(config, shared), objective_of(config.train)
 
 
-def plan(blueprint, asked, ranks):
+def plan(blueprint, asked, objective, ranks):
     memory = torch.cuda.mem_get_info()[1]
     gpu = gpu_like(torch.cuda.get_device_name(), capability(GPU), memory, per_node=min(ranks, 8))
     with planner() as call:
-        arguments = (blueprint, asked, gpu, "auto", ranks, USABLE_MEMORY * memory)
+        arguments = (blueprint, asked, gpu, "auto", ranks, USABLE_MEMORY * memory, objective)
         return call("packing.planner.search:choose", *arguments)
 
 
-def run_the_isolation_checks_passes(step):
+def run_the_isolation_checks_passes(engine):
     """Their values mean nothing here, but they must fit: the reference makes a long document's scores whole."""
-    check = Check(step.packed.eval(), step.dtype, step.settings.seq_len, step.settings.micro_batch_tokens)
+    check = Check(engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens)
     check._reference_logits()
     check._logits(together=True)
-    step.packed.train()
-    step._reshard()
+    engine.packed.train()
+    engine.parallel.reshard()
     torch.cuda.reset_peak_memory_stats()
 
 
@@ -90,39 +91,39 @@ def uneven_micro_batches(settings):
             yield random_packs(lengths, 99)
 
 
-def measure(blueprint, asked, ranks):
-    choice = plan(blueprint, asked, ranks)
+def measure(blueprint, asked, objective, ranks):
+    choice = plan(blueprint, asked, objective, ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    step = unchecked_step(blueprint, choice.settings)
-    run_the_isolation_checks_passes(step)
-    try_and_compile(step, trial=choice.has_lighter)
-    step.compiler.recompiled()
-    graphs = step.compiler.graphs
+    engine = unchecked_engine(blueprint, choice.settings)
+    if objective.needs_reference:
+        engine.keep_reference()
+    run_the_isolation_checks_passes(engine)
+    try_and_compile(engine, objective, trial=choice.has_lighter)
+    engine.compiler.recompiled()
+    graphs = engine.compiler.graphs
     waits, recompiles, peaks = [], [], [torch.cuda.max_memory_allocated()]
     reserved = [torch.cuda.max_memory_reserved()]
 
-    def take_step(micro_batches):
+    def measure_step(micro_batches):
         torch.cuda.reset_peak_memory_stats()
         waits_before = standin.waits()
-        step.backward(RankStep.made_up(micro_batches))
-        step.optimizer.step()
-        step.zero_grad()
+        take_step(engine, objective, micro_batches)
         waits.append(standin.waits() - waits_before)
         peaks.append(torch.cuda.max_memory_allocated())
         reserved.append(torch.cuda.max_memory_reserved())
-        if reason := step.compiler.recompiled():
+        if reason := engine.compiler.recompiled():
             recompiles.append(f"{sum(len(packs.ids) for packs in micro_batches)} tokens: {reason}")
 
     fullest = fullest_step(choice.settings, ranks, blueprint.source.vocab_size)[:3]
-    take_step(fullest)  # the optimizer makes its state
+    measure_step(fullest)  # the optimizer makes its state
     launches_before = standin.launches()
     began = time.process_time()
-    take_step(fullest)
+    measure_step(fullest)
     host_s = time.process_time() - began
     launches = standin.launches() - launches_before
     peak = peaks[-1]
     for packs in uneven_micro_batches(choice.settings):
-        take_step([packs])
+        measure_step([packs])
     return Measurement(
         settings=describe_choices(choice.settings.choices()),
         planned_peak=choice.peak_memory,
@@ -143,5 +144,5 @@ if __name__ == "__main__":
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quicker look")
     options = parser.parse_intermixed_args()
-    blueprint, asked = blueprint_and_settings(options.recipe, options.overrides, options.layers)
-    print(json.dumps(asdict(measure(blueprint, asked, hardware_of(options.recipe)[1]))))
+    blueprint, asked, objective = read_recipe(options.recipe, options.overrides, options.layers)
+    print(json.dumps(asdict(measure(blueprint, asked, objective, hardware_of(options.recipe)[1]))))

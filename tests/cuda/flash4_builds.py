@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from packing.model.attention import flash4
 from packing.model.attention.kernel_calls import MOST_SEGMENTS
 from packing.model.attention.kernels import Options
-from packing.model.packed import Segments
+from packing.model.batch import Segments
 
 HEADS = {  # query heads, key-value heads, their size, and the options
     "Llama 3 8B": (32, 8, 128, {}),

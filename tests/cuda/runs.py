@@ -19,7 +19,14 @@ from tests.training.ranks import Run
 
 INSTALLED = [str(Path(sys.executable).with_name("packing"))]
 # What a run says when it leaves its fast path.
-FALLBACKS = ("compilation failed", "graph break", "compile again", "runs eagerly", "least memory", "could not compare")
+FALLBACKS = (
+    "compilation failed",
+    "graph break",
+    "compile again",
+    "runs eagerly",
+    "Could not estimate memory",
+    "could not compare",
+)
 
 
 def command(verb, config, folder, *arguments, gpus=1, **standin):

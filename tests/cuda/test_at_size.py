@@ -30,4 +30,4 @@ def test_a_recipe_takes_the_memory_that_was_planned_waits_once_a_step_and_never_
     assert measured.peak == pytest.approx(measured.planned_peak, rel=0.05)
     assert measured.worst_peak < 1.05 * measured.planned_peak
     assert set(measured.waits) == {1}
-    assert measured.graphs <= 2 and measured.recompiles == []
+    assert 1 <= measured.graphs <= 2 and measured.recompiles == []

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
+from packing.engine.replication import Replicated, replicate_with_ddp
 from packing.model.attention.backends import PACKAGES, Needs, _unloadable, autocast, choose_backend
 from packing.model.attention.kernels import Options
 from packing.model.attention.varlen import KERNELS
@@ -15,8 +16,8 @@ from packing.model.isolation.check import Check
 from packing.model.isolation.prepare import prepare_model
 from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
-from packing.model.weights.adapter import Adapter
-from tests.engine.steps import AWKWARD, figures_of, operators_of, step_of, work_of
+from packing.model.weights.adapter_settings import Adapter
+from tests.engine.steps import AWKWARD, engine_of, figures_of, operators_of, train_step, work_of
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
     ACCEPTED,
@@ -109,9 +110,9 @@ def test_sinks_caps_and_large_heads_pass_the_kernels_check(backend, asked, dtype
 @pytest.mark.parametrize("settings", [{"compile": True}, {"activation_checkpointing": "selective"}], ids=str)
 def test_flex_attention_runs_inside_a_compiled_or_recomputed_layer(alone, settings):
     common = (tiny_config("llama", **SIZES), GPU, BF16)
-    expected = figures_of(step_of(*common), [[30, 2]])
-    step = step_of(*common, attention="flex", **settings)
-    assert figures_of(step, [[30, 2]]) == pytest.approx(expected, rel=1e-2)
+    expected = figures_of(engine_of(*common), [[30, 2]])
+    engine = engine_of(*common, attention="flex", **settings)
+    assert figures_of(engine, [[30, 2]]) == pytest.approx(expected, rel=1e-2)
 
 
 def test_flex_attention_compiles_nothing_after_its_first_pass():
@@ -159,18 +160,18 @@ def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone,
     needs(extra)
     common = (tiny_config(kind, **SIZES), GPU, BF16, Adapter(16) if extra == "peft" else None)
     shapes = [*AWKWARD, [700, 300], [1000] * 5]
-    eager = figures_of(step_of(*common, seq_len=1024), shapes)
-    step = step_of(*common, seq_len=1024, compile=True, **settings)
-    assert step.compiler.graphs == graphs
-    assert figures_of(step, shapes) == pytest.approx(eager, rel=5e-2)
-    assert step.compiler.recompiled() is None
+    eager = figures_of(engine_of(*common, seq_len=1024), shapes)
+    engine = engine_of(*common, seq_len=1024, compile=True, **settings)
+    assert engine.compiler.graphs == graphs
+    assert figures_of(engine, shapes) == pytest.approx(eager, rel=5e-2)
+    assert engine.compiler.recompiled() is None
     repeats_attention = settings.get("activation_checkpointing") is True
-    if step.prepared.backend.name in ("flash4", "torch_varlen"):
-        assert operators_of(step, work_of([9, 7])).count("attention") == (4 if repeats_attention else 2)
+    if engine.checked.prepared.backend.name in ("flash4", "torch_varlen"):
+        assert operators_of(engine, work_of([9, 7])).count("attention") == (4 if repeats_attention else 2)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchroniz") as waits:
-            step(work_of([30, 20], [64]), 1e-5)
+            train_step(engine, work_of([30, 20], [64]), 1e-5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     if kind != "mixtral":  # whose router's loss may wait too
@@ -178,9 +179,9 @@ def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone,
 
 
 def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):
-    step = step_of(tiny_config("mixtral", **SIZES), GPU, BF16)
-    expected = figures_of(step)
-    step.replicated, step.wrapped = True, step._replicate()
-    assert figures_of(step) == pytest.approx(expected, rel=1e-2)
-    products = [dtypes[:2] for name, dtypes in operators_of(step, work_of([9, 7])).calls if name == "_grouped_mm"]
+    engine = engine_of(tiny_config("mixtral", **SIZES), GPU, BF16)
+    expected = figures_of(engine)
+    engine.parallel = Replicated(replicate_with_ddp(engine.packed, False), unused_parameters=False)
+    assert figures_of(engine) == pytest.approx(expected, rel=1e-2)
+    products = [dtypes[:2] for name, dtypes in operators_of(engine, work_of([9, 7])).calls if name == "_grouped_mm"]
     assert products == [[BF16, BF16]] * 12

@@ -6,16 +6,17 @@ import pytest
 import torch
 
 from benchmarks.shapes import shape
-from packing.engine.build import Blueprint
-from packing.engine.settings import StepSettings
-from packing.engine.warm_up import crowded_micro_batches, fullest_step, random_branches, random_packs, try_and_compile
+from packing.engine.blueprint import Blueprint
+from packing.engine.random_packs import crowded_micro_batches, fullest_step, random_branches, random_packs
+from packing.engine.settings import EngineSettings
+from packing.engine.warm_up import try_and_compile
 from packing.model.attention.kernels import Options
 from packing.model.attention.varlen import KERNELS
-from packing.model.packed import make_batch
+from packing.model.batch import make_batch
 from packing.planner.process import planner
 from packing.planner.tuning import gpu_of_the_ranks
-from packing.stream.batching.steps import RankStep
-from tests.cuda.unchecked import GPU, unchecked_step
+from tests.cuda.unchecked import GPU, take_step, unchecked_engine
+from tests.engine.steps import SFT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.no_values]
 TOKENS = 16384
@@ -56,38 +57,34 @@ def test_no_micro_batch_needs_more_for_attention_than_those_of_the_trial(sharing
     tried = max(attention_peak(packs, sharing) for packs in crowded_micro_batches(TOKENS, 8192, sharing, VOCAB))
     peaks = [attention_peak(packs, sharing) for packs in hard_micro_batches(sharing)]
     print(f"\nAttention takes up to {max(peaks) / 1e9:.2f} GB, and {tried / 1e9:.2f} in the trial:", peaks)
-    assert max(peaks) <= tried
+    assert 0 < max(peaks) <= tried
 
 
 @pytest.mark.parametrize("packs_per_step", [2, 4], ids=["one micro-batch", "two"])
 def test_no_step_needs_more_than_the_trial(alone, packs_per_step):
     """With a small vocabulary and MLP, the peak is in attention."""
     config = shape("Qwen3-8B", num_hidden_layers=1, vocab_size=VOCAB, intermediate_size=256)
-    settings = StepSettings(8192, packs_per_step, forward_tokens=TOKENS, share_prefixes=True).untuned()
-    step = unchecked_step(Blueprint(config), settings)
+    settings = EngineSettings(8192, packs_per_step, forward_tokens=TOKENS, share_prefixes=True).untuned()
+    engine = unchecked_engine(Blueprint(config), settings)
     resident = torch.cuda.memory_allocated()
-    tried = resident + peak_of(lambda: try_and_compile(step, trial=True))
+    tried = resident + peak_of(lambda: try_and_compile(engine, SFT, trial=True))
     for packs in hard_micro_batches(sharing=True):
-        step.backward(RankStep.made_up([packs] * (packs_per_step // 2)))
-        step.optimizer.step()
-        step.zero_grad()
+        take_step(engine, SFT, [packs] * (packs_per_step // 2))
     # A tree has more targets to account for, at some tens of bytes each.
     assert torch.cuda.max_memory_allocated() < tried + 8e6
 
 
 def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
     blueprint = Blueprint(shape("SmolLM2-135M"))
-    asked = StepSettings(2048, 16, activation_checkpointing="selective")
+    asked = EngineSettings(2048, 16, activation_checkpointing="selective")
     with planner() as call:
-        choice = call("packing.planner.search:choose", blueprint, asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9)
+        choice = call("packing.planner.search:choose", blueprint, asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9, SFT)
 
     def train():
-        step = unchecked_step(blueprint, choice.settings)
+        engine = unchecked_engine(blueprint, choice.settings)
         for _ in range(2):
             torch.cuda.reset_peak_memory_stats()
-            step.backward(RankStep.made_up(fullest_step(step.settings, 1, blueprint.source.vocab_size)))
-            step.optimizer.step()
-            step.zero_grad()
+            take_step(engine, SFT, fullest_step(engine.settings, 1, blueprint.source.vocab_size))
 
     measured = peak_of(train)
     print(f"\nPeak memory: {measured / 1e9:.2f} GB measured, {choice.peak_memory / 1e9:.2f} GB planned")

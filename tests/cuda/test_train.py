@@ -15,7 +15,7 @@ import torch
 import yaml
 from huggingface_hub import snapshot_download
 
-from tests.cuda.runs import assert_like_the_cpu, command, train_on_gpus
+from tests.cuda.runs import FALLBACKS, assert_like_the_cpu, command, train_on_gpus
 from tests.model.tiny import tiny_model
 from tests.pictures import chats, write_chats
 from tests.support import ROOT, config_of, sentences, write
@@ -41,7 +41,7 @@ def saved(model, tmp_path):
 
 def assert_compiled_in_bfloat16(run):
     assert "computing in bfloat16" in run.output and "Attention: torch_varlen" in run.output
-    assert re.search(r"Compiled \d+ graphs", run.output) and len(set(run["compiled_graphs"])) == 1
+    assert re.search(r"Compiled graphs: \d+", run.output) and len(set(run["compiled_graphs"])) == 1
 
 
 def test_the_demo_trains_a_real_model_on_real_text(tmp_path):
@@ -112,3 +112,8 @@ def test_muon_on_two_gpus_resumes_on_a_small_one_that_runs_out_of_memory(saved, 
     sizes = list(map(int, re.findall(r"Settings: .*train.forward_tokens=(\d+)", run.output)))
     assert sizes[-1] < sizes[0]
     assert_like_the_cpu(run, config)
+
+
+def test_the_words_that_give_away_a_fallback_are_those_that_the_package_uses():
+    source = "".join(file.read_text() for file in ROOT.glob("packing/**/*.py"))
+    assert [words for words in FALLBACKS if words not in source] == []

@@ -1,43 +1,44 @@
-"""A training step for measuring memory. It reads no value, so it runs at any size on a stand-in with none."""
+"""An engine for measuring memory. It reads no value, so it runs at any size on a stand-in with none."""
 
 import torch
 
 from packing.engine.build import assemble
-from packing.engine.engine import TrainStep
+from packing.engine.checks import CheckedModel
+from packing.engine.compiler import Compiler
+from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
 from packing.model.attention.backends import Backend, capability
 from packing.model.attention.varlen import NAME, LayerSetting
-from packing.model.heads.cross_entropy import LogitMap
+from packing.model.heads.base import LogitMap
 from packing.model.isolation.check import Isolation
 from packing.model.isolation.prepare import Prepared
 from packing.model.structure import layers_of, set_attention
-from packing.objectives.base import stand_in_for
+from packing.stream.batching.steps import RankStep
 
 GPU = torch.device("cuda", 0)
 
 
-class UncheckedStep(TrainStep):
-    """It leaves out the checks of isolation and sharing, and takes the model to be like Llama."""
-
-    def _prepare(self):
-        backend = Backend("torch_varlen", {})
-        for layer in layers_of(self.packed.model):
-            layer.self_attn.packing_setting = LayerSetting(backend.name, window=None)
-        set_attention(self.packed.model, NAME)
-        self.packed.logit_map = LogitMap()
-        self.packed.train()
-        return Prepared(backend, Isolation(0, 0, unused_parameters=False))
-
-    def _why_not_shared(self):
-        return None
-
-
-def unchecked_step(blueprint, settings):
-    """In bfloat16, on weights that are never initialized."""
+def unchecked_engine(blueprint, settings):
+    """In bfloat16, on weights that are never initialized, with no check. It takes the model to be like Llama."""
     layout = ParallelLayout.of(settings, GPU)
     packed = assemble(blueprint.skeleton(), settings, layout, torch.bfloat16, capability(GPU)).to_empty(device=GPU)
     if not settings.sharded:
         packed.model.tie_weights()  # `to_empty` has untied them
-    step = UncheckedStep(settings, packed, layout, GPU, torch.bfloat16)
-    step.objective = stand_in_for(step.objective)  # made-up packs have no pairs
-    return step
+
+    backend = Backend("torch_varlen", {})
+    for layer in layers_of(packed.model):
+        layer.self_attn.packing_setting = LayerSetting(backend.name, window=None)
+    set_attention(packed.model, NAME)
+    packed.logit_map = LogitMap()
+    packed.train()
+
+    checked = CheckedModel(Prepared(backend, Isolation(0, 0, unused_parameters=False)), settings.wants_sharing)
+    compiler = Compiler(settings.may_run_eager, print) if settings.compile else None
+    return Engine(packed, settings, layout, GPU, torch.bfloat16, checked=checked, compiler=compiler)
+
+
+def take_step(engine, objective, micro_batches):
+    """With no clipping, since the gradient's norm has no value either."""
+    engine.forward_backward(RankStep.made_up(micro_batches), objective.for_random_tokens())
+    engine.optimizer.step()
+    engine.zero_grad()
