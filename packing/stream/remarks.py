@@ -1,25 +1,27 @@
-"""Telling the user, at the start, what of their data is ignored or left out."""
+"""Telling the user, at the start, what of their data is ignored, left out or repeated."""
 
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from packing.config.schema import DataConfig
+from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice, warn
-from packing.core.tokens import WEIGHTS, Problem
+from packing.core.tokens import Problem
 from packing.formats.modifiers import OF_CHATS
 from packing.formats.reasoning import REASONING
+from packing.formats.settings import ChatSettings
 from packing.formats.style import Style
 from packing.sources.base import DataFile
 from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
 from packing.stream.read.blocks import Chunk
-from packing.stream.read.forecast import Forecast
+from packing.stream.read.forecast import Forecast, weight_changes
 from packing.stream.read.source import Source
 from packing.stream.spec import Remarks, StreamSpec
 
-_MOST_NAMES = 40
-_MANY_PASSES = 4.05
+_MAX_NAMES = 40
+_MAX_NAME_CHARS = 80
+_MANY_PASSES = 4.05  # four epochs are fine, and the forecast may be a little over
 
 
 def remarks_on(
@@ -29,129 +31,190 @@ def remarks_on(
     styles: list[Style],
     shared: float,
 ) -> Remarks:
-    data, remarks = tokenize.config, Remarks({}, [], {}, [], shared)
-    for source, chunks, rows in zip(tokenize.sources, samples, [each.documents for each in tokenized], strict=True):
-        if ignored := _ignored(source, chunks, tokenize):
-            remarks.ignored[source.name] = ignored
-        if WEIGHTS in rows.token_columns:
-            remarks.weighted.append(source.name)
-        remarks.omitted[source.name] = Counter(each for some in rows.omitted.values() for each in some), len(rows)
-    for end in dict.fromkeys(end for style in styles for end in style.text_ends):
-        if end not in tokenize.encoder.tokenizer.added:
-            remarks.warnings.append(
-                f"The template ends turns with {end}, which is not one token, so generation cannot stop on it. "
-                "Put it in model.add_tokens."
-            )
-    if styles and (data.packing == "wrap" or data.overlong == "split"):
-        remarks.warnings.append(
-            "data.packing=wrap and data.overlong=split cut chats anywhere, so some answers will lose their prompts."
-        )
-    return remarks
-
-
-def omission_warnings(data: DataConfig, source: str, omitted: Mapping[str, int], among: str) -> list[str]:
-    remedy = {
-        REASONING: "In a new run, data.reasoning=each_turn keeps all of it under any template. "
-        "data.reasoning=last_turn keeps that of the last turn and accepts the loss of the rest, "
-        "and data.reasoning=drop leaves all out.",
-        "": "Another data.chat_template, or a row function, may keep it.",
-    }
-    return [
-        f"In {count:,} {among} of '{source}', {what} is left out of the tokens. {remedy.get(what, remedy[''])}"
-        for what, count in omitted.items()
-        if what != REASONING or data.reasoning not in ("last_turn", "drop")
-    ]
-
-
-def _ignored(source: Source, chunks: list[Chunk], tokenize: RowTokenizer) -> list[str]:
-    columns = {
-        name
-        for index, form in {id(form): (index, form) for index, form in enumerate(source.formats)}.values()
-        for name in set(source.files[index].schema.names) - set(source.columns(index))
-        if name.strip().lower() not in form.ignored and name not in form.kind.notes
-    }
-    keys: set[str] = set()
-    for chunk in chunks:
-        rows = source.rows(chunk.file, chunk.rows.batch.take(chunk.kept))
-        keys |= rows.format.kind.ignored_keys(rows, tokenize.row_encoder)
-        if rows.columnar:
-            rows = source.rows(
-                chunk.file, rows.batch.select([e for p, e in rows.format.modifiers.items() if p in OF_CHATS])
-            )
-        for record in (each for each in rows.records if not isinstance(each, Problem)):
-            columns |= {str(name) for name, value in record.items() if rows.format.ignores(name, value)}
-    return [*sorted(columns), *(f"{key} (in a message)" for key in sorted(keys))]
-
-
-def describe_remarks(spec: StreamSpec) -> list[str]:
-    """Those that are no warning."""
-    lines = []
-    for name, ignored in spec.remarks.ignored.items():
-        more = f" and {len(ignored) - _MOST_NAMES:,} more" * (len(ignored) > _MOST_NAMES)
-        lines.append(f"Ignored in '{name}': {', '.join(each[:80] for each in ignored[:_MOST_NAMES])}{more}.")
-    return lines + [
-        f"The loss on '{name}' follows the weights in its rows. The source's `ignore_columns` can leave a column out."
-        for name in spec.remarks.weighted
-    ]
-
-
-def overlap_warnings(training: Sequence[Source], evaluation: Sequence[Source]) -> list[str]:
-    def identity(file: DataFile) -> str:
-        return os.path.realpath(file.location.key) if file.location.is_local else str(file.location)
-
-    if all(source.holdout for source in evaluation):
-        return []
-    by_file: dict[str, list[tuple[Source, int]]] = {}
-    for source in training:
-        for number, file in enumerate(source.files):
-            by_file.setdefault(identity(file), []).append((source, number))
-
-    def rows(source: Source, file: int) -> dict[int, tuple[float, float]]:
-        """By group."""
-        if source.selection is None:
-            return dict.fromkeys(range(len(source.files[file].groups)), (0, math.inf))
-        return {group: each[:2] for (at, group), each in source.selection.items() if at == file}
-
-    def meet(left: dict[int, tuple[float, float]], right: dict[int, tuple[float, float]]) -> bool:
-        return any(left[each][0] < right[each][1] and right[each][0] < left[each][1] for each in left.keys() & right)
-
-    warnings = [
-        f"{file.location} is in data.eval, and is also trained on, in the source '{other.name}'. "
-        "Move it, or narrow that source with a glob or `split`."
-        for source in evaluation
-        if not source.holdout
-        for number, file in enumerate(source.files)
-        for other, at in by_file.get(identity(file), ())
-        if meet(rows(source, number), rows(other, at))
-    ]
-    return list(dict.fromkeys(warnings))
-
-
-def run_warnings(spec: StreamSpec, ahead: Forecast) -> list[str]:
-    """Of what the whole run will read."""
-    warnings = [
-        f"'{source.name}' is repeated {passes:,.1f} times over the run. Lower its weight, or give it max_epochs."
-        for source, passes in zip(spec.sources, ahead.passes, strict=True)
-        if passes > _MANY_PASSES and spec.config.weighted and not source.config.max_epochs
-    ]
-    if not spec.config.weighted and (passes := max(ahead.passes)) > _MANY_PASSES:
-        warnings.append(f"The data is repeated {passes:,.1f} times over the run.")
-    return warnings + [
-        f"The run ends after about {ahead.tokens:,.0f} tokens, so the weights for {turn:,} tokens never apply."
-        for turn in [each for each in spec.plan.turns if each >= ahead.tokens][:1]
-    ]
+    """Gather what the sample has shown. `samples` and `tokenized` have an entry for each source."""
+    ignored = {}
+    weighted = []
+    omitted: dict[str, tuple[dict[str, int], int]] = {}
+    for source, chunks, sample in zip(tokenize.sources, samples, tokenized, strict=True):
+        documents = sample.documents
+        ignored_names = _ignored_names(source, chunks, tokenize)
+        if ignored_names:
+            ignored[source.name] = ignored_names
+        if LOSS_WEIGHTS in documents.columns:
+            weighted.append(source.name)
+        omissions = Counter(what for row_omissions in documents.omitted.values() for what in row_omissions)
+        omitted[source.name] = (omissions, len(documents))
+    warnings = _chat_warnings(tokenize, styles)
+    return Remarks(ignored=ignored, weighted=weighted, omitted=omitted, warnings=warnings, shared=shared)
 
 
 def announce(spec: StreamSpec, evaluation: StreamSpec | None = None) -> None:
-    specs = [spec, evaluation] if evaluation else [spec]
-    for line in dict.fromkeys(line for each in specs for line in describe_remarks(each)):
+    """Show the remarks of the training stream and the evaluation stream, each line once."""
+    streams = [spec, evaluation] if evaluation else [spec]
+    notes = []
+    warnings = []
+    for stream in streams:
+        notes += describe_remarks(stream)
+        warnings += stream.remarks.warnings
+    for stream in streams:
+        for name, (omitted, sampled_rows) in stream.remarks.omitted.items():
+            warnings += omission_warnings(stream.packing.chat, name, omitted, f"of {sampled_rows:,} sampled rows")
+    if evaluation:
+        warnings += overlap_warnings(spec.sources, evaluation.sources)
+
+    for line in dict.fromkeys(notes):
         notice(line)
-    overlaps = overlap_warnings(spec.sources, evaluation.sources) if evaluation else []
-    omissions = [
-        line
-        for each in specs
-        for name, (omitted, rows) in each.remarks.omitted.items()
-        for line in omission_warnings(each.config, name, omitted, f"of {rows:,} sampled rows")
-    ]
-    for line in dict.fromkeys([*(line for each in specs for line in each.remarks.warnings), *omissions, *overlaps]):
+    for line in dict.fromkeys(warnings):
         warn(line)
+
+
+def describe_remarks(spec: StreamSpec) -> list[str]:
+    """Return the remarks that are not warnings: which columns are ignored, and which sources weigh their targets."""
+    lines = []
+    for source_name, names in spec.remarks.ignored.items():
+        listed = ", ".join(name[:_MAX_NAME_CHARS] for name in names[:_MAX_NAMES])
+        if len(names) > _MAX_NAMES:
+            listed += f" and {len(names) - _MAX_NAMES:,} more"
+        lines.append(f"Ignored in '{source_name}': {listed}.")
+    for source_name in spec.remarks.weighted:
+        lines.append(
+            f"The loss on '{source_name}' follows the weights in its rows. "
+            "The source's `ignore_columns` can leave a column out."
+        )
+    return lines
+
+
+def omission_warnings(chat: ChatSettings, source_name: str, omitted: Mapping[str, int], among: str) -> list[str]:
+    """Warn of the parts of chats that the template drops. `omitted` counts them, and `among` says in what rows."""
+    warnings = []
+    for what, count in omitted.items():
+        if what != REASONING:
+            remedy = "Another data.chat_template, or a row function, may keep it."
+        elif chat.reasoning in ("last_turn", "drop"):
+            continue  # the user has asked for that
+        else:
+            remedy = (
+                "In a new run, data.reasoning=each_turn keeps all of it under any template. "
+                "data.reasoning=last_turn keeps that of the last turn and accepts the loss of the rest, "
+                "and data.reasoning=drop leaves all out."
+            )
+        warnings.append(f"In {count:,} {among} of '{source_name}', {what} is left out of the tokens. {remedy}")
+    return warnings
+
+
+def overlap_warnings(training: Sequence[Source], evaluation: Sequence[Source]) -> list[str]:
+    """Warn of each file in data.eval whose rows are also trained on."""
+    configured = [source for source in evaluation if not source.holdout]  # held-out rows are never trained on
+    if not configured:
+        return []
+    training_uses: dict[str, list[tuple[Source, int]]] = defaultdict(list)
+    for source in training:
+        for index, file in enumerate(source.files):
+            training_uses[_identity_of(file)].append((source, index))
+
+    warnings = []
+    for source in configured:
+        for index, file in enumerate(source.files):
+            for training_source, training_index in training_uses.get(_identity_of(file), []):
+                if _ranges_overlap(_row_ranges(source, index), _row_ranges(training_source, training_index)):
+                    warnings.append(
+                        f"{file.location} is in data.eval, and is also trained on, in the source "
+                        f"'{training_source.name}'. Move it, or narrow that source with a glob or `split`."
+                    )
+    return list(dict.fromkeys(warnings))
+
+
+def run_warnings(spec: StreamSpec, forecast: Forecast) -> list[str]:
+    """Warn of data that the run repeats many times, and of weights that it never reaches."""
+    warnings = []
+    if spec.reading.weighted:
+        for source, passes in zip(spec.sources, forecast.passes, strict=True):
+            if passes > _MANY_PASSES and not source.config.max_epochs:
+                warnings.append(
+                    f"'{source.name}' is repeated {passes:,.1f} times over the run. "
+                    "Lower its weight, or give it max_epochs."
+                )
+    elif max(forecast.passes) > _MANY_PASSES:
+        warnings.append(f"The data is repeated {max(forecast.passes):,.1f} times over the run.")
+
+    unreached = [tokens for tokens in weight_changes(spec.sources) if tokens >= forecast.tokens]
+    if unreached:
+        warnings.append(
+            f"The run ends after about {forecast.tokens:,.0f} tokens, "
+            f"so the weights for {unreached[0]:,} tokens never apply."
+        )
+    return warnings
+
+
+def _chat_warnings(tokenize: RowTokenizer, styles: list[Style]) -> list[str]:
+    """Warn of what harms chats. `styles` is empty if the sample has none."""
+    warnings = []
+    turn_ends = dict.fromkeys(end for style in styles for end in style.text_ends)
+    for end in turn_ends:
+        if end not in tokenize.encoder.tokenizer.added:
+            warnings.append(
+                f"The template ends turns with {end}, which is not one token, so generation cannot stop on it. "
+                "Put it in model.add_tokens."
+            )
+    if styles and (tokenize.settings.packer == "wrap" or tokenize.settings.overlong == "split"):
+        warnings.append(
+            "data.packing=wrap and data.overlong=split cut chats anywhere, so some answers will lose their prompts."
+        )
+    return warnings
+
+
+def _ignored_names(source: Source, chunks: list[Chunk], tokenize: RowTokenizer) -> list[str]:
+    """Return the columns and message keys that are not read, though the user has not said to ignore them."""
+    columns = _unread_columns(source)
+    message_keys: set[str] = set()
+    # Rows of JSON, and a row function's, have no schema. What they hold shows only in the sampled rows.
+    for chunk in chunks:
+        rows = source.rows(chunk.file, chunk.rows.batch.take(chunk.kept))
+        message_keys |= rows.format.kind.ignored_keys(rows, tokenize.row_encoder)
+        if rows.columnar:
+            # Of a table's columns, only these remain in doubt: their values may show that they just share a name.
+            modifiers = [column for part, column in rows.format.modifiers.items() if part in OF_CHATS]
+            rows = source.rows(chunk.file, rows.batch.select(modifiers))
+        for record in rows.records:
+            if not isinstance(record, Problem):
+                columns |= {str(name) for name, value in record.items() if rows.format.ignores(name, value)}
+    return sorted(columns) + [f"{key} (in a message)" for key in sorted(message_keys)]
+
+
+def _unread_columns(source: Source) -> set[str]:
+    # Files with the same schema share one format object, so one file can stand for all of them.
+    file_by_format = {id(file_format): file for file, file_format in enumerate(source.formats)}
+    columns = set()
+    for file in file_by_format.values():
+        file_format = source.formats[file]
+        for name in set(source.files[file].schema.names) - set(source.columns(file)):
+            if name.strip().lower() not in file_format.ignored and name not in file_format.kind.notes:
+                columns.add(name)
+    return columns
+
+
+def _identity_of(file: DataFile) -> str:
+    """Return a name that is the same for every path to the file."""
+    if file.location.is_local:
+        return os.path.realpath(file.location.key)
+    return str(file.location)
+
+
+def _row_ranges(source: Source, file: int) -> dict[int, tuple[float, float]]:
+    """Return, by group, the start and the stop of the rows that the source takes from one of its files."""
+    if source.selection is None:
+        return dict.fromkeys(range(len(source.files[file].groups)), (0, math.inf))
+    return {
+        group: (selected.start, selected.stop)
+        for (selected_file, group), selected in source.selection.items()
+        if selected_file == file
+    }
+
+
+def _ranges_overlap(left: dict[int, tuple[float, float]], right: dict[int, tuple[float, float]]) -> bool:
+    for group in left.keys() & right.keys():
+        left_start, left_stop = left[group]
+        right_start, right_stop = right[group]
+        if left_start < right_stop and right_start < left_stop:
+            return True
+    return False

@@ -1,254 +1,335 @@
-"""A seeded, bounded sample of a source, and what it says of the whole. Footers hold no token counts."""
+"""Drawing a seeded, bounded sample of a source's rows, so that training can start without a pass over it.
+
+1. Groups are drawn evenly along the source, and the front of each is read and its rows' sizes measured.
+2. If a front may be unlike the rest of its group, that group is read whole. If it then differs, the rows are taken to
+   be ordered by length, and more groups are read whole.
+3. A small part of the measured rows is kept, for `stream/sampling.py` to estimate from once they are tokenized.
+"""
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from packing.config.schema import DataConfig
 from packing.core import seeded
-from packing.stream.pack.packers import lay_out
-from packing.stream.pack.row_tokenizer import Tokenized
 from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks
+from packing.stream.read.estimates import BIN_COUNT, sum_by_size_bin
+from packing.stream.read.estimates import SourceEstimate  # noqa: F401  # TEMPORARY
+from packing.stream.read.estimates import TokenRates  # noqa: F401  # TEMPORARY
 from packing.stream.read.source import Source
 
-# For a lone source. Those of a mixture divide twice as much between them, by their shares.
+Estimate = SourceEstimate  # TEMPORARY
+
+# The budget of a lone source. Those of a mixture divide twice as much between them, by their shares.
 _GROUPS = 64
-_FRONTS_BYTES = 64 << 20  # rows are cheap to measure ...
-_WHOLE_BYTES = 512 << 20
-_IF_ORDERED = 8  # times as much, once rows are seen to be ordered by length
+_FRONTS_BYTES = 64 << 20  # of all fronts together. Rows are cheap to measure ...
+_WHOLE_BYTES = 512 << 20  # for the one group that is read to see whether rows are ordered by length
+_ORDERED_FACTOR = 8  # if they are, so many times that is spent on whole groups
 _TOKENIZED_BYTES = 12 << 20  # ... and expensive to tokenize
 _TOKENIZED_ROWS = 4096
-_LEAST_PART = 1 / 12
+_MIN_BUDGET_SHARE = 1 / 12
+_MIN_GROUPS = 16
 
-_FRONT_BYTES = 16 << 20  # of one group
+_FRONT_BYTES = 16 << 20  # of one group, at most
 _CHUNK_BYTES = 64 << 10
-_EDGES = np.array([quarters << octave for octave in range(30) for quarters in range(4, 8)][1:])  # of row sizes
-_UNIT = 1 << 16
-
-
-def _bins(sizes: np.ndarray) -> np.ndarray:
-    return np.searchsorted(_EDGES, sizes, "right")
-
-
-def _by_bin(sizes: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.bincount(_bins(sizes), values, len(_EDGES) + 1)
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """One pass over a source."""
-
-    bytes: float
-    rows: float
-    tokens: float  # after the policy for long documents
-    packs: float
-
-
-@dataclass(frozen=True)
-class TokenRates:
-    """All of the sample that decides the stream. A run keeps it."""
-
-    place_bytes: float
-    per_byte: tuple[int, ...]  # for each bin of row sizes: the tokens that are kept, in `_UNIT`s
-
-    @cached_property
-    def _table(self) -> np.ndarray:
-        return np.array(self.per_byte) / _UNIT
-
-    def tokens(self, sizes: np.ndarray) -> np.ndarray:
-        return sizes * self._table[_bins(sizes)]
-
-    def to_json(self) -> list[Any]:
-        return [self.place_bytes, list(self.per_byte)]
-
-    @classmethod
-    def from_json(cls, saved: list[Any]) -> "TokenRates":
-        return cls(saved[0], tuple(saved[1]))
+_SPARE_FACTOR = 4  # a group keeps so many times its part of the rows to tokenize, as others may have too few
+_MIN_KEPT_ROWS = 8  # of one group, however large they are
+_TREND_CHUNKS = 256  # the test for a trend takes time in the square of this
 
 
 @dataclass(frozen=True)
 class Sample:
-    chunks: list[Chunk]  # to be tokenized
-    weights: np.ndarray  # how many of the source's rows each of theirs stands for
-    bytes: np.ndarray  # of the whole source, by bin
-    rows: float
-    place_bytes: float
+    chunks: list[Chunk]  # the rows to tokenize
+    weights: np.ndarray  # [rows of the chunks] in proportion to how many of the source's rows each stands for
+    bytes: np.ndarray  # [bins] of the whole source, by row size
+    rows: float  # of the whole source
+    place_bytes: float  # the bytes of rows that one place holds, on average
     whole: bool  # the chunks are the whole source
 
 
 @dataclass(frozen=True)
-class _Measured:
-    """A group, or its front scaled up to it."""
+class _DrawnGroup:
+    index: int  # in `Source.groups`
+    file: int
+    group: int
+    places: int
+    weight: float  # how many such groups of the source it stands for
 
-    chunk: Chunk | None  # a part `chance` of the rows that were read
-    draws: np.ndarray  # each below `chance`
-    chance: float
-    scale: float
-    bytes: np.ndarray  # by bin
+
+@dataclass(frozen=True)
+class _Measurement:
+    """What was read of one group, which is all of it or its front. `bytes` and `rows` are scaled up to the group."""
+
+    kept: Chunk | None  # each row that was read is here with the probability `keep_chance`
+    draws: np.ndarray  # [kept rows] the seeded number that kept each row, below `keep_chance`
+    keep_chance: float
+    scale: float  # the group's places over those that were read: 1 if it was read whole
+    bytes: np.ndarray  # [bins]
     rows: float
-    error: float  # the standard one of its mean row, relative
-    read: int  # bytes
-    trend: bool  # in the size of its first rows
+    relative_error: float  # the standard error of the mean row size, over that mean
+    bytes_read: int
+    has_trend: bool  # the sizes of its first rows rise or fall steadily
 
-    def differs(self, front: "_Measured") -> bool:
-        """In the size of its rows, by more than chance."""
-        mean, first = self.bytes.sum() / max(self.rows, 1), front.bytes.sum() / max(front.rows, 1)
-        return bool(abs(mean - first) > (0.02 + 3 * front.error) * first)
+    @property
+    def mean_row_bytes(self) -> float:
+        return self.bytes.sum() / max(self.rows, 1)
+
+    def differs_from(self, front: "_Measurement") -> bool:
+        """Return whether the mean row size is further from the front's than chance explains."""
+        tolerance = (0.02 + 3 * front.relative_error) * front.mean_row_bytes
+        return bool(abs(self.mean_row_bytes - front.mean_row_bytes) > tolerance)
 
 
 def draw_sample(source: Source, index: int, seed: int, share: float = 1, thorough: bool = True) -> Sample:
-    """The fronts of groups that lie evenly along the source. `thorough`: see whether the rest is like them."""
-    part = min(max(2 * share, _LEAST_PART), 1)
-    count, sizes = max(round(_GROUPS * part), 16), source.groups[:, 2]
-    part, thorough = (part / IMAGE_THRIFT, False) if source.images else (part, thorough)
-    drawn, stands_for = np.arange(len(sizes)), np.ones(len(sizes))
-    if len(sizes) > count:
-        points = (np.arange(count) + seeded.fractions(np.zeros(1), seed, "sample", source.key)) * (source.size / count)
-        drawn, hits = np.unique(np.searchsorted(sizes.cumsum(), points, "right"), return_counts=True)
-        stands_for = hits * (source.size / count) / sizes[drawn]
-    groups, shares = source.groups[drawn].tolist(), (stands_for * sizes[drawn] / source.size).tolist()
+    """Sample the source numbered `index`, which has the given `share` of a mixture.
 
-    def measure(number: int, most: float) -> _Measured:
-        file, group, size = groups[number]
-        return _measure(source, index, seed, file, group, size, most, 4 * part * shares[number])
+    `thorough` allows whole groups to be read, to see whether their fronts are typical of them.
+    """
+    budget_share = min(max(2 * share, _MIN_BUDGET_SHARE), 1)
+    groups = _draw_groups(source, seed, count=max(round(_GROUPS * budget_share), _MIN_GROUPS))
+    if source.images:
+        budget_share /= IMAGE_THRIFT
+        thorough = False
+    sampler = _Sampler(source, index, seed, budget_share)
 
-    fronts = [measure(each, min(part * _FRONTS_BYTES / len(groups), _FRONT_BYTES)) for each in range(len(groups))]
-    measured, ordered, budget = list(fronts), False, part * _WHOLE_BYTES
-    cut = [each for each in seeded.permutation(len(groups), seed, "whole", source.key) if fronts[each].scale > 1]
-    doubts = {each: thorough and _doubtful(source, groups[each][0], groups[each][1], fronts[each]) for each in cut}
-    for number in sorted(cut, key=lambda each: not doubts[each]) if any(doubts.values()) else ():
-        measured[number] = measure(number, math.inf if ordered else budget)
-        if not ordered and (ordered := measured[number].differs(fronts[number])):
-            measured[number] = measure(number, math.inf) if measured[number].scale > 1 else measured[number]
-            budget *= _IF_ORDERED
-        if not ordered:  # so that a false doubt, which may come from the encoding, leaves no trace
-            measured = fronts
-        if not ordered or (budget := budget - measured[number].read) <= 0:
-            break
-    stored = np.concatenate([np.array(each.stored_sizes())[np.array(each.groups) > 0] for each in source.files])
-    if source.selection:
-        stored = np.array([each.count for each in source.selection.values()])
-    by_bin, trusted = (
-        np.array([each.bytes for each in measured]),
-        np.array([e.scale == 1 or not ordered for e in measured]),
+    front_bytes = min(budget_share * _FRONTS_BYTES / len(groups), _FRONT_BYTES)
+    measurements = [sampler.measure(group, front_bytes) for group in groups]
+    trusted = np.ones(len(groups), bool)  # whether a group's measurement is typical of the whole group
+    if thorough and (remeasured := sampler.remeasure_if_ordered(groups, measurements)):
+        measurements = remeasured
+        trusted = np.array([measurement.scale == 1 for measurement in measurements])
+
+    weights = np.array([group.weight for group in groups])
+    places = np.array([group.places for group in groups])
+    measured_bytes = np.array([measurement.bytes for measurement in measurements])  # [groups, bins]
+    # This decides the stream, so it is summed exactly, and does not depend on the files' encoding.
+    place_bytes = math.fsum((weights[:, None] * measured_bytes).ravel()) / math.fsum(weights * places)
+
+    all_stored_sizes = _stored_sizes(source)
+    stored_sizes = all_stored_sizes[[group.index for group in groups]]
+    group_bytes = _correct_untrusted(measured_bytes, trusted, stored_sizes, places)
+    source_bytes = (weights @ group_bytes) * all_stored_sizes.sum() / (weights @ stored_sizes)
+
+    trusted_weights = weights * trusted
+    group_rows = [measurement.rows for measurement in measurements]
+    source_rows = source.size / (trusted_weights @ places) * (trusted_weights @ group_rows)
+
+    tokenized_share = _share_to_tokenize(measurements, budget_share)
+    chunks, row_weights = _choose_rows(groups, measurements, tokenized_share)
+    has_every_row = all(measurement.scale == 1 and measurement.keep_chance == 1 for measurement in measurements)
+    return Sample(
+        chunks=chunks,
+        weights=row_weights,
+        bytes=source_bytes,
+        rows=float(source_rows),
+        place_bytes=place_bytes,
+        whole=len(groups) == len(source.groups) and has_every_row and tokenized_share >= 1,
     )
-    place_bytes = math.fsum((stands_for[:, None] * by_bin).ravel()) / math.fsum(stands_for * sizes[drawn])
-    total = (
-        stands_for
-        @ _by_footers(by_bin, trusted, stored[drawn], sizes[drawn])
-        * stored.sum()
-        / (stands_for @ stored[drawn])
-    )
-    rows = (
-        source.size / (stands_for * trusted @ sizes[drawn]) * (stands_for * trusted @ [each.rows for each in measured])
-    )
-    chunks, weights, whole = _chosen(measured, stands_for, part)
-    return Sample(chunks, weights, total, float(rows), place_bytes, whole and len(drawn) == len(sizes))
 
 
 def has_trend(values: np.ndarray) -> bool:
-    """Whether they rise, or fall, more steadily than chance would have it."""
+    """Return whether the values rise, or fall, more steadily than chance explains. It is the Mann-Kendall test."""
     count = len(values)
-    signs = np.sign(values[:, None] - values)[np.tril_indices(count, -1)]  # Mann and Kendall's test
-    return abs(signs.sum()) > 3.5 * math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
+    signs = np.sign(values[:, None] - values)[np.tril_indices(count, -1)]  # of each value less each earlier one
+    standard_deviation = math.sqrt(count * (count - 1) * (2 * count + 5) / 18)
+    return abs(signs.sum()) > 3.5 * standard_deviation
 
 
-def _doubtful(source: Source, file: int, group: int, front: _Measured) -> bool:
-    """Whether the rest of the group may differ from its front. Reading it to find out fetches it twice."""
-    guess = float(front.bytes.sum())
-    columns = set(source.columns(file)) - set(source.modifiers(file).values())
-    if (bounds := source.file(file).byte_bounds(group, columns)) is None:
-        return front.trend or guess <= _FRONTS_BYTES
-    slack, kept = 1.05 + 3 * front.error, 1 - (source.holdout.share if source.holdout else 0)
-    return front.trend or not bounds[0] * kept / slack <= guess <= bounds[1] * kept * slack
+def _draw_groups(source: Source, seed: int, count: int) -> list[_DrawnGroup]:
+    """Draw the groups at `count` evenly spaced places from a seeded start, or all groups if there are no more."""
+    places = source.groups[:, 2]
+    if len(places) <= count:
+        indices = np.arange(len(places))
+        weights = np.ones(len(places))
+    else:
+        spacing = source.size / count
+        start = seeded.fractions(np.zeros(1), seed, "sample", source.key)
+        points = (np.arange(count) + start) * spacing
+        indices, hits = np.unique(np.searchsorted(places.cumsum(), points, "right"), return_counts=True)
+        weights = hits * spacing / places[indices]
+
+    groups = []
+    for index, weight in zip(indices.tolist(), weights.tolist(), strict=True):
+        file, group, group_places = source.groups[index].tolist()
+        groups.append(_DrawnGroup(index, file, group, group_places, weight))
+    return groups
 
 
-def _by_footers(by_bin: np.ndarray, trusted: np.ndarray, stored: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Where rows are ordered by length, a group's front says nothing of its bytes, and its stored size does.
+@dataclass(frozen=True)
+class _Sampler:
+    """Reads and measures the drawn groups of one source."""
 
-    Its rows are taken to be like those of a group that was read whole, if one has rows of that mean size.
-    """
-    by_bin, ratio, density = by_bin.copy(), by_bin[trusted].sum() / stored[trusted].sum(), np.log(stored / places)
-    for group in np.flatnonzero(~trusted):
-        alike = trusted & (np.abs(density - density[group]) < 0.2)
-        sizes = by_bin[alike].sum(axis=0) if alike.any() else by_bin[group]
-        by_bin[group] = sizes / max(sizes.sum(), 1) * ratio * stored[group]
-    return by_bin
+    source: Source
+    source_index: int
+    seed: int
+    budget_share: float  # of a lone source's budget
 
+    def measure(self, group: _DrawnGroup, max_bytes: float) -> _Measurement:
+        """Read the group's rows until `max_bytes` are passed. Measure them all, and keep a few to tokenize."""
+        source = self.source
+        selected = source.selection[group.file, group.group] if source.selection else None
+        tokenized_share = _SPARE_FACTOR * self.budget_share * (group.weight * group.places / source.size)
 
-def _measure(
-    source: Source, index: int, seed: int, file: int, group: int, size: int, most: float, part: float
-) -> _Measured:
-    """Keeps about `part` of what may be tokenized."""
-    by_bin, parts, draws, means = np.zeros(len(_EDGES) + 1), [], [], []
-    rows = read = kept = 0
-    squares, chance, places, selected = 0.0, 1.0, float(size), source.selection and source.selection[file, group]
-    for chunk in read_chunks(source, index, file, group, _CHUNK_BYTES):
-        if read >= most and (rows or not selected):
-            places = size * rows / selected.count if selected else max(int(chunk.rows.places[0]), 1)
-            break
-        sizes, read = chunk.sizes[chunk.kept], read + (chunk.bytes if selected else int(chunk.sizes.sum()))
-        own = seeded.fractions(rows + np.arange(len(sizes)), seed, "sample rows", source.key, file, group)
-        rows, kept, squares = rows + len(sizes), kept + int(sizes.sum()), squares + math.fsum(sizes.astype(float) ** 2)
-        means.append(chunk.sizes.mean())
-        by_bin += _by_bin(sizes, sizes)
-        chance = min(
-            1, part * _TOKENIZED_ROWS / max(rows, 1), max(part * _TOKENIZED_BYTES / max(kept, 1), 8 / max(rows, 1))
+        bytes_by_bin = np.zeros(BIN_COUNT)
+        chunk_means = []
+        rows = 0
+        row_bytes = 0
+        squared_bytes = 0.0
+        bytes_read = 0
+        places_read = float(group.places)
+        keep_chance = 1.0  # falls as more is read, so that what is kept stays within the budget
+        kept_chunks = []
+        kept_draws = [np.zeros(0)]
+        for chunk in read_chunks(source, self.source_index, group.file, group.group, _CHUNK_BYTES):
+            if bytes_read >= max_bytes:
+                if selected is None:
+                    places_read = max(int(chunk.rows.places[0]), 1)
+                    break
+                if rows > 0:
+                    places_read = group.places * rows / selected.count
+                    break
+            # Rows outside a selection do not count as read, or the front might end before the selection begins.
+            bytes_read += int(chunk.sizes.sum()) if selected is None else chunk.bytes
+
+            sizes = chunk.sizes[chunk.kept]
+            row_numbers = rows + np.arange(len(sizes))
+            draws = seeded.fractions(row_numbers, self.seed, "sample rows", source.key, group.file, group.group)
+            rows += len(sizes)
+            row_bytes += int(sizes.sum())
+            squared_bytes += math.fsum(sizes.astype(float) ** 2)
+            bytes_by_bin += sum_by_size_bin(sizes, sizes)
+            chunk_means.append(chunk.sizes.mean())
+
+            keep_chance = _keep_chance(tokenized_share, rows, row_bytes)
+            is_kept = draws < keep_chance
+            if is_kept.any():
+                kept_chunks.append(replace(chunk, kept=chunk.kept[is_kept]).compact())
+                kept_draws.append(draws[is_kept])
+
+        # Earlier rows were kept at a higher chance. Thin them to the final one, so that every row had the same.
+        draws = np.concatenate(kept_draws)
+        is_kept = draws < keep_chance
+        scale = group.places / places_read
+        relative_variance = squared_bytes / max(row_bytes, 1) ** 2 - 1 / max(rows, 1)
+        return _Measurement(
+            kept=Chunk.join(kept_chunks).keeping(is_kept).compact() if kept_chunks else None,
+            draws=draws[is_kept],
+            keep_chance=keep_chance,
+            scale=scale,
+            bytes=bytes_by_bin * scale,
+            rows=rows * scale,
+            relative_error=math.sqrt(max(relative_variance, 0)),
+            bytes_read=bytes_read,
+            has_trend=has_trend(np.array(chunk_means[:_TREND_CHUNKS])),
         )
-        if (own < chance).any():
-            parts.append(replace(chunk, kept=chunk.kept[own < chance]).compact())
-            draws.append(own[own < chance])
-    scale, error = size / places, math.sqrt(max(squares / max(kept, 1) ** 2 - 1 / max(rows, 1), 0))
-    every = np.concatenate([np.zeros(0), *draws])
-    joined = Chunk.join(parts).keeping(every < chance).compact() if parts else None
-    return _Measured(
-        joined,
-        every[every < chance],
-        chance,
-        scale,
-        by_bin * scale,
-        rows * scale,
-        error,
-        read,
-        has_trend(np.array(means[:256])),
-    )
+
+    def remeasure_if_ordered(self, groups: list[_DrawnGroup], fronts: list[_Measurement]) -> list[_Measurement] | None:
+        """If the rows prove to be ordered by length, return `fronts` with as many groups whole as the budget allows.
+
+        Otherwise return None. A doubt may come from the file's encoding, so a false one must leave no trace.
+        """
+        shuffled = seeded.permutation(len(groups), self.seed, "whole", self.source.key).tolist()
+        partly_read = [number for number in shuffled if fronts[number].scale > 1]
+        doubted = [number for number in partly_read if self._front_may_be_untypical(groups[number], fronts[number])]
+        if not doubted:
+            return None
+        first, *others = doubted + [number for number in partly_read if number not in doubted]
+
+        test_bytes = self.budget_share * _WHOLE_BYTES
+        measurement = self.measure(groups[first], test_bytes)
+        if not measurement.differs_from(fronts[first]):
+            return None
+        if measurement.scale > 1:
+            measurement = self.measure(groups[first], math.inf)
+
+        measurements = list(fronts)
+        measurements[first] = measurement
+        bytes_left = test_bytes * _ORDERED_FACTOR - measurement.bytes_read
+        for number in others:
+            if bytes_left <= 0:
+                break
+            measurements[number] = self.measure(groups[number], math.inf)
+            bytes_left -= measurements[number].bytes_read
+        return measurements
+
+    def _front_may_be_untypical(self, group: _DrawnGroup, front: _Measurement) -> bool:
+        """Return whether it is worth reading the whole group to find out, which fetches it a second time."""
+        if front.has_trend:
+            return True
+        source = self.source
+        expected_bytes = float(front.bytes.sum())
+        columns = set(source.columns(group.file)) - set(source.modifiers(group.file).values())
+        bounds = source.file(group.file).byte_bounds(group.group, columns)
+        if bounds is None:
+            return expected_bytes <= _FRONTS_BYTES  # the file says nothing, so look if that is cheap
+        least, most = bounds
+        training_share = 1 - source.holdout.share if source.holdout else 1
+        slack = 1.05 + 3 * front.relative_error
+        return not least * training_share / slack <= expected_bytes <= most * training_share * slack
 
 
-def _chosen(measured: list[_Measured], stands_for: np.ndarray, part: float) -> tuple[list[Chunk], np.ndarray, bool]:
-    """As many of the kept rows as may be tokenized, their weights, and whether they are all the groups' rows."""
-    kept = [(each, weight) for each, weight in zip(measured, stands_for, strict=True) if len(each.draws)]
-    rows, size = sum(len(each.draws) for each, _ in kept), sum(each.chunk.bytes for each, _ in kept if each.chunk)
-    share = min(1, part * _TOKENIZED_ROWS / max(rows, 1), part * _TOKENIZED_BYTES / max(size, 1))
-    share = max([share, *sorted(float(each.draws.min()) / each.chance * 1.001 for each, _ in kept)[:1]])  # one at least
-    chunks, weights = [], [np.zeros(0)]
-    for each, weight in kept:
-        if each.chunk and (wanted := each.draws < each.chance * share).any():
-            chunks.append(each.chunk.keeping(wanted))
-            weights.append(np.full(wanted.sum(), weight * each.scale / each.chance))
-    return chunks, np.concatenate(weights), share >= 1 and all(each.scale == each.chance == 1 for each in measured)
+def _keep_chance(tokenized_share: float, rows: int, row_bytes: int) -> float:
+    """Return the part of a group's rows that fits its share of the rows and bytes that may be tokenized."""
+    by_rows = tokenized_share * _TOKENIZED_ROWS / max(rows, 1)
+    by_bytes = tokenized_share * _TOKENIZED_BYTES / max(row_bytes, 1)
+    at_least = _MIN_KEPT_ROWS / max(rows, 1)
+    return min(1, by_rows, max(by_bytes, at_least))
 
 
-def estimate(sample: Sample, rows: Tokenized, config: DataConfig) -> tuple[Estimate, TokenRates]:
-    """Tokens for each byte, by the row's size: truncating, filters and a template's own tokens all follow that."""
-    sizes = np.concatenate([np.zeros(0, np.int64), *(each.sizes[each.kept] for each in sample.chunks)])
-    row = rows.opens_row.cumsum() - 1
-    tokens = np.bincount(row, rows.kept, len(sizes))
-    seen, given = _by_bin(sizes, sizes * sample.weights), _by_bin(sizes, tokens * sample.weights)
-    rates, bins, known = np.zeros(len(seen)), np.arange(len(seen)), np.flatnonzero(seen)
-    if len(known):
-        rates = (given[known] / seen[known])[np.minimum(np.searchsorted(known, bins), len(known) - 1)]
-        if (rows.kept < rows.documents.lengths)[row == sizes.argmax()].any():  # longer rows keep no more tokens
-            rates *= np.minimum(sizes.max() / np.append(1, _EDGES), 1)
-    total = float(sample.bytes @ rates)
-    copies = np.rint(sample.weights / sample.weights.mean()).astype(int)[row] if len(sizes) else row
-    lengths, prepacked = np.repeat(rows.kept, copies), np.repeat(rows.prepacked, copies)
-    layout = lay_out(lengths[~prepacked], config.seq_len, config.packer)
-    packs = len(layout) + float(prepacked.sum())
-    if not sample.whole and len(layout) > 1 and config.packer != "none":  # a sample's emptiest pack is its own
-        packs -= 1 - np.add.reduceat(layout.length, layout.bounds[:-1]).min() / config.seq_len
-    units = tuple(np.maximum(np.rint(rates * _UNIT), 1).astype(int).tolist())
-    whole = Estimate(float(sample.bytes.sum()), sample.rows, total, packs * total / max(int(lengths.sum()), 1))
-    return whole, TokenRates(sample.place_bytes, units)
+def _stored_sizes(source: Source) -> np.ndarray:
+    """Return, for each of `source.groups`, a measure of its bytes that needs no reading."""
+    if source.selection:
+        return np.array([selected.count for selected in source.selection.values()])
+    return np.concatenate([np.array(file.stored_sizes())[np.array(file.groups) > 0] for file in source.files])
+
+
+def _correct_untrusted(
+    measured_bytes: np.ndarray, trusted: np.ndarray, stored_sizes: np.ndarray, places: np.ndarray
+) -> np.ndarray:
+    """Return `measured_bytes` [groups, bins] with a better guess for each group that is not `trusted`.
+
+    Where rows are ordered by length, a group's front says nothing of its bytes, and its stored size does. Its rows'
+    sizes are taken to be spread like those of the trusted groups that have about as many stored bytes for a place.
+    """
+    group_bytes = measured_bytes.copy()
+    bytes_per_stored = group_bytes[trusted].sum() / stored_sizes[trusted].sum()
+    log_density = np.log(stored_sizes / places)
+    for group in np.flatnonzero(~trusted):
+        similar = trusted & (np.abs(log_density - log_density[group]) < 0.2)
+        spread = group_bytes[similar].sum(axis=0) if similar.any() else group_bytes[group]
+        group_bytes[group] = spread / max(spread.sum(), 1) * bytes_per_stored * stored_sizes[group]
+    return group_bytes
+
+
+def _share_to_tokenize(measurements: list[_Measurement], budget_share: float) -> float:
+    """Return the part of all the kept rows that fits the budget, or just enough to include one row."""
+    with_rows = [measurement for measurement in measurements if len(measurement.draws)]
+    if not with_rows:
+        return 1
+    rows = sum(len(measurement.draws) for measurement in with_rows)
+    row_bytes = sum(measurement.kept.bytes for measurement in with_rows if measurement.kept)
+    fitting = min(1, budget_share * _TOKENIZED_ROWS / rows, budget_share * _TOKENIZED_BYTES / max(row_bytes, 1))
+    for_one_row = min(float(measurement.draws.min()) / measurement.keep_chance * 1.001 for measurement in with_rows)
+    return max(fitting, for_one_row)
+
+
+def _choose_rows(
+    groups: list[_DrawnGroup], measurements: list[_Measurement], share: float
+) -> tuple[list[Chunk], np.ndarray]:
+    """Return `share` of the kept rows, and [rows] their weights. The weights leave out the common factor 1 / share."""
+    chunks = []
+    weights = [np.zeros(0)]
+    for group, measurement in zip(groups, measurements, strict=True):
+        chosen = measurement.draws < measurement.keep_chance * share
+        if measurement.kept and chosen.any():
+            chunks.append(measurement.kept.keeping(chosen))
+            weights.append(np.full(chosen.sum(), group.weight * measurement.scale / measurement.keep_chance))
+    return chunks, np.concatenate(weights)
+
+
+def estimate(sample: Sample, tokenized: Any, config: Any) -> Any:  # TEMPORARY: call sampling.estimate_source
+    import importlib
+
+    sampling = importlib.import_module("packing.stream.sampling")
+    return sampling.estimate_source(sample, tokenized, seq_len=config.seq_len, packer=config.packer)
