@@ -1,15 +1,11 @@
-"""A run's folder: claiming it, the record of what ran in it, and metrics.jsonl, which has each step once."""
+"""A run's folder: checking that the run will overwrite nothing of the user's, and noting what ran in it."""
 
 import importlib.metadata
 import json
-import math
 import os
 import platform
-import tempfile
-import time
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,163 +13,132 @@ from typing import Any
 import yaml
 
 import packing
+from packing.checkpoint import metrics_log
+from packing.checkpoint.metrics_log import METRICS  # noqa: F401  # TEMPORARY
+from packing.checkpoint.metrics_log import MetricsLog  # noqa: F401  # TEMPORARY
+from packing.checkpoint.metrics_log import read_metrics  # noqa: F401  # TEMPORARY
 from packing.checkpoint.stamps import read_stamp, refuse_foreign_model
-from packing.config.schema import Config
 from packing.core.console import warn
-from packing.core.errors import PackingError, brief
+from packing.core.errors import PackingError
 from packing.storage.location import Location, writing_to
 
+# What a run's folder holds.
 RUN = "run.json"
-METRICS = "metrics.jsonl"
+RESOLVED = "resolved.yaml"
 LOGS = "logs"
 INDEX = "index"
 EVALUATION = "evaluation"
-_TAILS = "metrics-tails"
-_MOST_TAILS = 256
-RESOLVED = "resolved.yaml"
-RUN_FORMAT_VERSION = 1
-_UPLOAD_EVERY_S = 30
-_OUTPUTS = {METRICS, "model", "checkpoints", "snapshots", "adapter", RESOLVED}
 EXPORTS = ("model", "adapter", "best")
-_LIBRARIES = ["ray", "torch", "transformers", "tokenizers", "fastokens", "pyarrow", "numpy", "peft", "torchao"]
-_LIBRARIES += ("flash-attn", "flash-attn-3", "flash-attn-4", "bitsandbytes")
+_SNAPSHOTS = "snapshots"
+_CHECKPOINTS = "checkpoints"
+
+RUN_FORMAT_VERSION = 1
+_OUTPUTS = {metrics_log.METRICS, RESOLVED, "model", "adapter", _CHECKPOINTS, _SNAPSHOTS}
+_LIBRARIES = (
+    "ray",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "fastokens",
+    "pyarrow",
+    "numpy",
+    "peft",
+    "torchao",
+    "flash-attn",
+    "flash-attn-3",
+    "flash-attn-4",
+    "bitsandbytes",
+)
 
 
 def check_run_folder(folder: Location) -> None:
-    names = set() if folder.is_file() else set(folder.children())
-    if folder.is_file() or (RUN not in names and names & _OUTPUTS):
-        raise PackingError(
-            f"run.dir={folder} holds files that are not a run's, and would be overwritten. Name another folder."
-        )
+    """Raise if `folder` is not a run's, and holds something under a name that a run writes."""
+    if not folder.is_file():
+        names = set(folder.children())
+        if RUN in names or not names & _OUTPUTS:
+            return
+    raise PackingError(
+        f"run.dir={folder} holds files that are not a run's, and would be overwritten. Name another folder."
+    )
 
 
-def check_exports(folder: Location, config: Config, begun: bool) -> None:
-    """Before training, that its results will overwrite nothing of the user's. `begun`: the run has a checkpoint."""
-    lora = config.model.lora
-    wanted = {"model": True, "adapter": lora and lora.merge, "best": config.run.keep_best}
-    inputs = {"model.name": config.model.name, "model.tokenizer": config.model.tokenizer}
-    for key, path in (inputs | {"data.chat_template": config.data.chat_template}).items():
-        place = Path(os.path.expanduser(path or "")).resolve()
-        owned = (Path(folder.key, name).resolve() for name in (*EXPORTS, "snapshots", "checkpoints"))
-        if path and folder.is_local and place.exists() and any(map(place.is_relative_to, owned)):
+def refuse_overwriting(
+    folder: Location, *, exports: Collection[str], inputs: Mapping[str, str | None], has_checkpoint: bool
+) -> None:
+    """Before training, raise if the run's results would overwrite one of its inputs or a model of the user's.
+
+    `exports` are those of `EXPORTS` that the run will write. `inputs` has, by config key, each value that may be a
+    local path.
+    """
+    for key, path in inputs.items():
+        if path and _is_output_of(folder, path):
             raise PackingError(
                 f"{key}={path} is an output of run.dir={folder}, and would be overwritten. Give another run.dir."
             )
-    for name in EXPORTS:
-        if wanted[name]:
-            refuse_foreign_model(folder / name, begun)
-    earlier = [name for name in (*EXPORTS, "snapshots") if not (folder / name).is_file() and (folder / name).children()]
-    if not begun and (earlier := [name for name in earlier if name == "snapshots" or read_stamp(folder / name)]):
-        warn(
-            f"{folder} has no checkpoint, so this is a new run. Until it replaces them, these hold an earlier run's "
-            f"weights: {', '.join(f'{name}/' for name in earlier)}."
-        )
+    for name in exports:
+        refuse_foreign_model(folder / name)
+    if not has_checkpoint:
+        _warn_of_earlier_weights(folder)
 
 
-def describe_run(folder: Location, config: Config) -> str:
-    """Returns an id that the run keeps when it resumes."""
+def write_run_files(folder: Location, resolved_config: dict[str, Any]) -> str:
+    """Write run.json and resolved.yaml. Return the run's id, which it keeps when it resumes."""
     run_id = uuid.uuid4().hex[:12]
     with suppress(FileNotFoundError, ValueError, KeyError):
         run_id = json.loads((folder / RUN).read())["id"]
-    versions = {"packing": packing.__version__, "python": platform.python_version()}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            continue
+    description = {"format_version": RUN_FORMAT_VERSION, "id": run_id, "versions": _installed_versions()}
     with writing_to(folder):
-        (folder / RUN).write(
-            json.dumps({"format_version": RUN_FORMAT_VERSION, "id": run_id, "versions": versions}, indent=2) + "\n"
-        )
-        (folder / RESOLVED).write(yaml.safe_dump(config.saved(), sort_keys=False, allow_unicode=True))
+        (folder / RUN).write(json.dumps(description, indent=2) + "\n")
+        (folder / RESOLVED).write(yaml.safe_dump(resolved_config, sort_keys=False, allow_unicode=True))
     return run_id
 
 
-def read_metrics(folder: Location) -> Iterator[dict[str, Any]]:
-    """With the lines that metrics.jsonl has yet to take in. One that a kill cut short is left out."""
-    last = 0
-    for file in [folder / METRICS, *(folder / _TAILS / name for name in (folder / _TAILS).children())]:
-        for record in _records(file):
-            if file.name == METRICS or record["step"] == last + 1:
-                last = record["step"]
-                yield record
+def _is_output_of(folder: Location, path: str) -> bool:
+    """Return whether `path` exists, and lies where the run in `folder` writes weights."""
+    if not folder.is_local:
+        return False
+    resolved = Path(os.path.expanduser(path)).resolve()
+    outputs = [Path(folder.key, name).resolve() for name in (*EXPORTS, _SNAPSHOTS, _CHECKPOINTS)]
+    return resolved.exists() and any(resolved.is_relative_to(output) for output in outputs)
 
 
-def _records(file: Location) -> Iterator[dict[str, Any]]:
-    with suppress(FileNotFoundError), file.open() as stream:
-        rest = b""
-        while data := stream.read(1 << 20):
-            *lines, rest = (rest + data).split(b"\n")
-            for line in lines:
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    continue
+def _warn_of_earlier_weights(folder: Location) -> None:
+    """A new run leaves an earlier run's exports until it ends, so they could be mistaken for its own."""
+    stale = []
+    for name in (*EXPORTS, _SNAPSHOTS):
+        output = folder / name
+        if output.is_file() or not output.children():
+            continue
+        if name == _SNAPSHOTS or read_stamp(output):
+            stale.append(f"{name}/")
+    if stale:
+        warn(
+            f"{folder} has no checkpoint, so this is a new run. Until it replaces them, these hold an earlier run's "
+            f"weights: {', '.join(stale)}."
+        )
 
 
-class MetricsLog:
-    """Object stores cannot append, so for those a local copy grows. Its new lines are uploaded now and then as a tail,
-    and all of it only when it has doubled, when the tails are many, and at the end.
-    """
-
-    def __init__(
-        self, folder: Location, earlier: Location, step: int, confirm: Callable[[], None], tell: Callable[[str], Any]
-    ) -> None:
-        """The log begins with the lines of the run in `earlier`, up to `step`. `confirm` comes before an upload."""
-        self.confirm = confirm
-        self.file, self.tails = folder / METRICS, folder / _TAILS
-        self.local = self.file if folder.is_local else Location.of(tempfile.mkdtemp()) / METRICS
-        self.uploaded_at, self.tell = time.monotonic(), tell
-        self.thread, self.uploading = ThreadPoolExecutor(1), list[Future[None]]()
-        with writing_to(self.file), self.local.create() as file:
-            for record in read_metrics(earlier):
-                if record["step"] <= step:
-                    file.write(json.dumps(record).encode() + b"\n")
-            self.size = file.tell()  # of whole lines
-        self.sent = self.sent_whole = self.tail_count = 0
-        if folder.is_local:  # a run may have been copied from object storage
-            self.tails.delete()
-
-    def append(self, record: dict[str, Any]) -> None:
-        with writing_to(self.file), open(self.local.path, "ab") as file:
-            written = file.write(json.dumps(_finite(record)).encode() + b"\n")
-        self.size += written
-        due = not self.file.is_local and time.monotonic() - self.uploaded_at > _UPLOAD_EVERY_S
-        if due and all(each.done() for each in self.uploading):
-            self.uploading = [self.thread.submit(self._upload, False)]
-
-    def secure(self, whole: bool = False) -> None:
-        """Called before each checkpoint, which should not be ahead of the log."""
-        if self.file.is_local:
-            with writing_to(self.file), open(self.file.path, "a") as file:
-                os.fsync(file.fileno())
-        else:
-            self.thread.submit(self._upload, whole).result()
-
-    def _upload(self, whole: bool) -> None:
-        size = self.size
-        whole = whole or size >= 2 * self.sent_whole or self.tail_count >= _MOST_TAILS
-        try:
-            self.confirm()
-            with open(self.local.path, "rb") as source:
-                if whole and size > self.sent_whole:
-                    self.file.upload(source)
-                    self.tails.delete()
-                    self.sent_whole, self.tail_count = size, 0
-                elif size > self.sent:
-                    source.seek(self.sent)
-                    (self.tails / f"{self.sent:016}.jsonl").write(source.read(size - self.sent))
-                    self.tail_count += 1
-            self.sent = size
-        except OSError as error:
-            self.tell(f"Warning: {self.file} could not be uploaded, and training goes on: {brief(error)}")
-        self.uploaded_at = time.monotonic()
+def _installed_versions() -> dict[str, str]:
+    versions = {"packing": packing.__version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_finite, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def check_exports(folder: Location, config: Any, begun: bool) -> None:  # TEMPORARY: move this body to api/train.py
+    exports = ["model"]
+    if config.model.lora and config.model.lora.merge:
+        exports.append("adapter")
+    if config.run.keep_best:
+        exports.append("best")
+    inputs = {
+        "model.name": config.model.name,
+        "model.tokenizer": config.model.tokenizer,
+        "data.chat_template": config.data.chat_template,
+    }
+    refuse_overwriting(folder, exports=exports, inputs=inputs, has_checkpoint=begun)
+
+
+def describe_run(folder: Location, config: Any) -> str:  # TEMPORARY: call write_run_files(folder, config.saved())
+    return write_run_files(folder, config.saved())

@@ -1,4 +1,4 @@
-"""An exported model's stamp: which weights it holds, and which of its folder's files are the export's own."""
+"""An exported model's stamp: which checkpoint's weights it holds, and which files of its folder are the export's."""
 
 import json
 import re
@@ -9,49 +9,70 @@ import xxhash
 from packing.core.errors import PackingError
 from packing.storage.location import Location
 
-STAMP = "packing.json"  # written first
-LAST_FILES = ("config.json", "adapter_config.json")  # written last, so either shows that the folder is whole
+STAMP = "packing.json"  # written first, so even an export that was cut short is known to be ours
+_MODEL_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+LAST_FILES = (_MODEL_CONFIG, _ADAPTER_CONFIG)  # written last, so either shows that the folder is whole
+
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_OTHERS = re.compile(r"(generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja")
+_TOKENIZER_AND_GENERATION = re.compile(r"(generation_config|tokenizer|tokenizer_config)\.json|chat_template\.jinja")
+
+Stamp = dict[str, Any]
 
 
-def stamp_of(record: dict[str, Any], adapter: bool) -> dict[str, Any]:
-    """A step's number is not enough: an earlier run in the same folder may have ended on it too."""
-    checkpoint = xxhash.xxh3_128_hexdigest(json.dumps(record.get("files"), sort_keys=True).encode())
-    return {"step": record["cursor"]["step"], "checkpoint": checkpoint, "adapter": adapter}
+def stamp_of(record: Any, adapter: bool) -> Stamp:
+    """Identify the export of a checkpoint, as an adapter or as a whole model."""
+    # The step is not enough: an earlier run in the same folder may have ended on it too.
+    checksums = json.dumps(record.get("files"), sort_keys=True)
+    return {
+        "step": record["cursor"]["step"],
+        "checkpoint": xxhash.xxh3_128_hexdigest(checksums.encode()),
+        "adapter": adapter,
+    }
 
 
-def read_stamp(folder: Location) -> dict[str, Any] | None:
+def read_stamp(folder: Location) -> Stamp | None:
+    """Return the folder's stamp, or None if it has none that can be read."""
     try:
         return json.loads((folder / STAMP).read())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 
-def is_exported(folder: Location, record: dict[str, Any], adapter: bool) -> bool:
+def is_exported(folder: Location, record: Any, adapter: bool) -> bool:
+    """Return whether `folder` holds a whole export of this very checkpoint."""
     stamp = read_stamp(folder)
-    if not stamp or not (folder / LAST_FILES[adapter]).exists():
+    last_file = _ADAPTER_CONFIG if adapter else _MODEL_CONFIG
+    if not stamp or not (folder / last_file).exists():
         return False
-    if "checkpoint" not in stamp:  # version 1 has only the step, and is believed of a checkpoint as old as itself
-        return stamp["step"] == record["cursor"]["step"] and "digest" not in record["model"]
-    return stamp_of(record, adapter).items() <= stamp.items()
+    return all(stamp.get(key) == value for key, value in stamp_of(record, adapter).items())
 
 
-def refuse_foreign_model(folder: Location, begun: bool) -> None:
-    """`begun`: the run has a checkpoint, so weights with no config may be an export of version 1 that was cut short."""
-    names = [] if folder.is_file() or read_stamp(folder) else folder.children()
-    theirs = [e for e in names if e in LAST_FILES or (not begun and (_WEIGHTS.fullmatch(e) or _OTHERS.fullmatch(e)))]
-    if theirs or folder.is_file():
-        raise PackingError(
-            f"{folder / next(iter(theirs), '')} was not written by this run, which would overwrite it. "
-            "Move it, or give another run.dir."
-        )
+def refuse_foreign_model(folder: Location) -> None:
+    """Raise if an export to `folder` would overwrite something that no export wrote."""
+    if folder.is_file():
+        raise _foreign_file_error(folder)
+    if read_stamp(folder):
+        return
+    for name in folder.children():
+        if name in LAST_FILES or _WEIGHTS.fullmatch(name) or _TOKENIZER_AND_GENERATION.fullmatch(name):
+            raise _foreign_file_error(folder / name)
 
 
-def begin_export(folder: Location, stamp: dict[str, Any], names: list[str]) -> None:
-    """Delete an earlier export's files, and no others. `names` are those to come, but for the weights."""
-    refuse_foreign_model(folder, begun=True)
-    earlier = (read_stamp(folder) or {}).get("files", [])
-    for name in (*LAST_FILES, *(each for each in folder.files() if each in earlier or _WEIGHTS.fullmatch(each))):
+def begin_export(folder: Location, stamp: Stamp, names: list[str]) -> None:
+    """Delete an earlier export's files and no others, and stamp the folder. `names`: all to come but the weights."""
+    refuse_foreign_model(folder)
+    earlier_stamp = read_stamp(folder) or {}
+    earlier_names = earlier_stamp.get("files", [])
+    for name in LAST_FILES:  # these first, so that a folder which is half emptied does not look whole
         (folder / name).delete()
+    for name in folder.files():
+        if name in earlier_names or _WEIGHTS.fullmatch(name):
+            (folder / name).delete()
     (folder / STAMP).write(json.dumps(stamp | {"files": names}))
+
+
+def _foreign_file_error(file: Location) -> PackingError:
+    return PackingError(
+        f"{file} was not written by this run, which would overwrite it. Move it, or give another run.dir."
+    )
