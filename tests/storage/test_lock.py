@@ -23,11 +23,11 @@ def test_a_live_job_blocks_another_and_a_killed_one_does_not(tmp_path):
 
 
 def test_a_lease_that_has_lapsed_is_not_confirmed_and_leaves_its_successor_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_HEARTBEAT_S", 0.05)
+    monkeypatch.setattr(lock, "_RENEW_EVERY_S", 0.05)
     file = Location.of(tmp_path) / lock.LOCK
-    with lock._lease(file, "the first") as lease:
+    with lock._hold_lease(file, "the first") as lease:
         lease.confirm()
-        while any(each.name.endswith("(beat)") for each in threading.enumerate()):
+        while any(thread.name == "lease renewer" for thread in threading.enumerate()):
             file.write("the second\n")
         with pytest.raises(PackingError, match="Another job has taken over"):
             lease.confirm()
@@ -35,13 +35,13 @@ def test_a_lease_that_has_lapsed_is_not_confirmed_and_leaves_its_successor_alone
 
 
 def test_a_lease_does_the_same_without_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_HEARTBEAT_S", 0.1)
+    monkeypatch.setattr(lock, "_RENEW_EVERY_S", 0.1)
     file = Location.of(tmp_path) / lock.LOCK
     file.write("a job that was killed\n")
     with (
-        lock._lease(file, "the first"),
+        lock._hold_lease(file, "the first"),
         pytest.raises(PackingError, match="the first"),
-        lock._lease(file, "the second"),
+        lock._hold_lease(file, "the second"),
     ):
         pass
     assert not file.exists()
