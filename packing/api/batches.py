@@ -10,34 +10,36 @@ from typing import Any
 import numpy as np
 import torch
 
+from packing.checkpoint.limits import limit_reached
+from packing.checkpoint.record import BatchesState
+from packing.checkpoint.upgrade import read_batches_state
 from packing.config.loading import ConfigLike, load_config
+from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice
-from packing.core.errors import PackingError
+from packing.core.errors import PackingError, brief
 from packing.core.image_spans import ImageSetup
-from packing.core.tokens import IGNORE, WEIGHTS
+from packing.core.tokens import IGNORE
 from packing.model.packed import Batch, filler_batch, make_batch
 from packing.objectives.base import NextToken
 from packing.runtime.cluster import cluster_pool, this_node
 from packing.runtime.feeder import Feed, feed_train_workers, in_train_worker
-from packing.stream.batching.balance import Cost
+from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
-from packing.stream.cursor import Cursor
+from packing.stream.branch import find_bookmarks
+from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
-from packing.stream.spec import differences, fingerprint, pinned
-from packing.stream.startup import make_spec, with_plan_of
-from packing.stream.version1.upgrade import upgraded
+from packing.stream.spec import StreamSpec
+from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
-from packing.training.schedule import limit_reached
 
-_STATE_VERSION = 1
 _OPEN_STREAMS: weakref.WeakSet[Generator[RankStep, None, None]] = weakref.WeakSet()
 
 
 @atexit.register
 def _close_streams() -> None:
-    """Of loops that were left early. Later on, the modules that their readers need will be gone."""
+    """Close the streams of loops that were left early, while the modules that their readers need are still loaded."""
     for steps in list(_OPEN_STREAMS):
         with suppress(ValueError):  # another thread is still reading it
             steps.close()
@@ -45,11 +47,13 @@ def _close_streams() -> None:
 
 @dataclass(frozen=True)
 class Step:
+    """One rank's part of an optimizer step."""
+
     number: int  # from 1
     epoch: int  # from 1
-    batches: list[dict[str, Any]]  # each for `model(**batch)`; every rank has as many
+    batches: list[dict[str, Any]]  # micro-batches, each for `model(**batch)`. Every rank has the same number.
     target_tokens: int  # over all ranks
-    digest: str
+    digest: str  # of the whole step, as `batch_digest` in a run's metrics
 
 
 class Batches:
@@ -60,15 +64,25 @@ class Batches:
     stream for itself.
     """
 
-    def __init__(self, config: ConfigLike, *overrides: str, rank: int = 0, size: int = 1, device: Any = "cpu") -> None:
+    def __init__(
+        self,
+        config: ConfigLike,
+        *overrides: str,
+        rank: int = 0,
+        size: int = 1,
+        device: torch.device | str | int = "cpu",
+    ) -> None:
         if not 0 <= rank < size:
             raise PackingError(f"rank={rank} should be from 0 to size - 1, which is {size - 1}.")
-        self._config, self._rank, self._size = load_config(config, overrides), rank, size
+        self._config = load_config(config, overrides)
         if self._config.train.objective != "sft":
             raise PackingError("Batches gives labels for the model's own loss, so train.objective must be sft.")
         if self._config.train.share_prefixes is True:
             raise PackingError("Batches gives labels for the model's own loss, so train.share_prefixes cannot be true.")
-        self._device, self._pretrained = torch.device(device), load_pretrained(self._config)
+        self._rank = rank
+        self._size = size
+        self._device = torch.device(device)
+        self._pretrained = load_pretrained(self._config)
         self._spec = make_spec(self._config.data, open_sources(self._config.data), self._pretrained)
         self._cursor = self._spec.start(self._config.train)
         if rank == 0:
@@ -76,72 +90,71 @@ class Batches:
 
     @property
     def images(self) -> ImageSetup | None:
-        """For `prepare_model`. None if the data has no images."""
+        """What `prepare_model` needs for images, or None if the data has none."""
         return self._spec.processor.setup if self._spec.processor else None
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last step given out, as JSON values. It is the same on every rank, for any `size`."""
-        return {
-            "format_version": _STATE_VERSION,
-            "cursor": self._cursor.to_json(),
-            "stream": fingerprint(self._spec, self._config.train),
-            "revisions": [source.revision for source in self._config.data.sources],
-        }
+        """Return the place after the last step given out, as JSON values. It is the same for any `rank` and `size`."""
+        state = BatchesState(
+            cursor=self._cursor,
+            stream=fingerprint(self._spec, self._config.train),
+            revisions=[source.revision for source in self._config.data.sources],
+        )
+        return state.to_stored()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Call it before iterating."""
-        if state.get("format_version") != _STATE_VERSION:
-            raise PackingError(f"This state has format version {state.get('format_version')}, not {_STATE_VERSION}.")
-        data = pinned(self._config.data, state["stream"], state["revisions"])
-        same = [(each.name, each.commit) for each in self._spec.sources] == [
-            (each["name"], each["commit"]) for each in state["stream"]["sources"]
-        ]
-        spec = (
-            self._spec
-            if same and data.version == self._spec.config.version
-            else make_spec(data, open_sources(data), self._pretrained)
-        )
-        spec = with_plan_of(state["stream"], spec)
-        if changed := differences(state["stream"], spec, self._config.train):
-            raise PackingError(f"This state is of another stream: {'; '.join(changed)}.")
-        self._spec, (self._cursor, remark) = spec, upgraded(state["stream"], spec, Cursor.from_json(state["cursor"]))
-        if remark and self._rank == 0:
-            notice(remark)
+        """Go on from what `state_dict` returned. Call it before iterating."""
+        try:
+            stored = read_batches_state(state)
+        except ValueError as error:
+            raise PackingError(f"This state cannot be read: {brief(error)}") from None
+        spec = keep_rates(stored.stream, self._spec_as_begun(stored))
+        if changes := differences(stored.stream, spec, self._config.train):
+            raise PackingError(f"This state is of another stream: {'; '.join(changes)}.")
+        self._spec = spec
+        self._cursor = find_bookmarks(stored.cursor, spec)
+        if self._rank == 0:
+            for text in stored.notices:
+                notice(text)
+
+    def _spec_as_begun(self, stored: BatchesState) -> StreamSpec:
+        """Return the config's stream with the source names, hub commits and conventions that the state's began with."""
+        conventions = stored.stream.conventions
+        sources_then = [(source.name, source.commit) for source in stored.stream.sources]
+        sources_now = [(source.name, source.commit) for source in self._spec.sources]
+        if sources_then == sources_now and conventions == self._spec.conventions:
+            return self._spec
+        data = pin_sources(self._config.data, stored.stream, stored.revisions)
+        return make_spec(data, open_sources(data, conventions=conventions), self._pretrained, conventions)
 
     def __iter__(self) -> Iterator[Step]:
         if limit_reached(self._config.train, self._cursor):
             return
-        with closing(self._rank_steps()) as steps:
-            _OPEN_STREAMS.add(steps)
-            for work in steps:
-                info, self._cursor = work.info, work.info.cursor
-                yield Step(info.number, info.epoch, self._batches(work), info.target_tokens, info.digest)
+        with closing(self._rank_steps()) as rank_steps:
+            _OPEN_STREAMS.add(rank_steps)
+            for rank_step in rank_steps:
+                info = rank_step.info
+                self._cursor = info.cursor
+                yield Step(
+                    number=info.number,
+                    epoch=info.epoch,
+                    batches=self._micro_batches(rank_step),
+                    target_tokens=info.target_tokens,
+                    digest=info.digest,
+                )
                 if limit_reached(self._config.train, info.cursor):
                     return
-
-    def _batches(self, work: RankStep) -> list[dict[str, Any]]:
-        # transformers divides the summed loss by this, and DDP then averages over the ranks.
-        info, targets = work.info, max(work.info.target_tokens, 1)
-        objective, batches = NextToken(self._config.train), []
-        for packs in work.micro_batches:
-            weights = objective.weights(packs, info) * targets
-            batch = make_batch(packs.ids, packs.labels, packs.lengths, self._device, weights, images=packs)
-            batches.append(
-                _arguments(batch, targets / self._size, weighted=not np.allclose(weights, 1, rtol=1e-9, atol=0))
-            )
-        filler = _arguments(filler_batch(self._device), targets / self._size, weighted=False)
-        return batches + [dict(filler) for _ in range(work.num_micro_batches - len(batches))]
 
     def _rank_steps(self) -> Generator[RankStep, None, None]:
         train = self._config.train
         forward_tokens = None if train.forward_tokens == "auto" else train.forward_tokens
-        cost = Cost.of_model(self._pretrained.config, self._config.model.vision_tower != "frozen")
+        trains_tower = self._config.model.vision_tower != "frozen"
         feed = Feed(
             self._spec,
             self._cursor,
             train.packs_per_step,
             train.epoch_limit,
-            cost,
+            Cost.from_model_config(self._pretrained.config, trains_tower),
             Batching(forward_tokens),
             self._size,
             None,
@@ -149,15 +162,36 @@ class Batches:
         )
         if not in_train_worker():
             return feed.in_this_process(self._rank)
-        return feed_train_workers(replace(feed, pool=cluster_pool(self._config.data.actors)), this_node(), self._rank)
+        feed = replace(feed, pool=cluster_pool(self._config.data.actors))
+        return feed_train_workers(feed, this_node(), self._rank)
+
+    def _micro_batches(self, rank_step: RankStep) -> list[dict[str, Any]]:
+        """Make the model's arguments for each micro-batch, and add fillers until every rank has the same number."""
+        step_targets = max(rank_step.info.target_tokens, 1)
+        # transformers divides the summed loss by this, and DDP then averages over the ranks.
+        items_in_batch = step_targets / self._size
+        objective = NextToken(self._config.train)
+
+        micro_batches = []
+        for packs in rank_step.micro_batches:
+            weights = objective.weights(packs, rank_step.info) * step_targets  # 1 for each target of a plain mean
+            batch = make_batch(packs.ids, packs.labels, packs.lengths, self._device, weights, images=packs)
+            is_weighted = not np.allclose(weights, 1, rtol=1e-9, atol=0)
+            micro_batches.append(_model_arguments(batch, items_in_batch, is_weighted))
+
+        filler = _model_arguments(filler_batch(self._device), items_in_batch, is_weighted=False)
+        while len(micro_batches) < rank_step.num_micro_batches:
+            micro_batches.append(dict(filler))
+        return micro_batches
 
 
-def _arguments(batch: Batch, items: float, weighted: bool) -> dict[str, Any]:
+def _model_arguments(batch: Batch, items_in_batch: float, is_weighted: bool) -> dict[str, Any]:
+    """Make the keyword arguments of a transformers model. `labels` and the loss weights are [1, tokens], unshifted."""
+    target_positions = batch.predictors + 1
     labels = torch.full_like(batch.input_ids, IGNORE)
-    labels[0].index_copy_(0, batch.predictors + 1, batch.targets)
-    arguments = {**batch.inputs(), "labels": labels, "num_items_in_batch": items}
-    if weighted and batch.weights is not None:
-        arguments[WEIGHTS] = batch.weights.new_zeros(labels.shape[1]).index_copy(
-            0, batch.predictors + 1, batch.weights
-        )[None]
+    labels[0].index_copy_(0, target_positions, batch.targets)
+    arguments = {**batch.inputs(), "labels": labels, "num_items_in_batch": items_in_batch}
+    if is_weighted and batch.weights is not None:
+        weights = batch.weights.new_zeros(labels.shape[1]).index_copy(0, target_positions, batch.weights)
+        arguments[LOSS_WEIGHTS.name] = weights[None]
     return arguments

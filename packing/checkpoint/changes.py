@@ -1,6 +1,6 @@
-"""What has changed in the config since a checkpoint. Each key is refused or announced.
+"""What has changed in the config since a checkpoint. Each changed key is either refused or announced.
 
-Those that decide the stream are checked by its fingerprint, in stream/spec.py.
+The keys that decide the stream are checked elsewhere, by stream/fingerprint.py.
 """
 
 import json
@@ -11,135 +11,228 @@ from dataclasses import replace
 from typing import Any
 
 from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.limits import has_finished
+from packing.checkpoint.record import Record
 from packing.config.schema import Config
 from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.storage.location import Location
-from packing.tokenization.pretrained import ModelSource, Pretrained, load_pretrained
-from packing.training.schedule import has_finished
+from packing.tokenization.model_source import ModelSource
+from packing.tokenization.pretrained import Pretrained, load_pretrained
 
-_ADAPTER = r"model\.lora(\.(rank|alpha|targets|rslora|dora|modules_to_save))?|model\.quantize"
-_MODEL = rf"{_ADAPTER}|model\.(from_scratch|init_untrained_tokens|overrides(\..*)?)|run\.skip_steps"
-_MODEL += r"|model\.lora\.init_from|train\.optimizer"
-_TRAINING = (
-    r"model\.(dtype|freeze|vision_tower|projector|lora\.dropout)|train\.(lr|schedule|warmup|decay|min_lr_ratio|betas|eps|weight_decay|max_grad_norm"
-    r"|objective|beta|label_smoothing|sft_weight|simpo_gamma|loss_weighting|float8|rewarmup|z_loss|skip_spikes)"
-)
-_LIMITS = r"train\.(epochs|max_steps|max_tokens)"
+# These decide the shape of an adapter, so even a branch cannot change them.
+_ADAPTER_KEYS = {
+    "model.lora",
+    "model.lora.rank",
+    "model.lora.alpha",
+    "model.lora.targets",
+    "model.lora.rslora",
+    "model.lora.dora",
+    "model.lora.modules_to_save",
+    "model.quantize",
+}
+# These decide which weights train. Under LoRA a checkpoint holds only those, so there they cannot change.
+_FREEZING_KEYS = {"model.freeze", "model.vision_tower", "model.projector"}
+# A resumed run cannot change these, nor any key below model.overrides. A branch can.
+_BEGINNING_KEYS = {
+    "model.from_scratch",
+    "model.init_untrained_tokens",
+    "model.overrides",
+    "model.lora.init_from",
+    "train.optimizer",
+}
+# These act only on the steps to come, so changing one is refused once the run has finished.
+_TRAINING_KEYS = _FREEZING_KEYS | {
+    "model.dtype",
+    "model.lora.dropout",
+    "train.lr",
+    "train.schedule",
+    "train.warmup",
+    "train.rewarmup",
+    "train.decay",
+    "train.min_lr_ratio",
+    "train.betas",
+    "train.eps",
+    "train.weight_decay",
+    "train.max_grad_norm",
+    "train.float8",
+    "train.skip_spikes",
+    "train.objective",
+    "train.beta",
+    "train.label_smoothing",
+    "train.sft_weight",
+    "train.simpo_gamma",
+    "train.loss_weighting",
+    "train.z_loss",
+}
+_LIMIT_KEYS = {"train.epochs", "train.max_steps", "train.max_tokens"}
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+_MAX_SHOWN_CHARACTERS = 300
 
 
 def load_base(config: Config, checkpoint: Checkpoint | None) -> Pretrained:
-    """A hub model stays at the commit that the run began with, unless the config asks for another."""
+    """Load the base model's config and tokenizer, as the checkpoint's run loaded them.
+
+    A hub model stays at the commit that the run began with, unless the config now asks for another.
+    """
     if checkpoint is None:
         return load_pretrained(config)
-    was, begun = checkpoint.record["config"]["model"], ModelSource.from_json(checkpoint.record["model"]["source"])
-    same = (was["name"], was["revision"]) == (config.model.name, config.model.revision)
-    pretrained = load_pretrained(config, begun.revision if same else None)
-    return replace(pretrained, source=replace(pretrained.source, named_class=begun.named_class))
+    asked_then = checkpoint.record.model_settings
+    loaded_then = checkpoint.record.model.source
+    asks_for_the_same = asked_then.name == config.model.name and asked_then.revision == config.model.revision
+    pretrained = load_pretrained(config, loaded_then.revision if asks_for_the_same else None)
+    return replace(pretrained, source=replace(pretrained.source, named_class=loaded_then.named_class))
 
 
 def refuse_another_model(config: Config, source: ModelSource, checkpoint: Checkpoint, branch: bool) -> None:
-    """A branch takes all its weights from its parent, and so needs the same base only under LoRA."""
-    changes, lora = _changes(config, checkpoint), config.model.lora
-    reasons = _matching(_ADAPTER if branch else _MODEL, changes)
-    reasons += _matching(r"model\.(freeze|vision_tower|projector)", changes) if lora else []
-    if "model.lora.init_from" in changes and not os.path.exists(
-        checkpoint.record["config"]["model"]["lora"].get("init_from") or "/"
-    ):
-        reasons = [
-            each for each in reasons if each != changes["model.lora.init_from"]
-        ]  # it has moved, and is not needed
-    if (lora or not branch) and (other := other_base(source, checkpoint.record)):
-        reasons.insert(0, other)
-    if branch and reasons:
-        raise PackingError(f"A branch of {checkpoint.folder} needs its parent's model, but {'; '.join(reasons)}.")
-    was, now = checkpoint.record["config"]["run"], config.run
-    if not now.branch_from:  # a branch that has begun needs its parent no more
-        reasons = [each for each in reasons if not each.startswith("run.")]
-    elif not branch and not _same_parent(was["branch_from"], now.branch_from):
-        reasons.append(changes["run.branch_from"])
-    if not branch and _skips_other_rows(config, checkpoint):
-        reasons.append("under data.bad_rows=skip, a source's ignore_columns decides which rows are skipped")
+    """Refuse to resume or to branch if the checkpoint's tensors do not belong to the model that `config` describes."""
+    record = checkpoint.record
+    changes = _changed_keys(config, record)
+
+    reasons = []
+    # A branch takes all its weights from its parent, so it needs the same base only under LoRA.
+    if (config.model.lora or not branch) and (reason := other_base(source, record)):
+        reasons.append(reason)
+    fixed_keys = _ADAPTER_KEYS | _FREEZING_KEYS if config.model.lora else _ADAPTER_KEYS
+    reasons += _describe(changes, fixed_keys)
+
+    if branch:
+        if reasons:
+            raise PackingError(f"A branch of {checkpoint.folder} needs its parent's model, but {'; '.join(reasons)}.")
+        return
+    reasons += _other_beginning(config, record, changes)
     if reasons:
         raise PackingError(
-            f"The run in {checkpoint.folder.parent.parent} cannot resume as another run: {'; '.join(reasons)}. "
+            f"The run in {checkpoint.run_folder} cannot resume as another run: {'; '.join(reasons)}. "
             "Set that back, or give another run.dir."
         )
 
 
-def other_base(source: ModelSource, record: dict[str, Any]) -> str | None:
-    """Why `source` is not the model that the run began with. A folder may have moved."""
-    was = ModelSource.from_json(record["model"]["source"])
-    before, now = record["model"].get("digest") or was.digest(), source.digest()
-    if before and now:
-        if before == now:
+def _other_beginning(config: Config, record: Record, changes: dict[str, str]) -> list[str]:
+    """List the changes with which the run would not have reached this checkpoint."""
+    before = record.settings
+    keys = _BEGINNING_KEYS | {key for key in changes if key.startswith("model.overrides.")}
+    earlier_adapter = before.model.lora.init_from if before.model.lora else None
+    if earlier_adapter and not os.path.exists(earlier_adapter):
+        keys.remove("model.lora.init_from")  # the adapter has moved, and the run no longer needs it
+
+    # A branch that has begun no longer needs its parent, so both keys may be left out.
+    if config.run.branch_from:
+        keys.add("run.skip_steps")
+        if not _is_same_parent(before.run.branch_from, config.run.branch_from):
+            keys.add("run.branch_from")
+
+    reasons = _describe(changes, keys)
+    if _skips_other_rows(config, before, record):
+        reasons.append("under data.bad_rows=skip, a source's ignore_columns decides which rows are skipped")
+    return reasons
+
+
+def _is_same_parent(was: str | None, now: str) -> bool:
+    """Whether both paths name one checkpoint. If the earlier path is gone, the parent is taken to have moved."""
+    if not was:
+        return False
+    return Location.of(was).key == Location.of(now).key or not Location.of(was).exists()
+
+
+def _skips_other_rows(config: Config, before: Config, record: Record) -> bool:
+    ignored_columns_are_known = all(source.ignored_modifiers is not None for source in record.stream.sources)
+    if before.data.bad_rows != "skip" or not ignored_columns_are_known:
+        return False
+    ignored_before = [set(source.ignore_columns) for source in before.data.sources]
+    ignored_now = [set(source.ignore_columns) for source in config.data.sources]
+    return ignored_before != ignored_now
+
+
+def other_base(source: ModelSource, record: Record) -> str | None:
+    """Say why `source` is not the model that the run began with, or return None. A model's folder may have moved."""
+    was = record.model.source
+    digest_before = record.model.digest or was.digest()
+    digest_now = source.digest()
+    other_name = f"model.name was {was.name} and is now {source.name}"
+
+    if digest_before and digest_now:  # both are folders
+        if digest_before == digest_now:
             return None
         if was.name == source.name:
             return f"the files of model.name, {was.name}, have changed"
-    elif was.name == source.name:
-        pinned = re.fullmatch("[0-9a-f]{40}", was.revision or "")  # version 1 recorded no commit
-        asked = record["config"]["model"]["revision"]
-        if not pinned or was.revision == source.revision:
+        return other_name
+
+    if was.name == source.name:  # a hub model
+        knows_commit = _COMMIT.fullmatch(was.revision or "")
+        if not knows_commit or was.revision == source.revision:
             return None
-        return f"model.revision was {asked or 'main'}, at {was.revision}, and is now at {source.revision}"
-    elif now and (was.name.startswith("/") or source.name.endswith(f"/{was.revision}")):
-        return None  # version 1 recorded no digest, and that folder is gone; or this is the hub's own snapshot
-    return f"model.name was {was.name} and is now {source.name}"
+        asked_revision = record.model_settings.revision or "main"
+        return f"model.revision was {asked_revision}, at {was.revision}, and is now at {source.revision}"
+
+    # With no digest in the record and the folder gone, there is nothing to compare with.
+    folder_is_gone = was.name.startswith("/")
+    is_snapshot_of_commit = source.name.endswith(f"/{was.revision}")  # the hub client's folder for that commit
+    if digest_now and (folder_is_gone or is_snapshot_of_commit):
+        return None
+    return other_name
 
 
 def announce_changes(config: Config, checkpoint: Checkpoint, branch: bool = False) -> None:
-    changes = _changes(config, checkpoint)
+    """Tell the user which keys have changed. Refuse those that can have no effect because the run has finished."""
+    changes = _changed_keys(config, checkpoint.record)
     if not branch and (limit := has_finished(config.train, checkpoint)):
-        had_finished = has_finished(_before(checkpoint).train, checkpoint)
-        if reasons := _matching(f"{_TRAINING}|{_LIMITS}" if had_finished else _TRAINING, changes):
+        # Lowering a limit is a way to end an unfinished run at its checkpoint.
+        had_finished = has_finished(checkpoint.record.settings.train, checkpoint)
+        idle_keys = _TRAINING_KEYS | _LIMIT_KEYS if had_finished else _TRAINING_KEYS
+        if reasons := _describe(changes, idle_keys):
             raise PackingError(
-                f"The run in {checkpoint.folder.parent.parent} has already reached {limit}, so this would have no "
+                f"The run in {checkpoint.run_folder} has already reached {limit}, so this would have no "
                 f"effect: {'; '.join(reasons)}. Give another run.dir to train anew, or raise the limit to go on."
             )
     if changes:
         notice(f"Changed since step {checkpoint.step:,}: {'; '.join(changes.values())}.")
 
 
-def _same_parent(was: str | None, now: str) -> bool:
-    return bool(was) and (Location.of(was or "").key == Location.of(now).key or not Location.of(was or "").exists())
+def _describe(changes: dict[str, str], keys: set[str]) -> list[str]:
+    return [description for key, description in changes.items() if key in keys]
 
 
-def _skips_other_rows(config: Config, checkpoint: Checkpoint) -> bool:
-    before = _before(checkpoint).data
-    ignored = [[set(each.ignore_columns) for each in data.sources] for data in (before, config.data)]
-    return "readers" in checkpoint.record["stream"] and before.bad_rows == "skip" and ignored[0] != ignored[1]
-
-
-def _before(checkpoint: Checkpoint) -> Config:
-    return Config.model_validate(checkpoint.record["config"]).begun_with(checkpoint.record["stream"]["version"])
-
-
-def _matching(pattern: str, changes: dict[str, str]) -> list[str]:
-    return [words for key, words in changes.items() if re.fullmatch(pattern, key)]
-
-
-def _changes(config: Config, checkpoint: Checkpoint) -> dict[str, str]:
-    trees = [_before(checkpoint).saved(), config.begun_with(checkpoint.record["stream"]["version"]).saved()]
-    for lora in filter(None, (tree["model"]["lora"] for tree in trees)):
-        lora.update(alpha=float(lora["alpha"] or 2 * lora["rank"]), targets=sorted(lora["targets"]))
+def _changed_keys(config: Config, record: Record) -> dict[str, str]:
+    """Map each dotted key that differs from the record's config to a description of the change."""
+    # Parsing the record's config fills in the defaults, so a key that it does not spell out is not a change.
+    before = _comparable_tree(record.settings, record)
+    now = _comparable_tree(config, record)
     return {
-        key: f"{key} was {_shown(was)} and is now {_shown(now)}"
-        for key, was, now in _differences("", *trees)
+        key: f"{key} was {_show(old_value)} and is now {_show(new_value)}"
+        for key, old_value, new_value in _differing_values("", before, now)
         if key != "run.dir"
     }
 
 
-def _differences(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now) and any(type(e) is dict for e in now):
-        was, now = dict(enumerate(was)), dict(enumerate(now))
+def _comparable_tree(config: Config, record: Record) -> dict[str, Any]:
+    """Return the config as JSON values, with one spelling for each setting that has several."""
+    data = record.stream.conventions.resolve_packing(config.data)
+    tree = config.model_copy(update={"data": data}).saved()
+    if lora := tree["model"]["lora"]:
+        lora["alpha"] = float(lora["alpha"] or 2 * lora["rank"])
+        lora["targets"] = sorted(lora["targets"])
+    return tree
+
+
+def _differing_values(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the dotted key and both values wherever two JSON trees differ. An absent key counts as null."""
+    are_lists_of_one_length = isinstance(was, list) and isinstance(now, list) and len(was) == len(now)
+    if are_lists_of_one_length and any(isinstance(item, dict) for item in now):  # sources are compared one by one
+        was = dict(enumerate(was))
+        now = dict(enumerate(now))
     if isinstance(was, dict) and isinstance(now, dict):
         for name in was | now:
-            yield from _differences(f"{key}.{name}".lstrip("."), was.get(name), now.get(name))
+            child_key = f"{key}.{name}" if key else name
+            yield from _differing_values(child_key, was.get(name), now.get(name))
     elif was != now:
         yield key, was, now
 
 
-def _shown(value: Any) -> str:
-    if isinstance(value, list):  # of sources, their paths
-        value = [each.get("path", each) if isinstance(each, dict) else each for each in value]
-    return value if isinstance(value, str) else json.dumps(value)[:300]
+def _show(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):  # a source is shown as its path
+        value = [item.get("path", item) if isinstance(item, dict) else item for item in value]
+    return json.dumps(value)[:_MAX_SHOWN_CHARACTERS]

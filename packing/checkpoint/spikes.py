@@ -1,32 +1,36 @@
-"""train.skip_spikes: telling a step whose loss or gradient norm lies far above those of the steps before it."""
+"""train.skip_spikes: recognising a step whose loss or gradient norm lies far above those of the steps before it."""
 
 import statistics
 from dataclasses import dataclass
-from typing import Any
 
-_MOST_STEPS, _LEAST_STEPS = 128, 16
+_MAX_REMEMBERED_STEPS = 128
+_MIN_REMEMBERED_STEPS = 16  # with fewer, no step counts as a spike
 
 
 @dataclass(frozen=True)
 class Spikes:
-    recent: tuple[tuple[float, float], ...] = ()  # the loss and gradient norm of steps that were taken
-    in_a_row: int = 0
+    """The state of the rule. A checkpoint stores it under its field names."""
+
+    recent: tuple[tuple[float, float], ...] = ()  # the loss and gradient norm of the latest steps that were not skipped
+    in_a_row: int = 0  # the latest steps that were spikes
 
     def is_spike(self, loss: float, norm: float, deviations: float) -> bool:
-        return len(self.recent) >= _LEAST_STEPS and any(
-            value > statistics.fmean(past) + deviations * statistics.pstdev(past)
-            for value, past in zip((loss, norm), zip(*self.recent, strict=True), strict=True)
-        )
+        """Whether the loss or the gradient norm is more than this many standard deviations above its recent mean."""
+        if len(self.recent) < _MIN_REMEMBERED_STEPS:
+            return False
+        losses, norms = zip(*self.recent, strict=True)
+        return _is_far_above(loss, losses, deviations) or _is_far_above(norm, norms, deviations)
 
     def after(self, loss: float, norm: float, skipped: bool, most_in_a_row: int) -> "Spikes":
-        """What lasts is no spike but a new level, as after a change of the mixture. So the rule starts again."""
+        """Return the state after one more step."""
         if not skipped:
-            return Spikes((*self.recent, (loss, norm))[-_MOST_STEPS:])
-        return Spikes(self.recent, self.in_a_row + 1) if self.in_a_row + 1 < most_in_a_row else Spikes()
+            recent = (*self.recent, (loss, norm))
+            return Spikes(recent[-_MAX_REMEMBERED_STEPS:])
+        if self.in_a_row + 1 < most_in_a_row:
+            return Spikes(self.recent, self.in_a_row + 1)
+        # A rise that lasts is a new level, as after a change of the mixture. So the rule starts again.
+        return Spikes()
 
-    def to_json(self) -> dict[str, Any]:
-        return {"recent": self.recent, "in_a_row": self.in_a_row}
 
-    @classmethod
-    def from_json(cls, saved: dict[str, Any] | None) -> "Spikes":
-        return cls(tuple((loss, norm) for loss, norm in saved["recent"]), saved["in_a_row"]) if saved else cls()
+def _is_far_above(value: float, earlier: tuple[float, ...], deviations: float) -> bool:
+    return value > statistics.fmean(earlier) + deviations * statistics.pstdev(earlier)

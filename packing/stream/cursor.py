@@ -1,17 +1,19 @@
-"""The cursor: a place in the stream, and the account of every row and token before it."""
+"""The cursor: a place in the stream, and the counts of all rows and tokens before it.
+
+A checkpoint stores these classes under their field names (see checkpoint/record.py). A bare GPU host imports this
+module, so it uses only the standard library.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_EXAMPLES = 5
-_ADDRESS = ("epoch", "window", "block")
+_MAX_SKIPPED_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
 class Counts:
-    """One source's account. `input_tokens` = `tokens` + `truncated_tokens` + `dropped_tokens`."""
+    """What became of one source's rows and tokens. `input_tokens = tokens + truncated_tokens + dropped_tokens`."""
 
     rows: int = 0
     skipped_rows: int = 0
@@ -25,16 +27,16 @@ class Counts:
     dropped_tokens: int = 0
     target_tokens: int = 0
     images: int = 0
-    image_tokens: int = 0  # their placeholders
+    image_tokens: int = 0  # the placeholders of those images
     skipped_by_reason: dict[str, int] = field(default_factory=dict)
     skipped_examples: list[str] = field(default_factory=list)
-    omitted: dict[str, int] = field(default_factory=dict)  # rows, by what they hold and their tokens do not
-    # Rows found in the token cache, and rows added to it. They are no part of the stream.
+    omitted: dict[str, int] = field(default_factory=dict)  # by kind of content: the rows whose tokens leave it out
+    # Rows found in the token cache, and rows added to it. The stream does not depend on them, so `==` ignores them.
     cache_hits: int = field(default=0, compare=False)
     cache_misses: int = field(default=0, compare=False)
 
     def numbers(self) -> dict[str, int]:
-        """Under the names that a manifest and a stored cursor have."""
+        """Return the row, token and image counts, under the names that a manifest gives them."""
         return {
             "rows": self.rows,
             "skipped_rows": self.skipped_rows,
@@ -51,67 +53,70 @@ class Counts:
             "image_tokens": self.image_tokens,
         }
 
-    def to_json(self) -> dict[str, Any]:
-        skipped = {"skipped_by_reason": self.skipped_by_reason, "skipped_examples": self.skipped_examples}
-        cache = {"cache_hits": self.cache_hits, "cache_misses": self.cache_misses}
-        later = {"omitted": self.omitted, "images": self.images, "image_tokens": self.image_tokens}
-        every = self.numbers() | skipped | cache | later
-        return {key: each for key, each in every.items() if each or key not in later}
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Counts":
-        return cls(**{key: saved[key] for key in (*cls().to_json(), *cls().numbers(), "omitted") if key in saved})
-
     def __add__(self, other: "Counts") -> "Counts":
-        totals: dict[str, Any] = {name: value + getattr(other, name) for name, value in self.numbers().items()}
+        totals: dict[str, Any] = {name: count + getattr(other, name) for name, count in self.numbers().items()}
+        distinct_examples = list(dict.fromkeys(self.skipped_examples + other.skipped_examples))
         return Counts(
             **totals,
             cache_hits=self.cache_hits + other.cache_hits,
             cache_misses=self.cache_misses + other.cache_misses,
-            skipped_by_reason=_added(self.skipped_by_reason, other.skipped_by_reason),
-            omitted=_added(self.omitted, other.omitted),
-            skipped_examples=list(dict.fromkeys(self.skipped_examples + other.skipped_examples))[:_EXAMPLES],
+            skipped_by_reason=_add_by_key(self.skipped_by_reason, other.skipped_by_reason),
+            omitted=_add_by_key(self.omitted, other.omitted),
+            skipped_examples=distinct_examples[:_MAX_SKIPPED_EXAMPLES],
         )
 
 
-def _added(left: dict[str, int], right: dict[str, int]) -> dict[str, int]:
-    return dict(Counter(left) + Counter(right)) if right else left
+def _add_by_key(left: dict[str, int], right: dict[str, int]) -> dict[str, int]:
+    if not right:
+        return left
+    return dict(Counter(left) + Counter(right))
 
 
 def add_counts(left: tuple[Counts, ...], right: tuple[Counts, ...]) -> tuple[Counts, ...]:
-    return tuple(a + b for a, b in zip(left, right, strict=True))
+    """Add two sets of counts, source by source."""
+    return tuple(first + second for first, second in zip(left, right, strict=True))
 
 
-class Shape(NamedTuple):
-    """How a window of one source is read."""
+class WindowShape(NamedTuple):
+    """How a window of one source is read. It is stored as a list, so the order of the fields is fixed."""
 
-    groups: int
-    lanes: int  # groups that are open at once
+    groups: int  # row groups in the window
+    lanes: int  # row groups that are open at once
     chunk_bytes: int
-    buffer_bytes: int
+    buffer_bytes: int  # of the shuffle buffer
 
 
 class Bookmark(NamedTuple):
-    """Where one source stands. It needs no other source's files to be found again."""
+    """Where one source stands. Reading on from it needs no other source's files.
 
-    passes: int = 0  # whole ones
-    group: int = 0  # the window's first, in that pass's order
-    taken: int = 0  # rows of that window
-    progress: float = 0.0  # in passes
-    credit: float = 0.0  # what the mixture owes it; less than 0 after a long row
-    done: bool = False  # it has reached its end in this epoch
-    skip: int = 0  # bit n: a branch's parent has trained on the row that lies n on
-    shape: Shape | None = None  # of the window, once that has been opened
-    coming: Shape | None = None  # of those that are opened in this block
+    Every line of metrics.jsonl has one for each source. So it is stored as a list, in the fixed order of its fields.
+    """
 
-    def to_json(self) -> list[Any]:
-        return [*self[:6], f"{self.skip:x}", *(each and list(each) for each in self[7:])]
+    passes: int = 0  # completed passes over the source
+    group: int = 0  # the window's first row group, counted in this pass's order
+    taken: int = 0  # rows of the window that have been taken
+    progress: float = 0.0  # the same place, as a number of passes
+    credit: float = 0.0  # what the mixture owes the source; negative after a long row
+    done: bool = False  # the source has reached the end of a pass in this epoch
+    skip_hex: str = "0"  # `skip` in hexadecimal, since it can have more digits than a JSON parser takes
+    shape: WindowShape | None = None  # of the current window, once that has been opened
+    next_shape: WindowShape | None = None  # of the windows that are opened during this block
 
-    @classmethod
-    def from_json(cls, saved: list[Any]) -> "Bookmark":
-        passes, group, taken, progress, credit, done, skip, shape, coming = saved
-        shapes = (shape and Shape(*shape), coming and Shape(*coming))
-        return cls(passes, group, taken, progress, credit, done, int(skip, 16), *shapes)
+    @property
+    def skip(self) -> int:
+        """A bit mask. Bit n is set if a branch's parent has already trained on the n-th row after this place."""
+        return int(self.skip_hex, 16)
+
+
+@dataclass(frozen=True)
+class SourcePosition:
+    """How far one source has been read, as positions along its line of passes (see `Source`).
+
+    Unlike a bookmark, it does not depend on the order in which the rows of a window are taken.
+    """
+
+    first_unread: int  # every row before this position has been read; some after it may have been too
+    epoch_start: int  # where the source stood when the current epoch began
 
 
 @dataclass(frozen=True, order=True)
@@ -119,81 +124,59 @@ class Address:
     """A block's place in the stream."""
 
     epoch: int = 0
-    stage: int = 0  # of the weights; under stream version 1, the window
+    stage: int = 0  # of the schedule of source weights
     block: int = 0
-    bookmarks: tuple[Bookmark, ...] = ()  # for each source. With none, the epoch's beginning has to be looked for.
-    turn_in: int | None = None  # this block is its stage's last, and has about this many tokens
+    bookmarks: tuple[Bookmark, ...] = ()  # one for each source. If empty, the address is the epoch's beginning.
+    turn_in: int | None = None  # if set, this block is its stage's last, and has about this many tokens
     ended: bool = False  # every source has reached its max_epochs
-    part: int = 0  # a block with images goes on in parts. This one begins with the block's pack of that number.
+    part: int = 0  # a block with images travels in parts. This part begins with the block's pack of that number.
 
     @property
     def key(self) -> tuple[int, int, int]:
-        """As seeds and stored cursors have it."""
+        """The numbers that seed the block's shuffles."""
         return self.epoch, self.stage, self.block
 
-    def mixture_json(self) -> dict[str, Any]:
-        """The other fields."""
-        marks = [each.to_json() for each in self.bookmarks]
-        own = {"bookmarks": marks, "turn_in": self.turn_in, "ended": self.ended}
-        return {"mixture": own | ({"part": self.part} if self.part else {})} if marks else {}
+    def mixture_json(self) -> dict[str, Any]:  # TEMPORARY: checkpoint.record.place_for_metrics
+        import importlib
 
-    @classmethod
-    def from_json(cls, key: Sequence[int], saved: dict[str, Any]) -> "Address":
-        if not (own := saved.get("mixture")):
-            return cls(key[0], key[1], key[2])
-        marks = tuple(map(Bookmark.from_json, own["bookmarks"]))
-        return cls(key[0], key[1], key[2], marks, own["turn_in"], own["ended"], own.get("part", 0))
+        place = importlib.import_module("packing.checkpoint.record").place_for_metrics(Cursor(self))
+        return {key: value for key, value in place.items() if key == "mixture"}
 
 
 @dataclass(frozen=True)
 class Cursor:
+    """The place between two steps."""
+
     address: Address = Address()  # of the block that holds the next pack
-    pack: int = 0  # the next pack's place in that block
-    step: int = 0  # steps so far
+    pack: int = 0  # the next pack's index in that block
+    step: int = 0  # this and the next four fields count what has been trained on so far
     packs: int = 0
     documents: int = 0
     target_tokens: int = 0
-    source_tokens: dict[str, int] = field(default_factory=dict)  # a branch also keeps those of the sources it dropped
+    source_tokens: dict[str, int] = field(default_factory=dict)  # a branch keeps those of the sources that it dropped
     counts: tuple[Counts, ...] = ()  # for each source, of every block that has been begun
-    singles: int = 0  # packs of one document that were still due when the block at `address` began
-    epoch_part: float = 0  # of the epoch's estimated tokens, that lie before it
-    # For a branch: the block's `spans`, and a bit for each of those rows that the packs before `pack` have.
-    spans: tuple[int, ...] = ()
-    read: bytes = b""
+    singles: int = 0  # single-document packs (train.unpacked_steps) still due when the block at `address` began
+    epoch_part: float = 0  # the share of the epoch's estimated tokens that lies before the cursor
+    # These two let a branch skip the rows of the current block that have been trained on.
+    spans: tuple[int, ...] = ()  # the block's `spans`
+    read: bytes = b""  # a bit for each of those rows, set if a pack before `pack` holds the row
+    # Set in a cursor whose bookmarks have yet to be looked up in the sources' files: see `find_bookmarks`.
+    positions: tuple[SourcePosition, ...] = ()
 
     @property
     def tokens(self) -> int:
         return sum(self.source_tokens.values())
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "address": dict(zip(_ADDRESS, self.address.key, strict=True)),
-            "pack": self.pack,
-            "step": self.step,
-            "packs": self.packs,
-            "documents": self.documents,
-            "target_tokens": self.target_tokens,
-            "source_tokens": dict(self.source_tokens),
-            "counts": [each.to_json() for each in self.counts],
-            "singles": self.singles,
-            **self.address.mixture_json(),
-            **({"epoch_part": self.epoch_part} if self.epoch_part else {}),
-            **({"spans": list(self.spans), "read": self.read.hex()} if self.spans else {}),
-        }
+    def to_json(self) -> Any:  # TEMPORARY: checkpoint.record.PackProgress; in tests, tests.checkpoint.stored
+        return _temporary_adapter().dump_python((self,), mode="json")[0]
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Cursor":
-        return cls(
-            address=Address.from_json([saved["address"][key] for key in _ADDRESS], saved),
-            pack=saved["pack"],
-            step=saved["step"],
-            packs=saved["packs"],
-            documents=saved["documents"],
-            target_tokens=saved["target_tokens"],
-            source_tokens=saved["source_tokens"],
-            counts=tuple(map(Counts.from_json, saved["counts"])),
-            singles=saved["singles"],
-            epoch_part=saved.get("epoch_part", 0),
-            spans=tuple(saved.get("spans", ())),
-            read=bytes.fromhex(saved.get("read", "")),
-        )
+    def from_json(cls, saved: Any) -> "Cursor":  # TEMPORARY
+        return _temporary_adapter().validate_python([saved])[0]
+
+
+def _temporary_adapter() -> Any:  # TEMPORARY
+    import importlib
+
+    config = {"ser_json_bytes": "hex", "val_json_bytes": "hex"}
+    return importlib.import_module("pydantic").TypeAdapter(tuple[Cursor], config=config)

@@ -1,10 +1,34 @@
 """The parts of `data` that reading and packing need. Neither sees the rest of the config."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from packing.config.schema import DataConfig, Overlong, Packer
 from packing.formats.settings import ChatSettings
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """Choices that no config key makes. A stream keeps those that it began with, when it resumes and in its branches.
+
+    The defaults are those of a new stream.
+    """
+
+    auto_packer: Packer = "fair"  # what `data.packing: auto` stands for
+    auto_splits_chats: bool = True  # `data.reasoning: auto` may split a chat into segments to keep its reasoning
+    holdout_by: Literal["content", "place"] = "content"  # what identifies a row: see read/holdout.py
+    # Compressed shards of lines are read in place, and of many alike shards only a few are opened. If false, every
+    # shard is opened and compressed ones are converted first, which gives their rows other places.
+    streams_shards: bool = True
+
+    def resolve_packing(self, data: DataConfig) -> DataConfig:
+        """Return `data` with a packer's name in place of `packing: auto`."""
+        if data.packing != "auto":
+            return data
+        return data.model_copy(update={"packing": self.auto_packer})
+
+
+NEW_STREAM = Conventions()
 
 
 @dataclass(frozen=True)
@@ -18,6 +42,11 @@ class ReadSettings:
     holdout: float
     cache_dir: str | None
     weighted: bool  # there are several sources, and they are mixed by weight
+
+    @property
+    def shuffle_seed(self) -> int | None:
+        """The seed of the rows' order, or None if they are read in file order."""
+        return self.seed if self.shuffle else None
 
     @classmethod
     def from_config(cls, data: DataConfig) -> Self:

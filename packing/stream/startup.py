@@ -1,167 +1,222 @@
-"""Start-up: sample each source, check our tokens against transformers' own, and plan the stream."""
+"""Making a `StreamSpec`: sample each source, check our tokens against transformers' own, and set up the mixture."""
 
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from packing.config.schema import WHOLE_CHATS, DataConfig
+from packing.config.schema import DataConfig
 from packing.core.errors import PackingError, brief
 from packing.core.prefixes import distinct_tokens
 from packing.core.stages import stages_of
 from packing.formats.chat import RowEncoder
+from packing.formats.settings import ChatSettings
 from packing.formats.style import Style, learn_style
-from packing.formats.template import Templates, templates_of
+from packing.formats.template import Templates, make_templates
 from packing.sources.token_files import FlatFile
-from packing.storage.location import Credentials
-from packing.stream.pack.image_sizes import knowing_images
+from packing.storage.credentials import Credentials
+from packing.stream.fingerprint import deciding_keys
+from packing.stream.pack.image_sizes import detect_images
 from packing.stream.pack.output import check_packed_with
 from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
 from packing.stream.read.mixture import Mixture
-from packing.stream.read.opening import in_threads
-from packing.stream.read.sample import TokenRates, draw_sample, estimate
+from packing.stream.read.opening import map_in_threads
+from packing.stream.read.sample import Sample, draw_sample, estimate
 from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
-from packing.stream.spec import Fingerprint, Plan, StreamSpec, no_yield
-from packing.stream.version1 import sample as sample1
-from packing.stream.version1.plan import Origin, make_plan
-from packing.stream.version1.upgrade import with_kept_plan
-from packing.stream.version1.windows import Windows
-from packing.tokenization.encoder import Encoder, Tokenizer, checked_encoder, describe
+from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings
+from packing.stream.spec import (
+    StreamSpec,
+    no_yield_error,
+    with_plan_of,  # noqa: F401  # TEMPORARY
+)
+from packing.tokenization.encoder import Encoder, checked_encoder
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import Processor, load_processor, takes_images
+from packing.tokenization.tokenizer import Tokenizer, describe_tokenizer
 
-_SAMPLED_AT_ONCE = 8
-_CHUNKS, _ROWS = 16, 3  # checked of each source, and of each of those chunks
+_SOURCES_SAMPLED_AT_ONCE = 8
+# About so many rows of each source are checked against transformers, from at most so many chunks of its sample.
+_CHECKED_ROWS = 48
+_CHECKED_CHUNKS = 16
 
 
 def make_spec(
-    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, origin: Origin | None = None
+    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions = NEW_STREAM
 ) -> StreamSpec:
-    """`origin`: where a branch under stream version 1 begins."""
-    data, tokenizer = data.begun_with(), describe(pretrained.tokenizer, pretrained.vocab_size)
-    if data.version == 1 and data.reasoning == "auto":
-        data = data.model_copy(update={"reasoning": WHOLE_CHATS})
-    sources = tuple(replace(each, files=replace(each.files, eos=tokenizer.eos)) for each in sources)
-    sources = knowing_images(data, sources, pretrained.config)
-    processor = load_processor(pretrained, data.processor_kwargs) if any(each.images for each in sources) else None
+    """Make the stream of these sources. They must have been opened under the same `conventions`."""
+    data = conventions.resolve_packing(data)
+    reading = ReadSettings.from_config(data)
+    packing = PackSettings.from_config(data)
+
+    tokenizer = describe_tokenizer(pretrained.tokenizer, pretrained.vocab_size)
+    sources = tuple(replace(source, files=replace(source.files, eos=tokenizer.eos)) for source in sources)
+    sources = detect_images(sources, pretrained.config)
+    processor = None
+    if any(source.images for source in sources):
+        processor = load_processor(pretrained, data.processor_kwargs)
     check_packed_with(tokenizer, sources)
-    weights = np.array([max(weight or 0 for _, weight in stages_of(each.config.weight)) for each in sources], float)
-    shares = weights / weights.sum() if weights.any() else np.full(len(sources), 1 / len(sources))
+    samples = _draw_samples(sources, reading.seed)
 
-    def draw(index: int, source: Source) -> Any:
-        if isinstance(first := source.files[0], FlatFile):
-            first.check_eos()
-        if data.version == 1:
-            return sample1.draw_sample(source, index, data.seed)
-        return draw_sample(source, index, data.seed, shares[index], not (source.holdout and source.holdout.held))
+    templates = _load_templates(packing.chat, pretrained, processor)
+    if default_style := _default_style(tokenizer, templates):
+        turn_ends = tuple(end for end in default_style.stops if end in tokenizer.added)
+        tokenizer = replace(tokenizer, chat_opening=default_style.opening, turn_ends=turn_ends)
+        if not conventions.auto_splits_chats:
+            packing = replace(packing, chat=_keep_chats_whole(packing.chat, default_style))
+    row_encoder = RowEncoder(packing.chat, Encoder(tokenizer), templates, processor)
+    texts = _check_sampled_rows(sources, samples, row_encoder, pretrained.tokenizer)
+    encoder = checked_encoder(tokenizer, pretrained.tokenizer, texts)
+    styles = list(row_encoder.checked_styles.values())
 
-    try:
-        samples = list(in_threads(draw, list(enumerate(sources)), _SAMPLED_AT_ONCE))
-    except OSError as error:
-        raise PackingError(f"Cannot read the data: {brief(error)}") from None
-    templates = _templates(data, pretrained, processor)
-    encoder, styles = check_against_reference(
-        data, sources, samples, _knowing_turns(tokenizer, templates), pretrained.tokenizer, templates, processor
-    )
-    tokenize = RowTokenizer(data, sources, encoder, templates, processor=processor)
-    tokenized = []
-    for source, sample in zip(sources, samples, strict=True):
-        rows = tokenize(sample.chunks)
-        # A mixture cannot be planned on a sample that yields nothing. A lone source may yet yield later on.
-        if not rows.documents.targets(rows.kept).any() and (sample.whole or source.config.weight is not None):
-            bad = rows.documents.bad_rows()
-            examples = [f"{tokenize.where(rows.origins[row])}: {rows.documents.problems[row]}" for row in bad[:1]]
-            raise no_yield(source, data, len(rows.kept), len(bad), examples)
-        tokenized.append(rows)
-    added = encoder.tokenizer.added
-    written = {added[token] for style in styles for token in style.tokens if token in added}
-    seen = {token for each in tokenized for token in np.intersect1d(each.documents.ids, list(added.values())).tolist()}
-    stops = [added[end] for style in styles for end in style.stops if end in added]
-    if encoder.tokenizer.eos is not None and (encoder.tokenizer.eos in seen or not styles):
-        stops.append(encoder.tokenizer.eos)
-    if not styles:  # the texts may be chats that were rendered beforehand
-        stops += [added[end] for end in encoder.tokenizer.turn_ends if added[end] in seen]
-    plan: Plan
-    if data.version == 1:
-        estimates = tuple(sample1.estimate(*each, data) for each in zip(samples, tokenized, strict=True))
-        plan = Windows(make_plan(data, sources, estimates, origin or Origin()), data.block_bytes)
-    else:
-        estimates, rates = zip(*(estimate(*each, data) for each in zip(samples, tokenized, strict=True)), strict=True)
-        plan = Mixture(data, sources, estimates, rates)
-    shares = weights if weights.any() else np.array([each.tokens for each in estimates])
-    shared = float(shares @ [_shared(each, data.seq_len) for each in tokenized] / (shares.sum() or 1))
+    tokenize = RowTokenizer(packing, sources, encoder, templates, processor=processor)
+    tokenize.config = data  # TEMPORARY
+    tokenized_samples = [
+        _tokenize_sample(tokenize, source, sample) for source, sample in zip(sources, samples, strict=True)
+    ]
+    measured = [estimate(sample, rows, data) for sample, rows in zip(samples, tokenized_samples, strict=True)]
+    estimates = tuple(source_estimate for source_estimate, _ in measured)
+    rates = tuple(source_rates for _, source_rates in measured)
+
+    weights = _highest_weights(sources)
+    if not weights.any():
+        weights = np.array([source_estimate.tokens for source_estimate in estimates])
+    shared_by_source = [_shared_prefix_share(rows, packing.seq_len) for rows in tokenized_samples]
+    shared = float(weights @ shared_by_source / (weights.sum() or 1))
+
+    sampled_tokens = _added_tokens_in(tokenized_samples, encoder.tokenizer)
+    added_tokens = sampled_tokens | _added_tokens_written_by(styles, encoder.tokenizer)
+    if processor:
+        added_tokens.discard(processor.token)  # an image's features replace its placeholders' embeddings
+
+    has_prompts = any(source.has_prompts for source in sources)
     return StreamSpec(
-        data,
-        sources,
-        encoder.tokenizer,
-        templates if any(source.has_prompts for source in sources) else {},
-        tuple(sorted((written | seen) - {processor.token if processor else None})),
-        tuple(dict.fromkeys(stops)),
-        estimates,
-        plan,
-        Credentials.of_this_process(),
-        remarks_on(tokenize, [sample.chunks for sample in samples], tokenized, styles, shared),
+        config=data,  # TEMPORARY
+        reading=reading,
+        packing=packing,
+        conventions=conventions,
+        deciding_keys=deciding_keys(data, has_prompts),
+        sources=sources,
+        tokenizer=encoder.tokenizer,
+        templates=templates if has_prompts else {},
+        added_tokens=tuple(sorted(added_tokens)),
+        stop_tokens=_stop_tokens(styles, encoder.tokenizer, sampled_tokens),
+        estimates=estimates,
+        mixture=Mixture(reading, sources, estimates, rates),
+        credentials=Credentials.of_this_process(),
+        remarks=remarks_on(tokenize, [sample.chunks for sample in samples], tokenized_samples, styles, shared),
         processor=processor,
     )
 
 
-def _templates(data: DataConfig, pretrained: Pretrained, processor: Processor | None) -> Templates:
-    """An older vision-language model has its template in a file that only its processor reads."""
-    if data.version == 1 or not takes_images(pretrained.config):
-        return templates_of(pretrained.tokenizer, data)
-    wanted = not data.chat_template and (processor or not pretrained.tokenizer.chat_template)
-    file = pretrained.source.processor_files(True).get("chat_template.json") if wanted else None
-    templates = templates_of(pretrained.tokenizer, data, json.loads(file)["chat_template"] if file else None)
-    marks = (processor.mark, processor.framed_mark) if processor else ()
-    return {name: each.for_model_with_images(*marks) for name, each in templates.items()}
+def _highest_weights(sources: Sequence[Source]) -> np.ndarray:
+    """Return the highest weight that each source has in any stage. All are 0 if the sources have no weights."""
+    return np.array([max(weight or 0 for _, weight in stages_of(source.config.weight)) for source in sources], float)
 
 
-def with_plan_of(old: Fingerprint, spec: StreamSpec) -> StreamSpec:
-    """A stream that has begun keeps what it took from its sample, whatever a later release makes of that."""
-    if old["version"] != spec.config.version or len(old["plan"]) != len(spec.sources):
-        return spec
-    if isinstance(spec.plan, Mixture):
-        return replace(spec, plan=replace(spec.plan, rates=tuple(map(TokenRates.from_json, old["plan"]))))
-    return with_kept_plan(old, spec)
+def _draw_samples(sources: Sequence[Source], seed: int) -> list[Sample]:
+    """Sample each source. One with a larger share of the mixture gets a larger sample."""
+    weights = _highest_weights(sources)
+    shares = weights / weights.sum() if weights.any() else np.full(len(sources), 1 / len(sources))
+
+    def draw(index: int) -> Sample:
+        source = sources[index]
+        first_file = source.files[0]
+        if isinstance(first_file, FlatFile):
+            first_file.check_eos()
+        return draw_sample(source, index, seed, shares[index], thorough=not source.gives_held_out_rows)
+
+    try:
+        return list(map_in_threads(draw, range(len(sources)), _SOURCES_SAMPLED_AT_ONCE))
+    except OSError as error:
+        raise PackingError(f"Cannot read the data: {brief(error)}") from None
 
 
-def _shared(rows: Tokenized, seq_len: int) -> float:
-    """The part of the tokens that one prefix tree of all these would save."""
-    offsets, ends = rows.documents.offsets, rows.documents.ends
-    ends = ends[rows.segmented[np.searchsorted(offsets, ends) - 1]]
-    edges = np.union1d(offsets, ends)
-    lengths = np.minimum(np.diff(edges), seq_len)
-    return (lengths.sum() - distinct_tokens(rows.documents.prefix_ids, edges[:-1], lengths)) / max(offsets[-1], 1)
+def _load_templates(chat: ChatSettings, pretrained: Pretrained, processor: Processor | None) -> Templates:
+    if not takes_images(pretrained.config):
+        return make_templates(pretrained.tokenizer, chat)
+
+    # An older vision-language model has its template in a file that only its processor reads.
+    processor_template = None
+    if not chat.chat_template and (processor or not pretrained.tokenizer.chat_template):
+        file = pretrained.source.processor_files(True).get("chat_template.json")
+        processor_template = json.loads(file)["chat_template"] if file else None
+    templates = make_templates(pretrained.tokenizer, chat, processor_template)
+    image_marks = (processor.mark, processor.framed_mark) if processor else ()
+    return {name: template.for_model_with_images(*image_marks) for name, template in templates.items()}
 
 
-def _knowing_turns(tokenizer: Tokenizer, templates: Templates) -> Tokenizer:
-    with suppress(KeyError, PackingError):  # rows of text need no template, nor one that works
-        style = learn_style(templates["default"], list(tokenizer.added))
-        ends = tuple(end for end in style.stops if end in tokenizer.added)
-        return replace(tokenizer, chat_opening=style.opening, turn_ends=ends)
-    return tokenizer
+def _default_style(tokenizer: Tokenizer, templates: Templates) -> Style | None:
+    """Learn how the default template writes turns. Rows of plain text need no template, nor one that works."""
+    try:
+        return learn_style(templates["default"], list(tokenizer.added))
+    except (KeyError, PackingError):
+        return None
 
 
-def check_against_reference(
-    config: DataConfig,
-    sources: Sequence[Source],
-    samples: Sequence[Any],
-    tokenizer: Tokenizer,
-    reference: Any,
-    templates: Templates,
-    processor: Processor | None = None,
-) -> tuple[Encoder, list[Style]]:
-    """The encoder that passed, and the style of each template that the sample's chats use."""
-    encoder = RowEncoder(config, Encoder(tokenizer), templates, processor)
+def _keep_chats_whole(chat: ChatSettings, style: Style) -> ChatSettings:
+    """Replace `reasoning: auto` by the value that does the same, except that it never splits a chat.
+
+    Under a template that knows nothing of reasoning, `auto` splits no chat anyway, whereas `last_turn` would add
+    reasoning that the model never writes.
+    """
+    if chat.reasoning == "auto" and (style.knows_think or style.wants_field):
+        return replace(chat, reasoning="last_turn")
+    return chat
+
+
+def _check_sampled_rows(
+    sources: Sequence[Source], samples: Sequence[Sample], row_encoder: RowEncoder, reference: Any
+) -> list[str]:
+    """Check that some sampled rows render as they do with `reference`, transformers' tokenizer. Return their texts."""
     texts: list[str] = []
     for source, sample in zip(sources, samples, strict=True):
-        for chunk in sample.chunks[:: len(sample.chunks) // _CHUNKS + 1]:
-            batch = chunk.rows.batch.take(chunk.kept[: _ROWS * _CHUNKS // min(len(sample.chunks), _CHUNKS)])
-            rows = source.rows(chunk.file, batch)
+        stride = len(sample.chunks) // _CHECKED_CHUNKS + 1
+        for chunk in sample.chunks[::stride]:
+            rows_per_chunk = _CHECKED_ROWS // min(len(sample.chunks), _CHECKED_CHUNKS)
+            rows = source.rows(chunk.file, chunk.rows.batch.take(chunk.kept[:rows_per_chunk]))
             with naming_file(source, chunk.file):
-                texts += rows.format.kind.checked_texts(rows, encoder, reference)
-    return checked_encoder(tokenizer, reference, texts), list(encoder.checked_styles.values())
+                texts += rows.format.kind.checked_texts(rows, row_encoder, reference)
+    return texts
+
+
+def _tokenize_sample(tokenize: RowTokenizer, source: Source, sample: Sample) -> Tokenized:
+    """Tokenize a source's sample, and refuse the source if that shows it to have no target tokens."""
+    rows = tokenize(sample.chunks)
+    if rows.documents.targets(rows.kept).any():
+        return rows
+    # Its other rows may yet have targets. But a share by weight cannot be worked out from a sample that has none.
+    if not sample.whole and source.config.weight is None:
+        return rows
+    bad_rows = rows.documents.bad_rows()
+    examples = [f"{tokenize.where(rows.origins[row])}: {rows.documents.problems[row]}" for row in bad_rows[:1]]
+    raise no_yield_error(source, tokenize.settings, rows=len(rows.kept), bad_rows=len(bad_rows), examples=examples)
+
+
+def _shared_prefix_share(rows: Tokenized, seq_len: int) -> float:
+    """Return the share of the tokens that one prefix tree of all these segments would save."""
+    segments = rows.segments
+    lengths = np.minimum(segments.lengths, seq_len)
+    saved_tokens = lengths.sum() - distinct_tokens(segments.prefix_ids, segments.offsets[:-1], lengths)
+    return saved_tokens / max(segments.offsets[-1], 1)
+
+
+def _added_tokens_in(tokenized_samples: Sequence[Tokenized], tokenizer: Tokenizer) -> set[int]:
+    added_ids = list(tokenizer.added.values())
+    return {token for rows in tokenized_samples for token in np.intersect1d(rows.documents.ids, added_ids).tolist()}
+
+
+def _added_tokens_written_by(styles: Sequence[Style], tokenizer: Tokenizer) -> set[int]:
+    return {tokenizer.added[token] for style in styles for token in style.tokens if token in tokenizer.added}
+
+
+def _stop_tokens(styles: Sequence[Style], tokenizer: Tokenizer, sampled_tokens: set[int]) -> tuple[int, ...]:
+    """Return the tokens on which generation should stop. `styles` are those of the templates that the sample uses."""
+    stops = [tokenizer.added[end] for style in styles for end in style.stops if end in tokenizer.added]
+    if tokenizer.eos is not None and (tokenizer.eos in sampled_tokens or not styles):
+        stops.append(tokenizer.eos)
+    if not styles:  # the texts may be chats that were rendered beforehand
+        stops += [tokenizer.added[end] for end in tokenizer.turn_ends if tokenizer.added[end] in sampled_tokens]
+    return tuple(dict.fromkeys(stops))

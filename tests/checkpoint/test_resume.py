@@ -196,6 +196,6 @@ def test_export_gives_the_trained_weights_under_their_published_names(config, mo
 
 def test_a_newer_format_is_refused_not_skipped(copy):
     record = copy / "checkpoints/step-00000020/checkpoint.json"
-    record.write_text(record.read_text().replace('"format_version": 1', '"format_version": 99'))
+    record.write_text(record.read_text().replace('"format_version": 2', '"format_version": 99'))
     with pytest.raises(PackingError, match="newer packing"):
         checkpoints.newest(Location.of(copy))

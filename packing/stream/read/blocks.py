@@ -1,11 +1,12 @@
 """Chunks and blocks: rows on their way to a tokenizer actor.
 
-A chunk is a short run of rows whose edges depend on the rows alone, not on the seed or on the file's encoding.
+A chunk is a short run of consecutive rows. Its edges depend on the rows alone, not on the seed or on the file's
+encoding, so the token cache can be keyed by it. A block is the chunks that one actor tokenizes and packs together.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,174 +16,179 @@ from packing.core.tokens import offsets_of, sums
 from packing.formats.modifiers import MEDIA, is_filled, only_shares_name
 from packing.sources import base
 from packing.sources.base import Rows, integers, is_list, is_text
-from packing.storage.outages import Outage
 from packing.stream.cursor import Address
 from packing.stream.read.holdout import held_out
 from packing.stream.read.source import Source
 
 CHUNKS_PER_BLOCK = 32
-_READ_TRIES = 8
-_FIRST_PAUSE_S = 0.03  # doubling, so about eight seconds in all
-_BUFFER_BLOCKS = 16
-_BUFFER_BYTES = 64 << 20
-# A row of a source with images counts as so many bytes, plus a part of its own. So at the default data.block_bytes a
-# block has up to 1,024 such rows and 64 MB of them: enough to fill its packs, and few enough to be read in seconds.
-_IMAGE_ROW_BYTES, _IMAGE_DISCOUNT = 4096, 16
-IMAGE_THRIFT = 8  # what is held of such a source at once is cut by this: its sample, its shuffle buffer, its lanes
+IMAGE_THRIFT = 8  # a source with images holds this many times less at once: in its sample, shuffle buffer and lanes
+
+_MAX_BUFFER_BLOCKS = 16
+_MAX_BUFFER_BYTES = 64 << 20
+_NUMBER_BYTES = 4  # the size given to a number, about what a token takes as text; and the least size of a row
+# A row of a source with images counts as so many bytes, plus its real size divided by the discount. So at the default
+# data.block_bytes a block has up to 1,024 such rows and 64 MB: enough to fill its packs, and read in seconds.
+_IMAGE_ROW_BYTES = 4096
+_IMAGE_DISCOUNT = 16
 
 
 @dataclass(frozen=True)
 class Chunk:
-    source: int
+    source: int  # the indices of its source, and of its file in that source
     file: int
     rows: Rows
-    sizes: np.ndarray  # of each row, in bytes
-    kept: np.ndarray  # the rows that belong to the stream here, in order; a block may end inside a chunk
-    position: int = 0  # under stream version 1, of its group's place 0
+    sizes: np.ndarray  # [rows]: the size of each, in bytes
+    kept: np.ndarray  # the indices of the rows that belong to the stream here, rising. A block may end inside a chunk.
 
     @property
     def bytes(self) -> int:
+        """The size of the kept rows."""
         return int(self.sizes[self.kept].sum())
 
-    def keeping(self, wanted: np.ndarray) -> "Chunk":
-        """This chunk, less the rows for which `wanted` is false."""
+    def keep_rows(self, wanted: np.ndarray) -> "Chunk":
+        """Narrow the kept rows down to those for which `wanted`, which has a boolean for every row, is true."""
         return replace(self, kept=self.kept[wanted[self.kept]])
 
+    keeping = keep_rows  # TEMPORARY
+
     def compact(self) -> "Chunk":
-        """A copy of the kept rows alone. The token cache would not know it."""
-        if len(kept := self.kept) == len(self.sizes):
+        """Copy the kept rows into a chunk of their own, to free the others. The token cache would not know it."""
+        kept = self.kept
+        if len(kept) == len(self.sizes):
             return self
         rows = Rows(self.rows.batch.take(kept), self.rows.places[kept], self.rows.numbers[kept])
         return replace(self, rows=rows, sizes=self.sizes[kept], kept=np.arange(len(kept)))
 
     @staticmethod
     def join(chunks: Sequence["Chunk"]) -> "Chunk":
-        """The kept rows of these, which are of one file."""
-        return _join(chunks[0].source, chunks[0].file, [(e.rows, e.sizes) for e in map(Chunk.compact, chunks)])
-
-
-def shuffle_buffer_bytes(block_bytes: int) -> int:
-    return block_bytes * min(max(_BUFFER_BYTES // block_bytes, 1), _BUFFER_BLOCKS)
-
-
-def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
-    """One group of the source numbered `index`. A chunk holds the rows that begin in one stretch of bytes."""
-    wanted, done = source.selection[file, group].wanted(file, group) if source.selection else None, 0
-    for chunk in _cut(source, index, file, group, chunk_bytes):
-        if wanted is not None:
-            if done >= len(wanted):
-                return
-            chunk, done = (
-                replace(chunk, kept=np.flatnonzero(wanted[done:][: len(chunk.sizes)])),
-                done + len(chunk.sizes),
-            )
-        if source.holdout:
-            chunk = chunk.keeping(held_out(source, file, group, chunk.rows) == source.holdout.held)
-        yield chunk
-
-
-def _cut(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
-    held: list[tuple[Rows, np.ndarray]] = []
-    done = stretch = 0
-    for rows in _read_with_retries(source, file, group):
-        batch, modifiers = _plain(rows.batch), source.modifiers(file)
-        counted = batch.drop_columns(list(set(modifiers.values()))).columns
-        sizes = sum(map(value_sizes, counted), np.full(len(batch), 4))
-        for name in {column for part, column in modifiers.items() if part in MEDIA}:
-            batch = batch.set_column(batch.schema.get_field_index(name), name, _emptied(batch[name]))
-        if (huge := sizes > base.MAX_ROW_BYTES).any():  # such a row goes on as nulls, known by its size
-            batch = batch.take(pa.array(np.arange(len(batch)), mask=huge))
-        sizes = np.where(huge, sizes, _IMAGE_ROW_BYTES + sizes // _IMAGE_DISCOUNT) if source.images else sizes
-        starts = done + offsets_of(sizes)
-        stretches, done = starts[:-1] // chunk_bytes, int(starts[-1])
-        edges = [0, *(np.flatnonzero(np.diff(stretches)) + 1).tolist(), len(batch)]
-        for a, b in zip(edges, edges[1:] if len(batch) else [], strict=False):
-            if held and stretches[a] != stretch:
-                yield _join(index, file, held)
-                held = []
-            stretch = stretches[a]
-            held.append((Rows(batch.slice(a, b - a), rows.places[a:b], rows.numbers[a:b]), sizes[a:b]))
-    if held:
-        yield _join(index, file, held)
-
-
-def _read_with_retries(source: Source, file: int, group: int) -> Iterator[Rows]:
-    """A read that fails starts the group again, and skips the rows that it has already given."""
-    given = failures = 0
-    while True:
-        try:
-            read = 0
-            for rows in source.file(file).read(group, source.columns(file)):
-                new, read = given - read, read + len(rows.places)
-                if read > given:
-                    given, failures = read, 0
-                    yield Rows(rows.batch.slice(new), rows.places[new:], rows.numbers[new:])
-            return
-        except (OSError, base.Undecodable) as error:
-            failures += 1
-            # Some filesystems' failures cannot be told from damage, so damage gets a short second chance.
-            if isinstance(error, Outage) or failures >= (_READ_TRIES if isinstance(error, OSError) else 3):
-                raise
-            time.sleep(_FIRST_PAUSE_S * 2**failures)
-
-
-def _join(source: int, file: int, held: list[tuple[Rows, np.ndarray]]) -> Chunk:
-    rows = Rows(
-        pa.concat_batches([rows.batch for rows, _ in held]),  # a copy, which lets go of the larger batch
-        np.concatenate([rows.places for rows, _ in held]),
-        np.concatenate([rows.numbers for rows, _ in held]),
-    )
-    return Chunk(source, file, rows, np.concatenate([sizes for _, sizes in held]), np.arange(len(rows.places)))
-
-
-def _plain(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Expand the columns whose slices would carry a whole dictionary or buffer with them."""
-    for i, column in enumerate(batch.columns):
-        if isinstance(column, pa.ExtensionArray):
-            batch = batch.set_column(i, batch.schema.names[i], column.storage)
-        elif pa.types.is_dictionary(column.type):
-            batch = batch.set_column(i, batch.schema.names[i], column.dictionary_decode())
-        elif column.type in (pa.string_view(), pa.binary_view()):
-            batch = batch.set_column(i, batch.schema.names[i], column.cast(pa.large_binary()))
-    return batch
-
-
-def _emptied(values: pa.Array) -> pa.Array:
-    """An image is not carried along just to be refused: a word stands for it."""
-    if pa.types.is_primitive(values.type) or values.type == pa.null():
-        return values
-    return pa.array(
-        ["media" if is_filled(each) and not only_shares_name(MEDIA[0], each) else None for each in values.to_pylist()],
-        pa.string(),
-    )
-
-
-def value_sizes(values: pa.Array) -> np.ndarray:
-    """The bytes of text in each value. A number counts 4, about what a token takes as text."""
-    kind = values.type
-    if pa.types.is_dictionary(kind):
-        return value_sizes(values.dictionary_decode())
-    if isinstance(values, pa.ExtensionArray):
-        return value_sizes(values.storage)
-    if pa.types.is_map(kind):
-        return value_sizes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
-    if is_text(kind):
-        return integers(pc.binary_length(values.cast(pa.large_binary())))
-    if is_list(kind):
-        lengths = integers(pc.list_value_length(values))
-        if pa.types.is_primitive(kind.value_type):
-            return 4 * lengths
-        return sums(value_sizes(values.flatten()), offsets_of(lengths))
-    if pa.types.is_struct(kind):
-        return sum((value_sizes(child) for child in values.flatten()), np.zeros(len(values), np.int64))
-    return np.full(len(values), 4)
+        """Copy the kept rows of several chunks of one file into one chunk."""
+        parts = [chunk.compact() for chunk in chunks]
+        rows = Rows(
+            pa.concat_batches([part.rows.batch for part in parts]),
+            np.concatenate([part.rows.places for part in parts]),
+            np.concatenate([part.rows.numbers for part in parts]),
+        )
+        sizes = np.concatenate([part.sizes for part in parts])
+        return Chunk(parts[0].source, parts[0].file, rows, sizes, kept=np.arange(len(sizes)))
 
 
 @dataclass(frozen=True)
 class Block:
     address: Address
-    following: Address
+    following: Address  # of the next block
     chunks: list[Chunk]
-    # For a branch: how many rows each source has moved on by, and which of all those each kept row is.
-    spans: tuple[int, ...] = ()
+    # These two let a branch tell which of the block's rows have been trained on.
+    spans: tuple[int, ...] = ()  # for each source, the number of rows by which the block moves it on
+    # For each kept row of the chunks, its index among the rows of all the spans, laid end to end.
     ordinals: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+
+
+def shuffle_buffer_bytes(block_bytes: int) -> int:
+    """Return the size of the shuffle buffer that all sources share: a whole number of blocks, and at least one."""
+    blocks = min(max(_MAX_BUFFER_BYTES // block_bytes, 1), _MAX_BUFFER_BLOCKS)
+    return blocks * block_bytes
+
+
+def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
+    """Read one row group as chunks. `index` is the source's own, among the stream's sources.
+
+    Rows that the source's selection or hold-out leaves out are in the chunks too, but are not kept.
+    """
+    selected = source.selection[file, group].wanted(file, group) if source.selection else None
+    rows_read = 0
+    for chunk in _cut_into_chunks(source, index, file, group, chunk_bytes):
+        if selected is not None:
+            if rows_read >= len(selected):
+                return
+            chunk = replace(chunk, kept=np.flatnonzero(selected[rows_read : rows_read + len(chunk.sizes)]))
+            rows_read += len(chunk.sizes)
+        if source.holdout:
+            chunk = chunk.keep_rows(held_out(source, file, group, chunk.rows) == source.holdout.held)
+        yield chunk
+
+
+def _cut_into_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
+    """Lay the group's rows end to end, and make a chunk of those that begin in each stretch of `chunk_bytes`.
+
+    A chunk may span several of the batches in which the file is read. Joining its pieces copies them, which lets go
+    of those larger batches.
+    """
+    pieces: list[Chunk] = []
+    stretch_of_pieces = 0
+    bytes_read = 0
+    for rows in source.file(file).read_with_retries(group, source.columns(file)):
+        if not len(rows.batch):
+            continue
+        batch, sizes = _measure_rows(source, file, rows.batch)
+        offsets = bytes_read + offsets_of(sizes)
+        bytes_read = int(offsets[-1])
+        stretches = offsets[:-1] // chunk_bytes
+        edges = [0, *(np.flatnonzero(np.diff(stretches)) + 1).tolist(), len(batch)]
+        for start, stop in pairwise(edges):
+            if pieces and stretches[start] != stretch_of_pieces:
+                yield Chunk.join(pieces)
+                pieces = []
+            stretch_of_pieces = stretches[start]
+            piece_rows = Rows(batch.slice(start, stop - start), rows.places[start:stop], rows.numbers[start:stop])
+            pieces.append(Chunk(index, file, piece_rows, sizes[start:stop], kept=np.arange(stop - start)))
+    if pieces:
+        yield Chunk.join(pieces)
+
+
+def _measure_rows(source: Source, file: int, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
+    """Return the batch without the values that are too large to carry along, and the size of each row."""
+    batch = _expand_shared_buffers(batch)
+    modifiers = source.modifiers(file)
+    sizes = np.full(len(batch), _NUMBER_BYTES)
+    for column in batch.drop_columns(list(set(modifiers.values()))).columns:
+        sizes = sizes + value_sizes(column)
+
+    for name in {column for part, column in modifiers.items() if part in MEDIA}:
+        batch = batch.set_column(batch.schema.get_field_index(name), name, _stand_in_for_media(batch[name]))
+    is_huge = sizes > base.MAX_ROW_BYTES
+    if is_huge.any():  # such a row travels as nulls, and its size later marks it as a bad row
+        batch = batch.take(pa.array(np.arange(len(batch)), mask=is_huge))
+    if source.images:
+        sizes = np.where(is_huge, sizes, _IMAGE_ROW_BYTES + sizes // _IMAGE_DISCOUNT)
+    return batch, sizes
+
+
+def _expand_shared_buffers(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Give plain types to the columns whose slices would carry a whole dictionary or buffer with them."""
+    for index, (name, column) in enumerate(zip(batch.schema.names, batch.columns, strict=True)):
+        if isinstance(column, pa.ExtensionArray):
+            batch = batch.set_column(index, name, column.storage)
+        elif pa.types.is_dictionary(column.type):
+            batch = batch.set_column(index, name, column.dictionary_decode())
+        elif column.type in (pa.string_view(), pa.binary_view()):
+            batch = batch.set_column(index, name, column.cast(pa.large_binary()))
+    return batch
+
+
+def _stand_in_for_media(values: pa.Array) -> pa.Array:
+    """Replace each image, video or sound by a word. Its row will be refused, so its bytes need not travel."""
+    if pa.types.is_primitive(values.type) or values.type == pa.null():
+        return values
+    holds_media = (is_filled(value) and not only_shares_name(MEDIA[0], value) for value in values.to_pylist())
+    return pa.array(["media" if is_media else None for is_media in holds_media], pa.string())
+
+
+def value_sizes(values: pa.Array) -> np.ndarray:
+    """Return the bytes of text in each value, however Arrow encodes it. A number counts as `_NUMBER_BYTES`."""
+    value_type = values.type
+    if pa.types.is_dictionary(value_type):
+        return value_sizes(values.dictionary_decode())
+    if isinstance(values, pa.ExtensionArray):
+        return value_sizes(values.storage)
+    if pa.types.is_map(value_type):
+        return value_sizes(values.cast(pa.list_(pa.struct([value_type.key_field, value_type.item_field]))))
+    if is_text(value_type):
+        return integers(pc.binary_length(values.cast(pa.large_binary())))
+    if is_list(value_type):
+        lengths = integers(pc.list_value_length(values))
+        if pa.types.is_primitive(value_type.value_type):
+            return _NUMBER_BYTES * lengths
+        return sums(value_sizes(values.flatten()), offsets_of(lengths))
+    if pa.types.is_struct(value_type):
+        return sum((value_sizes(child) for child in values.flatten()), np.zeros(len(values), np.int64))
+    return np.full(len(values), _NUMBER_BYTES)

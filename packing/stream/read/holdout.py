@@ -1,4 +1,4 @@
-"""Which rows are held out. A row is known by what it holds, so all its copies go to one side, wherever they lie."""
+"""Which rows data.holdout sets aside for evaluation. Each row is decided by itself, with no pass over the data."""
 
 import numpy as np
 import pyarrow as pa
@@ -12,34 +12,50 @@ from packing.stream.read.source import Source
 
 
 def held_out(source: Source, file: int, group: int, rows: Rows) -> np.ndarray:
-    assert source.holdout
-    share, seed = source.holdout.share, source.holdout.seed
-    if not source.holdout.by_content:
-        return seeded.fractions(rows.places, seed, "holdout", source.file(file).name, group) < share
-    batch = rows.batch.drop_columns(list(set(source.modifiers(file).values())))
-    hashes = sum((seeded.mixed(_hashes(each)) for each in batch.columns), np.zeros(len(batch), np.uint64))
-    return seeded.fractions(hashes, seed, "holdout") < share
+    """Return a boolean for each of these rows of one group: whether it is held out."""
+    holdout = source.holdout
+    assert holdout
+    if holdout.by == "place":
+        draws = seeded.fractions(rows.places, holdout.seed, "holdout", source.file(file).name, group)
+    else:  # all copies of a row go to the same side, wherever they lie and whatever their weights
+        content = rows.batch.drop_columns(list(set(source.modifiers(file).values())))
+        hashes = np.zeros(len(content), np.uint64)
+        for column in content.columns:
+            hashes += seeded.mixed(_hash_values(column))
+        draws = seeded.fractions(hashes, holdout.seed, "holdout")
+    return draws < holdout.share
 
 
-def _hashes(values: pa.Array) -> np.ndarray:
-    """A null adds nothing, since Arrow gives a struct the fields of all the rows in its file."""
-    kind = values.type
-    if pa.types.is_dictionary(kind):
-        return _hashes(values.dictionary_decode())
+def _hash_values(values: pa.Array) -> np.ndarray:
+    """Return a uint64 for each value, which does not depend on how Arrow encodes the value.
+
+    A null hashes to 0, and so adds nothing to a struct. That matters because Arrow gives a struct the fields of all
+    the rows in its file.
+    """
+    value_type = values.type
+    if pa.types.is_dictionary(value_type):
+        return _hash_values(values.dictionary_decode())
     if isinstance(values, pa.ExtensionArray):
-        return _hashes(values.storage)
-    if pa.types.is_map(kind):
-        return _hashes(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
-    if is_list(kind):
-        lengths = integers(pc.list_value_length(values))
-        items = seeded.mixed(seeded.mixed(_hashes(values.flatten())) + ranges(0 * lengths, lengths).astype(np.uint64))
-        return np.diff(np.append(np.uint64(0), items.cumsum())[offsets_of(lengths)])
-    if pa.types.is_struct(kind):
-        return sum(map(_hashes, values.flatten()), np.zeros(len(values), np.uint64))
-    if pa.types.is_integer(kind):
+        return _hash_values(values.storage)
+    if pa.types.is_map(value_type):
+        return _hash_values(values.cast(pa.list_(pa.struct([value_type.key_field, value_type.item_field]))))
+    if is_list(value_type):
+        return _hash_lists(values)
+    if pa.types.is_struct(value_type):
+        return sum(map(_hash_values, values.flatten()), np.zeros(len(values), np.uint64))
+    if pa.types.is_integer(value_type):
         return integers(values).astype(np.uint64)
-    if is_text(kind):
+    if is_text(value_type):
         texts = values.cast(pa.large_binary()).to_pylist()
     else:
-        texts = [None if each is None else str(each).encode() for each in values.to_pylist()]
-    return np.array([xxhash.xxh3_64_intdigest(each) if each else 0 for each in texts], np.uint64)
+        texts = [None if value is None else str(value).encode() for value in values.to_pylist()]
+    return np.array([xxhash.xxh3_64_intdigest(text) if text else 0 for text in texts], np.uint64)
+
+
+def _hash_lists(lists: pa.Array) -> np.ndarray:
+    """Hash each list as the sum of its items' hashes. Each is first mixed with its index, so that order matters."""
+    lengths = integers(pc.list_value_length(lists))
+    index_in_list = ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
+    item_hashes = seeded.mixed(seeded.mixed(_hash_values(lists.flatten())) + index_in_list)
+    running_sums = np.append(np.uint64(0), item_hashes.cumsum())
+    return np.diff(running_sums[offsets_of(lengths)])

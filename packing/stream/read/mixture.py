@@ -1,7 +1,7 @@
 """Mixing the sources' rows into blocks.
 
-Each source is given credit by its weight, and takes the rows that this covers. So every block has every source's share,
-whatever the order of its rows, and a source that overshoots with a long row waits until it has paid for it.
+Each source is granted credit by its weight, and takes the rows that the credit covers. So every block has every
+source's share, whatever the order of its rows, and a source that overshoots with a long row waits until it has paid.
 """
 
 import math
@@ -9,157 +9,229 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
-from packing.config.schema import DataConfig
 from packing.core.stages import value_at
-from packing.core.tokens import offsets_of
-from packing.stream.cursor import Address, Bookmark, Shape
+from packing.stream.cursor import Address, Bookmark, WindowShape
 from packing.stream.read.blocks import CHUNKS_PER_BLOCK, IMAGE_THRIFT, Block, shuffle_buffer_bytes
 from packing.stream.read.forecast import forecast, turns_of
 from packing.stream.read.sample import Estimate, TokenRates
 from packing.stream.read.shuffle import SourceReader
 from packing.stream.read.source import Source
+from packing.stream.settings import ReadSettings
 
-_FULL = 0.9  # of data.block_bytes
-_TASK_BLOCKS = 1 << 17  # Ray keeps a record of each. The next task has to read its windows again, so they are many.
-_WINDOW_BUFFERS = 2
-_MOST_ROUNDS = 16  # of lanes in a window. Groups that are this small need no more shuffle than their own order.
-_HELD_CHUNK_BYTES = 1 << 20
+_FULL_BLOCK = 0.9  # a block is full at this share of data.block_bytes
+# Ray keeps a record of each block of a task, so a task has to end. But the next one reads its windows again.
+_BLOCKS_PER_TASK = 1 << 17
+_BUFFERS_PER_WINDOW = 2
+_MAX_ROUNDS_PER_WINDOW = 16  # of lanes. Groups so small that this binds need no more shuffling than their own order.
+_MAX_HELD_OUT_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class ReadTask:
+    """How far one Ray read task goes. None means no limit."""
+
+    epochs: int | None  # it stops where the epoch of this number, counted from 0, would begin
+    max_blocks: int | None
 
 
 @dataclass(frozen=True)
 class Mixture:
-    config: DataConfig
+    """The order in which a stream's rows are read, and where its blocks end."""
+
+    settings: ReadSettings
     sources: tuple[Source, ...]
-    estimates: tuple[Estimate, ...]
+    estimates: tuple[Estimate, ...]  # they serve only `passes`, and do not decide the blocks
     rates: tuple[TokenRates, ...]
 
     @cached_property
     def weighted(self) -> bool:
+        """Whether these sources are mixed by weight. An evaluation's sources never are, whatever the config's."""
         return len(self.sources) > 1 and self.sources[0].config.weight is not None
 
     @cached_property
     def turns(self) -> tuple[int, ...]:
+        """The token counts at which the weights change, and so a stage ends."""
         return turns_of(self.sources)
 
     @cached_property
     def passes(self) -> list[float]:
+        """The estimated number of passes over each source in the first epoch."""
         return forecast(self.sources, self.estimates, epochs=1).passes
 
-    @property
-    def extents(self) -> list[Any]:
-        return [each.to_json() for each in self.rates]
-
-    def tasks(self, start: Address, epochs: int | None, wanted: float) -> list[Any]:
+    def tasks(self, start: Address, epochs: int | None, wanted: float) -> list[ReadTask]:
+        """Plan the reading of about `wanted` epochs from `start` on. `wanted` may be infinite."""
         if math.isinf(wanted):
-            return [(epochs, None)]
-        return [(min(start.epoch + max(math.ceil(wanted), 1), epochs or math.inf), _TASK_BLOCKS)]
+            return [ReadTask(epochs, max_blocks=None)]
+        stop_epoch = start.epoch + max(math.ceil(wanted), 1)
+        if epochs:
+            stop_epoch = min(stop_epoch, epochs)
+        return [ReadTask(stop_epoch, max_blocks=_BLOCKS_PER_TASK)]
 
-    def read(self, task: Any, start: Address) -> Iterator[Block]:
-        return islice(self.blocks(start, task[0]), task[1])
+    def read(self, task: ReadTask, start: Address) -> Iterator[Block]:
+        return islice(self.blocks(start, task.epochs), task.max_blocks)
 
     def blocks(self, start: Address, epochs: int | None) -> Iterator[Block]:
-        # Without weights, an epoch begins with a pass. With them, only reading the earlier epochs shows where.
-        passes = 0 if self.weighted else start.epoch
-        bookmarks = start.bookmarks or (Bookmark(passes, progress=float(passes)),) * len(self.sources)
-        address = Address() if start.epoch and self.weighted and not start.bookmarks else start
-        seed, alone = self.config.seed if self.config.shuffle else None, len(self.sources) == 1 or self._one_by_one
+        """Yield the blocks from `start` on, until `epochs` epochs have ended or every source is exhausted."""
+        address = start
+        bookmarks = start.bookmarks
+        if not bookmarks and self.weighted:
+            # Only reading the earlier epochs shows where each source stands when this one begins.
+            bookmarks = (Bookmark(),) * len(self.sources)
+            if start.epoch:
+                address = Address()
+        elif not bookmarks:  # each epoch is one pass over every source
+            bookmarks = (Bookmark(passes=start.epoch, progress=float(start.epoch)),) * len(self.sources)
+
         readers = [
-            SourceReader(source, s, seed, self.rates[s] if self.weighted else None, alone, bookmarks[s])
-            for s, source in enumerate(self.sources)
+            SourceReader(
+                source,
+                index,
+                seed=self.settings.shuffle_seed,
+                rates=self.rates[index] if self.weighted else None,
+                whole_chunks=len(self.sources) == 1 or self._one_after_another,
+                bookmark=bookmarks[index],
+            )
+            for index, source in enumerate(self.sources)
         ]
         while not address.ended and (epochs is None or address.epoch < epochs):
-            block = self._block(readers, address)
+            block = self._read_block(readers, address)
             address = block.following
             if block.address.epoch >= start.epoch:
                 yield block
 
     @property
-    def _one_by_one(self) -> bool:
-        return not self.weighted and not self.config.shuffle
+    def _one_after_another(self) -> bool:
+        """Whether each source is read to its end before the next begins."""
+        return not self.weighted and not self.settings.shuffle
 
-    def _block(self, readers: list[SourceReader], address: Address) -> Block:
-        for reader, shape in zip(readers, self._shapes[address.stage], strict=True):
+    def _read_block(self, readers: list[SourceReader], address: Address) -> Block:
+        for reader, shape in zip(readers, self._window_shapes[address.stage], strict=True):
             reader.begin_block(shape)
-        address = replace(address, bookmarks=tuple(each.bookmark for each in readers))
-        turned, ends_epoch = self._fill(readers, address)
-        following = Address(address.epoch, address.stage + turned, address.block + 1)
+        address = replace(address, bookmarks=tuple(reader.bookmark for reader in readers))
+
+        ends_stage, ends_epoch = self._fill_block(readers, address)
+
+        next_stage = address.stage + 1 if ends_stage else address.stage
         if ends_epoch:
             for reader in readers:
-                reader.done, reader.credit = False, reader.credit if self.weighted else 0.0
-            following = Address(address.epoch + 1, following.stage, ended=not self._awaited(readers, following.stage))
-        following = replace(following, bookmarks=tuple(each.bookmark for each in readers))
-        spans = tuple(each.span for each in readers)
-        given = [
-            (*each, first) for r, first in zip(readers, offsets_of(np.array(spans)), strict=False) for each in r.given
-        ]
-        chunks = [chunk if self.config.cache_dir else chunk.compact() for chunk, *_ in given]
-        ordinals = np.concatenate([np.zeros(0, np.int64), *(first + own for _, own, first in given)])
-        return Block(address, following, chunks, spans, ordinals)
+                reader.done = False
+                if not self.weighted:
+                    reader.credit = 0.0
+            following = Address(address.epoch + 1, next_stage, ended=not self._awaited(readers, next_stage))
+        else:
+            following = Address(address.epoch, next_stage, address.block + 1)
+        following = replace(following, bookmarks=tuple(reader.bookmark for reader in readers))
 
-    def _fill(self, readers: list[SourceReader], address: Address) -> tuple[bool, bool]:
-        """Returns whether the stage ends with this block, and whether the epoch does."""
-        block_bytes, stage = self.config.block_bytes, address.stage
-        left = math.inf if address.turn_in is None else float(address.turn_in)  # tokens
-        size, boost = 0, 1
-        while (awaited := self._awaited(readers, stage)) and size < _FULL * block_bytes and left > 0:
-            if not (weights := self._weights(readers, stage)):  # all that are left belong to later stages
+        chunks = []
+        ordinals = [np.zeros(0, np.int64)]
+        rows_before = 0
+        for reader in readers:
+            for taken in reader.block_rows:
+                # The token cache is keyed by whole chunks. Without it, only the kept rows need to travel.
+                chunks.append(taken.chunk if self.settings.cache_dir else taken.chunk.compact())
+                ordinals.append(rows_before + taken.ordinals)
+            rows_before += reader.block_span
+        spans = tuple(reader.block_span for reader in readers)
+        return Block(address, following, chunks, spans, np.concatenate(ordinals))
+
+    def _fill_block(self, readers: list[SourceReader], address: Address) -> tuple[bool, bool]:
+        """Grant credit in rounds until the block is full. Return whether it ends its stage, and whether its epoch."""
+        block_bytes = self.settings.block_bytes
+        tokens_left = math.inf if address.turn_in is None else float(address.turn_in)
+        size = 0
+        boost = 1
+        awaited = self._awaited(readers, address.stage)
+        while awaited and size < _FULL_BLOCK * block_bytes and tokens_left > 0:
+            weights = self._current_weights(readers, address.stage)
+            if not weights:  # all the sources that are left belong to later stages
                 return True, False
-            density = math.fsum(weight * reader.density() for reader, weight in weights.items())
-            amount = min(boost * (block_bytes - size) / (density or block_bytes), left)
+
+            # The credit that should just fill the block, going by the rows at which the sources stand.
+            bytes_per_credit = math.fsum(weight * reader.bytes_per_cost() for reader, weight in weights.items())
+            credit = min(boost * (block_bytes - size) / (bytes_per_credit or block_bytes), tokens_left)
             for reader, weight in weights.items():
-                reader.credit += weight * amount
+                reader.credit += weight * credit
                 reader.take(block_bytes, repeat=False)
+
             if self.weighted:
-                if not self._awaited(readers, stage):  # the others go only as far as the last to reach its end
-                    spare = min([amount, *(max(each.credit / weights[each], 0) for each in awaited)])
+                if not self._awaited(readers, address.stage):
+                    # The epoch has ended. The others go only as far as the last source to reach its end has gone.
+                    unused = min([credit, *(max(reader.credit / weights[reader], 0) for reader in awaited)])
                     for reader, weight in weights.items():
-                        reader.credit -= weight * spare
+                        reader.credit -= weight * unused
                 for reader in weights:
                     reader.take(block_bytes, repeat=True)
-            before, size, left = size, sum(each.bytes for each in readers), left - amount
-            boost = 1 if size > before else 2 * boost  # the next row is longer than a block
+
+            size_before = size
+            size = sum(reader.block_bytes for reader in readers)
+            tokens_left -= credit
+            boost = 1 if size > size_before else 2 * boost  # if nothing was taken, the next row is longer than a block
+            awaited = self._awaited(readers, address.stage)
         return address.turn_in is not None, not awaited
 
     def _awaited(self, readers: list[SourceReader], stage: int) -> list[SourceReader]:
-        """Those that the epoch still waits for, in this stage or a later one."""
-        wanted = self._stage_weights[stage:].sum(axis=0)
-        return [each for each in readers if wanted[each.index] and not each.done and not each.spent]
+        """List the sources that must yet finish a pass, in this stage or a later one, for the epoch to end."""
+        weight_to_come = self._stage_weights[stage:].sum(axis=0)
+        return [reader for reader in readers if weight_to_come[reader.index] and not (reader.done or reader.exhausted)]
 
-    def _weights(self, readers: list[SourceReader], stage: int) -> dict[SourceReader, float]:
-        if not self.weighted:  # so that all reach their ends together
-            unread = self._awaited(readers, stage)[: 1 if self._one_by_one else None]
-            return {each: max(min(each.passes + 1, each.cap) - each.progress, 1e-9) for each in unread}
-        weights = {r: w for r, w in zip(readers, self._stage_weights[stage].tolist(), strict=True) if w and not r.spent}
+    def _current_weights(self, readers: list[SourceReader], stage: int) -> dict[SourceReader, float]:
+        """Return the share of the credit that each source gets now. Sources that get none are left out."""
+        if not self.weighted:
+            unfinished = self._awaited(readers, stage)
+            if self._one_after_another:
+                unfinished = unfinished[:1]
+            # Each goes by what is left of its pass, so that all reach their ends together.
+            return {
+                reader: max(min(reader.passes + 1, reader.max_passes) - reader.progress, 1e-9) for reader in unfinished
+            }
+        weights = {
+            reader: weight
+            for reader, weight in zip(readers, self._stage_weights[stage].tolist(), strict=True)
+            if weight and not reader.exhausted
+        }
         total = math.fsum(weights.values())
         return {reader: weight / total for reader, weight in weights.items()}
 
     @cached_property
     def _stage_weights(self) -> np.ndarray:
-        """[stage, source]"""
+        """[stages, sources]. Sources with no weights have one stage, in which each weighs its size in bytes."""
         if not self.weighted:
-            return np.array([[max(r.place_bytes * s.size, 1) for r, s in zip(self.rates, self.sources, strict=True)]])
-        return np.array([[value_at(each.config.weight, at) for each in self.sources] for at in (0, *self.turns)], float)
+            pairs = zip(self.rates, self.sources, strict=True)
+            return np.array([[max(rates.place_bytes * source.size, 1) for rates, source in pairs]])
+        stage_starts = (0, *self.turns)
+        return np.array(
+            [[value_at(source.config.weight, start) for source in self.sources] for start in stage_starts], float
+        )
 
     @cached_property
-    def _shapes(self) -> list[list[Shape]]:
-        """[stage][source]. The sources divide the lanes and the shuffle buffer by their shares."""
-        block_bytes, stages = self.config.block_bytes, self._stage_weights.tolist()
+    def _window_shapes(self) -> list[list[WindowShape]]:
+        """For each stage, the shape of each source's windows."""
+        shapes = []
+        for weights in self._stage_weights.tolist():
+            total = math.fsum(weights)
+            shapes.append([self._window_shape(index, weight / total) for index, weight in enumerate(weights)])
+        return shapes
 
-        def shape(source: Source, rates: TokenRates, share: float) -> Shape:
-            share = max(share, 1 / 2 / len(self.sources)) / (IMAGE_THRIFT if source.images else 1)
-            held = source.holdout.share if source.holdout and source.holdout.held else None
-            lanes = math.ceil(share * self.config.shuffle_groups) if self.config.shuffle else 1
-            # Filling a whole buffer with held-out rows would take a thousand times the reading.
-            whole = shuffle_buffer_bytes(block_bytes) if self.config.shuffle and not held else block_bytes
-            group_bytes = max(rates.place_bytes * source.size / len(source.groups), 1)
-            groups = min(max(lanes, math.ceil(_WINDOW_BUFFERS * share * whole / group_bytes)), _MOST_ROUNDS * lanes)
-            chunk_bytes = max(1, block_bytes // CHUNKS_PER_BLOCK)
-            chunk_bytes = min(math.ceil(chunk_bytes / held), _HELD_CHUNK_BYTES) if held else chunk_bytes
-            return Shape(min(groups, len(source.groups)), lanes, chunk_bytes, math.ceil(share * whole))
+    def _window_shape(self, index: int, share: float) -> WindowShape:
+        """Give a source its `share` of the lanes and of the shuffle buffer, which all sources divide between them."""
+        source = self.sources[index]
+        settings = self.settings
+        share = max(share, 1 / 2 / len(self.sources))  # even a rare source is shuffled
+        if source.images:
+            share /= IMAGE_THRIFT
+        lanes = math.ceil(share * settings.shuffle_groups) if settings.shuffle else 1
 
-        shares = [[each / math.fsum(weights) for each in weights] for weights in stages]
-        return [list(map(shape, self.sources, self.rates, each)) for each in shares]
+        chunk_bytes = max(1, settings.block_bytes // CHUNKS_PER_BLOCK)
+        shared_buffer_bytes = shuffle_buffer_bytes(settings.block_bytes) if settings.shuffle else settings.block_bytes
+        if source.holdout and source.holdout.held:
+            # Few rows of a chunk are kept, and filling a whole buffer could take a thousand times the reading.
+            chunk_bytes = min(math.ceil(chunk_bytes / source.holdout.share), _MAX_HELD_OUT_CHUNK_BYTES)
+            shared_buffer_bytes = settings.block_bytes
+
+        group_bytes = max(self.rates[index].place_bytes * source.size / len(source.groups), 1)
+        groups_to_fill_buffers = math.ceil(_BUFFERS_PER_WINDOW * share * shared_buffer_bytes / group_bytes)
+        groups = min(max(lanes, groups_to_fill_buffers), _MAX_ROUNDS_PER_WINDOW * lanes, len(source.groups))
+        return WindowShape(groups, lanes, chunk_bytes, buffer_bytes=math.ceil(share * shared_buffer_bytes))

@@ -1,10 +1,10 @@
-"""From the config's sources to their files and formats."""
+"""Opening the config's sources: listing their files, and finding each file's row format."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -22,11 +22,23 @@ from packing.sources.opening import Opener, kind_of
 from packing.storage.location import Location, scratch_folder
 from packing.stream.read.selection import selecting
 from packing.stream.read.source import SOURCES, Holdout, Source
+from packing.stream.settings import NEW_STREAM, Conventions
 
-_FIRST_ROWS = 100  # good rows whose keys stand for the columns of a file that has no schema
-_SEARCHED_ROWS = 100_000
-_MANY_SHARDS, _PROBED_SHARDS = 1000, 32
-_SOURCES_AT_ONCE, _LOCAL_FILES_AT_ONCE, _REMOTE_FILES_AT_ONCE = 4, 4, 64  # a local path may be a network's
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+OpenedFile = tuple[DataFile, Columns]  # the columns are None if the file has no rows
+
+# The keys of so many good rows stand for the columns of a file with no schema. They are sought among so many rows.
+_ROWS_FOR_KEYS = 100
+_MAX_SEARCHED_ROWS = 100_000
+# Of at least so many shards of lines, only about so many are opened, provided that those are alike.
+_MANY_SHARDS = 1000
+_PROBED_SHARDS = 32
+
+_SOURCES_AT_ONCE = 4
+_LOCAL_FILES_AT_ONCE = 4  # more than one, since a local path may be on a network filesystem
+_REMOTE_FILES_AT_ONCE = 64
+_QUEUED_CALLS_PER_THREAD = 16
 
 
 def open_sources(
@@ -34,182 +46,282 @@ def open_sources(
     configs: Sequence[SourceConfig] | None = None,
     count_rows: bool = False,
     index: Location | None = None,
+    conventions: Conventions = NEW_STREAM,
 ) -> tuple[Source, ...]:
-    """`count_rows`: read large files of lines once, so that every row knows its number.
+    """Open `configs`, which are data.sources by default.
 
-    `index`: where a run keeps what it has learnt of each file.
+    `count_rows` reads large files of lines once, so that every row knows its number. `index` is the folder in which
+    a run keeps what it has learnt of each file, so that resuming need not open them all again.
     """
     configs = data.sources if configs is None else configs
-    holdout = Holdout(data.holdout, data.seed, by_content=data.version > 1) if data.holdout else None
-    functions = [load_row_function(each.transform) if each.transform else None for each in configs]
+    holdout = Holdout(data.holdout, data.seed, by=conventions.holdout_by) if data.holdout else None
+    functions = [load_row_function(config.transform) if config.transform else None for config in configs]
+    names = _source_names(configs)
 
-    def open_one(config: SourceConfig, name: str, function: RowFunction | None) -> Source:
+    def open_source(number: int) -> Source:
+        config = configs[number]
         try:
-            return replace(
-                selecting(_open(data, config, name, function, count_rows, index), data.seed), holdout=holdout
+            source = _open_source(
+                data,
+                config,
+                name=names[number],
+                function=functions[number],
+                count_rows=count_rows,
+                index_folder=index,
+                streams_shards=conventions.streams_shards,
             )
+            return replace(selecting(source, data.seed), holdout=holdout)
         except OSError as error:
             raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
 
-    threads = 1 if any(functions) else _SOURCES_AT_ONCE  # a row function need not bear threads
-    return tuple(in_threads(open_one, list(zip(configs, _names(configs), functions, strict=True)), threads))
-
-
-def in_threads(function: Callable[..., Any], calls: Sequence[tuple[Any, ...]], threads: int) -> Iterator[Any]:
-    """The results in order. A few calls are queued at a time, so that an error or an interrupt ends the rest."""
-    if threads == 1 or len(calls) == 1:
-        yield from (function(*each) for each in calls)
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        for at in range(0, len(calls), 16 * threads):
-            yield from pool.map(lambda each: function(*each), calls[at : at + 16 * threads])
+    threads = 1 if any(functions) else _SOURCES_AT_ONCE  # a row function need not be thread-safe
+    return tuple(map_in_threads(open_source, range(len(configs)), threads))
 
 
 def evaluation_sources(
     data: DataConfig, training: Sequence[Source], index: Location | None = None
 ) -> tuple[Source, ...]:
-    """data.eval and the held-out rows of each training source. Every row counts once, so they have no weights."""
-    held = [replace(each, holdout=replace(each.holdout, held=True)) for each in training if each.holdout]
-    configured = [replace(each, holdout=None) for each in open_sources(data, data.eval, index=index)]
-    names = [each.name for each in configured]
-    held = [replace(each, name=f"{each.name}-holdout") if each.name in names else each for each in held]
-    once = {"weight": None, "max_epochs": None}
-    return tuple(replace(each, config=each.config.model_copy(update=once)) for each in configured + held)
+    """Open data.eval, and add the held-out rows of each training source."""
+    sources = [replace(source, holdout=None) for source in open_sources(data, data.eval, index=index)]
+    configured_names = {source.name for source in sources}
+    for source in training:
+        if source.holdout:
+            name = f"{source.name}-holdout" if source.name in configured_names else source.name
+            sources.append(replace(source, name=name, holdout=replace(source.holdout, held=True)))
+    every_row_once = {"weight": None, "max_epochs": None}
+    return tuple(replace(source, config=source.config.model_copy(update=every_row_once)) for source in sources)
 
 
-def _open(
+def map_in_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Iterator[Result]:
+    """Yield the results in order. Only a few calls are queued at a time, so that an error or Ctrl-C ends the rest."""
+    if threads == 1 or len(items) == 1:
+        yield from map(function, items)
+        return
+    batch_size = _QUEUED_CALLS_PER_THREAD * threads
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), batch_size):
+            yield from pool.map(function, items[start : start + batch_size])
+
+
+def _open_source(
     data: DataConfig,
     config: SourceConfig,
+    *,
     name: str,
     function: RowFunction | None,
     count_rows: bool,
     index_folder: Location | None,
+    streams_shards: bool,
 ) -> Source:
-    listing, scratch = list_files(config, data.version), scratch_folder(data.cache_dir) / "converted"
-    opener = Opener(config, scratch, lambda names: bool(fitting_formats(names, config)), True, data.version > 1)
-    options = [data.version, bool(function), config.encoding, config.text_unit, config.token_dtype, config.eos_token_id]
+    listing = list_files(config)
+    opener = Opener(
+        source=config,
+        scratch=scratch_folder(data.cache_dir) / "converted",
+        is_header=lambda names: bool(fitting_formats(names, config)),
+        in_place=True,
+        compressed_in_place=streams_shards,
+    )
+    transformed = function is not None
+    # An index is valid only under the options that it was made with.
+    options = [streams_shards, transformed, config.encoding, config.text_unit, config.token_dtype, config.eos_token_id]
     index = Index(index_folder, listing, options)
-    opened = _alike_shards(listing, opener, name, bool(function)) if data.version > 1 else []
+
+    opened = _assume_alike_shards(listing, opener, name, transformed) if streams_shards else None
     if not opened:
-        opened = _open_files(listing, opener, known := index.load(), name, bool(function))
+        known = index.load()
+        opened = _open_files(listing, opener, known, name, transformed)
         if any(file.name not in known for file, _ in opened):
             index.save(opened)
     if len({isinstance(file, LineFile) for file, _ in opened if any(file.groups)}) > 1:
-        # A source's places are all rows or all bytes.
-        opened = _open_files(listing, replace(opener, in_place=False), {}, name, bool(function))
+        # A source's places must be all rows or all bytes, so its files of lines are converted too.
+        opened = _open_files(listing, replace(opener, in_place=False), {}, name, transformed)
+
     opened = [(file, columns) for file, columns in opened if columns is not None]
     files = [file.counted() if count_rows and isinstance(file, LineFile) else file for file, _ in opened]
-    if function:  # what it returns is taken to be alike for every file
-        keys = _first_keys(name, files, function)
-        formats = [] if keys is None else [find_format(f"what {function.name} returns", list(keys), config)]
-        formats = [replace(each, kept=data.keep_columns) for each in formats] * len(files)
+    if function:
+        formats = _formats_of_function(function, name, files, config, data.keep_columns)
     else:
-        formats = list(_formats(opened, config, data.keep_columns))
+        formats = _formats_of_files(opened, config, data.keep_columns)
     if not formats:
         raise PackingError(f"The source {config.path} is empty: it has no rows.")
-    named = not config.name and not function and all(SOURCES in file.schema.names for file in files)
-    packed_from = listing.packed_from if named and formats[0].kind.prepacked and data.version > 1 else ()
-    if config.as_chat and not all("prompt" in each.kind.parts for each in formats):
+    if config.as_chat and not all("prompt" in file_format.kind.parts for file_format in formats):
         raise PackingError(
             f"`as_chat` is for rows with a prompt, and {config.path} has the format {formats[0].kind.name}."
         )
-    compact = Files.of(listing.folder, files)
-    return Source(name, config, compact, tuple(formats), function, listing.commit, packed_from=packed_from)
+
+    # The output of `pack` is reported under the names of its own sources, unless the config gives it a name.
+    is_packed = formats[0].kind.prepacked and not function
+    keeps_names = is_packed and not config.name and all(SOURCES in file.schema.names for file in files)
+    return Source(
+        name=name,
+        config=config,
+        files=Files.of(listing.folder, files),
+        formats=tuple(formats),
+        function=function,
+        commit=listing.commit,
+        packed_from=listing.packed_from if keeps_names else (),
+    )
 
 
-def _alike_shards(listing: Listing, opener: Opener, source: str, transformed: bool) -> list[tuple[DataFile, Columns]]:
-    """Files of lines have no footer. So if many have one ending and a sample is alike, no more are opened."""
+def _assume_alike_shards(
+    listing: Listing, opener: Opener, source_name: str, transformed: bool
+) -> list[OpenedFile] | None:
+    """Describe a large set of shards of lines from a few of them, or return None if it is not such a set.
+
+    Files of lines have no footer to read. So if many have the same ending, and some spread among them are alike, the
+    rest are taken to be so too.
+    """
     names = list(listing.files)
     endings = {(kind_of(name), name.rpartition(".")[2]) for name in names}
     if len(names) < _MANY_SHARDS or len(endings) > 1 or kind_of(names[0]) not in ("json", "text"):
-        return []
-    some = replace(listing, files={name: listing.files[name] for name in names[:: len(names) // _PROBED_SHARDS]})
-    probed = [(file, keys) for file, keys in _open_files(some, opener, {}, source, transformed) if keys is not None]
-    kinds = [
-        (type(e), getattr(e, "compression", None), fitting_formats(list(keys), opener.source)) for e, keys in probed
+        return None
+
+    probed_names = names[:: len(names) // _PROBED_SHARDS]
+    probed_listing = replace(listing, files={name: listing.files[name] for name in probed_names})
+    opened = _open_files(probed_listing, opener, {}, source_name, transformed)
+    probed = [(file, columns) for file, columns in opened if columns is not None]
+    if not probed:
+        return None
+    first_file, first_columns = probed[0]
+    traits = [
+        (type(file), getattr(file, "compression", None), fitting_formats(list(columns), opener.source))
+        for file, columns in probed
     ]
-    if not probed or not isinstance(first := probed[0][0], LineFile) or kinds.count(kinds[0]) < len(kinds):
-        return []
-    shards = (first.like(listing.folder / name, name, info.size) for name, info in listing.files.items())
-    return [(each, probed[0][1] if each.size else None) for each in shards]
+    if not isinstance(first_file, LineFile) or any(file_traits != traits[0] for file_traits in traits):
+        return None
+
+    shards = (first_file.like(listing.folder / name, name, info.size) for name, info in listing.files.items())
+    return [(shard, first_columns if shard.size else None) for shard in shards]
 
 
 def _open_files(
-    listing: Listing, opener: Opener, known: dict[str, tuple[DataFile, Columns]], source: str, transformed: bool
-) -> list[tuple[DataFile, Columns]]:
+    listing: Listing, opener: Opener, known: dict[str, OpenedFile], source_name: str, transformed: bool
+) -> list[OpenedFile]:
+    """Open the listing's files, but for those that are `known`. `transformed`: the source has a row function."""
     schemas: dict[pa.Schema, pa.Schema] = {}
 
-    def open_file(name: str) -> tuple[DataFile, Columns]:
+    def open_file(name: str) -> OpenedFile:
         file = opener(listing.folder / name, name, listing.files[name].size)
-        file = replace(file, schema=schemas.setdefault(file.schema, file.schema))  # shards share one
-        if not any(file.groups):
-            return file, None
-        if file.holds_json and not transformed:
-            return file, _first_keys(source, [file], None)
-        blank = isinstance(file, LineFile) and len(file.groups) == 1 and not transformed
-        return file, None if blank and not next(file.read(0, []), None) else tuple(file.schema.names)
+        file = replace(file, schema=schemas.setdefault(file.schema, file.schema))  # equal schemas become one object
+        return file, _columns_of(file, source_name, transformed)
 
-    new = [name for name in listing.files if name not in known]
+    new_names = [name for name in listing.files if name not in known]
     threads = _LOCAL_FILES_AT_ONCE if listing.folder.is_local else _REMOTE_FILES_AT_ONCE
-    opened = known | dict(zip(new, in_threads(open_file, [(name,) for name in new], threads), strict=True))
+    opened = known | dict(zip(new_names, map_in_threads(open_file, new_names, threads), strict=True))
     return [opened[name] for name in listing.files]
 
 
-def _formats(
-    opened: list[tuple[DataFile, Columns]], config: SourceConfig, kept: tuple[str, ...]
-) -> Iterator[FileFormat]:
-    alike: dict[tuple[int, Columns], FileFormat] = {}
+def _columns_of(file: DataFile, source_name: str, transformed: bool) -> Columns:
+    """Return the columns by which a file's row format is found, or None if the file has no rows."""
+    if not any(file.groups):
+        return None
+    if not transformed:
+        if file.holds_json:
+            return _first_keys(source_name, [file], None)
+        is_small_text_file = isinstance(file, LineFile) and len(file.groups) == 1
+        if is_small_text_file and not next(file.read(0, []), None):  # all its lines are blank
+            return None
+    return tuple(file.schema.names)
+
+
+def _formats_of_function(
+    function: RowFunction, source_name: str, files: list[DataFile], config: SourceConfig, kept: tuple[str, ...]
+) -> list[FileFormat]:
+    """Find the row format of what a row function returns. That is taken to be the same for every file."""
+    keys = _first_keys(source_name, files, function)
+    if keys is None:
+        return []
+    file_format = find_format(f"what {function.name} returns", list(keys), config)
+    return [replace(file_format, kept=kept)] * len(files)
+
+
+def _formats_of_files(opened: list[OpenedFile], config: SourceConfig, kept: tuple[str, ...]) -> list[FileFormat]:
+    """Find each file's row format. Files with the same schema and columns share one object."""
+    known_formats: dict[tuple[int, Columns], FileFormat] = {}
+    formats = []
     for file, columns in opened:
-        if (key := (id(file.schema), columns)) not in alike:
-            alike[key] = replace(find_format(str(file.location), list(columns or ()), config), kept=kept)
-            if not file.holds_json:
-                check_types(str(file.location), file.schema, alike[key])
-                for name in set(kept) - set(file.schema.names):
-                    raise PackingError(f"{file.location} has no column '{name}', which data.keep_columns names.")
-        yield alike[key]
+        key = (id(file.schema), columns)
+        if key not in known_formats:
+            known_formats[key] = _checked_format(file, list(columns or ()), config, kept)
+        formats.append(known_formats[key])
+    return formats
 
 
-def _first_keys(source: str, files: Sequence[DataFile], function: RowFunction | None) -> Columns:
-    def records() -> Iterator[tuple[DataFile, int, Record | Problem]]:
-        for file in files:
-            for rows in (rows for group in range(len(file.groups)) for rows in file.read(group, file.schema.names)):
-                for at in range(0, len(rows.batch), _FIRST_ROWS):
-                    converted = records_by_row(rows.batch.slice(at, _FIRST_ROWS), file.holds_json, function)
-                    yield from ((file, int(rows.numbers[at + i]), e) for i, own in enumerate(converted) for e in own)
+def _checked_format(file: DataFile, columns: list[str], config: SourceConfig, kept: tuple[str, ...]) -> FileFormat:
+    file_format = replace(find_format(str(file.location), columns, config), kept=kept)
+    if not file.holds_json:  # rows of JSON have no schema, and are checked one by one as they are read
+        check_types(str(file.location), file.schema, file_format)
+        for name in kept:
+            if name not in file.schema.names:
+                raise PackingError(f"{file.location} has no column '{name}', which data.keep_columns names.")
+    return file_format
 
+
+class _FileRecord(NamedTuple):
+    file: DataFile
+    row_number: int
+    record: Record | Problem
+
+
+def _read_records(files: Sequence[DataFile], function: RowFunction | None) -> Iterator[_FileRecord]:
+    """Yield the files' rows as dicts, after the row function. They are converted a few at a time."""
+    for file in files:
+        for group in range(len(file.groups)):
+            for rows in file.read(group, file.schema.names):
+                for start in range(0, len(rows.batch), _ROWS_FOR_KEYS):
+                    by_row = records_by_row(rows.batch.slice(start, _ROWS_FOR_KEYS), file.holds_json, function)
+                    for row, records in enumerate(by_row, start):
+                        yield from (_FileRecord(file, int(rows.numbers[row]), record) for record in records)
+
+
+def _first_keys(source_name: str, files: Sequence[DataFile], function: RowFunction | None) -> Columns:
+    """Return the keys that the first good rows have, in order of appearance, or None if there are no rows."""
     keys: dict[str, None] = {}
-    good, first = 0, None
-    for file, number, record in islice(records(), _SEARCHED_ROWS):
+    good_rows = 0
+    first_problem = None
+    for file, row_number, record in islice(_read_records(files, function), _MAX_SEARCHED_ROWS):
         if isinstance(record, Problem):
-            first = first or f"{file.where(number)}: {record}"
+            first_problem = first_problem or f"{file.where(row_number)}: {record}"
             continue
         keys |= dict.fromkeys(map(str, record))
-        good += 1
-        if good == _FIRST_ROWS:
+        good_rows += 1
+        if good_rows == _ROWS_FOR_KEYS:
             break
-    if first and not good:
-        raise PackingError(f"The source '{source}' yields nothing: none of its first rows can be used. {first}.")
-    return tuple(keys) if good else None
+    if good_rows:
+        return tuple(keys)
+    if first_problem:
+        raise PackingError(
+            f"The source '{source_name}' yields nothing: none of its first rows can be used. {first_problem}."
+        )
+    return None
 
 
-def _names(configs: Sequence[SourceConfig]) -> list[str]:
-    """The names given, else the last plain part of each path, numbered where two are alike."""
+def _source_names(configs: Sequence[SourceConfig]) -> list[str]:
+    """Name each source: as the config does, or else after its path, with a number if that name is taken."""
     taken = [config.name for config in configs if config.name]
     for name in taken:
         if taken.count(name) > 1:
             raise PackingError(f"Two sources have the name '{name}'.")
+
     names = []
     for config in configs:
-        name = config.name or ""
-        if not name:
-            path = Location.of(config.path)
-            while set(path.name) & set("*?"):
-                path = path.parent
-            name = stem = path.name.partition("@")[0].partition(".")[0] or "source"
-            copies = 1
-            while name in taken:
-                copies += 1
-                name = f"{stem}-{copies}"
-            taken.append(name)
+        if config.name:
+            names.append(config.name)
+            continue
+        stem = _path_stem(config.path)
+        name = stem
+        copies = 1
+        while name in taken:
+            copies += 1
+            name = f"{stem}-{copies}"
+        taken.append(name)
         names.append(name)
     return names
+
+
+def _path_stem(path: str) -> str:
+    """Return the last part of a path that has no wildcard, without a hub revision or a file ending."""
+    location = Location.of(path)
+    while "*" in location.name or "?" in location.name:
+        location = location.parent
+    return location.name.partition("@")[0].partition(".")[0] or "source"

@@ -1,7 +1,8 @@
 """One source's rows in their shuffled order, from a bookmark on, in bounded memory.
 
-A pass takes the source's groups in a seeded order, a window at a time. Several of those are read side by side.
-Their chunks gather in a shuffle buffer, and leave it in a seeded order.
+A pass takes the source's row groups in a seeded order, a window at a time. Several groups of a window are read side
+by side, each in a lane. Their chunks gather in a shuffle buffer and leave it in a seeded order, and the rows of each
+chunk are taken in a seeded order too.
 """
 
 import heapq
@@ -12,198 +13,329 @@ from dataclasses import dataclass
 import numpy as np
 
 from packing.core import seeded
-from packing.stream.cursor import Bookmark, Shape
+from packing.stream.cursor import Bookmark, WindowShape
 from packing.stream.read.blocks import Chunk, read_chunks
 from packing.stream.read.sample import TokenRates
 from packing.stream.read.source import Source
 
-_REMEMBERED_BYTES = 1 << 20  # so tiny a source may be repeated thousands of times, and is read once
+# A mixture may repeat so tiny a source thousands of times, so its chunks are kept in memory.
+_TINY_SOURCE_FILES = 16
+_TINY_SOURCE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class _Piece:
-    """A chunk that has left the buffer. The arrays are in the order in which its rows are taken."""
+class TakenRows:
+    """Rows of one chunk that a reader has given to the current block."""
+
+    chunk: Chunk  # its kept rows are those
+    ordinals: np.ndarray  # [kept rows]: the index of each among all the rows that the reader has passed in this block
+
+
+@dataclass(frozen=True)
+class _LaneChunk:
+    chunk: Chunk
+    places: int  # the places of its group that it covers, whether their rows are kept or not
+    pace: float  # how far through its group it lies, from 0 to 1
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    """The content of one filling of the shuffle buffer."""
+
+    chunks: list[Chunk]
+    places: int
+    ends_window: bool
+
+
+@dataclass(frozen=True)
+class _ShuffledChunk:
+    """A chunk that has left the shuffle buffer. The arrays are in the order in which its rows are taken."""
 
     chunk: Chunk
-    rows: np.ndarray
-    spent: np.ndarray  # the cost of the rows before each, and of all
-    due: np.ndarray  # a row is taken once this much is owed. It lies at random within the row, so none is favoured.
-    progress: np.ndarray  # like `spent`, in passes
-    first: int  # rows of the window before it
-    last: bool  # of its window
+    rows: np.ndarray  # [rows]: their indices in the chunk
+    cost_before: np.ndarray  # [rows + 1]: the cost of the rows before each, and last the cost of all
+    due: np.ndarray  # [rows]: a row is taken once credit and `cost_before` have passed this
+    progress: np.ndarray  # [rows + 1]: the source's progress before each row, and last after all, in passes
+    first_row: int  # the number of the window's rows that come before this chunk
+    ends_window: bool
 
 
 class SourceReader:
-    """A row's cost is its estimated tokens under `rates`, and without them its part of a pass."""
+    """Gives a source's rows to one block after another, as far as the credit that the mixture grants it covers them.
+
+    A row's cost is its estimated tokens under `rates`. With no rates, it is the row's share of a pass. With
+    `whole_chunks`, a chunk's rows fall due together, so blocks end between chunks.
+    """
 
     def __init__(
         self,
         source: Source,
         index: int,
+        *,
         seed: int | None,
         rates: TokenRates | None,
         whole_chunks: bool,
         bookmark: Bookmark,
     ) -> None:
-        self.source, self.index, self.seed, self.rates, self.whole_chunks = source, index, seed, rates, whole_chunks
-        self.cap = source.config.max_epochs or math.inf
-        self.passes, self.group, self.taken, self.progress, self.credit, self.done, self.skip = bookmark[:7]
-        self.shape, self.coming = bookmark.shape, bookmark.coming
-        self.given: list[tuple[Chunk, np.ndarray]] = []  # in this block, each with its rows' ordinals
-        self.span = self.bytes = 0
-        self._pieces: Iterator[_Piece] | None = None
-        self._piece: _Piece | None = None
-        self._order: tuple[int, np.ndarray, np.ndarray] | None = None
-        tiny = len(source.files) <= 16 and sum(file.size for file in source.files) <= _REMEMBERED_BYTES
-        self._memory: dict[tuple[int, int, int], list[Chunk]] | None = {} if tiny and rates else None
+        self.source = source
+        self.index = index
+        self.seed = seed
+        self.rates = rates
+        self.whole_chunks = whole_chunks
+        self.max_passes = source.config.max_epochs or math.inf
+
+        # Where the source stands: see `Bookmark`.
+        self.passes = bookmark.passes
+        self.group = bookmark.group
+        self.taken = bookmark.taken
+        self.progress = bookmark.progress
+        self.credit = bookmark.credit
+        self.done = bookmark.done
+        self.skip = bookmark.skip
+        self.shape = bookmark.shape
+        self.next_shape = bookmark.next_shape
+
+        # What the current block has got.
+        self.block_rows: list[TakenRows] = []
+        self.block_span = 0  # rows passed, whether they were taken or skipped
+        self.block_bytes = 0
+
+        self._window_chunks: Iterator[_ShuffledChunk] | None = None
+        self._current_chunk: _ShuffledChunk | None = None
+        self._pass_order: tuple[int, np.ndarray, np.ndarray] | None = None  # a pass's number, groups and edges
+        self._remembered_chunks: dict[tuple[int, int, int], list[Chunk]] | None = None
+        if rates and _is_tiny(source):
+            self._remembered_chunks = {}
 
     @property
     def bookmark(self) -> Bookmark:
-        place = (self.passes, self.group, self.taken, self.progress)
-        return Bookmark(*place, self.credit, self.done, self.skip, self.shape, self.coming)
+        return Bookmark(
+            passes=self.passes,
+            group=self.group,
+            taken=self.taken,
+            progress=self.progress,
+            credit=self.credit,
+            done=self.done,
+            skip_hex=f"{self.skip:x}",
+            shape=self.shape,
+            next_shape=self.next_shape,
+        )
 
     @property
-    def spent(self) -> bool:
-        return self.progress >= self.cap
+    def exhausted(self) -> bool:
+        """Whether the source has reached its max_epochs."""
+        return self.progress >= self.max_passes
 
-    def begin_block(self, shape: Shape) -> None:
-        self.given, self.span, self.bytes = [], 0, 0
-        if not self.skip:  # else the bits stand for rows in the parent's order
-            self.coming = shape
+    def begin_block(self, shape: WindowShape) -> None:
+        """Start a new block. Windows that are opened during it get `shape`."""
+        self.block_rows = []
+        self.block_span = 0
+        self.block_bytes = 0
+        if not self.skip:  # the bits stand for rows in the parent's order, which another shape would change
+            self.next_shape = shape
 
-    def density(self) -> float:
-        """Bytes for each unit of cost, where it stands."""
-        piece = self._current()
-        return piece.chunk.bytes / float(piece.spent[-1]) if piece else 0.0
+    def bytes_per_cost(self) -> float:
+        """Return how many bytes a unit of credit buys where the source now stands."""
+        current = self._load_chunk()
+        if not current:
+            return 0.0
+        return current.chunk.bytes / float(current.cost_before[-1])
 
-    def take(self, most_bytes: int, repeat: bool) -> None:
-        """The rows that its credit covers. Unless it may `repeat`, it stops once it is done."""
-        most_bytes += self.bytes
-        while (repeat or not self.done) and not self.spent and self.bytes < most_bytes:
-            if not (piece := self._current()):
+    def take(self, max_bytes: int, repeat: bool) -> None:
+        """Give the block the rows that the credit covers, up to about `max_bytes` more.
+
+        Unless it may `repeat`, the source stops at the end of its pass.
+        """
+        byte_limit = self.block_bytes + max_bytes
+        while (repeat or not self.done) and not self.exhausted and self.block_bytes < byte_limit:
+            current = self._load_chunk()
+            if not current:
                 continue
-            start = self.taken - piece.first
-            stop = int(np.searchsorted(piece.due, piece.spent[start] + self.credit))
-            stop = min(stop, int(np.searchsorted(piece.progress, self.cap)))
-            self.progress = max(self.progress, float(piece.progress[start]))
+            start = self.taken - current.first_row
+            rows_covered = int(np.searchsorted(current.due, current.cost_before[start] + self.credit))
+            rows_allowed = int(np.searchsorted(current.progress, self.max_passes))
+            stop = min(rows_covered, rows_allowed)
+            self.progress = max(self.progress, float(current.progress[start]))
             if stop <= start:
                 return
-            self._give(piece, start, stop)
-            if stop == len(piece.rows):
-                self._piece = None
-                if piece.last:
+            self._give_rows(current, start, stop)
+            if stop == len(current.rows):
+                self._current_chunk = None
+                if current.ends_window:
                     self._close_window()
 
-    def _give(self, piece: _Piece, start: int, stop: int) -> None:
-        new = np.arange(stop - start)
-        self.credit -= float(piece.spent[stop] - piece.spent[start])
+    def _give_rows(self, current: _ShuffledChunk, start: int, stop: int) -> None:
+        """Give the block the chunk's rows `start:stop`, but for those that a branch's parent has trained on."""
+        count = stop - start
+        given = np.arange(count)  # counted from `start`
+        self.credit -= float(current.cost_before[stop] - current.cost_before[start])
         if self.skip:
-            bits = np.frombuffer((self.skip % (1 << len(new))).to_bytes(len(new) // 8 + 1, "little"), np.uint8)
-            skipped = np.unpackbits(bits, count=len(new), bitorder="little") > 0
-            self.credit += math.fsum(np.diff(piece.spent[start : stop + 1])[skipped])
-            self.skip, new = self.skip >> len(new), new[~skipped]
-        if len(new):
-            new = new[np.argsort(piece.rows[start + new])]
-            chunk = Chunk(self.index, piece.chunk.file, piece.chunk.rows, piece.chunk.sizes, piece.rows[start + new])
-            self.given.append((chunk, self.span + new))
-            self.bytes += chunk.bytes
-        self.span, self.taken = self.span + stop - start, piece.first + stop
-        self.progress = float(piece.progress[stop])
+            is_skipped = _lowest_bits(self.skip, count)
+            self.skip >>= count
+            costs = np.diff(current.cost_before[start : stop + 1])
+            self.credit += math.fsum(costs[is_skipped])  # a skipped row is free
+            given = given[~is_skipped]
+        if len(given):
+            given = given[np.argsort(current.rows[start + given])]  # a chunk's kept rows are in file order
+            whole = current.chunk
+            chunk = Chunk(self.index, whole.file, whole.rows, whole.sizes, kept=current.rows[start + given])
+            self.block_rows.append(TakenRows(chunk, ordinals=self.block_span + given))
+            self.block_bytes += chunk.bytes
+        self.block_span += count
+        self.taken = current.first_row + stop
+        self.progress = float(current.progress[stop])
 
-    def _current(self) -> _Piece | None:
-        """None if it has only got past a window that has no row."""
-        if not self._piece:
-            self.shape = self.shape or self.coming
-            self._pieces = self._pieces or self._window()
-            self._piece = next(self._pieces, None)
-            if not self._piece:
+    def _load_chunk(self) -> _ShuffledChunk | None:
+        """Return the chunk that holds the next row. If the window turns out to have none, close it and return None."""
+        if not self._current_chunk:
+            self.shape = self.shape or self.next_shape
+            self._window_chunks = self._window_chunks or self._read_window()
+            self._current_chunk = next(self._window_chunks, None)
+            if not self._current_chunk:
                 self._close_window()
-        return self._piece
+        return self._current_chunk
 
-    def _groups(self) -> tuple[np.ndarray, np.ndarray]:
-        """The window's, and the places of the pass that lie before each and after the last."""
+    def _window_groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the window's groups, [groups, 3], and their edges, [groups + 1], in places from the pass's start."""
         assert self.shape
-        if not self._order or self._order[0] != self.passes:
+        if not self._pass_order or self._pass_order[0] != self.passes:
             groups, edges = self.source.pass_order(self.passes, self.seed)
-            self._order = self.passes, groups, edges - edges[0]
-        _, groups, edges = self._order
+            self._pass_order = (self.passes, groups, edges - edges[0])
+        _, groups, edges = self._pass_order
         stop = self.group + self.shape.groups
-        stop = stop if stop + self.shape.groups <= len(groups) else len(groups)
+        if stop + self.shape.groups > len(groups):  # what is left would make a short window, so this one takes it in
+            stop = len(groups)
         return groups[self.group : stop], edges[self.group : stop + 1]
 
     def _close_window(self) -> None:
-        groups, edges = self._groups()
-        self.group, self.progress = self.group + len(groups), self.passes + int(edges[-1]) / self.source.size
-        self.taken, self.shape, self._pieces = 0, None, None
+        groups, edges = self._window_groups()
+        self.group += len(groups)
+        self.progress = self.passes + int(edges[-1]) / self.source.size
+        self.taken = 0
+        self.shape = None
+        self._window_chunks = None
         if self.group == len(self.source.groups):
-            self.passes, self.group, self.done = self.passes + 1, 0, True
+            self.passes += 1
+            self.group = 0
+            self.done = True
 
-    def _window(self) -> Iterator[_Piece]:
-        """Buffers before the bookmark are read, since parquet cannot seek, but go no further."""
+    def _read_window(self) -> Iterator[_ShuffledChunk]:
+        """Yield the window's chunks in shuffled order, from the one that holds the bookmark's row on.
+
+        Earlier chunks are read too, since parquet cannot seek within a group, but go no further.
+        """
         assert self.shape
-        (groups, edges), first, size = self._groups(), 0, self.source.size
-        begin = int(edges[0])
-        for number, (buffer, places, last) in enumerate(_buffers(self._chunks(groups), self.shape.buffer_bytes)):
-            end, key = int(edges[-1]) if last else begin + places, (self.source.key, self.passes, self.group, number)
-            rows, given = sum(len(each.kept) for each in buffer), 0
-            per_byte = max(end - begin, 1) / size / sum(each.bytes for each in buffer)
+        groups, edges = self._window_groups()
+        pass_places = self.source.size
+        buffer_start = int(edges[0])
+        rows_before_buffer = 0
+        for number, buffer in enumerate(_fill_buffers(self._read_lanes(groups), self.shape.buffer_bytes)):
+            buffer_stop = int(edges[-1]) if buffer.ends_window else buffer_start + buffer.places
+            buffer_places = buffer_stop - buffer_start
+            buffer_key = (self.source.key, self.passes, self.group, number)
+            chunks = buffer.chunks
+            buffer_rows = sum(len(chunk.kept) for chunk in chunks)
+            passes_per_byte = max(buffer_places, 1) / pass_places / sum(chunk.bytes for chunk in chunks)
+
+            # The list is changed in place and emptied, so that each chunk is freed once its rows have been taken.
             if self.seed is not None:
-                buffer[:] = [buffer[i] for i in seeded.permutation(len(buffer), self.seed, "chunks", *key)]
-            buffer.reverse()
-            while buffer:
-                chunk, before = buffer.pop(), given
-                given += len(chunk.kept)
-                if first + given > self.taken:
-                    progress = self.passes + (begin + (end - begin) * np.arange(before, given + 1) / rows) / size
-                    arrays = self._costed(chunk, per_byte, (self.index, *key, before))
-                    yield _Piece(chunk, *arrays, progress, first + before, last and not buffer)
-            first, begin = first + rows, end
+                chunks[:] = [chunks[i] for i in seeded.permutation(len(chunks), self.seed, "chunks", *buffer_key)]
+            chunks.reverse()
+            row_stop = 0
+            while chunks:
+                chunk = chunks.pop()
+                row_start = row_stop
+                row_stop += len(chunk.kept)
+                if rows_before_buffer + row_stop <= self.taken:
+                    continue
+                # The buffer's places are spread evenly over its rows.
+                places = buffer_start + buffer_places * np.arange(row_start, row_stop + 1) / buffer_rows
+                rows, cost_before, due = self._order_rows(chunk, passes_per_byte, (*buffer_key, row_start))
+                yield _ShuffledChunk(
+                    chunk=chunk,
+                    rows=rows,
+                    cost_before=cost_before,
+                    due=due,
+                    progress=self.passes + places / pass_places,
+                    first_row=rows_before_buffer + row_start,
+                    ends_window=buffer.ends_window and not chunks,
+                )
+            rows_before_buffer += buffer_rows
+            buffer_start = buffer_stop
 
-    def _costed(
-        self, chunk: Chunk, per_byte: float, key: tuple[int | str, ...]
+    def _order_rows(
+        self, chunk: Chunk, passes_per_byte: float, key: tuple[int | str, ...]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rows, within = chunk.kept, np.full(len(chunk.kept), 0.5)
-        if self.seed is not None:  # the order must not follow the source's index, which a branch may change
-            rows = rows[seeded.permutation(len(rows), self.seed, "rows", *key[1:])]
-            within = seeded.fractions(np.arange(len(rows)), self.seed, "due", *key)
-        costs = self.rates.tokens(chunk.sizes[rows]) if self.rates else chunk.sizes[rows] * per_byte
-        spent = np.append(0.0, costs.cumsum())
-        return rows, spent, np.full(len(rows), spent[-1] / 2) if self.whole_chunks else spent[:-1] + within * costs
+        """Shuffle a chunk's kept rows and cost them. Returns `rows`, `cost_before` and `due` of a `_ShuffledChunk`."""
+        rows = chunk.kept
+        due_within_row = np.full(len(rows), 0.5)
+        if self.seed is not None:
+            # The order is not seeded by the source's index, which a branch may change.
+            rows = rows[seeded.permutation(len(rows), self.seed, "rows", *key)]
+            # A row falls due at a random point of its cost, so that neither long nor short rows are favoured.
+            due_within_row = seeded.fractions(np.arange(len(rows)), self.seed, "due", self.index, *key)
 
-    def _chunks(self, groups: np.ndarray) -> Iterator[tuple[Chunk, int]]:
-        """Each with the places that it stands for."""
+        sizes = chunk.sizes[rows]
+        costs = self.rates.tokens(sizes) if self.rates else sizes * passes_per_byte
+        cost_before = np.append(0.0, costs.cumsum())
+        if self.whole_chunks:
+            due = np.full(len(rows), cost_before[-1] / 2)
+        else:
+            due = cost_before[:-1] + due_within_row * costs
+        return rows, cost_before, due
+
+    def _read_lanes(self, groups: np.ndarray) -> Iterator[_LaneChunk]:
+        """Read the groups in rounds. Those of one round are read side by side, at the same pace."""
         assert self.shape
         chunk_bytes = self.shape.chunk_bytes
-        for lanes in np.array_split(groups, max(1, len(groups) // self.shape.lanes)):
-            paced = [self._lane(file, group, size, chunk_bytes) for file, group, size in lanes.tolist()]
-            yield from (each[1:] for each in heapq.merge(*paced, key=lambda each: each[0]))
+        rounds = max(1, len(groups) // self.shape.lanes)
+        for round_groups in np.array_split(groups, rounds):
+            lanes = [self._read_lane(file, group, length, chunk_bytes) for file, group, length in round_groups.tolist()]
+            yield from heapq.merge(*lanes, key=lambda lane_chunk: lane_chunk.pace)
 
-    def _lane(self, file: int, group: int, size: int, chunk_bytes: int) -> Iterator[tuple[float, Chunk, int]]:
-        """Each chunk comes after how far through its group it lies, from 0 to 1."""
-        key, done = (file, group, chunk_bytes), 0
-        chunks: Iterable[Chunk] = read_chunks(self.source, self.index, *key)
-        if self._memory is not None and self.passes:
-            chunks = self._memory[key] = self._memory.get(key) or list(chunks)
+    def _read_lane(self, file: int, group: int, length: int, chunk_bytes: int) -> Iterator[_LaneChunk]:
+        chunks: Iterable[Chunk] = read_chunks(self.source, self.index, file, group, chunk_bytes)
+        if self._remembered_chunks is not None and self.passes:
+            key = (file, group, chunk_bytes)
+            if key not in self._remembered_chunks:
+                self._remembered_chunks[key] = list(chunks)
+            chunks = self._remembered_chunks[key]
+
+        stop = 0
         for chunk in chunks:
-            before, done = done, int(chunk.rows.places[-1]) + 1
-            # A few kept rows would hold all the others in memory.
-            few = (self.source.holdout and self.source.holdout.held) or (
-                self.source.selection and 4 * len(chunk.kept) < len(chunk.sizes)
-            )
-            yield (before + done) / 2 / size, chunk.compact() if few else chunk, done - before
+            start = stop
+            stop = int(chunk.rows.places[-1]) + 1
+            selects_few = self.source.selection and 4 * len(chunk.kept) < len(chunk.sizes)
+            if selects_few or self.source.gives_held_out_rows:
+                chunk = chunk.compact()  # or a few kept rows would hold all the others in memory
+            yield _LaneChunk(chunk, places=stop - start, pace=(start + stop) / 2 / length)
 
 
-def _buffers(chunks: Iterator[tuple[Chunk, int]], buffer_bytes: int) -> Iterator[tuple[list[Chunk], int, bool]]:
-    """Each with its places, and whether it is the last."""
-    buffer: list[Chunk] = []
-    held = places = 0
-    for chunk, own in chunks:
-        if len(chunk.kept):
-            if held >= buffer_bytes:
-                yield buffer, places, False
-                buffer, held, places = [], 0, 0
-            buffer.append(chunk)
-            held += chunk.bytes
-        places += own
-    if buffer:
-        yield buffer, places, True
+def _is_tiny(source: Source) -> bool:
+    return len(source.files) <= _TINY_SOURCE_FILES and sum(file.size for file in source.files) <= _TINY_SOURCE_BYTES
+
+
+def _lowest_bits(number: int, count: int) -> np.ndarray:
+    """Return the lowest `count` bits of a number as booleans, the least significant first."""
+    packed = (number % (1 << count)).to_bytes(count // 8 + 1, "little")
+    return np.unpackbits(np.frombuffer(packed, np.uint8), count=count, bitorder="little") > 0
+
+
+def _fill_buffers(lane_chunks: Iterator[_LaneChunk], buffer_bytes: int) -> Iterator[_Buffer]:
+    """Gather the chunks that keep any row into buffers of about `buffer_bytes`. No buffer is empty."""
+    chunks: list[Chunk] = []
+    held_bytes = 0
+    places = 0
+    for lane_chunk in lane_chunks:
+        if len(lane_chunk.chunk.kept):
+            # A full buffer waits for the next row: only then is it known not to be the window's last.
+            if held_bytes >= buffer_bytes:
+                yield _Buffer(chunks, places, ends_window=False)
+                chunks = []
+                held_bytes = 0
+                places = 0
+            chunks.append(lane_chunk.chunk)
+            held_bytes += lane_chunk.chunk.bytes
+        places += lane_chunk.places
+    if chunks:
+        yield _Buffer(chunks, places, ends_window=True)

@@ -1,10 +1,10 @@
-"""A source: its files, their formats, and the order in which its rows are read."""
+"""A source: its files, their formats, and the order in which its row groups are read."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,36 +20,42 @@ from packing.sources.base import DataFile
 from packing.sources.index import Files
 
 SOURCES = "sources"  # the column in which `pack` names each segment's source
+_MAX_RECENT_FILES = 4096
 
 
 @dataclass(frozen=True)
 class Holdout:
     share: float
     seed: int
-    by_content: bool  # or else, as in stream version 1, by the file's name and the row's place in it
-    held: bool = False  # whether the source gives the held-out rows, or the rest
+    by: Literal["content", "place"]  # a row is known by what it holds, or by its file's name and its place there
+    held: bool = False  # whether the source gives the held-out rows, or all the others
 
 
 class Selected(NamedTuple):
-    """So many of the rows `start:stop` of a group."""
+    """A seeded choice of `count` of the rows `start:stop` of one group."""
 
     start: int
     stop: int
     count: int  # type: ignore[assignment]
     seed: int = 0
 
-    def wanted(self, *key: int) -> np.ndarray:
-        """For each row up to `stop`."""
-        wanted, rows = np.zeros(self.stop, bool), self.stop - self.start
-        wanted[self.start :] = self.count == rows or seeded.permutation(rows, self.seed, "selected", *key) < self.count
+    def wanted(self, file: int, group: int) -> np.ndarray:
+        """Return a boolean for each of the group's rows up to `stop`: whether it is chosen."""
+        wanted = np.zeros(self.stop, bool)
+        candidates = self.stop - self.start
+        if self.count == candidates:
+            wanted[self.start :] = True
+        else:
+            wanted[self.start :] = seeded.permutation(candidates, self.seed, "selected", file, group) < self.count
         return wanted
 
 
 @dataclass(frozen=True)
 class Source:
-    """A source is read as an endless line of passes, each a seeded order of its groups.
+    """One entry of data.sources, opened.
 
-    A position counts places along that line, so that one number says how far the source has been read.
+    A source is read as an endless line of passes, and each pass takes its row groups in a seeded order. A group's
+    length is counted in places: rows, or bytes in a file of lines. A position counts places along the line of passes.
     """
 
     name: str
@@ -59,65 +65,40 @@ class Source:
     function: RowFunction | None = None
     commit: str | None = None  # of a hub dataset
     holdout: Holdout | None = None
-    packed_from: tuple[str, ...] = ()  # for the output of `pack`: its tokens are metered under these names
+    packed_from: tuple[str, ...] = ()  # for the output of `pack`: the names under which its tokens are reported
     selection: dict[tuple[int, int], Selected] | None = None  # by file and group, under a slice or max_rows
-    images: bool = False  # its rows may have some, and the model takes them
+    images: bool = False  # its rows may have images, and the model takes them
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle the fields alone. The cached properties are large, and only the reader needs them."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def has_prompts(self) -> bool:
-        return any(each.kind.has_prompts for each in self.formats)
+        return any(file_format.kind.has_prompts for file_format in self.formats)
+
+    @property
+    def gives_held_out_rows(self) -> bool:
+        return self.holdout is not None and self.holdout.held
 
     @cached_property
     def key(self) -> str:
-        """Seeds this source's order. Its name and its folder may change, and its encoding should not matter."""
+        """The text that seeds this source's order. It does not depend on its name, its folder or its encoding."""
         return f"{len(self.groups)} groups of {self.size}"
-
-    def file(self, index: int) -> DataFile:
-        """`files[index]`, for those that are asked for again and again."""
-        if index not in self._recent:
-            if len(self._recent) > 4096:
-                self._recent.clear()
-            self._recent[index] = self.files[index]
-        return self._recent[index]
-
-    @cached_property
-    def _recent(self) -> dict[int, DataFile]:
-        return {}
-
-    def columns(self, file: int) -> list[str]:
-        """Those that have to be read."""
-        if self.function or self.file(file).holds_json:
-            return self.file(file).schema.names
-        return list(dict.fromkeys([*self.formats[file].named.values(), *self.modifiers(file).values()]))
-
-    def modifiers(self, file: int) -> dict[str, str]:
-        """By part, those of its columns that do not count towards a row's size, so that ignoring one moves no row."""
-        form = self.formats[file]
-        kept = {name: name for name in (*form.kept, *[SOURCES] * bool(self.packed_from))}
-        kept = {name: name for name in kept if name not in form.named.values()}
-        modifiers = {part: each for part, each in form.modifiers.items() if not (self.images and part in IMAGES)}
-        return {} if self.function or self.file(file).holds_json else modifiers | kept
-
-    def rows(self, file: int, batch: pa.RecordBatch) -> RowBatch:
-        return RowBatch(
-            batch, self.formats[file], self.file(file).holds_json, self.function, {} if self.images else None
-        )
 
     @cached_property
     def groups(self) -> np.ndarray:
-        """One row of (file, group, length) for each group that holds anything."""
-        sizes = [np.array(file.groups, np.int64) for file in self.files]
-        counts = np.array(list(map(len, sizes)))
-        groups = np.stack(
-            [np.repeat(np.arange(len(sizes)), counts), ranges(0 * counts, counts), np.concatenate(sizes)], 1
-        )
-        if self.selection is not None:
-            return groups[offsets_of(counts)[[file for file, _ in self.selection]] + [e for _, e in self.selection]]
-        return groups[groups[:, 2] > 0]
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Less what is cached, which only the reader needs."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        """[groups, 3]: the file's index, the group's index in it, and its length, for each group that is read."""
+        lengths_by_file = [np.array(file.groups, np.int64) for file in self.files]
+        groups_per_file = np.array([len(lengths) for lengths in lengths_by_file])
+        file_indices = np.repeat(np.arange(len(lengths_by_file)), groups_per_file)
+        group_indices = ranges(np.zeros_like(groups_per_file), groups_per_file)
+        lengths = np.concatenate(lengths_by_file)
+        groups = np.stack([file_indices, group_indices, lengths], axis=1)
+        if self.selection is None:
+            return groups[lengths > 0]
+        first_group_of_file = offsets_of(groups_per_file)
+        return groups[[first_group_of_file[file] + group for file, group in self.selection]]
 
     @cached_property
     def size(self) -> int:
@@ -125,15 +106,62 @@ class Source:
         return int(self.groups[:, 2].sum())
 
     def pass_order(self, number: int, seed: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """The groups of one pass in reading order, and the positions of their edges. No seed: file order."""
+        """Return one pass's groups in reading order, [groups, 3], and the positions of their edges, [groups + 1].
+
+        With no seed, they are in file order.
+        """
         groups = self.groups
         if seed is not None and len(groups) > 1:
             groups = groups[seeded.permutation(len(groups), seed, "groups", self.key, number)]
         return groups, number * self.size + offsets_of(groups[:, 2])
 
+    def file(self, index: int) -> DataFile:
+        """Return `files[index]` from a cache, since `Files` builds a new object every time."""
+        if index not in self._recent_files:
+            if len(self._recent_files) > _MAX_RECENT_FILES:
+                self._recent_files.clear()
+            self._recent_files[index] = self.files[index]
+        return self._recent_files[index]
+
+    @cached_property
+    def _recent_files(self) -> dict[int, DataFile]:
+        return {}
+
+    def columns(self, file: int) -> list[str]:
+        """List the columns of a file that have to be read."""
+        if self._reads_whole_rows(file):
+            return self.file(file).schema.names
+        return list(dict.fromkeys([*self.formats[file].named.values(), *self.modifiers(file).values()]))
+
+    def modifiers(self, file: int) -> dict[str, str]:
+        """Map a part of the row format to its column, for the columns that are read but are not the row's content.
+
+        They count neither towards a row's size nor in the hold-out, so that ignoring one of them moves no row.
+        """
+        if self._reads_whole_rows(file):
+            return {}
+        file_format = self.formats[file]
+        modifiers = dict(file_format.modifiers)
+        if self.images:  # then a row's images are a part of its content
+            modifiers = {part: column for part, column in modifiers.items() if part not in IMAGES}
+        carried_columns = list(file_format.kept)
+        if self.packed_from:
+            carried_columns.append(SOURCES)
+        return modifiers | {name: name for name in carried_columns if name not in file_format.named.values()}
+
+    def _reads_whole_rows(self, file: int) -> bool:
+        """A row function may use any column, and a line of JSON cannot be read in part."""
+        return self.function is not None or self.file(file).holds_json
+
+    def rows(self, file: int, batch: pa.RecordBatch) -> RowBatch:
+        """Wrap rows of one file in what their row format needs in order to read them."""
+        images: dict[Any, Any] | None = {} if self.images else None
+        return RowBatch(batch, self.formats[file], self.file(file).holds_json, self.function, images)
+
 
 @contextmanager
 def naming_file(source: Source, file: int) -> Iterator[None]:
+    """Put the file's path before the message of a `PackingError` that is raised inside."""
     try:
         yield
     except PackingError as error:
@@ -141,5 +169,5 @@ def naming_file(source: Source, file: int) -> Iterator[None]:
 
 
 def metered_names(sources: Sequence[Source]) -> list[str]:
-    """Those under which a step's tokens and losses are reported."""
+    """List the names under which a step's tokens and losses are reported."""
     return list(dict.fromkeys(name for source in sources for name in source.packed_from or [source.name]))

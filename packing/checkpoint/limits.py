@@ -1,0 +1,29 @@
+"""Whether a run has reached one of the limits that end it."""
+
+from packing.checkpoint.folders import Checkpoint
+from packing.config.schema import TrainConfig
+from packing.stream.cursor import Cursor
+
+# `epoch_part` is an estimate and may pass 1, but only the stream says when an epoch has ended.
+_ALMOST_AN_EPOCH = 1 - 1e-9
+
+
+def limit_reached(config: TrainConfig, cursor: Cursor, stale: int = 0) -> str | None:
+    """Name the limit that ends the run at this cursor, if one does. `stale` counts the evaluations since the best."""
+    epochs_done = cursor.address.epoch + min(cursor.epoch_part, _ALMOST_AN_EPOCH)
+    for key, limit, done in (
+        ("max_steps", config.max_steps, cursor.step),
+        ("max_tokens", config.max_tokens, cursor.tokens),
+        ("epochs", config.epochs or config.epoch_limit, epochs_done),
+        ("early_stopping", config.early_stopping, stale),
+    ):
+        if limit is not None and done >= limit:
+            return f"train.{key}={limit}"
+    if cursor.address.ended:
+        return "every source's max_epochs"
+    return None
+
+
+def has_finished(config: TrainConfig, checkpoint: Checkpoint) -> str | None:
+    """Name the limit that the run has reached at this checkpoint, if it has reached one."""
+    return limit_reached(config, checkpoint.cursor, checkpoint.record.history.stale)
