@@ -2,13 +2,14 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from tests.support import ROOT, in_ci
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+assert NOTEBOOKS
 
 
-@pytest.mark.parametrize("file", in_ci(NOTEBOOKS, *NOTEBOOKS[:2]), ids=lambda file: file.stem)
+@pytest.mark.parametrize("file", NOTEBOOKS, ids=lambda file: file.stem)
 def test_a_notebook_runs_from_top_to_bottom(model, tmp_path, monkeypatch, file):
     monkeypatch.setenv("PACKING_MODEL", str(model))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

@@ -7,9 +7,10 @@ from typing import Any
 
 from packing.config.loading import ConfigLike, load_config
 from packing.core.errors import PackingError
-from packing.runtime.cluster import cluster_pool, ray_session
-from packing.runtime.embedded import cores
-from packing.runtime.pipeline import packs_dataset
+from packing.runtime.cluster import ray_session
+from packing.runtime.embedded import count_cores
+from packing.runtime.pipeline import build_packs_dataset
+from packing.runtime.placement import pool_on_cluster
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
 from packing.stream.startup import make_spec
@@ -19,7 +20,7 @@ _SPARE_CPUS = 4  # logical ones, so that a few training workers do not starve th
 
 
 def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
-    """One epoch of packs, lazily, with the columns that `packing pack` writes.
+    """Return one epoch of packs as a lazy `ray.data.Dataset`, with the columns that `packing pack` writes.
 
     If no Ray is running, an embedded one is started, and stays until Python exits.
     """
@@ -30,7 +31,13 @@ def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
     if spec.plan.turns:
         raise PackingError("A lazy dataset cannot follow a schedule of weights. Use `pack` or `Batches` for that.")
     announce(spec)
+    _connect_until_exit()
+    return build_packs_dataset(replace(spec, pixels=False), epoch - 1, pool_on_cluster(settings.data.actors))
+
+
+def _connect_until_exit() -> None:
+    """Connect to Ray for the rest of the program, since the dataset runs only after it has been returned."""
     with ExitStack() as stack:
-        stack.enter_context(ray_session())(cores() + _SPARE_CPUS)
+        connect = stack.enter_context(ray_session())
+        connect(count_cores() + _SPARE_CPUS)
         atexit.register(stack.pop_all().close)
-    return packs_dataset(replace(spec, pixels=False), epoch - 1, cluster_pool(settings.data.actors))

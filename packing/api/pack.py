@@ -14,9 +14,10 @@ from packing.core.console import Progress, notice, warn
 from packing.core.errors import PackingError, brief, whole_traceback
 from packing.core.tokens import WEIGHTS
 from packing.reports.pages import Shown
-from packing.runtime.cluster import cluster_pool, embedded_pool, has_cluster, ray_session
-from packing.runtime.pipeline import PIPELINE_ERRORS, Pool, ray_blocks
-from packing.runtime.visibility import Visibility, data_paths, marked, refuse_job_folder
+from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.pipeline import PIPELINE_ERRORS, ray_blocks
+from packing.runtime.placement import Pool, pool_on_cluster, pool_on_this_machine
+from packing.runtime.visibility import VisibilityCheck, list_data_paths, marking_folder, refuse_job_folder
 from packing.sources.listing import MANIFEST, PACK_FORMAT_VERSION, PACK_PROGRESS, PACKED_PART
 from packing.storage.location import Location, is_partial, log_failure, writing_to
 from packing.storage.lock import LOCK, Lease, exclusive
@@ -54,14 +55,14 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str], max_t
     record = _unfinished(folder)
     data = pinned(settings.data, record["stream"], record["revisions"]) if record else settings.data
     sources = open_sources(data, count_rows=True)
-    embedded = None if has_cluster() else embedded_pool(data.actors)
+    embedded = None if has_cluster() else pool_on_this_machine(data.actors)
     with ray_session() as start_ray:
         spec = replace(make_spec(data, sources, load_pretrained(settings)), pixels=False)
         announce(spec)
         with exclusive(folder) as lease:
             output = _Output(settings, spec, folder, lease, int(max_tokens) if max_tokens else None)
             start_ray(embedded.most if embedded else 0)
-            pool = embedded or cluster_pool(data.actors)
+            pool = embedded or pool_on_cluster(data.actors)
             if data.actors == "auto":  # nothing else wants the CPUs, so do not wait for the pool to grow
                 blocks = int(spec.epoch.bytes) // data.block_bytes
                 pool = Pool(min(pool.most, 1 + blocks // 8, 4), pool.most)
@@ -152,9 +153,9 @@ class _Output:
 
     def fill(self, pool: Pool) -> None:
         failures = 0
-        with Progress() as progress, marked(self.folder, "--out") as needed:
-            self.visibility = Visibility(needed + data_paths(self.spec))
-            self.visibility.check(wait_s=30)
+        with Progress() as progress, marking_folder(self.folder, "--out") as needed:
+            self.visibility = VisibilityCheck(needed + list_data_paths(self.spec))
+            self.visibility.poll(wait_s=30)
             while not self._ends(self.cursor):
                 before = self.cursor.address
                 try:
@@ -184,7 +185,7 @@ class _Output:
                     total = min(spec.epoch.tokens, self.max_tokens or math.inf)
                     progress.show(f"{cursor.packs:,} packs  {cursor.tokens:,} tokens", cursor.tokens / max(total, 1))
                     if time.monotonic() - looked_at > _RECORD_EVERY_S:
-                        self.visibility.check()
+                        self.visibility.poll()
                         looked_at = time.monotonic()
                     if self._ends(cursor):
                         return

@@ -1,4 +1,4 @@
-"""`packing train`: checks the job, runs it on Ray Train, and tells the user how it went."""
+"""`packing train`: checks the job, runs it on Ray Train, exports the model, and tells the user how it went."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,11 +11,13 @@ from packing.checkpoint.run_folder import check_exports, check_run_folder, descr
 from packing.checkpoint.stamps import is_exported
 from packing.checkpoint.tensor_store import TensorStore
 from packing.config.loading import ConfigLike, load_config
+from packing.config.schema import Config
 from packing.core.console import notice, warn
 from packing.exporting.model_folder import write_model
 from packing.objectives.base import make_objective
-from packing.runtime.cluster import cluster_placement, embedded_placement, has_cluster, ray_session
-from packing.runtime.supervisor import Supervisor
+from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
+from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.storage.location import Location
 from packing.storage.lock import exclusive
@@ -25,17 +27,22 @@ from packing.training.callbacks import check_callbacks
 from packing.training.job import Job
 from packing.training.schedule import batch_warnings, describe_batch, forecast_run, has_finished
 from packing.training.start import as_begun, make_job, open_run_sources
-from packing.training.trackers import Trackers, check_trackers
+from packing.training.trackers import TrackedRun, Trackers, check_trackers
+
+_TRAINING_LOOP = "packing.training.loop:run"
+_ALL_FILES = slice(None)  # of a checkpoint, to be checked for damage
 
 
 @dataclass(frozen=True)
 class Result:
+    """What `train` returns. A notebook shows it as the run's report."""
+
     run_dir: str
     model_dir: str | None  # None if a signal stopped the run
     steps: int
     tokens: int
     stopped_by: int | None  # a signal's number. The same call resumes the run.
-    _folder: Location = field(repr=False)
+    _folder: Location = field(repr=False)  # `run_dir` lacks any password of the URI
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -48,100 +55,159 @@ class Result:
 
 def train(config: ConfigLike, *overrides: str) -> Result:
     """Train a model, or resume. `config` is a YAML file or a dict, and each override is a "key=value"."""
+    # All that can be checked without Ray comes first, so that a mistake shows in seconds.
     settings = load_config(config, overrides).with_code_loaded()
     folder = Location.of(settings.run.dir)
-    refuse_job_folder(folder, "run.dir")
-    check_run_folder(folder)
-    check_trackers(settings)
-    make_objective(settings.train)
-    check_callbacks(settings.train.callbacks)
-    embedded = None if has_cluster() else embedded_placement(settings)
+    _check_settings(settings, folder)
+    local_placement = None if has_cluster() else place_on_this_machine(Demand.from_config(settings))
+
     with exclusive(folder) as lease:
         latest = checkpoints.newest(folder)
         settings = as_begun(settings, latest)
         check_exports(folder, settings, begun=bool(latest))
         sources = open_run_sources(settings, latest)
-        with ray_session() as start_ray:
+        with ray_session() as connect:
             job = replace(make_job(settings, sources, latest), lease=lease)
-            if earlier := latest or job.parent:
-                announce_changes(settings, earlier, branch=not latest)
-            if latest and has_finished(settings.train, latest) and _can_finish(job, latest):
+            if origin := latest or job.parent:
+                announce_changes(settings, origin, branch=not latest)
+            if latest and has_finished(settings.train, latest) and _can_export(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
-                return _conclude(job, latest, None)
+                return _conclude(job, latest, stopped_by=None)
             run_id = describe_run(folder, settings)
-            announce(job.spec, job.evaluation)
-            notice(f"Schedule: {job.schedule}")
-            examples, tokens = describe_batch(settings.train, job.spec)
-            notice(f"Batch size: about {examples:,.0f} examples and {tokens:,.0f} tokens a step.")
-            ahead = forecast_run(settings.train, job.spec, job.start)
-            for line in run_warnings(job.spec, ahead) + batch_warnings(settings.train, job.schedule.steps, examples):
-                warn(line)
-            start_ray(embedded.total_cpus if embedded else 0)
-            with Trackers(settings, folder, run_id) as trackers:
-                supervisor = Supervisor(
-                    job, embedded or cluster_placement(settings), "packing.training.loop:run", [trackers]
-                )
-                supervisor.run()
+            _announce_job(job)
+
+            connect(local_placement.total_cpus if local_placement else 0)
+            placement = local_placement or place_on_cluster(Demand.from_config(settings))
+            patience = Patience.from_config(settings.run)
+            with Trackers(settings.run.trackers, TrackedRun(folder, run_id, job.saved_config)) as trackers:
+                outcome = Supervisor(job, placement, _TRAINING_LOOP, patience, on_step=trackers.on_step).run()
+
+        # The driver exports, now that the GPUs have been given back.
         last = checkpoints.newest(folder)
         assert last
-        return _conclude(job, last, supervisor.signal)
+        return _conclude(job, last, outcome.stopped_by)
 
 
-def _exports(job: Job, last: Checkpoint) -> dict[str, tuple[Checkpoint, bool]]:
-    """By folder: the checkpoint to export there, and whether as an adapter."""
-    lora, best_step = job.config.model.lora, last.record["history"]["best_step"]
-    as_adapter = bool(lora and not lora.merge)
-    exports = {"adapter": (last, True)} if lora and lora.merge else {}
-    exports["model"] = (last, as_adapter)
-    for each in checkpoints.whole(job.folder) if job.config.run.keep_best else ():
-        if each.step == best_step and (
-            is_exported(job.folder / "best", each.record, as_adapter) or not each.fault(slice(None))
-        ):
-            return exports | {"best": (each, as_adapter)}
-    return exports
+def _check_settings(settings: Config, folder: Location) -> None:
+    refuse_job_folder(folder, "run.dir")
+    check_run_folder(folder)
+    check_trackers(settings.run.trackers)
+    make_objective(settings.train)
+    check_callbacks(settings.train.callbacks)
 
 
-def _can_finish(job: Job, last: Checkpoint) -> bool:
+def _announce_job(job: Job) -> None:
+    """Describe the data, the schedule and the batch size, and warn of what looks like a mistake."""
+    train_settings = job.config.train
+    announce(job.spec, job.evaluation)
+    notice(f"Schedule: {job.schedule}")
+    examples, tokens = describe_batch(train_settings, job.spec)
+    notice(f"Batch size: about {examples:,.0f} examples and {tokens:,.0f} tokens a step.")
+    forecast = forecast_run(train_settings, job.spec, job.start)
+    for warning in run_warnings(job.spec, forecast) + batch_warnings(train_settings, job.schedule.steps, examples):
+        warn(warning)
+
+
+@dataclass(frozen=True)
+class _Export:
+    """A model folder that a run writes at its end."""
+
+    checkpoint: Checkpoint
+    folder: Location
+    as_adapter: bool
+
+    def is_written(self) -> bool:
+        return is_exported(self.folder, self.checkpoint.record, self.as_adapter)
+
+    def is_possible(self) -> bool:
+        """Tell whether the folder is there already, or else its checkpoint is intact."""
+        return self.is_written() or not self.checkpoint.fault(_ALL_FILES)
+
+
+def _plan_export(job: Job, checkpoint: Checkpoint, name: str) -> _Export:
+    """Describe the export of a checkpoint in the run's own form: an adapter if it has LoRA and does not merge."""
     lora = job.config.model.lora
-    return is_exported(job.folder / "model", last.record, bool(lora and not lora.merge)) or not last.fault(slice(None))
+    return _Export(checkpoint, job.folder / name, as_adapter=bool(lora and not lora.merge))
 
 
-def _conclude(job: Job, last: Checkpoint, signal: int | None) -> Result:
-    cursor, model = last.cursor, job.folder / "model"
-    limit = has_finished(job.config.train, last)
-    by_callback = not limit and not signal
-    exports = _exports(job, last) if limit or by_callback else {}
-    for name, (checkpoint, adapter) in exports.items():  # here, once the GPUs have been given back
-        if not is_exported(job.folder / name, checkpoint.record, adapter):
+def _can_export(job: Job, last: Checkpoint) -> bool:
+    return _plan_export(job, last, "model").is_possible()
+
+
+def _plan_best_export(job: Job, last: Checkpoint) -> _Export | None:
+    """Describe the export of the step with the best evaluation loss. Returns None if that checkpoint is not intact."""
+    best_step = last.record["history"]["best_step"]
+    for checkpoint in checkpoints.whole(job.folder):
+        if checkpoint.step == best_step:
+            export = _plan_export(job, checkpoint, "best")
+            if export.is_possible():
+                return export
+    return None
+
+
+def _write_exports(job: Job, last: Checkpoint) -> bool:
+    """Write those of model/, adapter/ and best/ that the run is to have and lacks. Returns whether it has best/."""
+    exports = []
+    lora = job.config.model.lora
+    if lora and lora.merge:
+        exports.append(_Export(last, job.folder / "adapter", as_adapter=True))
+    exports.append(_plan_export(job, last, "model"))
+    best = _plan_best_export(job, last) if job.config.run.keep_best else None
+    if best:
+        exports.append(best)
+
+    for export in exports:
+        if not export.is_written():
             job.confirm_lease()
-            store, source = TensorStore(checkpoint.folder), job.model.source
-            write_model(store, checkpoint.record, job.folder / name, adapter=adapter, source=source)
-    ending = f"Reached {limit}" if limit else "Stopped" + " by a callback" * by_callback
+            store = TensorStore(export.checkpoint.folder)
+            write_model(
+                store, export.checkpoint.record, export.folder, adapter=export.as_adapter, source=job.model.source
+            )
+    return best is not None
+
+
+def _conclude(job: Job, last: Checkpoint, stopped_by: int | None) -> Result:
+    """Export the model, unless a signal has stopped the run short of its limit, and sum the run up."""
+    limit = has_finished(job.config.train, last)
+    if limit:
+        ending = f"Reached {limit}"
+    elif stopped_by:
+        ending = "Stopped"
+    else:
+        ending = "Stopped by a callback"
+    has_model = bool(limit) or not stopped_by
+    has_best = _write_exports(job, last) if has_model else False
+
+    _show_totals(job, last, ending)
+    if has_best:
+        notice(f"The model of that step is in {job.folder / 'best'}")
+    elif has_model and job.config.run.keep_best:
+        warn("No intact checkpoint has the best evaluation loss, so best/ is not written.")
+    if has_model:
+        notice(f"The model is in {job.folder / 'model'}")
+    if not limit:
+        notice(f"Saved in {last.folder}. The same command resumes.")
+    return Result(
+        run_dir=str(job.folder),
+        model_dir=str(job.folder / "model") if has_model else None,
+        steps=last.cursor.step,
+        tokens=last.cursor.tokens,
+        stopped_by=stopped_by,
+        _folder=job.folder,
+    )
+
+
+def _show_totals(job: Job, last: Checkpoint, ending: str) -> None:
+    cursor = last.cursor
+    fill = cursor.tokens / (cursor.packs * job.config.data.seq_len)
     notice(
         f"{ending} after {cursor.step:,} steps: {cursor.documents:,} documents, "
-        f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, "
-        f"packs {cursor.tokens / (cursor.packs * job.config.data.seq_len):.2%} full."
+        f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, packs {fill:.2%} full."
     )
     notice(describe_account(job.spec, cursor.counts))
     history = last.record["history"]
     if history["skipped"]:
-        why = "were spikes or not finite" if job.config.train.skip_spikes else "were not finite"
-        notice(f"  {history['skipped']:,} steps {why}, and were skipped.")
+        reason = "were spikes or not finite" if job.config.train.skip_spikes else "were not finite"
+        notice(f"  {history['skipped']:,} steps {reason}, and were skipped.")
     if history["best_step"]:
         notice(f"  The best evaluation loss was {history['best_loss']:.4f}, at step {history['best_step']:,}.")
-    if "best" in exports:
-        notice(f"The model of that step is in {job.folder / 'best'}")
-    elif exports and job.config.run.keep_best:
-        warn("No intact checkpoint has the best evaluation loss, so best/ is not written.")
-    if exports:
-        notice(f"The model is in {model}")
-    if not limit:
-        notice(f"Saved in {last.folder}. The same command resumes.")
-    return Result(
-        str(job.folder),
-        str(model) if exports else None,
-        cursor.step,
-        cursor.tokens,
-        signal,
-        job.folder,
-    )

@@ -1,4 +1,4 @@
-"""`packing verify`: the user's own model, back end, precision and data, packed and separate."""
+"""`packing verify`: checking that packing changes no result, for the user's own model, precision and data."""
 
 import uuid
 from dataclasses import replace
@@ -7,18 +7,28 @@ from packing.checkpoint.run_folder import LOGS
 from packing.config.loading import ConfigLike, load_config
 from packing.core.errors import PackingError
 from packing.reports.pages import Shown
-from packing.runtime.cluster import cluster_placement, embedded_placement, has_cluster, ray_session
-from packing.runtime.supervisor import Supervisor
+from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
+from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.stream.read.opening import open_sources
 from packing.training.start import make_job
 from packing.training.verification import compare_with_separate
 
-_NO_BRANCH = ("run.branch_from=null", "run.skip_steps=0", "train.rewarmup=0")
+_WITHOUT_BRANCH = ("run.branch_from=null", "run.skip_steps=0", "train.rewarmup=0")  # no check reads a checkpoint
+_CHECK_WORKER = "packing.training.verification:check_worker"
 
 
 class Verification(Shown):
+    """The result of `verify`: how far a pack's results are from those of its documents one by one."""
+
     page = "verification"
+
+
+class ClusterCheck(Shown):
+    """The result of `verify(cluster=True)`: what each worker found, and the network's bandwidth."""
+
+    page = "cluster"
 
 
 def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
@@ -28,41 +38,40 @@ def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
     """
     if cluster:
         return check_cluster(config, *overrides)
-    result = measure(config, *overrides)
-    if result["failures"]:
-        raise PackingError("Verification failed: " + "; ".join(result["failures"]) + ".")
-    return result
+    verification = measure(config, *overrides)
+    if verification["failures"]:
+        raise PackingError("Verification failed: " + "; ".join(verification["failures"]) + ".")
+    return verification
 
 
 def measure(config: ConfigLike, *overrides: str) -> Verification:
-    settings = load_config(config, (*overrides, *_NO_BRANCH))
+    """Make the comparison of `verify`, and return it even if it has failures."""
+    settings = load_config(config, (*overrides, *_WITHOUT_BRANCH))
     job = make_job(settings, open_sources(settings.data), None, index=False)
     return Verification(compare_with_separate(job))
 
 
-class ClusterCheck(Shown):
-    page = "cluster"
-
-
 def check_cluster(config: ConfigLike, *overrides: str) -> ClusterCheck:
-    settings = load_config(config, (*overrides, "run.max_failures=0", *_NO_BRANCH))
-    embedded = None if has_cluster() else embedded_placement(settings)
-    with ray_session() as start_ray:
+    """Start the workers that the run would have, and have each of them check itself. Raises on a failure."""
+    settings = load_config(config, (*overrides, "run.max_failures=0", *_WITHOUT_BRANCH))
+    demand = Demand.from_config(settings)
+    local_placement = None if has_cluster() else place_on_this_machine(demand)
+    with ray_session() as connect:
         job = make_job(settings, open_sources(settings.data), None, index=False)
         refuse_job_folder(job.folder, "run.dir")
-        start_ray(embedded.total_cpus if embedded else 0)
+        connect(local_placement.total_cpus if local_placement else 0)
         scratch = job.folder / f".verify-{uuid.uuid4().hex[:8]}"  # so that a run in the folder is left alone
         supervisor = Supervisor(
-            replace(job, folder=scratch),
-            embedded or cluster_placement(settings),
-            "packing.training.verification:check_worker",
+            job=replace(job, folder=scratch),
+            placement=local_placement or place_on_cluster(demand),
+            entry=_CHECK_WORKER,
+            patience=Patience.from_config(settings.run),
+            logs=job.folder / LOGS,
         )
-        supervisor.logs = job.folder / LOGS
         try:
-            supervisor.run()
+            (checked,) = supervisor.run().results
         finally:
             scratch.delete()
-    (checked,) = supervisor.results
     return ClusterCheck(
         run_dir=str(job.folder),
         workers=checked.workers,

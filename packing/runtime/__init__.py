@@ -1,1 +1,1 @@
-"""All that touches Ray: the pipeline, the feeder, the Ray Train job and its supervisor, and the embedded start."""
+"""All that touches Ray: finding or starting a cluster, the data pipeline, the feeder, and the Ray Train job."""

@@ -1,11 +1,10 @@
-"""Finding a Ray cluster, what it can ever hold, and how many workers and tokenizer actors a job gets there."""
+"""Finding the Ray cluster to run on, and the most that it can ever hold."""
 
 import logging
 import math
 import os
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,40 +12,33 @@ import psutil
 import ray
 import yaml
 
-from packing.config.schema import Config
-from packing.core.console import notice, warn
 from packing.core.errors import PackingError, brief
 from packing.runtime import compat
-from packing.runtime.embedded import EmbeddedRay, cores
-from packing.runtime.pipeline import Pool
+from packing.runtime.embedded import EmbeddedRay
 
-_AUTO_ACTORS = 32
-_AUTOSCALING = "--autoscaling-config="
-_FORMING_S = 45  # since the last node joined
-_EMBEDDED_CPU_WORKERS = 8  # on a small machine they share cores
+_AUTOSCALER_CONFIG_OPTION = "--autoscaling-config="
+_KUBERAY_VARIABLES = ("KUBERAY_GEN_RAY_START_CMD", "RAY_CLUSTER_NAMESPACE")
+_RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # `ray job submit` sets it
 
 
 def has_cluster() -> bool:
-    address = os.environ.get("RAY_ADDRESS", "local")
-    return ray.is_initialized() or address not in ("", "local") or "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    """Tell whether there is a Ray to run on already, so that no embedded one has to be started."""
+    has_address = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+    return ray.is_initialized() or has_address or _RAY_JOB_VARIABLE in os.environ
 
 
 @contextmanager
 def ray_session() -> Iterator[Callable[[int], None]]:
-    """Gives a function that joins the running cluster, or else starts an embedded one with that many CPUs."""
+    """Yield a function that connects to Ray, and undo what it did at the end of the `with` block.
 
-    def join(_: int) -> None:
-        address = os.environ.get("RAY_ADDRESS") or "auto"
-        try:
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            raise PackingError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {brief(error)}") from None
-
+    The function joins the cluster if there is one. Otherwise it starts an embedded Ray, with as many logical CPUs as
+    its argument says. It is separate, so that a command can do its checks before it pays for that.
+    """
     if ray.is_initialized():
-        yield lambda _: None
+        yield lambda _cpus: None
     elif has_cluster():
         try:
-            yield join
+            yield lambda _cpus: _join_cluster()
         finally:
             ray.shutdown()
     else:
@@ -54,197 +46,108 @@ def ray_session() -> Iterator[Callable[[int], None]]:
             yield embedded.start
 
 
+def _join_cluster() -> None:
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+        raise PackingError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {brief(error)}") from None
+
+
 def this_node() -> str:
+    """Return Ray's id of the node that this process runs on."""
     return ray.get_runtime_context().get_node_id()
 
 
-def limits(size: Any) -> tuple[int, int]:
-    """The least and the most of a size given as N or [min, max]."""
-    return (size, size) if isinstance(size, int) else size
-
-
-def embedded_pool(actors: Any) -> Pool:
-    pool = Pool(1, cores()) if actors == "auto" else Pool(*limits(actors))
-    most = max(8, 2 * cores())
-    if pool.least > most:
-        raise PackingError(f"data.actors={pool.least} is more than this machine can hold: {most}, on {cores()} cores.")
-    return Pool(pool.least, min(pool.most, most))
-
-
-def cluster_pool(actors: Any, taken_cpus: float = 0, total: float | None = None) -> Pool:
-    """The pool that fits beside the CPUs which training takes."""
-    total = capacity().cpus if total is None else total
-    pool = Pool(1, _AUTO_ACTORS) if actors == "auto" else Pool(*limits(actors))
-    free = total - taken_cpus
-    if free < pool.least:
-        training = f" Training takes {taken_cpus:g} (train.workers × train.cpus_per_worker), and" if taken_cpus else ""
-        raise _TooSmall(
-            f"The cluster can never have more than {total:g} CPUs.{training} "
-            f"{'t' if taken_cpus else 'T'}okenizing needs {pool.least} (data.actors). Lower these, or add CPUs."
-        )
-    return Pool(pool.least, int(min(pool.most, free)))
+def select_node(node_id: str) -> dict[str, str]:
+    """Make the `label_selector` that has a task or an actor run on this node."""
+    return {"ray.io/node-id": node_id}
 
 
 @dataclass(frozen=True)
 class NodeKind:
-    cpus: float
+    """Nodes that are alike: a group of the autoscaler's, or one node that is up."""
+
+    cpus: float  # of each node
     gpus: float
-    count: float  # the most there can be
+    count: float  # the most nodes that there can be. It may be infinite.
 
 
 @dataclass(frozen=True)
 class Capacity:
+    """The nodes that a cluster can have, including those that its autoscaler has not started yet."""
+
     kinds: list[NodeKind]
     known: bool  # false if there may be other nodes to come, of kinds that cannot be seen from here
     by_hand: bool = False  # it has no autoscaler, so these are the nodes that have joined so far
 
     @property
     def cpus(self) -> float:
-        return sum(kind.cpus * kind.count for kind in self.kinds if kind.cpus) if self.known else math.inf
+        if not self.known:
+            return math.inf
+        return sum(kind.cpus * kind.count for kind in self.kinds if kind.cpus)  # 0 × infinity would be NaN
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(kind.gpus and kind.count for kind in self.kinds)
 
 
-def capacity() -> Capacity:
+def find_capacity() -> Capacity:
+    """Find out what the connected cluster can hold, from its autoscaler's config, or else from its live nodes."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    live = [NodeKind(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0), 1) for node in nodes]
+    live_kinds = [NodeKind(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0), 1) for node in nodes]
+
     head = next((node for node in nodes if "node:__internal_head__" in node["Resources"]), nodes[0])
     if head["NodeID"] == this_node():
-        settings = _autoscaler_settings()
+        autoscaler = _read_autoscaler_config()
     else:
-        settings = ray.get(
-            ray.remote(num_cpus=0, label_selector={"ray.io/node-id": head["NodeID"]})(_autoscaler_settings).remote()
-        )
-    if settings is None:
-        return Capacity(live, known=True, by_hand=True)
-    groups = settings.get("available_node_types", {})
+        read_on_head = ray.remote(num_cpus=0, label_selector=select_node(head["NodeID"]))(_read_autoscaler_config)
+        autoscaler = ray.get(read_on_head.remote())
+    if autoscaler is None:
+        return Capacity(live_kinds, known=True, by_hand=True)
+
+    groups = autoscaler.get("available_node_types", {})
     if not groups or any("CPU" not in group.get("resources", {}) for group in groups.values()):
-        return Capacity(live, known=False)
-    most = settings.get("max_workers", math.inf)
-    kinds = [
-        NodeKind(
-            group["resources"]["CPU"],
-            group["resources"].get("GPU", 0),
-            min(group.get("max_workers", most), most) + (name == settings.get("head_node_type")),
-        )
-        for name, group in groups.items()
-    ]
+        return Capacity(live_kinds, known=False)
+    cluster_limit = autoscaler.get("max_workers", math.inf)
+    kinds = []
+    for name, group in groups.items():
+        count = min(group.get("max_workers", cluster_limit), cluster_limit)
+        if name == autoscaler.get("head_node_type"):
+            count += 1  # `max_workers` does not count the head
+        kinds.append(NodeKind(group["resources"]["CPU"], group["resources"].get("GPU", 0), count))
     return Capacity(kinds, known=True)
 
 
-def _autoscaler_settings() -> dict[str, Any] | None:
-    """On the head node. Ray publishes its autoscaler's config nowhere, so this asks which file it was given.
+def _read_autoscaler_config() -> dict[str, Any] | None:
+    """Read the autoscaler's config. It must run on the head node.
 
-    None if the cluster has no autoscaler; empty if it may have one that keeps its config elsewhere.
+    Ray publishes that config nowhere, so this finds the autoscaler's process and reads the file that it was given.
+    Returns None if the cluster has no autoscaler, and {} if it may have one whose config cannot be read from here.
     """
-    logs = compat.session_folder() / "logs"
+    logs_option = f"--logs-dir={compat.session_folder() / 'logs'}"  # tells this Ray's processes from another's
     for process in psutil.process_iter(["cmdline"]):
-        words = process.info["cmdline"] or []
-        if f"--logs-dir={logs}" in words and (given := [each for each in words if each.startswith(_AUTOSCALING)]):
-            with (
-                suppress(OSError, yaml.YAMLError),
-                open(os.path.expanduser(given[0].removeprefix(_AUTOSCALING))) as file,
-            ):
-                return yaml.safe_load(file)
-            return {}
-    return {} if {"KUBERAY_GEN_RAY_START_CMD", "RAY_CLUSTER_NAMESPACE"} & set(os.environ) else None
+        arguments = process.info["cmdline"] or []
+        config_options = [argument for argument in arguments if argument.startswith(_AUTOSCALER_CONFIG_OPTION)]
+        if logs_option in arguments and config_options:
+            path = os.path.expanduser(config_options[0].removeprefix(_AUTOSCALER_CONFIG_OPTION))
+            try:
+                with open(path) as file:
+                    return yaml.safe_load(file)
+            except (OSError, yaml.YAMLError):
+                return {}
+    if any(name in os.environ for name in _KUBERAY_VARIABLES):
+        return {}
+    return None
 
 
-@dataclass(frozen=True)
-class Placement:
-    least: int
-    most: int
-    gpu: bool
-    cpus: int  # for each worker
-    pool: Pool
+def cluster_pool(actors: Any) -> Any:  # TEMPORARY: packing.runtime.placement.pool_on_cluster
+    from packing.runtime.placement import pool_on_cluster
 
-    def __str__(self) -> str:
-        each = "a GPU and " * self.gpu + f"{self.cpus} CPU" + "s" * (self.cpus > 1)
-        return f"{self.least} worker{'s' * (self.least > 1)}, each with {each}"
-
-    @property
-    def total_cpus(self) -> int:
-        return self.most * self.cpus + self.pool.most
+    return pool_on_cluster(actors)
 
 
-def embedded_placement(config: Config) -> Placement:
-    """The embedded Ray is then given as many logical CPUs as this needs, so that nothing starves."""
-    gpus = compat.local_gpus()
-    if gpus:
-        import torch
+def cluster_placement(config: Any) -> Any:  # TEMPORARY: placement.place_on_cluster(Demand.from_config(config))
+    from packing.runtime.placement import Demand, place_on_cluster
 
-        gpus = min(gpus, torch.cuda.device_count())  # none, to a CPU build of torch
-    gpu = gpus > 0 if config.train.use_gpu == "auto" else config.train.use_gpu
-    gpus *= gpu
-    least, most = _workers(config, gpu, gpus, gpus if gpu else max(_EMBEDDED_CPU_WORKERS, cores()), "this machine")
-    cpus = config.train.cpus_per_worker or (1 if gpus else max(1, cores() // most))
-    return Placement(least, most, gpu, cpus, embedded_pool(config.data.actors))
-
-
-class _TooSmall(PackingError):
-    """More nodes would do."""
-
-
-def cluster_placement(config: Config) -> Placement:
-    """A cluster that is started by hand, as under Slurm, may still be forming."""
-    seen, until = None, 0.0
-    while True:
-        cluster = capacity()
-        try:
-            return _placement(config, cluster)
-        except _TooSmall:
-            if cluster.by_hand and cluster != seen:
-                notice(
-                    f"The cluster's {len(cluster.kinds)} nodes are too few. Waiting {_FORMING_S} s for another to join."
-                )
-                seen, until = cluster, time.monotonic() + _FORMING_S
-            if time.monotonic() >= until:
-                raise
-            time.sleep(1)
-
-
-def _placement(config: Config, cluster: Capacity) -> Placement:
-    train = config.train
-    cpus, has_gpus = train.cpus_per_worker or 1, any(kind.gpus and kind.count for kind in cluster.kinds)
-    gpu = has_gpus if train.use_gpu == "auto" else train.use_gpu
-    if not cluster.known and not has_gpus and (train.use_gpu == "auto" or (gpu and train.workers == "auto")):
-        raise PackingError(
-            "No GPU node is up, and this cluster does not say which nodes it may start. "
-            "Set train.workers to a number, and train.use_gpu to true or false."
-        )
-
-    def held(kind: NodeKind) -> float:
-        each = min(kind.cpus // cpus, kind.gpus if gpu else math.inf)
-        return each * kind.count if each else 0
-
-    room = sum(map(held, cluster.kinds))
-    least, most = _workers(config, gpu, room if gpu else 1, room if cluster.known else math.inf, "the cluster")
-    spare = cluster.cpus - cluster_pool(config.data.actors, least * cpus, cluster.cpus).least
-    most = most if spare == math.inf else min(most, int(spare // cpus))
-    if not gpu and train.use_gpu == "auto":
-        warn("The cluster has no GPU, and can start none, so this run trains on CPUs.")
-    return Placement(least, most, gpu, cpus, cluster_pool(config.data.actors, most * cpus, cluster.cpus))
-
-
-def _workers(config: Config, gpu: bool, auto: float, room: float, where: str) -> tuple[int, int]:
-    train = config.train
-    multiple = math.lcm(train.sequence_parallel, train.expert_parallel, train.shard_group or 1)
-    useful = math.ceil(train.most_packs * train.sequence_parallel / multiple) * multiple
-    if train.workers == "auto" and auto > useful:
-        notice(
-            f"train.workers=auto takes {useful} of {auto:g} GPUs, since others would idle with train.packs_per_step="
-            f"{train.most_packs}. Raise that, or give a number if the model needs their memory."
-        )
-    least, most = limits(
-        max(int(min(auto, useful)), multiple if gpu else 1) if train.workers == "auto" else train.workers
-    )
-    for key, size in (
-        ("sequence_parallel", config.train.sequence_parallel),
-        ("expert_parallel", config.train.expert_parallel),
-        ("shard_group", config.train.shard_group or 1),
-    ):
-        if size > 1 and (least != most or least % size):
-            given = least if least == most else [least, most]
-            raise PackingError(f"train.{key}={size} needs a fixed train.workers that divides by it, not {given}.")
-    if least > room:
-        each = "a GPU" if gpu else "train.cpus_per_worker CPUs"
-        raise _TooSmall(f"train.workers={least} is more than {where} can ever hold: {room:g}, with {each} for each.")
-    return least, int(min(most, room))
+    return place_on_cluster(Demand.from_config(config))

@@ -1,36 +1,39 @@
-"""The feeder: one actor that cuts the stream into steps and serves each rank its part, ahead of need."""
+"""The feeder: one actor that cuts the stream into steps and serves each rank its part, ahead of need.
+
+Ray Data and Ray Train are imported where they are used. Each evaluation waits for a new feeder, which needs neither.
+"""
 
 import asyncio
 import math
 import sys
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Any
 
 import ray
-import ray.train.collective
 
 from packing.core.errors import PackingError, brief, whole_traceback
 from packing.core.stages import BatchSize, stages_of
-from packing.runtime.pipeline import Pool, ray_blocks
-from packing.stream.batching.balance import Cost
+from packing.runtime.cluster import select_node
+from packing.runtime.placement import Pool
+from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
-from packing.stream.batching.steps import RankStep, Step, assign_to_ranks, rank_steps
+from packing.stream.batching.steps import GlobalStep, RankStep, assign_to_ranks, split_step
 from packing.stream.cursor import Cursor
 from packing.stream.evaluation import EvaluationSet
-from packing.stream.pack.block_packer import steps_from
+from packing.stream.local import steps_from
 from packing.stream.spec import StreamSpec
 
-_DELIVERY_TOKENS = 1 << 18  # for each rank; a call to an actor costs about the same whatever it carries
-_ALL_RANKS_TOKENS = 1 << 28  # 2 GiB
+# A call to an actor costs about the same whatever it carries, so a delivery has several steps, up to these limits.
 _DELIVERY_STEPS = 32
-_DELIVERY_PIXELS = 64 << 20  # bytes, for all ranks; a single step may have more
+_DELIVERY_TOKENS_PER_RANK = 1 << 18
+_DELIVERY_TOKENS = 1 << 28  # for all ranks: 2 GiB
+_DELIVERY_PIXEL_BYTES = 64 << 20  # for all ranks. A single step may have more.
 _DELIVERIES_AHEAD = 3
-_LEAVE_S = 30
+_LEAVE_TIMEOUT_S = 30
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Feed:
     """What a feeder is to serve."""
 
     spec: StreamSpec
-    cursor: Cursor
+    cursor: Cursor  # where to begin
     packs_per_step: BatchSize
     epochs: int | None
     cost: Cost
@@ -46,125 +49,156 @@ class Feed:
     ranks: int  # data-parallel ones
     pool: Pool | None  # None: the feeder tokenizes by itself, and so needs no CPU that training's actors may hold
     last_step: int | None = None
-    stored: EvaluationSet | None = None  # in place of the stream
+    evaluation_set: EvaluationSet | None = None  # to be served in place of the stream
 
     @property
     def most_packs(self) -> int:
+        """The most packs that any step has."""
         return max(packs for _, packs in stages_of(self.packs_per_step))
 
-    def steps(self) -> Iterator[Step]:
-        if self.stored:
-            return self.stored.steps()
-        left = None if self.last_step is None else self.last_step - self.cursor.step
-        wanted = math.inf if left is None else left * self.most_packs
-        pipeline = None
+    def make_steps(self) -> Iterator[GlobalStep]:
+        if self.evaluation_set:
+            return self.evaluation_set.steps()
+        steps_left = None if self.last_step is None else self.last_step - self.cursor.step
+        packed_from = None
         if self.pool:
-            pipeline = partial(ray_blocks, self.spec, epochs=self.epochs, pool=self.pool, wanted_packs=wanted)
-        return islice(steps_from(self.spec, self.cursor, self.packs_per_step, self.epochs, pipeline), left)
+            from packing.runtime.pipeline import ray_blocks
+
+            wanted_packs = math.inf if steps_left is None else steps_left * self.most_packs
+            packed_from = partial(ray_blocks, self.spec, epochs=self.epochs, pool=self.pool, wanted_packs=wanted_packs)
+        return islice(steps_from(self.spec, self.cursor, self.packs_per_step, self.epochs, packed_from), steps_left)
 
     def in_this_process(self, rank: int) -> Generator[RankStep, None, None]:
-        """With no feeder: each rank makes the whole stream for itself."""
-        return (rank_steps(step, self.ranks, self.cost, self.batching)[rank] for step in self.steps())
+        """Give one rank's steps with no feeder. Each rank then makes the whole stream for itself."""
+        return (split_step(step, self.ranks, self.cost, self.batching)[rank] for step in self.make_steps())
 
 
 @dataclass(frozen=True)
 class _Delivery:
+    """One rank's parts of some consecutive steps."""
+
     steps: Iterable[RankStep]
-    last: bool
-    error: Exception | None  # what follows these steps
+    is_last: bool
+    error: Exception | None  # to be raised after these steps
 
 
 class _Feeder:
+    """The actor. Deliveries are numbered from 0. Each is made once, and is kept until every reader has taken it."""
+
     def __init__(self, feed: Feed, readers: int) -> None:
-        self.steps = feed.steps()
-        self.feed, self.readers = feed, readers
-        rank_tokens = feed.spec.config.seq_len * -(-feed.most_packs // feed.ranks)
-        wanted = min(_DELIVERY_TOKENS, _ALL_RANKS_TOKENS // feed.ranks)
-        self.steps_per_delivery = min(max(wanted // rank_tokens, 1), _DELIVERY_STEPS)
-        self.made = self.left = 0
+        self.feed = feed
+        self.readers = readers
+        self.readers_gone = 0
+        self.steps = feed.make_steps()
         self.error: Exception | None = None  # kept, since a generator that has raised would then seem to have ended
-        self.ready: dict[int, list[_Delivery]] = {}
-        self.unread: dict[int, int] = {}
+
+        step_tokens_per_rank = feed.spec.packing.seq_len * math.ceil(feed.most_packs / feed.ranks)
+        delivery_tokens_per_rank = min(_DELIVERY_TOKENS_PER_RANK, _DELIVERY_TOKENS // feed.ranks)
+        self.steps_per_delivery = min(max(delivery_tokens_per_rank // step_tokens_per_rank, 1), _DELIVERY_STEPS)
+
+        self.next_number = 0
         self.making = asyncio.Lock()
+        self.deliveries: dict[int, list[_Delivery]] = {}  # by number, then by rank
+        self.readers_to_come: dict[int, int] = {}  # by number
 
     async def deliver(self, number: int, rank: int) -> _Delivery:
+        """Hand one reader its rank's part of a delivery."""
         await self.prepare(number)
-        delivery = self.ready[number][rank]
-        self.unread[number] -= 1
-        if not self.unread[number]:
-            del self.ready[number], self.unread[number]
+        delivery = self.deliveries[number][rank]
+        self.readers_to_come[number] -= 1
+        if not self.readers_to_come[number]:
+            del self.deliveries[number]
+            del self.readers_to_come[number]
         return delivery
 
-    async def leave(self) -> bool:
-        """Whether this reader was the last."""
-        self.left += 1
-        return self.left == self.readers
-
     async def prepare(self, number: int) -> None:
-        while self.made <= number:
+        """Make all deliveries up to this one. That runs in a thread, so that earlier ones can be served meanwhile."""
+        while self.next_number <= number:
             async with self.making:
-                if self.made <= number:
-                    self.ready[self.made] = await asyncio.to_thread(self._make)
-                    self.unread[self.made] = self.readers
-                    self.made += 1
+                if self.next_number <= number:  # another call may have made it while this one waited
+                    self.deliveries[self.next_number] = await asyncio.to_thread(self.make_delivery)
+                    self.readers_to_come[self.next_number] = self.readers
+                    self.next_number += 1
 
-    def _make(self) -> list[_Delivery]:
-        steps: list[Step] = []
-        last, pixels = False, 0
+    async def leave(self) -> bool:
+        """Note that a reader has finished, and return whether it was the last."""
+        self.readers_gone += 1
+        return self.readers_gone == self.readers
+
+    def make_delivery(self) -> list[_Delivery]:
+        """Take the next few steps from the stream, and return each rank's part of them."""
+        steps: list[GlobalStep] = []
+        pixel_bytes = 0
+        is_last = False
         try:
-            while not self.error and len(steps) < self.steps_per_delivery and pixels < _DELIVERY_PIXELS:
-                steps.append(next(self.steps))
-                pixels += sum(each.nbytes for each in steps[-1].packs.images.values())
+            while not self.error and len(steps) < self.steps_per_delivery and pixel_bytes < _DELIVERY_PIXEL_BYTES:
+                step = next(self.steps)
+                steps.append(step)
+                pixel_bytes += sum(image.nbytes for image in step.packs.images.values())
         except StopIteration:
-            last = True
+            is_last = True
         except PackingError as error:
             self.error = error
-        except Exception as error:  # as plain text, which is sure to reach the ranks
+        except Exception as error:
+            # It goes on as plain text, which is sure to survive pickling. Ray keeps a task's own error in `cause`.
             self.error = RuntimeError(f"The data pipeline failed: {brief(getattr(error, 'cause', None) or error)}")
             self.error.add_note(whole_traceback(error))
+
         feed = self.feed
-        parts: Any = assign_to_ranks(steps, feed.ranks, feed.cost, feed.batching) if steps else [()] * feed.ranks
-        return [_Delivery(each, last, self.error) for each in parts]
+        steps_by_rank: Sequence[Iterable[RankStep]] = [()] * feed.ranks
+        if steps:
+            steps_by_rank = assign_to_ranks(steps, feed.ranks, feed.cost, feed.batching)
+        return [_Delivery(rank_steps, is_last, self.error) for rank_steps in steps_by_rank]
+
+    _make = make_delivery  # TEMPORARY
 
 
-def start_feeder(feed: Feed, node: str, readers: int) -> Any:
-    """`readers` is the number of processes that will ask; those that give the same rank get the same steps."""
-    feeder = (
-        ray.remote(_Feeder)
-        .options(
-            num_cpus=0,
-            max_concurrency=readers * (_DELIVERIES_AHEAD + 2) + 1,
-            label_selector={"ray.io/node-id": node},
-            scheduling_strategy="DEFAULT",  # outside the workers' placement group
-        )
-        .remote(feed, readers)
+def start_feeder(feed: Feed, node: str, readers: int) -> "ray.actor.ActorHandle":
+    """Start a feeder on a node. `readers` processes will ask it, and those that give the same rank get the same."""
+    actor_class = ray.remote(_Feeder).options(
+        num_cpus=0,
+        max_concurrency=readers * (_DELIVERIES_AHEAD + 2) + 1,  # every call that can be waiting at one time
+        label_selector=select_node(node),
+        scheduling_strategy="DEFAULT",  # outside the workers' placement group
     )
+    feeder = actor_class.remote(feed, readers)
     feeder.prepare.remote(0)  # the pipeline starts while the model loads
     return feeder
 
 
-def steps_from_feeder(feeder: Any, rank: int) -> Generator[RankStep, None, None]:
-    asked = deque(feeder.deliver.remote(number, rank) for number in range(_DELIVERIES_AHEAD))
-    number = len(asked)
+def steps_from_feeder(feeder: "ray.actor.ActorHandle", rank: int) -> Generator[RankStep, None, None]:
+    """Yield one rank's steps, with the next deliveries always on their way. The last reader to stop ends the feeder."""
+    requests = deque(feeder.deliver.remote(number, rank) for number in range(_DELIVERIES_AHEAD))
+    next_number = _DELIVERIES_AHEAD
     try:
         while True:
-            delivery = ray.get(asked.popleft())
-            asked.append(feeder.deliver.remote(number, rank))
-            ray.wait(list(asked), num_returns=len(asked), timeout=0)  # has finished ones copied to this node
-            number += 1
+            delivery = ray.get(requests.popleft())
+            requests.append(feeder.deliver.remote(next_number, rank))
+            next_number += 1
+            ray.wait(list(requests), num_returns=len(requests), timeout=0)  # has those that are ready copied here
             yield from delivery.steps
             if delivery.error:
                 raise delivery.error
-            if delivery.last:
+            if delivery.is_last:
                 return
     finally:
-        # Ray would keep the actor for good, since its handle has been broadcast.
-        with suppress(ray.exceptions.RayError):
-            if not sys.is_finalizing() and ray.is_initialized() and ray.get(feeder.leave.remote(), timeout=_LEAVE_S):
-                ray.kill(feeder)
+        _leave_feeder(feeder)
+
+
+def _leave_feeder(feeder: "ray.actor.ActorHandle") -> None:
+    """End the feeder if no other reader is left. Ray would keep it for good, since its handle has been broadcast."""
+    if sys.is_finalizing() or not ray.is_initialized():
+        return
+    with suppress(ray.exceptions.RayError):
+        was_last = ray.get(feeder.leave.remote(), timeout=_LEAVE_TIMEOUT_S)
+        if was_last:
+            ray.kill(feeder)
 
 
 def in_train_worker() -> bool:
+    """Tell whether this process is a worker of Ray Train."""
+    import ray.train
+
     try:
         return ray.train.get_context().get_world_rank() >= 0
     except RuntimeError:
@@ -172,7 +206,14 @@ def in_train_worker() -> bool:
 
 
 def feed_train_workers(feed: Feed, node: str, rank: int) -> Generator[RankStep, None, None]:
-    """Every worker of a Ray Train function calls this. The first owns the feeder, so a new group gets a new one."""
+    """Start one feeder for all workers of a Ray Train function, and return this rank's steps. All must call it.
+
+    The first worker owns the feeder, so a new group of workers gets a new one.
+    """
+    import ray.train.collective
+
     context = ray.train.get_context()
-    feeder = start_feeder(feed, node, context.get_world_size()) if context.get_world_rank() == 0 else None
+    feeder = None
+    if context.get_world_rank() == 0:
+        feeder = start_feeder(feed, node, readers=context.get_world_size())
     return steps_from_feeder(ray.train.collective.broadcast_from_rank_zero(feeder), rank)

@@ -1,21 +1,23 @@
-"""The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them."""
+"""The Ray Data pipeline: read tasks make blocks, and a pool of actors tokenizes and packs them.
+
+    read tasks ─ Block ─▶ _Packer actors ─ list of PackedBlock ─▶ (with images: _Decoder actors) ─▶ the consumer
+
+Each value travels as a table of one row: see `envelopes.py`.
+"""
 
 import logging
 import math
 import os
-import pickle
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 import ray.data
 
 from packing.core.errors import PackingError
-from packing.core.tokens import offsets_of
 from packing.runtime import compat
+from packing.runtime.envelopes import deserialize, serialize
+from packing.runtime.placement import Pool
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import BlockPacker, Blocks
 from packing.stream.pack.decoding import decoded, in_batches, largest_batch, parts_of
@@ -24,53 +26,78 @@ from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
 
-# The two differ, or Ray would fuse the stages and give one actor a whole read task. Together they fit one CPU.
-_READ_CPUS, _ACTOR_CPUS = 0.05, 0.9
-_MEASURING_CPUS, _DECODERS_EACH = 0.04, 3  # with images, the pool decodes, and a few more actors tokenize and pack
-PIPELINE_ERRORS = (ray.exceptions.RayError, OSError)  # after which it may be started again
-_LOST = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError)
-_MOST_LOSSES = 5  # with no block between them
-_FIRST_EPOCHS, _MOST_EPOCHS = 4, 1 << 20  # at most, in the first dataset and in any
-_ALIGNMENT = 16
+PIPELINE_ERRORS = (ray.exceptions.RayError, OSError)  # after these, the pipeline may be started again
+_PROCESS_LOST = (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.ObjectLostError)
+_MAX_LOSSES = 5  # of processes, with no block between them
 
+# These two differ, or Ray would fuse the stages and give one actor a whole read task. Together they fit one CPU.
+_READ_CPUS = 0.05
+_ACTOR_CPUS = 0.9
+# With images, the pool's actors decode, which is most of the work, and a few more actors tokenize and pack.
+_IMAGE_PACKER_CPUS = 0.04
+_DECODERS_PER_PACKER = 3
+_TO_ROWS_CPUS = 0.01
 
-@dataclass(frozen=True)
-class Pool:
-    """How many tokenizer actors there may be."""
-
-    least: int
-    most: int
-    restart: bool = True  # whether Ray restarts one that dies; it then logs a harmless error for each pool
+_MAX_EPOCHS_IN_FIRST_DATASET = 4
+_MAX_EPOCHS_IN_A_DATASET = 1 << 20
 
 
 def ray_blocks(
     spec: StreamSpec, start: Address, epochs: int | None, pool: Pool, wanted_packs: float = math.inf
 ) -> Blocks:
-    """The packed blocks from `start` on, in order.
+    """Yield the packed blocks from `start` on, in order.
 
-    `wanted_packs` is no limit. It only keeps a short run from preparing what it will not reach.
+    A Ray dataset is finite, so a long stream is a series of them, each four times as long as the last.
+    `wanted_packs` is no limit. It sizes the first, so that a short run does not prepare what it will not reach.
     """
-    # Each further dataset starts its actors anew, so the first allows for a poor estimate.
-    wanted, losses = min(2 * wanted_packs / max(spec.epoch.packs, 1), _FIRST_EPOCHS), 0
+    # Each further dataset starts its actors anew, so the first has twice the estimate.
+    dataset_epochs = min(2 * wanted_packs / max(spec.epoch.packs, 1), _MAX_EPOCHS_IN_FIRST_DATASET)
+    losses = 0
     while not start.ended and (epochs is None or start.epoch < epochs):
-        # Ray would run a lost read task again from its beginning, which may lie hours back.
-        dataset = block_dataset(spec, spec.plan.tasks(start, epochs, wanted), start, pool, max_retries=0)
+        # Ray would run a lost read task again from its beginning, which may lie hours back. This loop goes on from the
+        # last block instead.
+        tasks = spec.plan.tasks(start, epochs, dataset_epochs)
+        dataset = build_block_dataset(spec, tasks, start, pool, retry_read_tasks=False)
         try:
             for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                for block in _blocks_in(table):
-                    start, losses = block.following, 0
+                for block in _packed_blocks_in(table):
+                    start = block.following
+                    losses = 0
                     yield block
-            wanted = min(4 * wanted, _MOST_EPOCHS)
-        except _LOST:
-            if (losses := losses + 1) > _MOST_LOSSES:
+            dataset_epochs = min(4 * dataset_epochs, _MAX_EPOCHS_IN_A_DATASET)
+        except _PROCESS_LOST:
+            losses += 1
+            if losses > _MAX_LOSSES:
                 raise
 
 
-def block_dataset(spec: StreamSpec, tasks: list[Any], start: Address, pool: Pool, **read_options: Any) -> Any:
+def build_packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> "ray.data.Dataset":
+    """Build a lazy dataset with one row for each pack of an epoch, which counts from 0."""
+    start = Address(epoch)
+    blocks = build_block_dataset(spec, spec.plan.tasks(start, epoch + 1, math.inf), start, pool)
+    blocks.context.target_max_block_size = max(1, spec.reading.block_bytes // 2)  # or each pack would be a Ray block
+    return blocks.map_batches(
+        _to_rows,
+        fn_args=(spec.sources, bool(spec.remarks.weighted)),
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=_TO_ROWS_CPUS,
+    )
+
+
+def build_block_dataset(
+    spec: StreamSpec, tasks: Sequence[object], start: Address, pool: Pool, retry_read_tasks: bool = True
+) -> "ray.data.Dataset":
+    """Build a lazy dataset that runs the read tasks, and has a serialized list of packed blocks in each row."""
+    # `ray_remote_args` is the only way to set max_restarts and max_retries.
+    warnings.filterwarnings("ignore", ".*ray_remote_args")
+    # Ray compares the pool with the number of read tasks, but each task makes many blocks.
+    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")
+
     dataset = ray.data.from_arrow([serialize(task) for task in tasks])
     _configure(dataset.context, spec, pool)
-    warnings.filterwarnings("ignore", ".*ray_remote_args")  # the only way to set max_restarts and max_retries
-    readers = 1 if pool.most <= 2 else 2  # the second task's blocks wait in memory for the first's
+    readers = 1 if pool.most <= 2 else 2  # a second reader's blocks wait in memory until the first has finished
+    retries = {} if retry_read_tasks else {"max_retries": 0}
     blocks = dataset.map_batches(
         _read,
         fn_args=(spec, start),
@@ -78,145 +105,118 @@ def block_dataset(spec: StreamSpec, tasks: list[Any], start: Address, pool: Pool
         batch_format="pyarrow",
         num_cpus=_READ_CPUS,
         compute=ray.data.TaskPoolStrategy(size=min(readers, len(tasks))),
-        **read_options,
+        **retries,
     )
-    warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # it counts read tasks, not blocks
-    stages: list[tuple[type, float, int]] = [(_Packer, _ACTOR_CPUS, 1)]
-    if spec.processor:
-        stages = [(_Packer, _MEASURING_CPUS, _DECODERS_EACH), (_Decoder, _ACTOR_CPUS, 1)]
-    for actor, cpus, divisor in stages:
-        least, most = (math.ceil(each / divisor) for each in (pool.least, pool.most))
-        blocks = blocks.map_batches(
-            actor,
-            fn_constructor_args=(spec,),
-            batch_size=None,
-            batch_format="pyarrow",
-            num_cpus=cpus,
-            max_restarts=-1 if pool.restart else 0,
-            compute=ray.data.ActorPoolStrategy(min_size=least, max_size=most, max_tasks_in_flight_per_actor=4),
-        )
-    return blocks
+    if not spec.processor:
+        return _map_on_actors(blocks, _Packer, spec, pool, _ACTOR_CPUS)
+    packers = Pool(
+        least=math.ceil(pool.least / _DECODERS_PER_PACKER),
+        most=math.ceil(pool.most / _DECODERS_PER_PACKER),
+        restart=pool.restart,
+    )
+    packed = _map_on_actors(blocks, _Packer, spec, packers, _IMAGE_PACKER_CPUS)
+    return _map_on_actors(packed, _Decoder, spec, pool, _ACTOR_CPUS)
 
 
-def packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> Any:
-    """One row for each pack of an epoch, which counts from 0."""
-    blocks = block_dataset(spec, spec.plan.tasks(Address(epoch), epoch + 1, math.inf), Address(epoch), pool)
-    blocks.context.target_max_block_size = max(1, spec.config.block_bytes // 2)  # or each pack would be a Ray block
-    return blocks.map_batches(
-        _rows,
-        fn_args=(spec.sources, bool(spec.remarks.weighted)),
+def _map_on_actors(
+    dataset: "ray.data.Dataset", actor_class: type, spec: StreamSpec, pool: Pool, cpus: float
+) -> "ray.data.Dataset":
+    return dataset.map_batches(
+        actor_class,
+        fn_constructor_args=(spec,),
         batch_size=None,
         batch_format="pyarrow",
-        num_cpus=0.01,
+        num_cpus=cpus,
+        max_restarts=-1 if pool.restart else 0,
+        compute=ray.data.ActorPoolStrategy(min_size=pool.least, max_size=pool.most, max_tasks_in_flight_per_actor=4),
     )
 
 
-def _blocks_in(table: pa.Table) -> Iterator[PackedBlock]:
-    return (block for batch in deserialize(table) for block in batch)
-
-
-def _rows(table: pa.Table, sources: tuple[Source, ...], weighted: bool) -> pa.Table:
-    return pa.concat_tables(packs_table(block.packs, sources, weighted) for block in _blocks_in(table))
-
-
-def _configure(context: Any, spec: StreamSpec, pool: Pool) -> None:
-    """`context` is the dataset's own copy, so the user's other datasets are not affected."""
+def _configure(context: "ray.data.DataContext", spec: StreamSpec, pool: Pool) -> None:
+    """Make a dataset ordered, quiet and bounded. `context` is its own copy, so other datasets are not affected."""
     # The scheduler collects a task's outputs only ten times a second. Those with images are large, and come slowly.
     compat.pace_pipeline(context, waiting_outputs=2 if spec.processor else 8)
     context.execution_options.preserve_order = True
-    # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full. With less than
-    # this, the actors run dry while a reader gathers its next shuffle buffer.
-    ahead = max(spec.config.block_bytes, 1 << 16) * (48 + 8 * pool.most)
+    context.target_max_block_size = 1  # each table goes on as soon as it is made
+
+    # Left alone, Ray Data runs ahead of a slow consumer until half the object store is full. With less than this,
+    # the actors run dry while a reader gathers its next shuffle buffer.
+    bytes_ahead = max(spec.reading.block_bytes, 1 << 16) * (48 + 8 * pool.most)
     if spec.processor:
         # Each of the three stages then has a third for itself, or the reader's files would crowd out the pixels. Half
-        # of that is for tasks in flight.
+        # of that third is for tasks in flight.
         context.op_resource_reservation_ratio = 1.0
-        ahead = max(ahead, 6 * largest_batch(spec) * pool.most)
-    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
-    context.target_max_block_size = 1
+        bytes_ahead = max(bytes_ahead, 6 * largest_batch(spec) * pool.most)
+    context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=bytes_ahead)
+
     context.execution_no_progress_timeout_s = -1  # training may pause for as long as it likes
-    context.enable_progress_bars = context.enable_rich_progress_bars = context.print_on_execution_start = False
+    context.enable_progress_bars = False
+    context.enable_rich_progress_bars = False
+    context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
 
+def _packed_blocks_in(table: pa.Table) -> Iterator[PackedBlock]:
+    for blocks in deserialize(table):
+        yield from blocks
+
+
 def _read(table: pa.Table, spec: StreamSpec, start: Address) -> Iterator[pa.Table]:
+    """Run the read tasks in `table`, and yield each block of rows."""
     try:
         spec.credentials.apply()
         for task in deserialize(table):
-            yield from map(serialize, spec.plan.read(task, start))
+            for block in spec.plan.read(task, start):
+                yield serialize(block)
     except PackingError as error:
         yield serialize(error)
 
 
 class _Packer:
+    """An actor that tokenizes and packs blocks of rows."""
+
     def __init__(self, spec: StreamSpec) -> None:
         # An actor has one CPU, and each tokenizer would start a thread for every core of the node.
         os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1", TOKENIZERS_PARALLELISM="false")
         spec.credentials.apply()
-        self.pack = BlockPacker(spec)
-        self.pack.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
+        self.has_images = bool(spec.processor)
+        self.packer = BlockPacker(spec)
+        self.packer.tokenize.encoder.encode([""])  # loads the tokenizer before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         try:
-            for block in map(self.pack, deserialize(table)):
-                yield from map(serialize, in_batches(parts_of(block)) if self.pack.spec.processor else [[block]])
+            for block in deserialize(table):
+                packed = self.packer(block)
+                if self.has_images:  # a whole block's pixels would be too large, so it is decoded in parts
+                    for parts in in_batches(parts_of(packed)):
+                        yield serialize(parts)
+                else:
+                    yield serialize([packed])
         except PackingError as error:
             yield serialize(error)
 
 
 class _Decoder:
+    """An actor that turns the image files in parts of packed blocks into pixels."""
+
     def __init__(self, spec: StreamSpec) -> None:
         os.environ.update(RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
         spec.credentials.apply()
+        self.spec = spec
         assert spec.processor
-        self.spec, self.loaded = spec, spec.processor.own  # before Ray counts this actor as ready
+        _ = spec.processor.own  # loads the processor before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
-        done: list[PackedBlock] = []
+        parts: list[PackedBlock] = []
         try:
-            for part in _blocks_in(table):
-                done.append(decoded(self.spec, part))
-            yield serialize(done)
+            for part in _packed_blocks_in(table):
+                parts.append(decoded(self.spec, part))
+            yield serialize(parts)
         except PackingError as error:
-            yield from map(serialize, (done, error))
+            yield serialize(parts)  # those before the bad one are still trained on
+            yield serialize(error)
 
 
-def serialize(value: Any) -> pa.Table:
-    """As a table of one row, which Ray Data can neither merge nor split. Arrays are read in place at the other end.
-
-    A user's error travels as a value too. It arrives in stream order, with no traceback, and is not retried.
-    """
-    arrays: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=arrays.append)), *(each.raw() for each in arrays)]
-    sizes = np.array([len(part) for part in parts])
-    starts = _starts(sizes)
-    data = pa.allocate_buffer(starts[-1])
-    view = memoryview(data).cast("B")
-    for start, part in zip(starts.tolist(), parts, strict=False):
-        view[start : start + len(part)] = part
-    return pa.table({"data": _cell(data), "sizes": _cell(pa.py_buffer(sizes))})
-
-
-def deserialize(table: pa.Table) -> Iterator[Any]:
-    for row in range(table.num_rows):
-        data, sizes = _content(table["data"], row), np.frombuffer(_content(table["sizes"], row), np.int64)
-        parts = [data.slice(*place) for place in zip(_starts(sizes).tolist(), sizes.tolist(), strict=False)]
-        value = pickle.loads(parts[0], buffers=parts[1:])
-        if isinstance(value, PackingError):
-            raise value
-        yield value
-
-
-def _starts(sizes: np.ndarray) -> np.ndarray:
-    return offsets_of(sizes + -sizes % _ALIGNMENT)
-
-
-def _cell(data: pa.Buffer) -> pa.Array:
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(np.array([0, data.size])), data])
-
-
-def _content(cells: pa.ChunkedArray, row: int) -> pa.Buffer:
-    """`cells[row]` would be a copy."""
-    cell = cells.slice(row, 1).chunk(0)
-    start, stop = np.frombuffer(cell.buffers()[1], np.int64, 2, 8 * cell.offset).tolist()
-    return cell.buffers()[2].slice(start, stop - start)
+def _to_rows(table: pa.Table, sources: tuple[Source, ...], weighted: bool) -> pa.Table:
+    """Turn packed blocks into a table with a row for each pack, as `packing pack` writes them."""
+    return pa.concat_tables(packs_table(block.packs, sources, weighted) for block in _packed_blocks_in(table))

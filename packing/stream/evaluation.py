@@ -1,112 +1,134 @@
-"""The evaluation set. It is collected when it is first needed, and the run keeps it."""
+"""The evaluation set. It is collected from its stream when it is first needed, and then kept in the run's folder."""
 
-import io
 import json
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Self
 
 import numpy as np
 
-from packing.core.image_spans import Image
-from packing.core.tokens import IGNORE, ORIGIN, Documents, Packs
+from packing.core.tokens import IGNORE, Packs
 from packing.sources.base import digest_of
 from packing.storage.location import Location, writing_to
-from packing.stream.batching.steps import Step, StepInfo
+from packing.stream.batching.steps import GlobalStep, StepInfo
 from packing.stream.cursor import Cursor
-from packing.stream.pack.block_packer import steps_from
+from packing.stream.local import steps_from
 from packing.stream.pack.cache import TokenCache
 from packing.stream.pack.decoding import with_pixels
 from packing.stream.spec import StreamSpec, fingerprint
 from packing.tokenization.encoder import Encoder, SpanEncoder
 
-_FILE_TOKENS, _FILE_BYTES = 1 << 22, 64 << 20
-_DECODERS = 4
+# A file is full when its shares of these two limits add up to 1.
+_FILE_TOKENS = 1 << 22
+_FILE_IMAGE_BYTES = 64 << 20
+_FILE_COUNT = "parts.json"  # holds the number of files. It is written last, so it also shows that the set is complete.
+_DECODER_THREADS = 4
 _BYTES_PER_TOKEN = 6  # more than most text has
-_COUNT = "parts.json"  # written last
-_OPENS_PACK, _IMAGES, _IMAGE_FILES = "opens pack", "images", "image files"
 
 
 def block_bytes_for(block_bytes: int, tokens: int | None) -> int:
-    """Held-out rows are expensive to find, so a block should not hold many more than are wanted."""
-    return min(block_bytes, _BYTES_PER_TOKEN * tokens) if tokens else block_bytes
+    """Choose the block size for an evaluation set of this many tokens, or of all its rows if that is None.
+
+    Held-out rows are expensive to find, so a block should not hold many more than are wanted.
+    """
+    if not tokens:
+        return block_bytes
+    return min(block_bytes, _BYTES_PER_TOKEN * tokens)
 
 
 @dataclass(frozen=True)
 class EvaluationSet:
+    """The first epoch of a stream, or the first `most_steps` of it, stored in files of whole steps.
+
+    Images are stored as their files' bytes, which take a small part of the room that their pixels would.
+    """
+
     spec: StreamSpec
     packs_per_step: int
     most_steps: int | None
     folder: Location
 
     @classmethod
-    def of(cls, spec: StreamSpec, packs_per_step: int, most_steps: int | None, folder: Location) -> "EvaluationSet":
-        key = json.dumps([fingerprint(spec), spec.config.bad_rows, packs_per_step, most_steps], sort_keys=True)
+    def of(cls, spec: StreamSpec, packs_per_step: int, most_steps: int | None, folder: Location) -> Self:
+        """Describe a set that is kept below `folder`, in a subfolder named after all that decides its content."""
+        key = json.dumps([fingerprint(spec), spec.packing.bad_rows, packs_per_step, most_steps], sort_keys=True)
         return cls(spec, packs_per_step, most_steps, folder / digest_of(key.encode()))
 
-    def steps(self) -> Iterator[Step]:
-        """It keeps images as their files' bytes, which take a small part of what their pixels do."""
-        sizes, names, number = SpanEncoder(Encoder(self.spec.tokenizer)).text_sizes(), len(self.spec.names), 0
-        for part in self._parts():
-            for at in range(0, len(part), self.packs_per_step):
-                packs, number = part.slice(at, at + self.packs_per_step), number + 1
-                if packs.images and self.spec.processor:
-                    with ThreadPoolExecutor(_DECODERS) as pool:
-                        packs = with_pixels(packs, self.spec.processor, pool.map)
-                spelt = sizes[np.clip(packs.labels, 0, len(sizes) - 1)] * (packs.labels != IGNORE)
-                own = tuple(packs.by_source(np.add.reduceat(spelt, packs.offsets[:-1]), names))
-                more = {"epoch": 1, "digest": packs.digest(), "cursor": Cursor(step=number), "source_bytes": own}
-                yield Step(StepInfo.of(packs, names, **more), packs)
+    def steps(self) -> Iterator[GlobalStep]:
+        """Yield the set's steps, with their images decoded."""
+        token_bytes = SpanEncoder(Encoder(self.spec.tokenizer)).text_sizes()
+        number = 0
+        for file_packs in self._load_or_collect():
+            for start in range(0, len(file_packs), self.packs_per_step):
+                number += 1
+                yield self._make_step(file_packs.slice(start, start + self.packs_per_step), number, token_bytes)
 
-    def _parts(self) -> Iterator[Packs]:
-        """From a part that is missing or damaged on, they are collected."""
-        store, count, loaded = TokenCache(self.folder), math.inf, 0
-        with suppress(FileNotFoundError, ValueError):
-            count = int((self.folder / _COUNT).read())
-        while loaded < count and (stored := store.load(self._entry(loaded))) is not None:
-            yield _packs_of(stored)
-            loaded += 1
-        if loaded < count:
-            for packs in islice(self._collected(), loaded, None):
-                store.store(self._entry(loaded), _documents_of(packs))
-                loaded += 1
-                yield packs
-            with writing_to(self.folder):
-                (self.folder / _COUNT).write(str(loaded))
+    def _make_step(self, packs: Packs, number: int, token_bytes: np.ndarray) -> GlobalStep:
+        """`token_bytes` is `[vocabulary]`: how many bytes of text each id spells, for the bits per byte."""
+        if packs.images and self.spec.processor:
+            with ThreadPoolExecutor(_DECODER_THREADS) as pool:
+                packs = with_pixels(packs, self.spec.processor, pool.map)
+        source_count = len(self.spec.names)
+        label_bytes = token_bytes[np.clip(packs.labels, 0, len(token_bytes) - 1)]
+        target_bytes = np.where(packs.labels != IGNORE, label_bytes, 0)
+        segment_bytes = np.add.reduceat(target_bytes, packs.offsets[:-1])
+        info = StepInfo.of(
+            packs,
+            source_count,
+            epoch=1,
+            digest=packs.digest(),
+            cursor=Cursor(step=number),
+            source_bytes=tuple(packs.by_source(segment_bytes, source_count)),
+        )
+        return GlobalStep(info, packs)
 
-    def _collected(self) -> Iterator[Packs]:
-        held: list[Packs] = []
-        spec, full = replace(self.spec, pixels=False), 0.0
-        for step in islice(steps_from(spec, spec.start(), self.packs_per_step, 1), self.most_steps):
-            held.append(step.packs)
-            full += step.info.tokens / _FILE_TOKENS + sum(e.nbytes for e in step.packs.images.values()) / _FILE_BYTES
-            if full >= 1:
-                yield Packs.join(held)
-                held, full = [], 0
-        if held:
-            yield Packs.join(held)
+    def _load_or_collect(self) -> Iterator[Packs]:
+        """Yield each file's packs. From the first file that is missing or damaged on, they are collected and stored."""
+        store = TokenCache(self.folder)
+        file_count = self._read_file_count()
+        number = 0
+        while number < file_count:
+            packs = store.load_packs(self._file(number))
+            if packs is None:
+                break
+            yield packs
+            number += 1
+        if number == file_count:
+            return
 
-    def _entry(self, number: int) -> Location:
+        for packs in islice(self._collect(), number, None):
+            store.store_packs(self._file(number), packs)
+            number += 1
+            yield packs
+        with writing_to(self.folder):
+            (self.folder / _FILE_COUNT).write(str(number))
+
+    def _read_file_count(self) -> float:
+        """Return infinity if the set has not been collected to its end."""
+        try:
+            return int((self.folder / _FILE_COUNT).read())
+        except (FileNotFoundError, ValueError):
+            return math.inf
+
+    def _collect(self) -> Iterator[Packs]:
+        """Run the stream in this process, and yield its packs a file's worth at a time."""
+        spec = replace(self.spec, pixels=False)
+        steps = steps_from(spec, spec.start(), self.packs_per_step, epochs=1)
+        gathered: list[Packs] = []
+        fullness = 0.0
+        for step in islice(steps, self.most_steps):
+            gathered.append(step.packs)
+            image_bytes = sum(image.nbytes for image in step.packs.images.values())
+            fullness += step.info.tokens / _FILE_TOKENS + image_bytes / _FILE_IMAGE_BYTES
+            if fullness >= 1:
+                yield Packs.join(gathered)
+                gathered = []
+                fullness = 0.0
+        if gathered:
+            yield Packs.join(gathered)
+
+    def _file(self, number: int) -> Location:
         return self.folder / f"{number:016}.arrow"
-
-
-def _documents_of(packs: Packs) -> Documents:
-    columns, opens = dict(packs.segment_columns), np.zeros(len(packs.lengths), bool)
-    opens[packs.bounds[:-1]] = True
-    columns |= {"origins": packs.origins.view(f"V{ORIGIN.itemsize}"), _OPENS_PACK: opens}
-    if images := packs.images.values():
-        listed = json.dumps([[each.key, each.text, each.tokens, each.values, len(each.file)] for each in images])
-        columns[_IMAGES] = np.frombuffer(listed.encode(), np.uint8)
-        columns[_IMAGE_FILES] = np.frombuffer(b"".join(each.file for each in images), np.uint8)
-    return Documents(packs.ids, packs.lengths, packs.token_columns, columns)
-
-
-def _packs_of(stored: Documents) -> Packs:
-    columns = stored.segment_columns | {"origins": stored.origins.view(ORIGIN)}
-    bounds = np.append(np.flatnonzero(columns.pop(_OPENS_PACK)), len(stored))
-    listed, files = json.loads(bytes(columns.pop(_IMAGES, b"[]"))), io.BytesIO(columns.pop(_IMAGE_FILES, b""))  # type: ignore[arg-type]
-    images = {key: Image(key, text, tokens, values, files.read(size)) for key, text, tokens, values, size in listed}
-    return Packs(stored.ids, stored.lengths, stored.token_columns, columns, bounds=bounds, images=images)

@@ -14,15 +14,17 @@ from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
 from packing.stream.spec import StreamSpec
 
-if TYPE_CHECKING:  # the actor that passes the events on has no use for torch
+if TYPE_CHECKING:  # Ray Train's controller imports this module, and has no use for torch
     from packing.engine.parallel import ParallelLayout
 
-# Downloading, loading and compiling keep the other ranks waiting in a collective. The driver's watch ends a hang.
+# Downloading, loading and compiling keep the other ranks waiting in a collective. It is the driver that ends a hang.
 COLLECTIVE_TIMEOUT = datetime.timedelta(hours=12)
 
 
 @dataclass(frozen=True)
 class Log:
+    """A message for the user. The driver shows each text only once."""
+
     text: str
 
 
@@ -38,12 +40,12 @@ class Ready:
 
 @dataclass(frozen=True)
 class StepDone:
-    metrics: dict[str, Any]
+    metrics: dict[str, Any]  # the step's line of metrics.jsonl
 
 
 @dataclass(frozen=True)
 class Saved:
-    checkpoint: Checkpoint
+    """A checkpoint is complete."""
 
 
 @dataclass(frozen=True)
@@ -53,45 +55,49 @@ class Finished:
 
 @dataclass(frozen=True)
 class Failed:
-    """From any rank. It is text, since the error itself may not survive pickling."""
+    """A worker has raised an error. Any rank may send this. It is text, since the error may not survive pickling."""
 
-    summary: str
+    summary: str  # one line
     traceback: str
-    refusal: PackingError | None  # if that is what it was
-    has_cause: bool
+    refusal: PackingError | None  # the error itself, if it is one that the user is meant to read
+    has_cause: bool  # it was raised while another error was being handled, so its traceback is worth keeping
 
 
 class WorkerContext(ABC):
-    """Ray Train gives one to each worker. The loop itself knows nothing of Ray."""
+    """A worker's link to the driver and to the data, which lets the loop know nothing of Ray."""
 
     @property
     def node_id(self) -> str:
+        """A name that is the same for the workers of one node."""
         return socket.gethostname()
 
     @abstractmethod
-    def emit(self, event: Any) -> None:
-        """Tell the driver. Only the first rank is heard."""
+    def emit(self, event: object) -> None:
+        """Send the driver an event. Only the first rank is heard."""
 
     def log(self, text: str) -> None:
+        """Show the user a message. Only the first rank is heard."""
         self.emit(Log(text))
 
     @abstractmethod
-    def heartbeat(self) -> None: ...
+    def heartbeat(self) -> None:
+        """Note that this worker is making progress, so that a long step or save is not taken for a hang."""
 
     @abstractmethod
-    def wants_stop(self) -> bool: ...
+    def wants_stop(self) -> bool:
+        """Tell whether the driver has asked the run to save and stop. Ranks may hear of it at different times."""
 
     @abstractmethod
     def wants_checkpoint(self) -> bool:
-        """True once after a node has been told of its preemption."""
+        """Return true once each time that a worker's node is given notice of its preemption."""
 
     @abstractmethod
     def steps(
         self, spec: StreamSpec, cursor: Cursor, epochs: int | None, batching: Batching, layout: "ParallelLayout"
     ) -> Generator[RankStep, None, None]:
-        """This rank's part of a stream, which starts at once, in the background. Every rank must call it.
+        """Start a stream in the background, and return this rank's part of its steps. Every rank must call it.
 
-        It is let go of once every rank has read it to its end, or closed it.
+        The stream's resources are freed once every rank has read it to its end, or closed it.
         """
 
     @abstractmethod

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import time
+from unittest.mock import Mock
 
 import psutil
 import pyarrow.parquet as pq
@@ -12,18 +13,27 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packing
+from packing.core.columns import LOSS_WEIGHTS
 from packing.core.errors import PackingError
 from packing.runtime import pipeline
 from packing.runtime.compat import Pacing
-from packing.runtime.pipeline import Pool, ray_blocks
+from packing.runtime.pipeline import ray_blocks
+from packing.runtime.placement import Pool
 from packing.stream.cursor import Address
-from packing.stream.pack.block_packer import local_blocks
+from packing.stream.local import local_blocks
 from tests.formats.chats import jsonl
 from tests.model.tiny import tiny_model
+from tests.processes import alive
 from tests.support import ROOT, config_of, epoch_of, sentences, spec_of, steps_of, write
 from tests.training.reference import summed_losses
 
 pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def digests_of(blocks):
+    digests = [block.packs.digest() for block in blocks]
+    assert digests
+    return digests
 
 
 def test_one_actor_and_two_write_the_same_packs_as_no_ray(model, corpus, tokenizer, tmp_path):
@@ -39,12 +49,14 @@ def test_one_actor_and_two_write_the_same_packs_as_no_ray(model, corpus, tokeniz
     assert manifest["fill"] == manifest["tokens"] / (len(table) * 64)
     assert manifest["rows"] == manifest["sources"]["corpus"]["rows"] == 300
     for pack in table.to_pylist()[:20]:
-        ids, labels = [], []
+        ids = []
+        labels = []
         for file, row in zip(pack["files"], pack["rows"], strict=True):
-            own = [*tokenizer(pq.read_table(corpus / file)["text"][row].as_py())["input_ids"], 0][:64]
-            ids, labels = [*ids, own], [*labels, -100, *own[1:]]
-        assert pack["input_ids"] == [token for own in ids for token in own]
-        assert pack["position_ids"] == [position for own in ids for position in range(len(own))]
+            document = [*tokenizer(pq.read_table(corpus / file)["text"][row].as_py())["input_ids"], 0][:64]
+            ids.append(document)
+            labels += [-100, *document[1:]]
+        assert pack["input_ids"] == [token for document in ids for token in document]
+        assert pack["position_ids"] == [position for document in ids for position in range(len(document))]
         assert (pack["labels"], pack["seq_lengths"], set(pack["sources"])) == (
             labels,
             list(map(len, ids)),
@@ -97,7 +109,8 @@ def test_one_row_group_is_shared_by_both_actors_and_neither_imports_torch(model,
 
 
 def test_a_consumer_that_pauses_stops_the_reading(model, tmp_path, monkeypatch):
-    cache, counts = tmp_path / "cache", []
+    cache = tmp_path / "cache"
+    counts = []  # of the cache's entries, at each turn of Ray Data's scheduler
     monkeypatch.setattr(
         Pacing, "on_execution_step", lambda *_: counts.append(len(list(cache.rglob("*.arrow")))) or time.sleep(0.05)
     )
@@ -112,27 +125,24 @@ def test_a_consumer_that_pauses_stops_the_reading(model, tmp_path, monkeypatch):
     blocks.close()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_short_run_prepares_little_and_gets_more_if_it_asks(model, corpus, monkeypatch, version):
-    spec, starts, make = spec_of(config_of(model, corpus, stream_version=version)), [], pipeline.block_dataset
-    monkeypatch.setattr(pipeline, "block_dataset", lambda *each, **more: starts.append(each[2]) or make(*each, **more))
-    found = ray_blocks(spec, Address(), 2, Pool(1, 1), wanted_packs=1)
-    expected = local_blocks(spec, Address(), 2)
-    assert [each.packs.digest() for each in found] == [each.packs.digest() for each in expected]
-    assert len(starts) == 2
+def test_a_short_run_prepares_little_and_gets_more_if_it_asks(model, corpus, monkeypatch):
+    build = Mock(wraps=pipeline.build_block_dataset)
+    monkeypatch.setattr(pipeline, "build_block_dataset", build)
+    spec = spec_of(config_of(model, corpus))
+    blocks = ray_blocks(spec, Address(), 2, Pool(1, 1), wanted_packs=1)
+    assert digests_of(blocks) == digests_of(local_blocks(spec, Address(), 2))
+    assert build.call_count == 2
 
 
 def test_a_reader_that_dies_is_replaced_where_it_was(model, tmp_path):
     spec = spec_of(config_of(model, write(tmp_path / "a.parquet", 500, text=sentences(100_000)), block_bytes=1 << 15))
     blocks = ray_blocks(spec, Address(), 1, Pool(1, 1))
-    found = [next(blocks).packs.digest()]
-    (reader,) = [each for each in psutil.Process().children(recursive=True) if "_read" in " ".join(each.cmdline())]
+    first = next(blocks)
+    (reader,) = alive(psutil.Process().children(recursive=True), "ray::MapBatches(_read)")
     reader.kill()
-    found += [each.packs.digest() for each in blocks]
-    assert found == [each.packs.digest() for each in local_blocks(spec, Address(), 1)]
+    assert digests_of([first, *blocks]) == digests_of(local_blocks(spec, Address(), 1))
 
 
-@pytest.mark.extended
 def test_stages_are_packed_as_they_are_trained_on_and_keep_their_names(model, corpus, tmp_path, monkeypatch):
     monkeypatch.setattr("packing.stream.pack.output._FILE_BYTES", 30_000)
     weights = {"web": [[0, 1], [6000, 0.5]], "code": [[0, 0], [6000, 0.5]]}
@@ -140,14 +150,17 @@ def test_stages_are_packed_as_they_are_trained_on_and_keep_their_names(model, co
         {"name": k, "path": str(corpus / f"{i}.parquet"), "weight": w} for i, (k, w) in enumerate(weights.items())
     ]
     config = config_of(model, *sources, block_bytes=2000)
-    manifest, steps = packing.pack(config, out=tmp_path / "out"), list(steps_of(spec_of(config)))
+    manifest = packing.pack(config, out=tmp_path / "out")
+    steps = list(steps_of(spec_of(config)))
     files = sorted((tmp_path / "out").glob("*.parquet"))
     assert 1 < len(files) < 6 and all(file.stat().st_size >= 30_000 for file in files[:-1])
     again = list(steps_of(spec_of(config_of(model, tmp_path / "out", shuffle=False))))
-    assert [(e.info.digest, e.info.source_targets) for e in again] == [
-        (e.info.digest, e.info.source_targets) for e in steps
+    assert [(step.info.digest, step.info.source_targets) for step in again] == [
+        (step.info.digest, step.info.source_targets) for step in steps
     ]
-    assert again[-1].info.cursor.source_tokens == {name: each["tokens"] for name, each in manifest["sources"].items()}
+    assert again[-1].info.cursor.source_tokens == {
+        name: source["tokens"] for name, source in manifest["sources"].items()
+    }
     mixed = spec_of(config_of(model, tmp_path / "out", corpus, {"path": str(tmp_path / "out"), "name": "all"}))
     tokens = list(steps_of(mixed))[-1].info.cursor.source_tokens
     assert list(tokens) == ["web", "code", "corpus", "all"] and tokens["all"] == tokens["web"] + tokens["code"]
@@ -155,8 +168,9 @@ def test_stages_are_packed_as_they_are_trained_on_and_keep_their_names(model, co
 
 def test_max_tokens_stops_at_the_pack_that_reaches_it(model, corpus, tmp_path):
     config = config_of(model, corpus, block_bytes=9000, seq_len=256)
-    manifest, table = packing.pack(config, out=tmp_path / "out", max_tokens=7e3), pq.read_table(tmp_path / "out")
-    ids = [each for pack in table["input_ids"].to_pylist() for each in pack]
+    manifest = packing.pack(config, out=tmp_path / "out", max_tokens=7e3)
+    table = pq.read_table(tmp_path / "out")
+    ids = [token for pack in table["input_ids"].to_pylist() for token in pack]
     assert 7000 <= manifest["tokens"] == manifest["input_tokens"] == len(ids) < 7256 and manifest["packs"] == len(table)
     assert ids == epoch_of(config)[0].ids[: len(ids)].tolist()
     assert manifest["rows"] == sum(map(len, table["rows"].to_pylist()))
@@ -166,14 +180,14 @@ def test_max_tokens_stops_at_the_pack_that_reaches_it(model, corpus, tmp_path):
 
 def test_weights_that_the_sample_missed_are_in_every_file_and_are_read_back(model, tmp_path, monkeypatch):
     monkeypatch.setattr("packing.stream.read.sample._TOKENIZED_ROWS", 5)
-    rows = [{"text": each} for each in sentences(200)] + [{"text": "a cat", "weight": 0.5}]
+    rows = [{"text": text} for text in sentences(200)] + [{"text": "a cat", "weight": 0.5}]
     config = config_of(model, jsonl(tmp_path / "a.jsonl", rows), block_bytes=3000)
     assert not spec_of(config).remarks.weighted
     packing.pack(config, out=tmp_path / "out")
     schemas = [pq.read_schema(file) for file in (tmp_path / "out").glob("*.parquet")]
-    assert len(schemas) == 2 and all(each == schemas[0] and "loss_weights" in each.names for each in schemas)
+    assert len(schemas) == 2 and schemas[0] == schemas[1] and "loss_weights" in schemas[0].names
     again = epoch_of(config_of(model, tmp_path / "out", shuffle=False))[0]
-    assert again.digest() == epoch_of(config)[0].digest() and again.token_columns["loss_weights"].min() == 0.5
+    assert again.digest() == epoch_of(config)[0].digest() and again.column(LOSS_WEIGHTS).min() == 0.5
 
 
 @pytest.fixture(scope="module")
@@ -197,7 +211,7 @@ def test_packs_are_refused_under_a_tokenizer_that_reads_their_ids_otherwise(mode
 @pytest.mark.parametrize("trainer", ["Trainer", "SFTTrainer"])
 def test_the_docs_examples_for_other_trainers_keep_the_documents_apart(model, packed, tmp_path, monkeypatch, trainer):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/outputs.md").read_text(), re.DOTALL)
-    (code,) = [each for each in examples if f"= {trainer}(" in each]
+    (code,) = [example for example in examples if f"= {trainer}(" in example]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)

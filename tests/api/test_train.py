@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -13,9 +14,9 @@ import packing
 from packing.config.loading import load_config
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
-from packing.runtime.cluster import cluster_placement
-from packing.runtime.supervisor import Supervisor
-from packing.training.context import StepDone
+from packing.runtime.placement import Demand, place_on_cluster
+from packing.runtime.ray_train.supervisor import Patience, Supervisor
+from packing.training.trackers import Trackers
 from tests.support import config_of, spec_of, steps_of
 from tests.training.ranks import Run, job_of
 from tests.training.reference import plain_loop, summed_losses
@@ -24,15 +25,16 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def column(result, key):
-    return [line[key] for line in result.metrics if key in line]
+    values = [line[key] for line in result.metrics if key in line]
+    assert values, f"no step has {key}"
+    return values
 
 
 def test_an_elastic_run_with_a_real_clusters_process_group_equals_a_plain_loop(
     model, corpus, tmp_path, monkeypatch, capsys
 ):
-    monkeypatch.setattr(
-        "packing.runtime.train_job.is_on_loopback", lambda: False
-    )  # so Ray's own TorchConfig sets it up
+    # So that Ray's own TorchConfig sets up the process group.
+    monkeypatch.setattr("packing.runtime.ray_train.process_group.is_on_loopback", lambda: False)
     monkeypatch.chdir(corpus.parent)
     train = {"workers": [1, 9], "cpus_per_worker": 3, "packs_per_step": 4, "max_steps": 20, "lr": 3e-3}
     config = config_of(model, corpus.name, block_bytes=2000, train=train, run={"dir": str(tmp_path)})
@@ -57,40 +59,50 @@ def test_an_elastic_run_with_a_real_clusters_process_group_equals_a_plain_loop(
     assert saved.generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape[1] == prompt["input_ids"].shape[1] + 3
 
 
-@pytest.mark.extended
-def test_fsdp_sequence_parallelism_lora_and_evaluation_equal_one_worker(model, corpus, tmp_path):
-    train = {"packs_per_step": 3, "max_steps": 6, "lr": 1e-2, "eval_every": 3}
+@pytest.fixture(scope="module")
+def watched_run(cluster, model, corpus, tmp_path_factory):
+    """A run with FSDP, sequence parallelism, LoRA and three evaluations, which gets SIGTERM in its last step."""
+    train = {"packs_per_step": 3, "max_steps": 6, "lr": 1e-2, "eval_every": 2}
     config = load_config(config_of(model, corpus, holdout=0.1, train=train), ["model.lora.rank=4"])
     layout = ("train.workers=2", "train.sharding=fsdp", "train.sequence_parallel=2")
-    result, single = packing.train(config, f"run.dir={tmp_path / 'ray'}", *layout), Run(config, tmp_path / "single")
+    folder = tmp_path_factory.mktemp("watched")
+    feeder_counts = []  # after each evaluation
 
-    assert column(result, "batch_digest") == single["batch_digest"] and len(single["eval_loss"]) == 2
+    def watch(_trackers, metrics):
+        if "eval_loss" in metrics:
+            actors = ray._private.state.actors().values()
+            feeders = [actor for actor in actors if actor["ActorClassName"] == "_Feeder"]
+            feeder_counts.append(sum(feeder["State"] == "ALIVE" for feeder in feeders))
+        if metrics["step"] == 6:
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(Trackers, "on_step", watch)
+        result = packing.train(config, f"run.dir={folder}", *layout)
+    return SimpleNamespace(config=config, folder=folder, result=result, feeder_counts=feeder_counts)
+
+
+def test_fsdp_sequence_parallelism_lora_and_evaluation_equal_one_worker(watched_run, tmp_path):
+    result = watched_run.result
+    single = Run(watched_run.config, tmp_path)
+    assert column(result, "batch_digest") == single["batch_digest"] and len(single["eval_loss"]) == 3
     for key in ("loss", "grad_norm", "eval_loss"):
         assert column(result, key) == pytest.approx(single[key], rel=1e-4)
     merged = AutoModelForCausalLM.from_pretrained(result.model_dir)
     packs = Packs.join([step.packs for step in steps_of(single.job.evaluation)])
     loss, targets = torch.tensor(list(summed_losses(merged, packs))).sum(0)
     assert (loss / targets).item() == pytest.approx(single["eval_loss"][-1], abs=1e-4)
-    assert (tmp_path / "ray/adapter/adapter_model.safetensors").exists()
+    assert (watched_run.folder / "adapter/adapter_model.safetensors").exists()
 
 
-@pytest.mark.extended
-def test_evaluations_leave_no_actor_and_a_signal_in_the_last_step_is_reported(model, corpus, tmp_path, monkeypatch):
-    feeders, handle = [], Supervisor._handle
+def test_evaluations_leave_no_actor(watched_run):
+    after_first, _, after_third = watched_run.feeder_counts
+    assert after_first > 0  # the training stream's
+    assert after_third <= after_first + 1  # the last may not have ended yet
 
-    def watching(self, event, progress):
-        if isinstance(event, StepDone):
-            actors = ray._private.state.actors().values()
-            feeders.append(sum(each["ActorClassName"] == "_Feeder" and each["State"] == "ALIVE" for each in actors))
-            if event.metrics["step"] == 4:
-                signal.raise_signal(signal.SIGTERM)
-        handle(self, event, progress)
 
-    monkeypatch.setattr(Supervisor, "_handle", watching)
-    train = {"workers": 1, "max_steps": 4, "eval_every": 1, "eval_steps": 1, "packs_per_step": 1}
-    result = packing.train(config_of(model, corpus, holdout=0.1, train=train, run={"dir": str(tmp_path)}))
-    assert len(column(result, "eval_loss")) == 4 and max(feeders) > 0 and feeders[-1] <= feeders[0] + 1
-    assert result.stopped_by == signal.SIGTERM and result.model_dir
+def test_a_signal_in_the_last_step_is_reported_and_the_model_is_still_written(watched_run):
+    assert watched_run.result.stopped_by == signal.SIGTERM and watched_run.result.model_dir
 
 
 def fail_on_one_rank(job, context, device):
@@ -104,13 +116,14 @@ def fail_on_one_rank(job, context, device):
         raise ValueError("the real error\nhas\nseveral\nlines, and is long" + "." * 400 + " to its end") from None
 
 
-@pytest.mark.extended
 def test_a_workers_error_is_named_and_its_whole_traceback_is_kept(model, corpus, tmp_path):
     job = job_of(
         config_of(model, corpus, train={"workers": 2, "use_gpu": False}, run={"dir": str(tmp_path), "max_failures": 0})
     )
+    placement = place_on_cluster(Demand.from_config(job.config))
+    supervisor = Supervisor(job, placement, f"{__name__}:fail_on_one_rank", Patience.from_config(job.config.run))
     with pytest.raises(PackingError, match=r"ValueError: the real error has several .*\(rank 1 on ") as caught:
-        Supervisor(job, cluster_placement(job.config), f"{__name__}:fail_on_one_rank").run()
+        supervisor.run()
     (log,) = (tmp_path / "logs").iterdir()
     assert str(caught.value).endswith(f"The traceback is in {log}") and len(str(caught.value)) < 700
     for words in ("in fail_on_one_rank", "KeyError: 'the first cause'", "to its end", "a word from native code"):
@@ -121,6 +134,6 @@ def test_a_workers_error_is_named_and_its_whole_traceback_is_kept(model, corpus,
     ("workers", "message"), [(9, "train.workers=9 is more than the cluster"), (8, "tokenizing needs 1")]
 )
 def test_a_cluster_that_is_too_small_is_an_error_not_a_hang(model, corpus, tmp_path, monkeypatch, workers, message):
-    monkeypatch.setattr("packing.runtime.cluster._FORMING_S", 1)
+    monkeypatch.setattr("packing.runtime.placement._JOIN_WAIT_S", 0)
     with pytest.raises(PackingError, match=message):
         packing.train(config_of(model, corpus, train={"workers": workers}, run={"dir": str(tmp_path)}))

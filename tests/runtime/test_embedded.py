@@ -13,6 +13,15 @@ from tests.support import ROOT, config_of
 
 pytestmark = pytest.mark.slow
 
+# Appended to the installed training loop, to show that the workers run that copy and not the checkout's.
+SAY_WHOSE_COPY = """
+_run = run
+
+def run(job, context, device):
+    context.log("installed copy")
+    _run(job, context, device)
+"""
+
 
 @pytest.fixture
 def home(tmp_path):
@@ -46,9 +55,10 @@ def test_the_installed_package_trains_stays_on_loopback_speaks_plainly_and_leave
     config = config_of(model, corpus, train={"max_steps": 30, "workers": 2}, run={"dir": "run"})
     site = install(tmp_path)
     files = {file.relative_to(ROOT) for file in (ROOT / "packing").rglob("*.*") if file.suffix != ".pyc"}
+    assert len(files) > 100
     assert [file for file in files if not (site / file).exists()] == []
-    with (site / "packing/training/loop.py").open("a") as file:  # to show whose copy the workers run
-        file.write('\nOWN = Trainer.run\nTrainer.run = lambda self: self.context.log("installed copy") or OWN(self)\n')
+    with (site / "packing/training/loop.py").open("a") as file:
+        file.write(SAY_WHOSE_COPY)
     with Command(tmp_path, "train", config, env=home | {"PYTHONPATH": str(site)}, watch_addresses=True) as command:
         assert command.wait() == 0, command.output
         assert len(command.family) > 5 and not command.alive()
@@ -65,7 +75,6 @@ def test_the_installed_package_trains_stays_on_loopback_speaks_plainly_and_leave
     assert "ray" not in command.output.lower().replace(str(tmp_path).lower(), "") and "\x1b" not in command.output
 
 
-@pytest.mark.extended
 def test_an_error_in_a_worker_is_one_line_and_leaves_nothing(model, corpus, tmp_path, home):
     with Command(
         tmp_path, "train", config_of(model, corpus), "model.attention=flash", "train.workers=1", env=home
@@ -76,7 +85,6 @@ def test_an_error_in_a_worker_is_one_line_and_leaves_nothing(model, corpus, tmp_
     assert "Traceback" not in command.output
 
 
-@pytest.mark.extended
 def test_ctrl_c_during_start_up_leaves_nothing(model, corpus, tmp_path, home):
     with Command(tmp_path, "train", config_of(model, corpus, train={"epochs": 999}), env=home) as command:
         command.until(lambda: command.alive("ray::RayTrainWorker"))

@@ -6,7 +6,7 @@ import pytest
 
 from packing.core.errors import whole_traceback
 from packing.runtime.feeder import Feed, _Feeder
-from packing.stream.batching.balance import Cost
+from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
 from tests.support import config_of, spec_of, steps_of
 
@@ -26,8 +26,8 @@ def test_a_failed_pipeline_is_never_taken_for_the_end_of_the_data(model, corpus,
 
     feeder.steps = failing(feeder.steps)
     deliveries = asyncio.run(ask())
-    assert [len(list(each.steps)) for each in deliveries] == [good_steps, good_steps, 0, 0]
-    assert all("the disk has gone" in str(each.error) and not each.last for each in deliveries)
+    assert [len(list(delivery.steps)) for delivery in deliveries] == [good_steps, good_steps, 0, 0]
+    assert all("the disk has gone" in str(delivery.error) and not delivery.is_last for delivery in deliveries)
     assert "in failing" in whole_traceback(pickle.loads(pickle.dumps(deliveries[0].error)))
 
 
@@ -36,4 +36,4 @@ def test_a_feed_ends_at_its_last_step_also_after_a_resume(model, corpus):
     cursor = list(islice(steps_of(spec, 4), 3))[-1].info.cursor
     feeder = _Feeder(Feed(spec, cursor, 4, None, Cost(1, 1), Batching(), 1, None, last_step=7), readers=1)
     delivery = asyncio.run(feeder.deliver(0, 0))
-    assert [share.info.number for share in delivery.steps] == [4, 5, 6, 7] and delivery.last
+    assert [step.info.number for step in delivery.steps] == [4, 5, 6, 7] and delivery.is_last
