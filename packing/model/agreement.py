@@ -1,4 +1,7 @@
-"""Taking a decision together. Under FSDP every pass is a collective, so all ranks must run the model the same way."""
+"""Taking a decision on all ranks together.
+
+Under FSDP every pass is a collective, so all ranks must run the model in the same way.
+"""
 
 from typing import Any, TypeVar
 
@@ -7,15 +10,20 @@ import torch.distributed as dist
 Value = TypeVar("Value")
 
 
-def from_ranks(value: Value, agree: bool) -> list[Value]:
-    """With `agree`, every rank's value. Without it, this rank's alone, and no process group is needed."""
-    if not agree:
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+def gather_from_ranks(value: Value, group: dist.ProcessGroup | None = None) -> list[Value]:
+    """Return every rank's value, in the order of the ranks. All ranks of the group must call it."""
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
     return values
 
 
 def first_reason(reason: Value | None, agree: bool) -> Value | None:
-    """The first objection that any rank has, or None."""
-    return next(filter(None, from_ranks(reason, agree)), None)
+    """Return the first objection that any rank has, or None if no rank has one.
+
+    Without `agree`, only this rank's counts, and no process group is needed.
+    """
+    reasons = gather_from_ranks(reason) if agree else [reason]
+    for rank_reason in reasons:
+        if rank_reason:
+            return rank_reason
+    return None

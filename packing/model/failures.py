@@ -1,10 +1,11 @@
-"""Telling a failure of the machine from a fault of the model or of a kernel."""
+"""Telling a failure of the machine, such as an OOM, from a fault of the model or of a kernel."""
 
 import re
 from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 # Only torch's own allocator raises `torch.OutOfMemoryError`. The libraries that allocate beside it raise a
 # `RuntimeError` or an error of their own, which only its text tells from any other.
@@ -26,7 +27,7 @@ _FAILED_ALLOCATION = re.compile(
 
 def is_out_of_gpu_memory(error: BaseException) -> bool:
     """Whether an allocation on the GPU failed, in any library, and however the error has been wrapped since."""
-    return any(map(_is_failed_allocation, causes_of(error)))
+    return any(_is_failed_allocation(cause) for cause in causes_of(error))
 
 
 def _is_failed_allocation(error: BaseException) -> bool:
@@ -46,10 +47,18 @@ def is_machine_failure(error: BaseException) -> bool:
 
 
 def causes_of(error: BaseException) -> Iterator[BaseException]:
-    """The error, then the one that it wraps or replaced, and so on. torch's compiler keeps it in `inner_exception`."""
+    """Yield the error, then the one that it wraps or replaced, and so on."""
     seen: set[int] = set()
     cause: BaseException | None = error
     while cause is not None and id(cause) not in seen:
         seen.add(id(cause))
         yield cause
+        # torch's compiler keeps the error that it wraps in `inner_exception`.
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+
+
+def recover_from_failed_pass(model: nn.Module) -> None:
+    """Make the model ready for another pass after one that raised: reset FSDP's state, and drop any gradients."""
+    if reset_fsdp := getattr(model, "reset_iter_state", None):
+        reset_fsdp()
+    model.zero_grad(set_to_none=True)

@@ -1,73 +1,94 @@
-"""Finding the parts of a transformers model: its layers, and the configs that choose its attention."""
+"""Finding the parts of a transformers model: its layers, its weights, and the configs that choose its attention."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from packing.compat.transformers import attention_name, can_set_attention, has_attention_name, set_attention_name
 from packing.core.errors import PackingError
 
 
-def base_of(model: Any) -> Any:
-    """The transformers model, below peft's wrapper if there is one."""
+def base_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the transformers model, below peft's wrapper if there is one."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def layers_of(model: Any) -> list[nn.Module]:
-    """The repeated blocks: each is gathered, recomputed and compiled as one."""
-    return [each for each in layer_list(model) if next(each.parameters(), None) is not None]
+def layers_of(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the decoder's layers that have weights. Each is gathered, recomputed and compiled as one unit."""
+    return [layer for layer in layer_list(model) if next(layer.parameters(), None) is not None]
 
 
-def layer_list(model: Any) -> nn.ModuleList:
-    for root in (getattr(model, "get_decoder", lambda: model)(), model):  # a few models call their head the decoder
-        if lists := [each for each in root.modules() if isinstance(each, nn.ModuleList)]:
-            return max(lists, key=lambda each: sum(p.numel() for p in each.parameters()))
+def layer_list(model: PreTrainedModel) -> nn.ModuleList:
+    """Return the list of the decoder's layers, which is the `ModuleList` with the most weights. It may be empty."""
+    decoder = model.get_decoder() if hasattr(model, "get_decoder") else model
+    for root in (decoder, model):  # a few models call their head the decoder
+        module_lists = [module for module in root.modules() if isinstance(module, nn.ModuleList)]
+        if module_lists:
+            return max(module_lists, key=_count_weights)
     return nn.ModuleList()
 
 
-def path_to_layers(model: Any) -> list[nn.Module]:
-    """The modules that hold the layers, from the model inwards."""
+def _count_weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def path_to_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Return the modules that hold the list of layers, from the model itself inwards."""
     layers = layer_list(model)
-    name = next((name for name, each in model.named_modules() if each is layers), "").split(".")
-    return [model.get_submodule(".".join(name[:depth])) for depth in range(len(name))]
+    layers_name = next((name for name, module in model.named_modules() if module is layers), "")
+    name_parts = layers_name.split(".")
+    return [model.get_submodule(".".join(name_parts[:depth])) for depth in range(len(name_parts))]
 
 
-def matching(model: Any, patterns: Sequence[str], key: str) -> list[str]:
-    """The parameters that have one of the patterns as whole parts of their name, such as `layers.[0-3]`."""
-    names, found = [name for name, _ in model.named_parameters(remove_duplicate=False)], set()
+def match_parameters(model: nn.Module, patterns: Sequence[str], key: str) -> list[str]:
+    """Return the names of the parameters that have one of the patterns as whole parts, such as `layers.[0-3]`.
+
+    A pattern that matches nothing is an error, which names the config `key` that the patterns came from.
+    """
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    matched: set[str] = set()
     for pattern in patterns:
-        if not (own := {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
-            raise PackingError(
-                f"{key}: no weight matches '{pattern}'. They have names such as {names[len(names) // 2]}."
-            )
-        found |= own
-    return [name for name in names if name in found]
+        matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        if not matches:
+            example = names[len(names) // 2]
+            raise PackingError(f"{key}: no weight matches '{pattern}'. They have names such as {example}.")
+        matched |= matches
+    return [name for name in names if name in matched]
 
 
-def is_multimodal(config: Any) -> bool:
+matching = match_parameters  # TEMPORARY
+
+
+def is_multimodal(config: PreTrainedConfig) -> bool:
+    """Whether the language model is one part of this model among others, such as a vision tower."""
     return any(getattr(config, key) is config.get_text_config() for key in config.sub_configs)
 
 
-def attention_of(model: Any) -> str:
-    return model.config.get_text_config()._attn_implementation
+def attention_of(model: PreTrainedModel) -> str:
+    """Return the name of the decoder's attention function."""
+    return attention_name(model.config.get_text_config())
 
 
-def set_attention(model: Any, name: str) -> None:
-    """Of the decoder alone. `set_attn_implementation` would change the towers' too."""
-    inner = (each for layer in layer_list(model) for each in layer.modules())
-    owners = [model, *path_to_layers(model), *inner]
-    for config in [model.config.get_text_config(), *(getattr(each, "config", None) for each in owners)]:
-        if config is not None and hasattr(config, "_attn_implementation"):
-            config._attn_implementation_internal = name
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    """Choose the attention function of the decoder alone. `set_attn_implementation` would change the towers' too."""
+    modules = [model, *path_to_layers(model)]
+    for layer in layer_list(model):
+        modules.extend(layer.modules())
+    configs = [model.config.get_text_config()]
+    configs.extend(getattr(module, "config", None) for module in modules)
+    for config in configs:
+        if has_attention_name(config):
+            set_attention_name(config, name)
 
 
 @contextmanager
-def using_attention(model: Any, name: str) -> Iterator[None]:
-    """Does nothing to a model whose attention was fixed when it was made."""
-    before, possible = attention_of(model), model._can_set_attn_implementation()
-    set_attention(model, name if possible else before)
+def using_attention(model: PreTrainedModel, name: str) -> Iterator[None]:
+    """Switch the decoder's attention function for a `with` block, unless it was fixed when the model was built."""
+    before = attention_of(model)
+    set_attention(model, name if can_set_attention(model) else before)
     try:
         yield
     finally:

@@ -4,38 +4,47 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
-from packing.core.image_spans import IMAGE_KEYS, Image
-from packing.model.attention.kernels import Options
-from packing.model.attention.varlen import KERNELS, with_blocks
-from packing.model.isolation.vision_check import made_up
-from packing.model.packed import make_batch
-from packing.model.vision import _blocks
+from packing.core.columns import IMAGE_KEYS
+from packing.core.image_spans import Image
+from packing.model.attention.kernels import AttentionOptions
+from packing.model.attention.varlen import KERNELS, attend_with_blocks
+from packing.model.batch import make_batch
+from packing.model.isolation.vision_check import pack_with_images
+from packing.model.vision import image_blocks
+from tests.model.tiny import largest_error
 
 
 def blocks_error(backend, device, dtype, window):
-    """The largest, of the output and of each gradient."""
-    first, second, text = Image(2, "", 140, 0), Image(4, "", 9, 0), np.arange(3, 8)
-    packs = made_up([[text], [text, first, text, second, text], [text, second]], token=1)
-    batch, keys = (
-        make_batch(packs.ids, packs.labels, packs.lengths, device, images=packs),
-        packs.token_columns[IMAGE_KEYS],
-    )
-    segments = replace(batch.segments, blocks=_blocks(batch.images, keys, device))
-    places, owners = np.arange(len(keys)), np.repeat(range(3), packs.lengths)
-    behind, same_image = places[:, None] - places, (keys[:, None] // 2 == keys // 2) & (keys > 0)
-    seen = (owners[:, None] == owners) & ((behind >= 0) | same_image) & (behind < (window or len(keys)))
-    torch.manual_seed(0)
-    *states, outer = (torch.randn(len(keys), heads, 64, device=device).bfloat16() for heads in (4, 2, 2, 4))
+    """Return the largest relative error, among the output and the gradients."""
+    large = Image(2, "", 140, 0)
+    small = Image(4, "", 9, 0)
+    text = np.arange(3, 8)
+    packs = pack_with_images([[text], [text, large, text, small, text], [text, small]], token=1)
+    batch = make_batch(packs.ids, packs.labels, packs.lengths, device, images=packs)
+    keys = packs.column(IMAGE_KEYS)
+    segments = replace(batch.segments, blocks=image_blocks(batch.images, keys, device))
 
-    def dense(*leaves):
-        mask, heads_first = torch.tensor(seen, device=device), (each.transpose(0, 1) for each in leaves)
-        return torch.nn.functional.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
+    places = np.arange(len(keys))
+    documents = np.repeat(range(3), packs.lengths)
+    behind = places[:, None] - places
+    same_image = (keys[:, None] // 2 == keys // 2) & (keys > 0)
+    seen = (documents[:, None] == documents) & ((behind >= 0) | same_image) & (behind < (window or len(keys)))
+    torch.manual_seed(0)
+    *states, grad_output = (torch.randn(len(keys), heads, 64, device=device).bfloat16() for heads in (4, 2, 2, 4))
+
+    def in_two_passes(*leaves):
+        return attend_with_blocks(KERNELS[backend], *leaves, segments, AttentionOptions(window=window))
+
+    def with_the_mask(*leaves):
+        heads_first = (leaf.transpose(0, 1) for leaf in leaves)
+        mask = torch.tensor(seen, device=device)
+        return F.scaled_dot_product_attention(*heads_first, mask, enable_gqa=True).transpose(0, 1)
 
     def results(attend, dtype):
-        leaves = [each.to(dtype).detach().requires_grad_() for each in states]
+        leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in states]
         output = attend(*leaves).float()
-        return output, *torch.autograd.grad(output, leaves, outer.float())
+        return output, *torch.autograd.grad(output, leaves, grad_output.float())
 
-    found = results(lambda *leaves: with_blocks(KERNELS[backend], *leaves, segments, Options(window=window)), dtype)
-    return max(((a - b).norm() / b.norm()).item() for a, b in zip(found, results(dense, torch.float32), strict=True))
+    return largest_error(results(in_two_passes, dtype), results(with_the_mask, torch.float32))

@@ -6,7 +6,7 @@ import types
 import torch
 from torch.nn.attention import flex_attention
 
-from packing.model.attention import backends, kernels
+from packing.model.attention import backends, flex
 
 
 def _scores(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap=0.0):
@@ -17,14 +17,16 @@ def _scores(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softc
     assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q.shape == cu_k.shape
     assert cu_q[0] == cu_k[0] == 0 and (cu_q[-1], cu_k[-1]) == (len(q), len(k))
     assert type(max_q) is type(max_k) is int and max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
-    left, right = (-1 if side is None else side for side in (left, 0 if causal else right))
+    if causal:
+        right = 0
+    left, right = (-1 if side is None else side for side in (left, right))
     scores = torch.einsum("qhd,khd->hqk", q.float(), _repeated(k, q)) * (scale or q.shape[2] ** -0.5)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     sizes = list(zip(cu_q.diff().tolist(), cu_k.diff().tolist(), strict=True))
-    places = [each for stop, (n, _) in zip(cu_k.tolist()[1:], sizes, strict=True) for each in range(stop - n, stop)]
+    places = [place for stop, (n, _) in zip(cu_k.tolist()[1:], sizes, strict=True) for place in range(stop - n, stop)]
     behind = torch.tensor(places)[:, None] - torch.arange(len(k))  # masks are aligned to the bottom right
-    same = torch.block_diag(*(torch.ones(each, dtype=torch.bool) for each in sizes))
+    same = torch.block_diag(*(torch.ones(size, dtype=torch.bool) for size in sizes))
     return scores.masked_fill(~same | ((behind > left) & (left >= 0)) | ((-behind > right) & (right >= 0)), -torch.inf)
 
 
@@ -44,7 +46,8 @@ def _backward(outer, q, k, v, out, lse, *settings):
     assert lse.shape == (q.shape[1], len(q)) and lse.dtype == torch.float32 and out.shape == outer.shape == q.shape
     # Plain autograd is switched off inside an operator.
     scores, to_states = torch.func.vjp(lambda q, k: _scores(q, k, v, *settings), q, k)
-    weights, outer = (scores - lse[..., None]).exp(), outer.float()
+    weights = (scores - lse[..., None]).exp()
+    outer = outer.float()
     slope = weights * (torch.einsum("qhd,khd->hqk", outer, _repeated(v, q)) - (outer * out).sum(-1).T[..., None])
     d_value = torch.einsum("hqk,qhd->khd", weights, outer).unflatten(1, (v.shape[1], -1)).sum(2)
     return *to_states(slope), d_value.to(v.dtype)
@@ -89,7 +92,7 @@ def flash4_backward(
 
 
 def _aten_settings(states, bounds, dropout, causal, scale=None, window_size_left=None, window_size_right=None):
-    assert dropout == 0 and states[0].shape[2] % 8 == 0 and all(each.stride(2) == 1 for each in states)
+    assert dropout == 0 and states[0].shape[2] % 8 == 0 and all(tensor.stride(2) == 1 for tensor in states)
     return *bounds, scale, causal, window_size_left, window_size_right
 
 
@@ -116,7 +119,7 @@ def install(monkeypatch):
         vars(sys.modules[name]).update(functions)
     monkeypatch.setattr(backends, "capability", lambda device: (9, 0))
     # FlexAttention is torch's own, unfused. It has a backward on a CPU too, which it declines to use.
-    monkeypatch.setattr(kernels, "_compiled", lambda: flex_attention.flex_attention)
+    monkeypatch.setattr(flex, "_compiled_flex_attention", lambda: flex_attention.flex_attention)
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     library = torch.library.Library("aten", "IMPL")
     library.impl("_flash_attention_forward", _aten_forward, "CPU")

@@ -5,7 +5,7 @@ import torch
 
 from packing.core.errors import PackingError
 from packing.model.attention import backends
-from packing.model.attention.backends import Needs, choose_backend
+from packing.model.attention.backends import AttentionNeeds, choose_backend
 from packing.model.attention.varlen import KERNELS
 from packing.model.failures import is_out_of_gpu_memory
 from packing.model.isolation.prepare import prepare
@@ -63,7 +63,7 @@ def test_running_out_of_memory_is_no_reason_to_take_a_slower_back_end(monkeypatc
     monkeypatch.setattr(backends, "capability", lambda device: (8, 0))
     monkeypatch.setitem(KERNELS, "torch_varlen", fail_to_allocate)
     with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
-        choose_backend("auto", Needs(64), CPU, torch.bfloat16)
+        choose_backend("auto", AttentionNeeds(64), CPU, torch.bfloat16)
 
 
 def test_running_out_of_memory_is_no_reason_to_isolate_in_a_slower_way(monkeypatch):

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from packing.model.attention.backends import autocast
+from packing.model.batch import make_batch
+from packing.model.devices import autocast
 from packing.model.isolation.prepare import prepare
-from packing.model.packed import PackedModel, make_batch
+from packing.model.packed import PackedModel
 
 VOCAB = 97
 CPU = torch.device("cpu")
@@ -66,7 +67,7 @@ def prepared(kind, dtype=torch.float32, attention="auto", device=CPU, seq_len=64
     model = tiny_model(kind, **changes).to(device)
     reference = copy.deepcopy(model)
     packed = PackedModel(model)
-    return packed, reference, prepare(packed, seq_len, dtype, attention)
+    return packed, reference, prepare(packed, seq_len, dtype, attention=attention)
 
 
 def random_batch(lengths, device=CPU, seed=0, weight=1.0):
@@ -86,7 +87,7 @@ def packed_and_separate(packed, reference, lengths, dtype=torch.float32):
     reference.eval()
     with autocast(device, dtype):
         logits = packed(**batch.inputs()).logits[0].float()
-        loss, _, *_ = packed(batch)
+        loss = packed(batch).total
     loss.backward()
     documents = batch.input_ids[0].split(lengths)
     alone = [reference(input_ids=ids[None]).logits[0] for ids in documents]
@@ -95,9 +96,18 @@ def packed_and_separate(packed, reference, lengths, dtype=torch.float32):
     return (logits, loss, gradient(packed)), (torch.cat(alone), total, gradient(reference))
 
 
-def assert_same(found, expected, tolerance):
-    for name, a, b in zip(("logits", "loss", "gradient"), found, expected, strict=True):
-        error = ((a - b).norm() / b.norm()).item()
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+def largest_error(actual, expected):
+    """Among pairs of tensors. It is NaN if any is, which Python's `max` would not guarantee."""
+    return np.max([relative_error(*pair) for pair in zip(actual, expected, strict=True)])
+
+
+def assert_same(actual, expected, tolerance):
+    for name, *pair in zip(("logits", "loss", "gradient"), actual, expected, strict=True):
+        error = relative_error(*pair)
         assert error <= tolerance, f"{name} differ by {error:.2e}"
 
 

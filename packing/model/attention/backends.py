@@ -1,34 +1,46 @@
-"""Choosing the attention back end and the precision."""
+"""Choosing the attention back end: the fastest that supports the model and the GPU, and that passes a check."""
 
 import importlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch import Tensor
 
 from packing.core.errors import PackingError, brief
 from packing.model.agreement import first_reason
-from packing.model.attention import kernels
+from packing.model.attention.kernels import AttentionKernel, AttentionOptions
+from packing.model.attention.sdpa import sdpa
 from packing.model.attention.varlen import KERNELS
+from packing.model.batch import make_batch
+from packing.model.devices import (
+    AMPERE,
+    HOPPER,
+    Capability,
+    autocast,  # noqa: F401  # TEMPORARY
+    capability,
+    compute_dtype,  # noqa: F401  # TEMPORARY
+    emulated,  # noqa: F401  # TEMPORARY
+    random_states,  # noqa: F401  # TEMPORARY
+)
 from packing.model.failures import is_machine_failure
-from packing.model.packed import make_batch
 
-# The module that has each one's `flash_attn_varlen_func`.
+# For each back end that must be installed, the module that has its `flash_attn_varlen_func`.
 PACKAGES = {"flash4": "flash_attn.cute", "flash3": "flash_attn_interface", "flash": "flash_attn"}
-# A kernel against float32 SDPA, over the norm of each result. A wrong mask or scale gives 0.2 and more.
-_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
-_LENGTHS = np.array([300, 1, 3, 141])  # across the kernels' blocks of 128
 WIDEST_HEAD = 256  # of the flash kernels
-Capability = tuple[int, int] | None  # a CUDA GPU's; None for any other device
-_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "addmm", "bmm", "baddbmm")}
+_NARROWEST_FLEX_HEAD = 16
+
+# A kernel against float32 SDPA, over the norm of each result. A wrong mask or scale gives 0.2 and more.
+_CHECK_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
+_CHECK_LENGTHS = np.array([300, 1, 3, 141])  # across the kernels' blocks of 128
+_CHECK_KV_HEADS = 2
+_CHECK_WINDOW = 5
+_CHECK_SOFTCAP = 2.0
 
 
 @dataclass(frozen=True)
-class Needs:
+class AttentionNeeds:
     """What a model's layers ask of attention."""
 
     head_size: int
@@ -39,148 +51,192 @@ class Needs:
     heads_per_key: int = 1
 
 
+Needs = AttentionNeeds  # TEMPORARY
+
+
 @dataclass(frozen=True)
 class Backend:
+    """The back end that was chosen."""
+
     name: str
     skipped: dict[str, str]  # each faster one, and why it is unsupported
-    for_wide_heads: str | None = None  # where only some layers' are too wide for it
+    for_wide_heads: str | None = None  # the back end of those layers whose heads are too wide for this one
 
     def __str__(self) -> str:
-        names: dict[str, list[str]] = {}
+        names_by_reason: dict[str, list[str]] = {}
         for name, reason in self.skipped.items():
-            names.setdefault(reason, []).append(name)
-        reasons = "; ".join(f"{', '.join(each)}: {reason}" for reason, each in names.items())
-        wide = f", and {self.for_wide_heads} for heads wider than {WIDEST_HEAD}" * bool(self.for_wide_heads)
-        return self.name + f" ({reasons})" * bool(reasons) + wide
+            names_by_reason.setdefault(reason, []).append(name)
+        text = self.name
+        if names_by_reason:
+            reasons = "; ".join(f"{', '.join(names)}: {reason}" for reason, names in names_by_reason.items())
+            text += f" ({reasons})"
+        if self.for_wide_heads:
+            text += f", and {self.for_wide_heads} for heads wider than {WIDEST_HEAD}"
+        return text
 
 
-def choose_backend(wanted: str, needs: Needs, device: torch.device, dtype: torch.dtype, agree: bool = False) -> Backend:
-    """The fastest that passes a check on this device. With `agree`, on every rank's device."""
+def choose_backend(
+    wanted: str, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype, agree: bool = False
+) -> Backend:
+    """Resolve `model.attention` to a back end that passes a check on this device. With `agree`, on every rank's."""
 
-    def obstacle(name: str) -> str | None:
-        reason = unsupported(name, needs, capability(device), dtype) or _unloadable(name)
-        return first_reason(reason or _fails_check(name, needs, device, dtype), agree)
+    def find_obstacle(name: str) -> str | None:
+        reason = (
+            why_unsupported(name, needs, capability(device), dtype)
+            or why_not_loadable(name)
+            or _why_check_fails(name, needs, device, dtype)
+        )
+        return first_reason(reason, agree)
 
-    return first_backend(wanted, obstacle)
+    return first_backend(wanted, find_obstacle)
 
 
-def first_backend(wanted: str, obstacle: Callable[[str], str | None]) -> Backend:
+def first_backend(wanted: str, find_obstacle: Callable[[str], str | None]) -> Backend:
+    """Return the first back end that `model.attention=wanted` allows, and for which `find_obstacle` returns None."""
+    if wanted == "auto":
+        candidates = list(KERNELS)
+    elif wanted == "flash":  # any version will do
+        candidates = ["flash", "flash4", "flash3"]
+    else:
+        candidates = [wanted]
     skipped: dict[str, str] = {}
-    for name in {"auto": list(KERNELS), "flash": ["flash", "flash4", "flash3"]}.get(wanted, [wanted]):
-        reason = obstacle(name)
+    for name in candidates:
+        reason = find_obstacle(name)
         if reason is None:
             return Backend(name, skipped)
         skipped[name] = reason
+    # `auto` never gets here, since nothing stands in the way of sdpa.
     raise PackingError(f"model.attention={wanted} is unsupported here: it {skipped[wanted]}. Use model.attention=auto.")
 
 
-def unsupported(name: str, needs: Needs, gpu: Capability, dtype: torch.dtype) -> str | None:
-    """Why a back end cannot run this model on this GPU, as far as that is known without trying."""
+def why_unsupported(name: str, needs: AttentionNeeds, gpu: Capability, dtype: torch.dtype) -> str | None:
+    """Say why a back end cannot run this model on this GPU, as far as that is known without trying."""
     if name == "sdpa":
         return None
     if gpu is None:
         return "needs a CUDA GPU"
-    return next((reason for applies, reason in _limits(name, needs, gpu, dtype) if applies), None)
+    if needs.dropout and name != "flash":
+        return "has no attention dropout"
+    if name != "flex":
+        return _why_flash_is_unsupported(name, needs, gpu[0], dtype)
+    if needs.head_size < _NARROWEST_FLEX_HEAD:
+        return f"takes head sizes from {_NARROWEST_FLEX_HEAD}, not {needs.head_size}"
+    return None
 
 
-def _limits(name: str, needs: Needs, gpu: tuple[int, int], dtype: torch.dtype) -> Iterator[tuple[bool, str]]:
-    size = needs.head_size
-    yield needs.dropout and name != "flash", "has no attention dropout"
-    if name == "flex":
-        yield size < 16, f"takes head sizes from 16, not {size}"
-        return
-    yield name == "flash4" and gpu[0] < 9, "needs a Hopper or newer GPU"
-    yield name == "flash3" and gpu[0] != 9, "needs a Hopper GPU"
-    yield gpu[0] < 8, "needs an Ampere or newer GPU"
-    yield dtype == torch.float32, "needs model.dtype=bfloat16"
-    yield size > WIDEST_HEAD, f"takes head sizes up to {WIDEST_HEAD}, not {size}"
-    yield size % 8 > 0 and name != "flash", f"needs a head size that divides by 8, not {size}"
-    yield needs.sinks and name in ("flash3", "flash"), "has no attention sinks"
-    yield needs.softcap and name == "torch_varlen", "has no soft-capping"
-    yield needs.softcap and needs.dropout, "cannot combine soft-capping with dropout"
+unsupported = why_unsupported  # TEMPORARY
 
 
-def _unloadable(name: str) -> str | None:
+def _why_flash_is_unsupported(name: str, needs: AttentionNeeds, generation: int, dtype: torch.dtype) -> str | None:
+    if name == "flash4" and generation < HOPPER:
+        return "needs a Hopper or newer GPU"
+    if name == "flash3" and generation != HOPPER:
+        return "needs a Hopper GPU"
+    if generation < AMPERE:
+        return "needs an Ampere or newer GPU"
+    if dtype == torch.float32:
+        return "needs model.dtype=bfloat16"
+    if needs.head_size > WIDEST_HEAD:
+        return f"takes head sizes up to {WIDEST_HEAD}, not {needs.head_size}"
+    if needs.head_size % 8 and name != "flash":
+        return f"needs a head size that divides by 8, not {needs.head_size}"
+    if needs.sinks and name in ("flash3", "flash"):
+        return "has no attention sinks"
+    if needs.softcap and name == "torch_varlen":
+        return "has no soft-capping"
+    if needs.softcap and needs.dropout:
+        return "cannot combine soft-capping with dropout"
+    return None
+
+
+def why_not_loadable(name: str) -> str | None:
+    """Say why a back end's package cannot be used. None if it loads, or if the back end needs none."""
+    if name not in PACKAGES:
+        return None
     try:
         # Version 4 makes a `flash_attn` package too, without the function.
-        usable = name not in PACKAGES or hasattr(importlib.import_module(PACKAGES[name]), "flash_attn_varlen_func")
+        has_kernel = hasattr(importlib.import_module(PACKAGES[name]), "flash_attn_varlen_func")
     except ModuleNotFoundError as error:
-        return "is not installed" if PACKAGES[name].startswith(error.name or "") else f"does not load ({brief(error)})"
+        if PACKAGES[name].startswith(error.name or ""):
+            return "is not installed"
+        return f"does not load ({brief(error)})"  # one of its own dependencies is missing
     except Exception as error:  # a binary for another torch, or a kernel compiler that does not start
         return f"does not load ({brief(error)})"
-    return None if usable else "is not installed"
+    return None if has_kernel else "is not installed"
 
 
-def _fails_check(name: str, needs: Needs, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Forward and backward on random states, with no collective, so that a kernel may raise and leave no harm."""
+_unloadable = why_not_loadable  # TEMPORARY
+
+
+def _why_check_fails(name: str, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Compare a back end's output and gradients with float32 SDPA's, and say what is wrong.
+
+    The check uses random states and no collective, so a kernel may raise and leave no harm.
+    """
     if name == "sdpa":
         return None
-    generator, tokens = torch.Generator().manual_seed(0), int(_LENGTHS.sum())
-    heads = 2 * needs.heads_per_key
-    shapes = [(tokens, each, needs.head_size) for each in (heads, heads, 2, 2)] + [(heads,)] * needs.sinks
-    outer, *inputs = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
-    segments = make_batch(np.zeros(tokens), np.zeros(tokens), _LENGTHS, device).segments
-
-    def results(kernel: Callable[..., torch.Tensor], precision: torch.dtype, options: kernels.Options) -> list:
-        leaves = [each.detach().to(precision).requires_grad_() for each in inputs]
-        output = kernel(*leaves[:3], segments, replace(options, sinks=leaves[3] if needs.sinks else None))
-        return [output, *torch.autograd.grad(output, leaves, outer.to(precision))]
-
-    for window in [None, 5] if needs.window else [None]:
-        options = kernels.Options(2 * needs.head_size**-0.5, window=window, softcap=2.0 if needs.softcap else None)
+    trial = _KernelTrial(needs, device, dtype)
+    windows = [None, _CHECK_WINDOW] if needs.window else [None]
+    for window in windows:
+        options = AttentionOptions(
+            scale=2 * needs.head_size**-0.5,  # not the default, so that a kernel that ignores it fails
+            window=window,
+            softcap=_CHECK_SOFTCAP if needs.softcap else None,
+        )
         try:
-            with torch.enable_grad():
-                pairs = zip(results(KERNELS[name], dtype, options), results(kernels.sdpa, torch.float32, options))  # noqa: B905
-            difference = torch.stack([(actual - right).norm() / right.norm() for actual, right in pairs]).max().item()
+            difference = trial.difference_from_sdpa(KERNELS[name], options)
         except Exception as error:  # kernels and their compilers raise many kinds
             if is_machine_failure(error):
                 raise
             return f"fails its check ({brief(error)})"
-        if not difference <= _TOLERANCE[dtype]:
+        if not difference <= _CHECK_TOLERANCE[dtype]:  # NaN fails too
             return f"fails its check (it differs from the reference by {difference:.1e})"
     return None
 
 
-def capability(device: torch.device) -> Capability:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+class _KernelTrial:
+    """Random states with a model's head size, on which kernels run forward and backward."""
 
+    def __init__(self, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype) -> None:
+        generator = torch.Generator().manual_seed(0)
 
-def compute_dtype(wanted: str, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 where the hardware has instructions for it. Emulated, it is far slower."""
-    if wanted != "auto":
-        return getattr(torch, wanted)
-    if gpu := capability(device):
-        native = gpu[0] >= 8
-    elif hasattr(torch.cpu, "get_capabilities"):
-        features = torch.cpu.get_capabilities()
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
-    else:  # torch 2.11
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        def draw(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator).to(device, dtype)
 
+        tokens = int(_CHECK_LENGTHS.sum())
+        heads = _CHECK_KV_HEADS * needs.heads_per_key
+        self.dtype = dtype
+        self.grad_output = draw(tokens, heads, needs.head_size)
+        self.query = draw(tokens, heads, needs.head_size)
+        self.key = draw(tokens, _CHECK_KV_HEADS, needs.head_size)
+        self.value = draw(tokens, _CHECK_KV_HEADS, needs.head_size)
+        self.sinks = draw(heads) if needs.sinks else None
+        self.segments = make_batch(np.zeros(tokens), np.zeros(tokens), _CHECK_LENGTHS, device).segments
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Its cache would hold a copy of every weight, also of the layers that are recomputed."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
+    def difference_from_sdpa(self, kernel: AttentionKernel, options: AttentionOptions) -> float:
+        """Return the largest relative difference, among the output and the gradients."""
+        actual_results = self._run(kernel, self.dtype, options)
+        expected_results = self._run(sdpa, torch.float32, options)
+        differences = [
+            (actual - expected).norm() / expected.norm()
+            for actual, expected in zip(actual_results, expected_results, strict=True)
+        ]
+        return torch.stack(differences).max().item()
 
+    @torch.enable_grad()
+    def _run(self, kernel: AttentionKernel, dtype: torch.dtype, options: AttentionOptions) -> list[Tensor]:
+        """Return the output, and then the gradient of each input."""
 
-def random_states(device: torch.device) -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+        def as_leaf(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(dtype).requires_grad_()
 
-
-class _WideProducts(TorchDispatchMode):
-    """The hardware's arithmetic: bfloat16 operands, sums in float32, and one rounding of the result.
-
-    torch's own fallback is up to seventy times slower than this on the products of a backward pass.
-    """
-
-    def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operation in _PRODUCTS and args[0].dtype == torch.bfloat16:
-            return operation(*(each.float() for each in args), **kwargs or {}).bfloat16()
-        return operation(*args, **kwargs or {})
-
-
-def emulated(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Does nothing unless the device is such a CPU and the precision is bfloat16."""
-    needed = device.type == "cpu" and dtype == torch.bfloat16 and compute_dtype("auto", device) != dtype
-    return _WideProducts() if needed else nullcontext()
+        query = as_leaf(self.query)
+        key = as_leaf(self.key)
+        value = as_leaf(self.value)
+        leaves = [query, key, value]
+        if self.sinks is not None:
+            sinks = as_leaf(self.sinks)
+            options = replace(options, sinks=sinks)
+            leaves.append(sinks)
+        output = kernel(query, key, value, self.segments, options)
+        return [output, *torch.autograd.grad(output, leaves, self.grad_output.to(dtype))]

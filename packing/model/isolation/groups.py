@@ -1,9 +1,10 @@
-"""A pack as a few batches of right-padded rows, one document to a row; and back.
+"""Turning a pack into a few batches of right-padded rows, one document to a row, and back.
 
 No causal layer looks to its right, so the padding changes no real token, and needs no mask.
 """
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,110 +13,157 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from packing.model.packed import Segments, on_device
+from packing.compat.pytree import tree_flatten, tree_map, tree_unflatten
+from packing.model.batch import Segments, on_device
 
 MOST_PADDING = 0.09  # of a group's real tokens
 
 
-def like_lengths(lengths: Sequence[int], limit: float = np.inf) -> list[list[int]]:
-    """The documents of each group, longest first. One over `limit` shares a group only with its equals."""
+def group_by_length(lengths: Sequence[int], limit: float = math.inf) -> list[list[int]]:
+    """Return the documents of each group, longest first. One longer than `limit` shares a group only with equals."""
     groups: list[list[int]] = []
-    width = real = 0
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        length = lengths[index]
-        most = MOST_PADDING if width <= limit else 0
-        if not groups or width * (len(groups[-1]) + 1) > (1 + most) * (real + length):
-            groups, width, real = [*groups, []], length, 0
-        groups[-1].append(index)
-        real += length
+    width = 0  # this and the next are of the last group
+    real_tokens = 0
+    for document in sorted(range(len(lengths)), key=lambda document: -lengths[document]):
+        length = lengths[document]
+        allowed_padding = MOST_PADDING if width <= limit else 0
+        fits = groups and width * (len(groups[-1]) + 1) <= (1 + allowed_padding) * (real_tokens + length)
+        if not fits:
+            groups.append([])
+            width = length
+            real_tokens = 0
+        groups[-1].append(document)
+        real_tokens += length
     return groups
 
 
+like_lengths = group_by_length  # TEMPORARY
+
+
 @dataclass(frozen=True)
-class Groups:
-    shapes: list[tuple[int, int]]  # the rows and the width of each
+class DocumentGroups:
+    """Where each token of a pack lies in the groups. Their places are counted row by row, and group after group."""
+
+    shapes: list[tuple[int, int]]  # the rows and the width of each group
     sources: Tensor  # for each place in the groups, its token. Padding repeats the row's last.
     places: Tensor  # for each token, its place
 
     @classmethod
-    def of(cls, segments: Segments, limit: float = np.inf, at_least: int = 0) -> "Groups":
-        """Made once for all layers. Groups that are added to make `at_least` give no token its result."""
+    def of(cls, segments: Segments, limit: float = math.inf, at_least: int = 0) -> "DocumentGroups":
+        """Return the groups of a pass, which are made once for all layers. `limit` is that of `group_by_length`.
+
+        Idle groups are added until there are `at_least` in all. No token takes its result from those.
+        """
         if (limit, at_least) not in segments.groups:
-            offsets, lengths = np.cumsum([0, *segments.lengths]), segments.lengths
-            grids = [
-                np.array([offsets[e] + np.minimum(np.arange(lengths[group[0]]), lengths[e] - 1) for e in group])
-                for group in like_lengths(lengths, limit)
-            ]
-            grids += [np.zeros((1, 2), int)] * (at_least - len(grids))
-            sources = np.concatenate([each.ravel() for each in grids])
-            indices = (sources, np.unique(sources, return_index=True)[1])
-            tensors = (on_device(segments.cu_seqlens.device, each, np.int64) for each in indices)
-            segments.groups[limit, at_least] = cls([each.shape for each in grids], *tensors)
+            grids = _token_grids(segments.lengths, limit)
+            while len(grids) < at_least:
+                grids.append(np.zeros((1, 2), int))
+            sources = np.concatenate([grid.ravel() for grid in grids])
+            _tokens, first_places = np.unique(sources, return_index=True)
+            device = segments.cu_seqlens.device
+            segments.groups[limit, at_least] = cls(
+                shapes=[grid.shape for grid in grids],
+                sources=on_device(device, sources, np.int64),
+                places=on_device(device, first_places, np.int64),
+            )
         return segments.groups[limit, at_least]
 
     def split(self, arguments: Any) -> list[Any]:
-        """A module's arguments, for each group."""
+        """Turn a module's nested arguments for the pack into its arguments for each group."""
         leaves, structure = tree_flatten(arguments)
-        parts = zip(*map(self._parts, leaves), strict=True)
-        return [tree_unflatten(each, structure) for each in parts]
+        parts_by_leaf = [self._split_leaf(leaf) for leaf in leaves]
+        return [tree_unflatten(group_leaves, structure) for group_leaves in zip(*parts_by_leaf, strict=True)]
 
-    def _parts(self, value: Any) -> list[Any]:
+    def _split_leaf(self, value: Any) -> list[Any]:
+        """[..., 1, tokens, ...] → for each group, [..., rows, width, ...]. Any other value is repeated."""
         tokens = len(self.places)
-        if (dim := token_dim(value, tokens)) is not None:
-            # One gather, or backward would allocate the whole pack for each group.
-            padded = value.index_select(dim, self.sources).squeeze(dim - 1)
-            parts = padded.split([rows * width for rows, width in self.shapes], dim - 1)
-            return [each.unflatten(dim - 1, shape) for each, shape in zip(parts, self.shapes, strict=True)]
-        if _is_counts(value, tokens):
-            return [(torch.arange(w + 1, device=value.device)).to(value.dtype).expand(r, -1) for r, w in self.shapes]
+        dim = token_dim(value, tokens)
+        if dim is not None:
+            batch_dim = dim - 1
+            # One gather for all groups, or backward would allocate the whole pack for each.
+            padded = value.index_select(dim, self.sources).squeeze(batch_dim)
+            parts = padded.split([rows * width for rows, width in self.shapes], batch_dim)
+            return [part.unflatten(batch_dim, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        if _is_token_counts(value, tokens):
+            return [
+                torch.arange(width + 1, device=value.device).to(value.dtype).expand(rows, -1)
+                for rows, width in self.shapes
+            ]
         return [value] * len(self.shapes)
 
     def join(self, outputs: list[Any]) -> Any:
-        """A module's output for the pack, from those for the groups."""
-        flat = [tree_flatten(each) for each in outputs]
-        leaves = zip(*(leaves for leaves, _ in flat), strict=True)
-        return tree_unflatten([self._joined(each) for each in leaves], flat[0][1])
+        """Turn a module's nested outputs for the groups into its output for the pack."""
+        flattened = [tree_flatten(output) for output in outputs]
+        leaves_by_group = [leaves for leaves, _ in flattened]
+        _, structure = flattened[0]
+        joined = [self._join_leaf(values) for values in zip(*leaves_by_group, strict=True)]
+        return tree_unflatten(joined, structure)
 
-    def _joined(self, values: Sequence[Any]) -> Any:
-        if not all(isinstance(each, Tensor) for each in values):
+    def _join_leaf(self, values: Sequence[Any]) -> Any:
+        """Join one leaf's value in each group. None if it has no form in a pack, as attention weights have not."""
+        if not all(isinstance(value, Tensor) for value in values):
             return values[0]
-        lead: tuple[None, ...]
-        pairs = list(zip(values, self.shapes, strict=True))
-        if all(each.shape[:2] == shape for each, shape in pairs):
-            rows, lead = [each.flatten(0, 1) for each in values], (None,)
-        elif all(each.ndim == 2 and len(each) == r * w for each, (r, w) in pairs):  # a router's logits
-            rows, lead = list(values), ()
-        else:  # such as attention weights, which have no place in a pack
+        with_shapes = list(zip(values, self.shapes, strict=True))
+        if all(value.shape[:2] == shape for value, shape in with_shapes):
+            joined = self._in_pack_order([value.flatten(0, 1) for value in values])
+            return None if joined is None else joined[None]
+        if all(value.ndim == 2 and len(value) == rows * width for value, (rows, width) in with_shapes):
+            return self._in_pack_order(list(values))  # a router's logits, which have no batch dimension
+        return None
+
+    def _in_pack_order(self, parts: list[Tensor]) -> Tensor | None:
+        """For each group, [rows × width, ...] → [tokens, ...]. None if the groups' other dimensions differ."""
+        if parts[0].ndim > 1 and not parts[0].is_floating_point():
+            # The keys that an indexer has chosen. A short row has fewer to choose from.
+            widest = max(part.shape[-1] for part in parts)
+            parts = [F.pad(part, (0, widest - part.shape[-1]), value=-1) for part in parts]
+        if len({part.shape[1:] for part in parts}) > 1:
             return None
-        if rows[0].ndim > 1 and not rows[0].is_floating_point():  # a short row has fewer keys to choose from
-            widest = max(each.shape[-1] for each in rows)
-            rows = [F.pad(each, (0, widest - each.shape[-1]), value=-1) for each in rows]
-        if len({each.shape[1:] for each in rows}) > 1:
-            return None
-        return torch.cat(rows).index_select(0, self.places)[lead]
+        return torch.cat(parts).index_select(0, self.places)
+
+
+Groups = DocumentGroups  # TEMPORARY
+
+
+def _token_grids(lengths: Sequence[int], limit: float) -> list[np.ndarray]:
+    """Return, for each group, the pack's token at each of its places, [rows, width]."""
+    starts = np.cumsum([0, *lengths])
+    grids = []
+    for documents in group_by_length(lengths, limit):
+        columns = np.arange(lengths[documents[0]])
+        rows = [starts[document] + np.minimum(columns, lengths[document] - 1) for document in documents]
+        grids.append(np.array(rows))
+    return grids
 
 
 def token_dim(value: Any, tokens: int) -> int | None:
-    """The dimension that runs over a pack's tokens. It follows that of the batch, which is 1."""
-    shape = tuple(value.shape) if isinstance(value, Tensor) else ()
-    return next((dim for dim in range(1, len(shape)) if shape[dim - 1 : dim + 1] == (1, tokens)), None)
+    """Return the dimension that runs over a pack's tokens, or None. It follows that of the batch, whose size is 1."""
+    if not isinstance(value, Tensor):
+        return None
+    shape = tuple(value.shape)
+    for dim in range(1, len(shape)):
+        if shape[dim - 1] == 1 and shape[dim] == tokens:
+            return dim
+    return None
 
 
-def _is_counts(value: Any, tokens: int) -> bool:
-    """Sparse attention's mask: how many tokens lie before each place."""
+def _is_token_counts(value: Any, tokens: int) -> bool:
+    """Whether this is sparse attention's form of a mask: how many tokens lie before each place, [1, tokens + 1]."""
     return isinstance(value, Tensor) and value.shape == (1, tokens + 1) and not value.is_floating_point()
 
 
 def last_tokens(arguments: Any, tokens: int, count: int) -> Any:
-    """A module's arguments or output, as for a pack of only these."""
+    """Copy a module's nested arguments for a pack of `tokens`, as they would be for its last `count` tokens alone."""
 
     def cut(value: Any) -> Any:
-        if (dim := token_dim(value, tokens)) is not None:
+        dim = token_dim(value, tokens)
+        if dim is not None:
             return value.narrow(dim, tokens - count, count).clone()
-        if _is_counts(value, tokens):
+        if _is_token_counts(value, tokens):
             return value[:, : count + 1]
-        return copy.copy(value) if isinstance(value, Mapping) else value  # layers may pass keys on in one
+        if isinstance(value, Mapping):  # layers may pass keys on in one, and must not change the original
+            return copy.copy(value)
+        return value
 
     return tree_map(cut, arguments)

@@ -1,4 +1,8 @@
-"""Keeping documents apart where varlen attention cannot: a module, or the whole decoder, runs on groups of them."""
+"""Keeping documents apart where varlen attention cannot: a module, or the whole decoder, runs on groups of them.
+
+Such a module needs the boundaries, which its model does not hand to it. So this file also carries them there. The
+functions whose first argument is `former` replace a module's method: see `replace_forward`.
+"""
 
 import inspect
 import math
@@ -10,169 +14,233 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_unflatten
-from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers import AttentionMaskInterface, PreTrainedModel
 
+from packing.compat.pytree import TreePath, tree_flatten_with_path, tree_leaves, tree_unflatten
+from packing.compat.transformers import attention_name, has_attention_name, set_attention_name
 from packing.core.errors import PackingError
-from packing.model.attention.varlen import NAME, NO_BOUNDARIES, Carrier
-from packing.model.isolation.groups import Groups
-from packing.model.packed import Segments
+from packing.model.attention.varlen import NO_BOUNDARIES, VARLEN_ATTENTION, BoundaryCarrier
+from packing.model.batch import Segments
+from packing.model.isolation.groups import DocumentGroups
 from packing.model.structure import layer_list
-from packing.model.vision import with_images
-from packing.model.weights.matmuls import replace_forward
+from packing.model.vision import add_images
+from packing.model.weights.subclassing import replace_forward
 
-Masks = dict[Any, dict[str, Any]]  # by its place among a module's arguments: what transformers made a mask from
-_OPTIONAL = ("position_ids", "use_cache", "num_items_in_batch")
-_MEDIA = ("pixel_values", "input_features")
+MaskRecipe = dict[str, Any]  # the arguments from which transformers makes a mask, less the sizes
+MaskRecipes = dict[TreePath, MaskRecipe]  # by each mask's place in a module's `(args, kwargs)`
+_Method = Callable[..., Any]
+
+_OPTIONAL_KEYWORDS = ("position_ids", "use_cache", "num_items_in_batch")  # left out for a model that lacks them
+_MEDIA_PREFIXES = ("pixel_values", "input_features")
 
 
 @dataclass
 class Regrouping:
-    """Set on a module as `packing_regrouping`."""
+    """How one module runs on groups of documents. It is set on the module as `packing_regrouping`."""
 
-    carrier: Carrier
+    carrier: BoundaryCarrier
     attention: str  # transformers' own, for any attention inside the module
-    masks: Masks = field(default_factory=dict)
-    limit: float = math.inf  # the length past which its rotary embedding changes
-    attends: bool = False  # it holds attention
+    masks: MaskRecipes = field(default_factory=dict)
+    limit: float = math.inf  # a longer document is never padded, as the rotary embedding changes past this length
+    attends: bool = False  # the module holds attention
     native: bool = False  # its kernels take the boundaries, so it needs no groups
-    whole: bool = False  # it is the decoder
-    rare_weights: tuple[str, ...] = ()  # those that only long documents use
+    whole: bool = False  # it is the whole decoder
+    rare_weights: tuple[str, ...] = ()  # the names of its weights that only long documents use
 
 
-def carry_segments(model: Any) -> Carrier:
-    """From now on the boundaries reach every module, whatever keywords the model passes on."""
+def carry_segments(model: PreTrainedModel) -> BoundaryCarrier:
+    """Make the boundaries reach every module from now on, whatever keywords the model passes on."""
     if not hasattr(model, "packing_carrier"):
-        model.packing_carrier = Carrier(model.config.get_text_config())
-        replace_forward(model, _in_model)
-        for layer in dict.fromkeys(layer_list(model)):
+        model.packing_carrier = BoundaryCarrier(model.config.get_text_config())
+        replace_forward(model, _model_forward)
+        for layer in dict.fromkeys(layer_list(model)):  # a model may list one layer several times
             layer.packing_carrier = model.packing_carrier
-            replace_forward(layer, _in_layer)
-            replace_forward(layer, _call_layer, "__call__")
+            replace_forward(layer, _layer_forward)
+            replace_forward(layer, _layer_call, "__call__")
     return model.packing_carrier
 
 
 @contextmanager
-def carrying(carrier: Carrier, segments: Segments | None) -> Iterator[None]:
-    before, carrier.segments = carrier.segments, segments
+def carrying(carrier: BoundaryCarrier, segments: Segments | None) -> Iterator[None]:
+    """Put these boundaries in the carrier for the length of a `with` block."""
+    before = carrier.segments
+    carrier.segments = segments
     try:
         yield
     finally:
         carrier.segments = before
 
 
-def _in_model(former: Any, model: Any, *args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
-    if segments and (media := [key for key, each in kwargs.items() if key.startswith(_MEDIA) and each is not None]):
-        raise PackingError(f"A packed batch cannot be given `{media[0]}`. `Batches` brings the data's images along.")
-    if segments and (kwargs.get("images") or getattr(model, "packing_vision", None)):
-        segments, kwargs = with_images(model, segments, kwargs)
-    positions = kwargs.get("position_ids")
-    if not segments and positions is not None and not kwargs.get("use_cache") and (positions.diff() < 0).any():
+def _model_forward(former: _Method, model: Any, *args: Any, segments: Segments | None = None, **kwargs: Any) -> Any:
+    """Take the boundaries out of the keywords, and carry them for the length of the pass."""
+    if segments:
+        for name, value in kwargs.items():
+            if name.startswith(_MEDIA_PREFIXES) and value is not None:
+                raise PackingError(
+                    f"A packed batch cannot be given `{name}`. `Batches` brings the data's images along."
+                )
+        if kwargs.get("images") or getattr(model, "packing_vision", None):
+            segments, kwargs = add_images(model, segments, kwargs)
+    elif _looks_packed(kwargs):
         raise PackingError(NO_BOUNDARIES)
     if not takes_keywords(model):
-        known = inspect.signature(model.forward).parameters
-        kwargs = {key: each for key, each in kwargs.items() if key in known or key not in _OPTIONAL}
+        accepted = inspect.signature(model.forward).parameters
+        kwargs = {name: value for name, value in kwargs.items() if name in accepted or name not in _OPTIONAL_KEYWORDS}
     with carrying(model.packing_carrier, segments):
         return former(model, *args, **kwargs)
 
 
-def _call_layer(former: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """As an argument, the boundaries are kept for the layer's recomputation, which may follow another pass."""
+def _looks_packed(kwargs: dict[str, Any]) -> bool:
+    """Whether the positions start again within a row. A pass that generates is not judged."""
+    positions = kwargs.get("position_ids")
+    if positions is None or kwargs.get("use_cache"):
+        return False
+    return bool((positions.diff() < 0).any())
+
+
+def _layer_call(former: _Method, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Make the boundaries an argument, so that they are kept for a recomputation, which may follow another pass."""
     return former(layer, *args, packing_segments=layer.packing_carrier.segments, **kwargs)
 
 
-def _in_layer(former: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _layer_forward(former: _Method, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Carry the boundaries that `_layer_call` has passed, for the length of the layer."""
     carrier = layer.packing_carrier
-    before, carrier.segments = carrier.segments, kwargs.pop("packing_segments", carrier.segments)
-    try:  # not `carrying`, which the compiler cannot resume inside
+    before = carrier.segments
+    carrier.segments = kwargs.pop("packing_segments", before)
+    try:  # not `carrying`: after a graph break, the compiler cannot resume inside that
         return former(layer, *args, **kwargs)
     finally:
         carrier.segments = before
 
 
 def regroup(module: Any, regrouping: Regrouping) -> None:
+    """Make the module run on groups of documents from now on."""
     if not hasattr(module, "packing_regrouping"):
-        replace_forward(module, _in_groups)
-        if hasattr(module, "packing_carrier"):  # a layer or the model itself, whose boundaries must be set first
-            replace_forward(module, _in_model if regrouping.whole else _in_layer)
+        replace_forward(module, _forward_in_groups)
+        if hasattr(module, "packing_carrier"):
+            # It is a layer or the model itself, whose boundaries must be set before the groups are made.
+            replace_forward(module, _model_forward if regrouping.whole else _layer_forward)
     module.packing_regrouping = regrouping
 
 
+def stop_regrouping(model: nn.Module) -> None:
+    """Make every regrouped module of the model run on the pack again."""
+    module: Any
+    for module in regrouped(model):
+        module.packing_regrouping = None
+
+
 def regrouped(model: nn.Module) -> dict[nn.Module, Regrouping]:
-    return {each: way for each in model.modules() if (way := getattr(each, "packing_regrouping", None))}
+    """Return the modules that run on groups of documents, and how each does."""
+    regroupings = {}
+    for module in model.modules():
+        if regrouping := getattr(module, "packing_regrouping", None):
+            regroupings[module] = regrouping
+    return regroupings
 
 
-@torch.compiler.disable  # its groups differ in number and shape from pack to pack
-def _in_groups(former: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    way: Regrouping | None = module.packing_regrouping
-    if way is None or (segments := way.carrier.segments) is None:
-        if way and not way.carrier.inside and way.carrier.config._attn_implementation == NAME:
+def why_documents_stay_whole(model: nn.Module) -> str | None:
+    """Name the modules that rule out shared prefixes and sequence parallelism. None if there are none."""
+    names = sorted({type(module).__name__ for module in regrouped(model)})
+    if not names:
+        return None
+    return f"{' and '.join(names)} must see each document whole"
+
+
+@torch.compiler.disable  # the groups differ in number and shape from pack to pack
+def _forward_in_groups(former: _Method, module: Any, *args: Any, **kwargs: Any) -> Any:
+    regrouping: Regrouping | None = module.packing_regrouping
+    if regrouping is None:
+        return former(module, *args, **kwargs)
+    carrier = regrouping.carrier
+    segments = carrier.segments
+    if segments is None:
+        # That is right within another regrouped module, and once the user has set another attention to generate.
+        if not carrier.inside_regrouped and attention_name(carrier.config) == VARLEN_ATTENTION:
             raise PackingError(NO_BOUNDARIES)
         return former(module, *args, **kwargs)
-    with _inside(module, way):
-        if way.native:
-            return former(module, *args, **kwargs | native_boundaries(segments))
-        groups = Groups.of(segments, way.limit)
-        if way.whole:  # it counts its own positions, which need not begin at 0
-            kwargs = {key: each for key, each in kwargs.items() if key != "position_ids"}
-            groups = Groups.of(segments, way.limit, _most_on_any_rank(module, len(groups.shapes)))
+
+    with _as_plain_transformers(module, regrouping):
+        if regrouping.native:
+            return former(module, *args, **(kwargs | _native_boundaries(segments)))
+        groups = DocumentGroups.of(segments, regrouping.limit)
+        if regrouping.whole:
+            kwargs.pop("position_ids", None)  # the decoder counts its own positions, which need not begin at 0
+            at_least = _most_groups_on_any_rank(module, len(groups.shapes))
+            groups = DocumentGroups.of(segments, regrouping.limit, at_least)
         outputs = []
-        for (_, width), arguments in zip(groups.shapes, groups.split((args, kwargs)), strict=True):
-            positional, named = _with_masks(arguments, way, width) if way.masks else arguments
-            outputs.append(former(module, *positional, **named))
+        for (_rows, width), arguments in zip(groups.shapes, groups.split((args, kwargs)), strict=True):
+            if regrouping.masks:
+                arguments = _add_masks(arguments, regrouping, width)
+            group_args, group_kwargs = arguments
+            outputs.append(former(module, *group_args, **group_kwargs))
     output = groups.join(outputs)
-    if way.rare_weights and torch.is_grad_enabled():  # DDP and FSDP need the same gradients from every rank
-        tree_leaves(output)[0].add_(sum(module.get_parameter(each).flatten()[:0].sum() for each in way.rare_weights))
+
+    if regrouping.rare_weights and torch.is_grad_enabled():
+        # DDP and FSDP need the same gradients from every rank. An empty sum gives each weight a gradient of zero.
+        zero = sum(module.get_parameter(name).flatten()[:0].sum() for name in regrouping.rare_weights)
+        tree_leaves(output)[0].add_(zero)
     return output
 
 
 @contextmanager
-def _inside(module: nn.Module, way: Regrouping) -> Iterator[None]:
-    configs = [getattr(each, "config", None) for each in (() if way.whole else module.modules())]
-    packed: list[Any] = [each for each in configs if getattr(each, "_attn_implementation", None) == NAME]
-    for config in packed:
-        config._attn_implementation_internal = way.attention
-    way.carrier.inside = True
+def _as_plain_transformers(module: nn.Module, regrouping: Regrouping) -> Iterator[None]:
+    """Let everything inside the module see no boundaries, and use transformers' own attention."""
+    varlen_configs = []
+    if not regrouping.whole:  # a whole decoder has its own attention all the time
+        for inner in module.modules():
+            config = getattr(inner, "config", None)
+            if has_attention_name(config) and attention_name(config) == VARLEN_ATTENTION:
+                varlen_configs.append(config)
+    for config in varlen_configs:
+        set_attention_name(config, regrouping.attention)
+    regrouping.carrier.inside_regrouped = True
     try:
-        with carrying(way.carrier, None):
+        with carrying(regrouping.carrier, None):
             yield
     finally:
-        way.carrier.inside = False
-        for config in packed:
-            config._attn_implementation_internal = NAME
+        regrouping.carrier.inside_regrouped = False
+        for config in varlen_configs:
+            set_attention_name(config, VARLEN_ATTENTION)
 
 
-def _with_masks(arguments: Any, way: Regrouping, width: int) -> Any:
-    """A pack has no masks. Each is made as transformers would have made it for rows of this width."""
-    leaves, structure = tree_flatten_with_path(arguments)
-    states = next(each for _, each in leaves if isinstance(each, Tensor))
-    make: Callable[..., Any] = sdpa_mask if way.attention == "sdpa" else eager_mask
+def _add_masks(arguments: Any, regrouping: Regrouping, width: int) -> Any:
+    """Give a group's `(args, kwargs)` the masks that transformers would make for rows of this width."""
+    leaves_with_paths, structure = tree_flatten_with_path(arguments)
+    states = next(leaf for _path, leaf in leaves_with_paths if isinstance(leaf, Tensor))  # [rows, width, hidden]
+    make_mask = AttentionMaskInterface()["sdpa" if regrouping.attention == "sdpa" else "eager"]
     sizes = {"batch_size": 1, "q_length": width, "kv_length": width, "device": states.device}
+    leaves = []
+    for path, leaf in leaves_with_paths:
+        if path in regrouping.masks:
+            mask = make_mask(**(regrouping.masks[path] | sizes))  # None where SDPA's own causal rule will do
+            leaves.append(None if mask is None else mask.expand(len(states), -1, -1, -1))
+        else:
+            leaves.append(leaf)
+    return tree_unflatten(leaves, structure)
 
-    def mask(path: Any) -> Tensor | None:
-        made = make(**way.masks[path] | sizes)
-        return None if made is None else made.expand(len(states), -1, -1, -1)
 
-    return tree_unflatten([mask(path) if path in way.masks else each for path, each in leaves], structure)
-
-
-def native_boundaries(segments: Segments) -> dict[str, Tensor]:
-    """As transformers passes them to causal-conv1d and mamba-ssm, and to fla."""
+def _native_boundaries(segments: Segments) -> dict[str, Tensor]:
+    """Return the boundaries as transformers passes them to causal-conv1d, mamba-ssm and fla. All layers share them."""
     if "native" not in segments.groups:
         bounds = segments.cu_seqlens
         places = torch.arange(int(segments.host_cu_seqlens[-1]), dtype=bounds.dtype, device=bounds.device)
-        numbers = torch.searchsorted(bounds, places, right=True, out_int32=True) - 1
-        segments.groups["native"] = {"seq_idx": numbers[None], "cu_seq_lens_q": bounds}
+        segment_numbers = torch.searchsorted(bounds, places, right=True, out_int32=True) - 1
+        segments.groups["native"] = {"seq_idx": segment_numbers[None], "cu_seq_lens_q": bounds}
     return segments.groups["native"]
 
 
 def takes_keywords(module: nn.Module) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(module.forward).parameters.values())
+    """Whether the module's forward has `**kwargs`."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    return any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def _most_on_any_rank(decoder: Any, count: int) -> int:
-    """FSDP gathers each layer once for every group, so all ranks must run as many."""
-    if not any(hasattr(each, "unshard") for each in layer_list(decoder)):
+def _most_groups_on_any_rank(decoder: nn.Module, count: int) -> int:
+    """Return how many groups this rank must run. FSDP gathers each layer once for every group, so all run as many."""
+    is_sharded = any(hasattr(layer, "unshard") for layer in layer_list(decoder))
+    if not is_sharded:
         return count
     most = torch.tensor(count, device=next(decoder.parameters()).device)
     dist.all_reduce(most, dist.ReduceOp.MAX)

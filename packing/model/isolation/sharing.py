@@ -1,6 +1,6 @@
-"""Whether a prepared model gives the same results when a pack's common prefixes are computed once."""
+"""The check that a prepared model gives the same results when a pack's common prefixes are computed once."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -9,91 +9,143 @@ from torch import Tensor
 from packing.core.errors import PackingError, brief
 from packing.core.prefixes import PrefixTree
 from packing.model.agreement import first_reason
-from packing.model.attention.backends import autocast, random_states
-from packing.model.failures import is_machine_failure
-from packing.model.isolation.check import Check, Logits, awakened, ordinary_ids, watching_embeddings
-from packing.model.isolation.regroup import regrouped
-from packing.model.packed import Batch, make_batch
+from packing.model.batch import Batch, make_batch
+from packing.model.devices import autocast, random_states
+from packing.model.failures import is_machine_failure, recover_from_failed_pass
+from packing.model.isolation.check import IsolationCheck, LogitPair
+from packing.model.isolation.instruments import EmbeddingGradient, noise_in_zero_weights, ordinary_ids
+from packing.model.isolation.regroup import why_documents_stay_whole
+
+DROPOUT_REASON = "it has dropout or other noise, which each document must draw for itself"
+DROPOUT = DROPOUT_REASON  # TEMPORARY
+carries_state = why_documents_stay_whole  # TEMPORARY
 
 _GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.3}  # over its norm, at the embeddings
-DROPOUT = "it has dropout or other noise, which each document must draw for itself"
+_BYTE_VALUES = 256
+_FIRST_LENGTH = 23  # of the branching pack's first document
+_BRANCH_LENGTH = 5
 
 
-def not_exact(reason: str) -> PackingError:
+def inexact_sharing_error(reason: str) -> PackingError:
     return PackingError(f"train.share_prefixes=true would not be exact for this model: {reason}. Set it to auto.")
 
 
-def carries_state(model: Any) -> str | None:
-    names = sorted({type(each).__name__ for each in regrouped(model)})
-    return f"{' and '.join(names)} must see each document whole" if names else None
+not_exact = inexact_sharing_error  # TEMPORARY
 
 
-def why_not_shared(check: Check, tolerance: float, agree: bool = False) -> str | None:
-    """`tolerance` is the isolation check's, for logits. `agree`: with the other ranks."""
-    if reason := carries_state(check.model):
+def why_not_shared(check: IsolationCheck, tolerance: float, agree: bool = False) -> str | None:
+    """Say why sharing prefixes would change this model's maths. None if it would not.
+
+    `tolerance` is the isolation check's, for logits. With `agree`, all ranks get the same answer. A model that is tried
+    is left in training mode.
+    """
+    if reason := why_documents_stay_whole(check.model):
         return reason
     try:
-        with awakened(check.packed):
-            reason = _fault(check, tolerance)
+        with noise_in_zero_weights(check.packed):
+            reason = _find_fault(check, tolerance)
     except Exception as error:  # a model or a kernel may raise anything
         if is_machine_failure(error):
             raise
         reason = f"a branching pack raises {type(error).__name__}: {brief(error)}"
-        getattr(check.packed, "reset_iter_state", lambda: None)()  # FSDP's
-    check.packed.train().zero_grad(set_to_none=True)
+        recover_from_failed_pass(check.packed)
+    check.packed.train()
+    check.packed.zero_grad(set_to_none=True)
     return first_reason(reason, agree)
 
 
-def _fault(check: Check, tolerance: float) -> str | None:
-    """Every pass runs, whatever the others have shown, since under FSDP each is a collective."""
-    ids, lengths, foreign = _branching(check)
-    plain, shared = (make_batch(ids, ids, lengths, check.device, share=each) for each in (False, True))
-    before = random_states(check.device)
-    with torch.no_grad(), autocast(check.device, check.dtype):
-        check.packed.train()(plain)
-        noisy = not all(map(torch.equal, before, random_states(check.device)))
+@dataclass(frozen=True)
+class _BranchingPack:
+    """A pack with branches at two depths of its first document, a copy of a document, and a bare prefix."""
+
+    ids: np.ndarray
+    lengths: np.ndarray
+    branch_ids: np.ndarray  # the ids that the branches are drawn from, and that the first document lacks
+    device: torch.device
+
+    @classmethod
+    def draw(cls, check: IsolationCheck, seed: int = 0) -> "_BranchingPack":
+        # A tree sorts its documents by their bytes, and ids of one byte sort as their bytes do. So a branch of low ids
+        # comes before the first document in the tree, and one of high ids after it.
+        vocabulary = ordinary_ids(check.model)[:_BYTE_VALUES]
+        id_limit = max(_BYTE_VALUES, vocabulary[2] + 1)  # at least three ids are needed
+        low_ids, middle_ids, high_ids = np.array_split(vocabulary[vocabulary < id_limit], 3)
+        rng = np.random.default_rng(seed)
+
+        def branch_off(prefix: np.ndarray, branch_ids: np.ndarray) -> np.ndarray:
+            length = min(_BRANCH_LENGTH, check.seq_len - len(prefix))
+            return np.append(prefix, rng.choice(branch_ids, length))
+
+        first = rng.choice(middle_ids, min(_FIRST_LENGTH, check.seq_len))
+        short_prefix = first[: len(first) // 2]
+        long_prefix = first[: 3 * len(first) // 4]
+        branches = [
+            branch_off(short_prefix, low_ids),
+            branch_off(long_prefix, low_ids),
+            branch_off(short_prefix, high_ids),
+            branch_off(first[:0], high_ids),
+        ]
+        documents = [first, *branches, branches[0], short_prefix]
+        lengths = np.array([len(document) for document in documents])
+        return cls(np.concatenate(documents), lengths, np.append(low_ids, high_ids), check.device)
+
+    def to_batch(self, share: bool, weight: float | np.ndarray = 1.0) -> Batch:
+        return make_batch(self.ids, self.ids, self.lengths, self.device, weight=weight, share=share)
+
+
+def _find_fault(check: IsolationCheck, tolerance: float) -> str | None:
+    # Every pass runs, whatever the others have shown, since under FSDP each is a collective.
+    pack = _BranchingPack.draw(check)
+    plain = pack.to_batch(share=False)
+    shared = pack.to_batch(share=True)
+    has_noise = _draws_random_numbers(check, plain)
     check.packed.eval()
-    difference = check.steady_difference(*_logits(check, 0), tolerance, lambda: _logits(check, 1))
-    right, gradient = (_gradient(check, each) for each in (plain, shared))
-    watched = np.arange(len(ids)) < lengths[0]
-    strays = _gradient(check, make_batch(ids, ids, lengths, check.device, watched, share=True))[foreign]
-    if noisy:
-        return DROPOUT
-    if strays.any():
+    logit_difference = check.steady_difference(
+        _logit_pair(check, seed=0), tolerance, lambda: _logit_pair(check, seed=1)
+    )
+    plain_gradient = _embedding_gradient(check, plain)
+    shared_gradient = _embedding_gradient(check, shared)
+    in_first_document = np.arange(len(pack.ids)) < pack.lengths[0]
+    first_document_gradient = _embedding_gradient(check, pack.to_batch(share=True, weight=in_first_document))
+
+    if has_noise:
+        return DROPOUT_REASON
+    if first_document_gradient[pack.branch_ids].any():
         return "a document's loss then depends on another branch"
-    if not difference <= tolerance:
-        return f"the logits of a branching pack differ by {difference:.1e} of their spread"
-    if not (difference := float((gradient - right).norm() / right.norm())) <= _GRADIENT_TOLERANCE[check.dtype]:
-        return f"the gradient of a branching pack differs by {difference:.1e} of its norm"
+    if not logit_difference <= tolerance:  # NaN fails too
+        return f"the logits of a branching pack differ by {logit_difference:.1e} of their spread"
+    gradient_difference = float((shared_gradient - plain_gradient).norm() / plain_gradient.norm())
+    if not gradient_difference <= _GRADIENT_TOLERANCE[check.dtype]:
+        return f"the gradient of a branching pack differs by {gradient_difference:.1e} of its norm"
     return None
 
 
 @torch.no_grad()
-def _logits(check: Check, seed: int) -> tuple[Logits, Logits]:
-    """With sharing, and without."""
-    ids, lengths, _ = _branching(check, seed)
-    plain, shared = (make_batch(ids, ids, lengths, check.device, share=each).inputs() for each in (False, True))
-    places = PrefixTree.of(ids, lengths).places.tolist()
+def _draws_random_numbers(check: IsolationCheck, batch: Batch) -> bool:
+    """Whether a pass in training mode moves a random generator."""
+    states_before = random_states(check.device)
+    check.packed.train()
     with autocast(check.device, check.dtype):
-        return [check.logits_at(places, **shared)], [check.logits_at(slice(None), **plain)]
+        check.packed(batch)
+    states_after = random_states(check.device)
+    return not all(torch.equal(before, after) for before, after in zip(states_before, states_after, strict=True))
 
 
-def _branching(check: Check, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A pack with branches at two depths, a copy and a bare prefix; and the ids that its first segment lacks."""
-    ordinary, rng = ordinary_ids(check.model)[:256], np.random.default_rng(seed)  # their bytes sort as they do
-    low, own, high = np.array_split(ordinary[ordinary < max(256, ordinary[2] + 1)], 3)
-    first = rng.choice(own, min(23, check.seq_len))
-    trunk, bough = first[: len(first) // 2], first[: 3 * len(first) // 4]
-    parts = [(trunk, low), (bough, low), (trunk, high), (first[:0], high)]
-    others = [np.append(start, rng.choice(kind, min(5, check.seq_len - len(start)))) for start, kind in parts]
-    segments = [first, *others, others[0], trunk]
-    return np.concatenate(segments), np.array(list(map(len, segments))), np.append(low, high)
+@torch.no_grad()
+def _logit_pair(check: IsolationCheck, seed: int) -> LogitPair:
+    """Return the logits of every token of a branching pack, with sharing and without."""
+    pack = _BranchingPack.draw(check, seed)
+    places_in_tree = PrefixTree.of(pack.ids, pack.lengths).places.tolist()
+    with autocast(check.device, check.dtype):
+        shared_logits = check.logits_at(places_in_tree, **pack.to_batch(share=True).inputs())
+        plain_logits = check.logits_at(slice(None), **pack.to_batch(share=False).inputs())
+    return LogitPair(actual=[shared_logits], expected=[plain_logits])
 
 
-def _gradient(check: Check, batch: Batch) -> Tensor:
-    """At the embeddings, summed for each id."""
-    size = int(ordinary_ids(check.model)[:256].max()) + 1
-    with watching_embeddings(check.model, size) as sums, autocast(check.device, check.dtype):
+def _embedding_gradient(check: IsolationCheck, batch: Batch) -> Tensor:
+    """Return the loss's gradient at the embeddings, summed for each id: [ids, hidden]."""
+    gradient = EmbeddingGradient(id_count=int(ordinary_ids(check.model)[:_BYTE_VALUES].max()) + 1)
+    with gradient.watching(check.model), autocast(check.device, check.dtype):
         loss = check.packed(batch).total
     loss.backward()
-    return sums[0]
+    return gradient.by_id

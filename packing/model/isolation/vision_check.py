@@ -2,103 +2,165 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
+from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError, brief
-from packing.core.image_spans import IMAGE_KEYS, Image, ImageSetup, keys_of
+from packing.core.image_spans import Image, ImageSetup, keys_of
 from packing.core.tokens import IGNORE, Packs, offsets_of
 from packing.model.agreement import first_reason
-from packing.model.attention.backends import autocast
+from packing.model.batch import make_batch
+from packing.model.devices import autocast
 from packing.model.failures import is_machine_failure
-from packing.model.isolation.check import Check, Isolation, Logits, awakened, ordinary_ids, reference_attention
+from packing.model.isolation.check import IsolationCheck, IsolationResult, LogitPair, describe_logit_difference
+from packing.model.isolation.instruments import (
+    has_unused_weights,
+    noise_in_zero_weights,
+    ordinary_ids,
+    reference_attention,
+)
 from packing.model.isolation.probe import looking_ahead
 from packing.model.isolation.regroup import regrouped
-from packing.model.packed import make_batch
-from packing.model.vision import Vision, inputs_alone
+from packing.model.vision import VisionSetting, inputs_alone
 from packing.model.weights.towers import vision_trains
 
-_TEXT = 3  # tokens before and after each image
+_TEXT_TOKENS = 3  # before and after each image
+_MOST_DOCUMENTS = 3
+
+MixedDocument = Sequence[Image | np.ndarray]  # images, and runs of ids between them
 
 
-def made_up(documents: Sequence[Sequence[Image | np.ndarray]], token: int) -> Packs:
-    """One pack, from the images and runs of ids of each document."""
-    parts = [part for document in documents for part in document]
-    ids = np.concatenate([np.full(e.tokens, token) if isinstance(e, Image) else e for e in parts]).astype(np.int32)
-    keys = np.concatenate([keys_of([e]) if isinstance(e, Image) else np.zeros(len(e), np.int64) for e in parts])
-    lengths = np.array([sum(e.tokens if isinstance(e, Image) else len(e) for e in own) for own in documents])
+def pack_with_images(documents: Sequence[MixedDocument], token: int) -> Packs:
+    """Make one pack of made-up documents. `token` is the id of an image's placeholders."""
+    id_runs = []
+    key_runs = []
+    lengths = []
+    images = {}
+    for document in documents:
+        length = 0
+        for part in document:
+            if isinstance(part, Image):
+                id_runs.append(np.full(part.tokens, token))
+                key_runs.append(keys_of([part]))
+                images[part.key] = part
+            else:
+                id_runs.append(part)
+                key_runs.append(np.zeros(len(part), np.int64))
+            length += len(id_runs[-1])
+        lengths.append(length)
+    ids = np.concatenate(id_runs).astype(np.int32)
+    keys = np.concatenate(key_runs)
     labels = np.where(keys > 0, IGNORE, ids)
-    labels[offsets_of(lengths)[:-1]] = IGNORE
-    packs = Packs.of(ids, labels, lengths)
-    packs.token_columns[IMAGE_KEYS] = keys
-    return packs.with_images({each.key: each for each in parts if isinstance(each, Image)})
+    labels[offsets_of(np.array(lengths))[:-1]] = IGNORE
+    return Packs.of(ids, labels, np.array(lengths)).with_columns({IMAGE_KEYS: keys}).with_images(images)
 
 
-def prepare_images(check: Check, setup: ImageSetup, isolation: Isolation, agree: bool = False) -> Isolation:
-    """After `prepare`. `agree`: with the other ranks."""
-    model, packed, reason = check.model, check.packed, None
-    if setup.samples[0].tokens + 2 * _TEXT > check.seq_len:
+made_up = pack_with_images  # TEMPORARY
+
+
+def prepare_images(
+    check: IsolationCheck, setup: ImageSetup, isolation: IsolationResult, agree: bool = False
+) -> IsolationResult:
+    """Make a model that `prepare` has passed take images too, or raise `PackingError`.
+
+    Return the result of the check on text, `isolation`, combined with this one's. With `agree`, all ranks decide alike.
+    """
+    model = check.model
+    smallest_image = setup.samples[0]
+    if smallest_image.tokens + 2 * _TEXT_TOKENS > check.seq_len:
         raise PackingError(
-            f"Even a small image takes {setup.samples[0].tokens:,} tokens, and data.seq_len is {check.seq_len:,}. "
+            f"Even a small image takes {smallest_image.tokens:,} tokens, and data.seq_len is {check.seq_len:,}. "
             "Raise that, or lower the images' size with data.processor_kwargs."
         )
+
+    reason = None
     try:
-        with awakened(packed):
-            ahead = looking_ahead(packed, check.dtype)
-            for module in (each for each in model.modules() if hasattr(each, "packing_setting")):
-                module.packing_setting = replace(module.packing_setting, both_ways=module in ahead)
-            model.packing_vision = Vision(setup, vision_trains(model), bool(ahead))
+        with noise_in_zero_weights(check.packed):
+            vision = _install_vision(check, setup)
             check.packed.eval()
-            first = _logits(check, setup, 0)
-            difference = check.steady_difference(*first, isolation.tolerance, lambda: _logits(check, setup, 1))
-            unused = model.packing_vision.trains and _leaves_weights_unused(check)
-        if not difference <= isolation.tolerance:
-            reason = f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
+            logits = _logit_pair(check, setup, seed=0)
+            difference = check.steady_difference(logits, isolation.tolerance, lambda: _logit_pair(check, setup, seed=1))
+            unused_parameters = isolation.unused_parameters
+            if vision.trains:  # the check on text has found the tower unused, which from now on it never is
+                unused_parameters = _leaves_weights_unused(check)
+        if not difference <= isolation.tolerance:  # NaN fails too
+            reason = describe_logit_difference(difference)
     except Exception as error:  # a model may raise anything
         if is_machine_failure(error):
             raise
         reason = f"{type(error).__name__}: {brief(error)}"
-    packed.train().zero_grad(set_to_none=True)
+    check.packed.train()
+    check.packed.zero_grad(set_to_none=True)
+
     if reason := first_reason(reason, agree):
         vars(model).pop("packing_vision", None)
         raise PackingError(f"{type(model).__name__} is refused by the isolation check on images: {reason}.")
-    unused = unused or any(each.rare_weights for each in regrouped(model).values())
-    unused = unused if model.packing_vision.trains else isolation.unused_parameters
-    return replace(isolation, difference=max(difference, isolation.difference), unused_parameters=unused, images=True)
+    largest_difference = max(difference, isolation.difference)
+    return replace(isolation, difference=largest_difference, unused_parameters=unused_parameters, images=True)
 
 
-def _logits(check: Check, setup: ImageSetup, seed: int) -> tuple[Logits, Logits]:
-    """Of documents with no, one and two images: in a pack, and alone."""
-    (small, large), rng = setup.samples, np.random.default_rng(seed)
-    other = replace(small, key=small.key + large.key, inputs=small.inputs | _inverted(small))
-    documents: list[list[Any]] = []
-    for images in ([], [small], [large, other], [large], [other]):
-        if sum(each.tokens + _TEXT for each in images) + _TEXT <= check.seq_len and len(documents) < 3:
-            texts = rng.choice(ordinary_ids(check.model), (len(images) + 1, _TEXT))
-            documents.append([texts[0], *(part for pair in zip(images, texts[1:], strict=True) for part in pair)])
-    packs = made_up(documents, setup.token)
+def _install_vision(check: IsolationCheck, setup: ImageSetup) -> VisionSetting:
+    """Tell the model that it gets images, and each attention module whether their tokens see each other both ways."""
+    both_ways = looking_ahead(check.packed, check.dtype)
+    module: Any
+    for module in check.model.modules():
+        if hasattr(module, "packing_setting"):
+            module.packing_setting = replace(module.packing_setting, both_ways=module in both_ways)
+    check.model.packing_vision = VisionSetting(setup, trains=vision_trains(check.model), both_ways=bool(both_ways))
+    return check.model.packing_vision
+
+
+def _draw_documents(check: IsolationCheck, setup: ImageSetup, seed: int) -> list[MixedDocument]:
+    """Make documents with no, one and two images. If one exceeds `seq_len`, a shorter one takes its place."""
+    small, large = setup.samples
+    inverted_pixels = {name: ~values for name, values in small.inputs.items() if values.dtype == np.uint8}
+    inverted = replace(small, key=small.key + large.key, inputs=small.inputs | inverted_pixels)
+    rng = np.random.default_rng(seed)
+    documents: list[MixedDocument] = []
+    for images in ([], [small], [large, inverted], [large], [inverted]):
+        length = _TEXT_TOKENS + sum(image.tokens + _TEXT_TOKENS for image in images)
+        if length > check.seq_len or len(documents) == _MOST_DOCUMENTS:
+            continue
+        texts = rng.choice(ordinary_ids(check.model), (len(images) + 1, _TEXT_TOKENS))
+        parts = [texts[0]]
+        for image, text in zip(images, texts[1:], strict=True):
+            parts += [image, text]
+        documents.append(parts)
+    return documents
+
+
+@torch.no_grad()
+def _logit_pair(check: IsolationCheck, setup: ImageSetup, seed: int) -> LogitPair:
+    """Return each document's logits in a pack and alone, at its text and at the first token of each image."""
+    documents = _draw_documents(check, setup, seed)
+    packs = pack_with_images(documents, setup.token)
     batch = make_batch(packs.ids, packs.labels, packs.lengths, check.device, images=packs)
-    watched = (packs.ids != setup.token) | (np.roll(packs.ids, 1) != setup.token)  # and each image's first token
-    with torch.no_grad(), autocast(check.device, check.dtype):
-        together, alone = check.logits_at(np.flatnonzero(watched).tolist(), **batch.inputs()), []
-        with reference_attention(check.model, check.dtype):
-            for own, (a, b) in zip(documents, pairwise(packs.offsets.tolist()), strict=True):
-                inputs = inputs_alone(check.model, packs.ids[a:b], [e for e in own if isinstance(e, Image)], setup)
-                alone.append(check.logits_at(np.flatnonzero(watched[a:b]).tolist(), **inputs))
-    if hasattr(check.model.base_model, "rope_deltas"):  # Qwen keeps them for generating
-        check.model.base_model.rope_deltas = None
-    return list(together.split(list(map(len, alone)))), alone
+    is_placeholder = packs.ids == setup.token
+    is_compared = ~(is_placeholder & np.roll(is_placeholder, 1))
+    offsets = packs.offsets.tolist()
 
-
-def _leaves_weights_unused(check: Check) -> bool:
+    separate_logits = []
     with autocast(check.device, check.dtype):
-        loss = check.packed(check.short).total  # with the made-up image
+        packed_logits = check.logits_at(np.flatnonzero(is_compared).tolist(), **batch.inputs())
+        with reference_attention(check.model, check.dtype):
+            for number, document in enumerate(documents):
+                span = slice(offsets[number], offsets[number + 1])
+                images = [part for part in document if isinstance(part, Image)]
+                inputs = inputs_alone(check.model, packs.ids[span], images, setup)
+                separate_logits.append(check.logits_at(np.flatnonzero(is_compared[span]).tolist(), **inputs))
+    if hasattr(check.model.base_model, "rope_deltas"):
+        check.model.base_model.rope_deltas = None  # Qwen keeps those of its last pass, and would generate with them
+    counts = [len(logits) for logits in separate_logits]
+    return LogitPair(actual=list(packed_logits.split(counts)), expected=separate_logits)
+
+
+def _leaves_weights_unused(check: IsolationCheck) -> bool:
+    """Whether a pass may leave a weight with no gradient, now that the tower runs in each."""
+    with autocast(check.device, check.dtype):
+        loss = check.packed(check.short).total  # the tower gets a made-up image
     loss.backward()
-    return any(each.requires_grad and each.grad is None for each in check.packed.parameters())
-
-
-def _inverted(image: Image) -> dict[str, Any]:
-    return {name: ~each for name, each in image.inputs.items() if each.dtype == np.uint8}
+    has_rare_weights = any(regrouping.rare_weights for regrouping in regrouped(check.model).values())
+    return has_unused_weights(check.packed) or has_rare_weights

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from packing.model.weights.load import grow_vocabulary, set_to_mean, untrained_tokens
+from packing.model.weights.vocabulary import grow_vocabulary, set_to_mean, untrained_tokens
 from tests.model.tiny import VOCAB, tiny_model
 
 

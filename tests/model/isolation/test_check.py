@@ -1,20 +1,22 @@
-import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
+import packing
 from packing.core.errors import PackingError
-from packing.model.attention import kernels
-from packing.model.attention import varlen as attention
-from packing.model.attention.varlen import KERNELS
-from packing.model.heads import cross_entropy as head
-from packing.model.isolation.check import Check, Refused
+from packing.model.attention import sdpa
+from packing.model.attention.varlen import KERNELS, VARLEN_ATTENTION
+from packing.model.devices import emulated
+from packing.model.heads.base import CHUNK_LOGITS
+from packing.model.isolation.check import IsolationCheck, IsolationRefused
 from packing.model.isolation.prepare import prepare
-from packing.model.packed import PackedModel, filler_batch, make_batch
+from packing.model.packed import PackedModel
+from packing.model.structure import attention_of
+from packing.model.weights.load import load_model
 from tests.model.tiny import (
     ACCEPTED,
     CPU,
     assert_same,
-    gradient,
     packed_and_separate,
     prepared,
     random_batch,
@@ -31,8 +33,8 @@ def test_packed_equals_separate_in_logits_loss_and_gradient(kind):
 
 @pytest.mark.parametrize("kind", ["mistral", "gemma2", "gpt_oss", "phi"])
 def test_blocks_of_queries_and_chunks_of_logits_change_nothing(kind, monkeypatch):
-    monkeypatch.setattr(kernels, "_QUERY_BLOCK", 5)
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 97 * 4)
+    monkeypatch.setattr(sdpa, "_QUERY_BLOCK", 5)
+    monkeypatch.setitem(CHUNK_LOGITS, "cpu", 97 * 4)
     assert_same(*packed_and_separate(*prepared(kind)[:2], [23, 10, 3]), 1e-5)
 
 
@@ -45,12 +47,6 @@ def test_a_window_key_that_the_model_ignores_is_ignored():
     assert_same(*packed_and_separate(*prepared("llama", sliding_window=4)[:2], [10, 3]), 1e-5)
 
 
-def test_a_model_with_unknown_logit_handling_uses_its_own_logits():
-    packed, reference, _ = prepared("gemma2")
-    packed.logit_map = None
-    assert_same(*packed_and_separate(packed, reference, [10, 3]), 1e-5)
-
-
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -61,23 +57,23 @@ def test_a_model_with_unknown_logit_handling_uses_its_own_logits():
 def test_the_check_sees_a_kernel_that_leaks(monkeypatch, fault, reason):
     packed = prepared("llama")[0]
     monkeypatch.setitem(
-        KERNELS, "sdpa", lambda q, k, v, segments, options: kernels.sdpa(q, k, *fault(v, segments), options)
+        KERNELS, "sdpa", lambda q, k, v, segments, options: sdpa.sdpa(q, k, *fault(v, segments), options)
     )
-    with pytest.raises(Refused, match=reason):
-        Check(packed, torch.float32, 64)(weight_gradients=False)
+    with pytest.raises(IsolationRefused, match=reason):
+        IsolationCheck(packed, torch.float32, 64).run(weight_gradients=False)
 
 
 def test_the_check_sees_a_model_that_ignores_position_ids():
     packed = prepared("gpt2")[0]
     packed.model.transformer.wpe.register_forward_pre_hook(lambda _, args: torch.arange(args[0].shape[1])[None])
-    with pytest.raises(Refused, match="differ from its logits alone"):
-        Check(packed, torch.float32, 64)(weight_gradients=False)
+    with pytest.raises(IsolationRefused, match="differ from its logits alone"):
+        IsolationCheck(packed, torch.float32, 64).run(weight_gradients=False)
 
 
 @pytest.mark.parametrize("by_id", [True, False], ids=["rounding at one id", "a fault at one place"])
 def test_in_bfloat16_only_what_shows_for_other_ids_too_is_a_fault(by_id):
     packed = prepared("llama", torch.bfloat16)[0]
-    check = Check(packed, torch.bfloat16, 64)
+    check = IsolationCheck(packed, torch.bfloat16, 64)
     ids = check.short.input_ids
 
     def magnify(_module, _args, kwargs, output):
@@ -87,12 +83,12 @@ def test_in_bfloat16_only_what_shows_for_other_ids_too_is_a_fault(by_id):
 
     packed.logit_map = None
     packed.model.register_forward_hook(magnify, with_kwargs=True)
-    assert check.difference(check._logits(together=True), check._reference_logits()) > 0.1
+    assert check.difference(check.packed_logits(), check.reference_logits()) > 0.1
     if by_id:
-        assert check(weight_gradients=False).difference < 0.02
+        assert check.run(weight_gradients=False).difference < 0.02
     else:
-        with pytest.raises(Refused, match="differ from its logits alone"):
-            check(weight_gradients=False)
+        with pytest.raises(IsolationRefused, match="differ from its logits alone"):
+            check.run(weight_gradients=False)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -116,42 +112,9 @@ def test_boundaries_are_not_reused_by_the_next_batch():
 def test_a_call_without_boundaries_is_an_error_not_a_leak():
     packed, _, _ = prepared("llama")
     batch = random_batch([3, 5])
-    assert packed.model.config._attn_implementation == attention.NAME
+    assert attention_of(packed.model) == VARLEN_ATTENTION
     with pytest.raises(PackingError, match="boundaries"):
         packed.model(input_ids=batch.input_ids, position_ids=batch.position_ids)
-
-
-def test_offsets_positions_and_targets():
-    batch = random_batch([3, 1, 1, 2])
-    assert batch.segments.cu_seqlens.tolist() == [0, 3, 4, 5, 7]
-    assert batch.position_ids.tolist() == [[0, 1, 2, 0, 0, 0, 1]]
-    assert random_batch([3, 4]).predictors.tolist() == [0, 1, 3, 4, 5]
-
-
-def test_packs_of_1_and_99_targets_give_one_gradient_however_split():
-    packed, _, _ = prepared("llama", seq_len=128)
-    whole = random_batch([2, 100], weight=1 / 100)
-    packed(whole)[0].backward()
-    expected = gradient(packed)
-    packed.zero_grad()
-    for ids in whole.input_ids[0].split([2, 100]):
-        packed(make_batch(ids.numpy(), ids.numpy(), np.array([len(ids)]), CPU, 1 / 100))[0].backward()
-    torch.testing.assert_close(gradient(packed), expected, rtol=1e-4, atol=1e-6)
-
-
-@pytest.mark.parametrize("batch", [filler_batch(CPU), random_batch([1, 1])], ids=["filler", "no targets"])
-def test_a_batch_without_loss_gives_every_weight_a_zero_gradient(batch):
-    packed, _, _ = prepared("llama")
-    total, *_ = packed(batch)
-    total.backward()
-    assert total == 0
-    assert all(p.grad is not None and not p.grad.any() for p in packed.parameters())
-
-
-def test_weights_and_gradients_stay_float32_under_bfloat16():
-    packed, reference, _ = prepared("llama", torch.bfloat16)
-    assert_same(*packed_and_separate(packed, reference, [10, 3, 23], torch.bfloat16), 5e-2)
-    assert {(p.dtype, p.grad.dtype) for p in packed.parameters()} == {(torch.float32, torch.float32)}
 
 
 @pytest.mark.parametrize("weight_gradients", [False, True])
@@ -159,8 +122,19 @@ def test_the_check_leaves_what_trains_as_it_was_and_tells_ddp_of_unused_weights(
     model = tiny_model("llama")
     model.get_input_embeddings().requires_grad_(False)
     model.tower = torch.nn.Linear(2, 2)
-    before = [each.requires_grad for each in model.parameters()]
-    found = prepare(PackedModel(model), 64, torch.float32, weight_gradients=weight_gradients)
-    assert [each.requires_grad for each in model.parameters()] == before
-    assert all(each.grad is None for each in model.parameters())
-    assert found.isolation.unused_parameters == weight_gradients
+    before = [parameter.requires_grad for parameter in model.parameters()]
+    result = prepare(PackedModel(model), 64, torch.float32, weight_gradients=weight_gradients)
+    assert [parameter.requires_grad for parameter in model.parameters()] == before
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert result.isolation.unused_parameters == weight_gradients
+
+
+def test_a_model_with_large_attention_scores_passes_the_check_in_bfloat16():
+    name = "EleutherAI/pythia-160m"
+    try:
+        model = load_model(name, AutoConfig.from_pretrained(name), torch.float32)
+    except (OSError, PackingError):
+        pytest.skip(f"{name} cannot be downloaded")
+    with emulated(CPU, torch.bfloat16):
+        packing.prepare_model(model, 64, dtype=torch.bfloat16)
+    assert attention_of(model) == VARLEN_ATTENTION

@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from packing.core.prefixes import PrefixTree
-from packing.model.attention import kernel_calls, kernels
+from packing.model.attention import kernel_calls
+from packing.model.attention.kernels import AttentionOptions
+from packing.model.attention.sdpa import sdpa
 from packing.model.attention.varlen import KERNELS
 from tests.model import stand_ins
 from tests.model.blocks import blocks_error
@@ -45,14 +47,14 @@ def test_several_calls_keep_to_both_limits_and_give_the_same_output_and_gradient
 
     def results(attend, dtype):
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in (*states, sinks)]
-        output = attend(leaves[:3], kernels.Options(window=30, sinks=leaves[3]))
+        output = attend(leaves[:3], AttentionOptions(window=30, sinks=leaves[3]))
         return output, *torch.autograd.grad(output, leaves, outer)
 
     def in_calls(leaves, options):
         return KERNELS[backend](*leaves, batch.segments, options).float()[places]
 
     def whole_documents(leaves, options):
-        return kernels.sdpa(*(leaf[places] for leaf in leaves), plain.segments, options)
+        return sdpa(*(leaf[places] for leaf in leaves), plain.segments, options)
 
     actual = results(in_calls, torch.float32 if backend == "sdpa" else torch.bfloat16)
     for tensor, expected in zip(actual, results(whole_documents, torch.float32), strict=True):
@@ -65,7 +67,7 @@ def test_several_calls_keep_to_both_limits_and_give_the_same_output_and_gradient
 def test_many_branches_of_a_long_prefix_are_divided_by_their_keys(calls):
     batch = tree_batch([[*range(3, 63), last] for last in range(70, 76)], share=True)
     query, key, value = torch.randn(3, batch.computed_tokens, 2, 16).bfloat16()
-    KERNELS["torch_varlen"](query, key, value, batch.segments, kernels.Options())
+    KERNELS["torch_varlen"](query, key, value, batch.segments, AttentionOptions())
     assert batch.computed_tokens == 66 and calls == [(2, 122)] * 3
 
 
@@ -80,7 +82,7 @@ def test_each_call_draws_its_own_dropout_and_the_same_again_in_backward(monkeypa
     torch.manual_seed(0)
     query, key = torch.randn(2, 9, 1, 9).repeat(1, 2, 1, 1)  # two equal segments
     value = torch.eye(9).repeat(2, 1)[:, None].requires_grad_()  # so the output is the weights, after dropout
-    output = KERNELS["sdpa"](query, key, value, random_batch([9, 9]).segments, kernels.Options(dropout=0.5))
+    output = KERNELS["sdpa"](query, key, value, random_batch([9, 9]).segments, AttentionOptions(dropout=0.5))
     output.sum().backward()
     assert not torch.equal(output[:9], output[9:])
     torch.testing.assert_close(value.grad[:, 0, 0], output.view(2, 9, 9).sum(1).flatten())

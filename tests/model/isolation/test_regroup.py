@@ -14,18 +14,20 @@ import packing
 from benchmarks.families import LENGTHS, VOCAB, family_model, gradient_error, loss_alone
 from benchmarks.lengths import draw_lengths
 from packing.core.errors import PackingError
-from packing.model.attention.varlen import NAME
-from packing.model.isolation.groups import like_lengths
+from packing.model.attention.varlen import VARLEN_ATTENTION
+from packing.model.batch import make_batch
+from packing.model.isolation.groups import group_by_length
 from packing.model.isolation.prepare import prepare
 from packing.model.isolation.regroup import regrouped
-from packing.model.packed import PackedModel, make_batch
+from packing.model.packed import PackedModel
 from packing.stream.batching.balance import Cost
 from tests.model.tiny import CPU, random_batch
 
 
 def exact_way(model, lengths=LENGTHS, seq_len=64, dtype=torch.float32):
     """What `prepare` reports, once the gradient has been seen to be that of each document alone."""
-    reference, packed = copy.deepcopy(model), PackedModel(model)
+    reference = copy.deepcopy(model)
+    packed = PackedModel(model)
     prepared = prepare(packed, seq_len, dtype)
     assert all(torch.equal(a, b) for a, b in zip(model.parameters(), reference.parameters(), strict=True))
     ids = np.random.default_rng(1).integers(1, VOCAB - 1, sum(lengths))
@@ -41,7 +43,8 @@ class Mixing(nn.Module):
 
     def __init__(self, mix, gate=1.0):
         super().__init__()
-        self.mix, self.gate = mix, nn.Parameter(torch.full((32,), gate))
+        self.mix = mix
+        self.gate = nn.Parameter(torch.full((32,), gate))
 
     def forward(self, states):
         return states + self.gate * self.mix(states)
@@ -113,21 +116,26 @@ def test_dynamic_rope_follows_each_documents_own_length():
 
 
 def test_an_unknown_tensor_for_attention_is_an_error():
-    model, batch = packing.prepare_model(family_model("Llama"), 64), random_batch([3, 5])
-    states, module = torch.zeros(1, 2, 8, 16), model.model.layers[0].self_attn
+    model = packing.prepare_model(family_model("Llama"), 64)
+    batch = random_batch([3, 5])
+    states = torch.zeros(1, 2, 8, 16)
+    module = model.model.layers[0].self_attn
     with pytest.raises(PackingError, match="LlamaAttention gives its attention block_indices"):
-        AttentionInterface()[NAME](module, states, states, states, None, segments=batch.segments, block_indices=states)
+        AttentionInterface()[VARLEN_ATTENTION](
+            module, states, states, states, None, segments=batch.segments, block_indices=states
+        )
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Nemotron-H", "DeepSeek V4", "Gemma 4"])
 def test_the_same_modules_are_found_in_bfloat16(name):
-    ways = [prepare(PackedModel(family_model(name)), 64, each).way for each in (torch.float32, torch.bfloat16)]
+    ways = [prepare(PackedModel(family_model(name)), 64, dtype).way for dtype in (torch.float32, torch.bfloat16)]
     assert ways[0] == ways[1]
 
 
 @pytest.mark.parametrize("leak", [0, 1e-5, 1])
 def test_a_kernel_that_takes_boundaries_is_used_only_if_it_keeps_to_them(monkeypatch, leak):
-    plain, rows = modeling_lfm2.causal_conv1d_fn, []
+    plain = modeling_lfm2.causal_conv1d_fn
+    rows = []
 
     def kernel(states, *args, seq_idx=None, cu_seq_lens_q=None, **kwargs):
         rows.append((len(states), seq_idx is not None))
@@ -135,13 +143,13 @@ def test_a_kernel_that_takes_boundaries_is_used_only_if_it_keeps_to_them(monkeyp
         if seq_idx is None:
             return whole
         parts = states.split(seq_idx[0].unique_consecutive(return_counts=True)[1].tolist(), dim=-1)
-        return torch.lerp(torch.cat([plain(each, *args, **kwargs) for each in parts], dim=-1), whole, leak)
+        return torch.lerp(torch.cat([plain(part, *args, **kwargs) for part in parts], dim=-1), whole, leak)
 
     monkeypatch.setattr(modeling_lfm2, "causal_conv1d_fn", kernel)
     model = family_model("LFM2")
     prepared = exact_way(model)
     assert ("own kernels, with no padding" in prepared.way) == (leak == 0)
-    assert any("documents before it" in each for each in prepared.warnings) == (leak == 1e-5)
+    assert any("documents before it" in warning for warning in prepared.warnings) == (leak == 1e-5)
     rows.clear()
     model(**random_batch([5, 5]).inputs())
     assert rows == [(1, True) if leak == 0 else (2, False)]
@@ -150,16 +158,18 @@ def test_a_kernel_that_takes_boundaries_is_used_only_if_it_keeps_to_them(monkeyp
 @pytest.mark.parametrize("name", ["LFM2", "Nemotron", "Bloom"])
 def test_recomputation_after_another_pass_has_its_own_boundaries(name):
     model = family_model(name)
-    reference, batches = copy.deepcopy(model), [random_batch([9, 4, 3]), random_batch([2, 14], seed=1)]
+    reference = copy.deepcopy(model)
+    batches = [random_batch([9, 4, 3]), random_batch([2, 14], seed=1)]
     packing.prepare_model(model, 64).train().gradient_checkpointing_enable()
-    sum([PackedModel(model)(each).total for each in batches]).backward()
-    sum(loss_alone(reference, each.input_ids[0], each.segments.lengths) for each in batches).backward()
+    sum([PackedModel(model)(batch).total for batch in batches]).backward()
+    sum(loss_alone(reference, batch.input_ids[0], batch.segments.lengths) for batch in batches).backward()
     assert gradient_error(model, reference) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Mamba", "Bloom"])
 def test_a_prepared_model_refuses_a_pack_with_no_boundaries_and_can_generate(name):
-    model, batch = family_model(name).eval(), random_batch([3, 5])
+    model = family_model(name).eval()
+    batch = random_batch([3, 5])
     expected = model.generate(batch.input_ids, max_new_tokens=4, do_sample=False)
     assert regrouped(packing.prepare_model(model, 64))
     with pytest.raises(PackingError, match="boundaries"):
@@ -173,8 +183,8 @@ def test_a_prepared_model_refuses_a_pack_with_no_boundaries_and_can_generate(nam
 @pytest.mark.parametrize("count", [8, 40, 160])
 def test_groups_of_chats_are_few_and_hold_at_most_a_tenth_more_tokens(count):
     for lengths in draw_lengths("chats", 20 * count).reshape(20, count):
-        groups = like_lengths(lengths.tolist())
-        assert sorted(each for group in groups for each in group) == list(range(count)) and len(groups) <= 12
+        groups = group_by_length(lengths.tolist())
+        assert sorted(document for group in groups for document in group) == list(range(count)) and len(groups) <= 12
         assert sum(len(group) * lengths[group].max() for group in groups) <= 1.1 * lengths.sum()
 
 

@@ -10,9 +10,9 @@ from transformers.integrations import hub_kernels
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 from benchmarks.families import family_model
+from packing.compat.transformers import unwrap_kernel_module
 from packing.engine.gradient_check import bfloat16_gradient_error
 from packing.model.isolation.prepare import prepare
-from packing.model.isolation.scan_kernels import _closure
 from packing.model.packed import PackedModel
 from tests.model.tiny import CPU, assert_same, packed_and_separate
 
@@ -40,8 +40,7 @@ def chunk_gated_delta_rule(query, key, value, g, beta, output_final_state, use_q
 
 @pytest.fixture
 def fla(monkeypatch):
-    dispatcher = modeling_qwen3_next.torch_chunk_gated_delta_rule
-    function = _closure(type(dispatcher).forward)["func"] if isinstance(dispatcher, torch.nn.Module) else dispatcher
+    function = unwrap_kernel_module(modeling_qwen3_next.torch_chunk_gated_delta_rule)
     package = types.ModuleType("fla.ops.gated_delta_rule")
     vars(package).update(in_torch=inspect.unwrap(function), calls=[], raises=False)
     exec(FLA, vars(package))
@@ -61,7 +60,7 @@ def test_a_kernel_is_kept_unless_it_raises_and_the_model_is_exact_either_way(fla
     prepared = prepare(packed, 64, torch.float32)
     assert "1 × Qwen3NextGatedDeltaNet run on groups" in prepared.way
     told = [warning for warning in prepared.warnings if "flash-linear-attention fails on this GPU" in warning]
-    assert ["on Hopper GPUs" in warning for warning in told] == [True] * raises
+    assert ["on Hopper GPUs" in warning for warning in told] == ([True] if raises else [])
 
     fla.calls.clear()
     assert_same(*packed_and_separate(packed, family_model("Qwen3-Next"), [10, 3, 1, 23]), 1e-4)

@@ -1,0 +1,43 @@
+"""`packing.prepare_model`, for a training loop of your own. It needs only torch, NumPy and transformers."""
+
+import torch
+from transformers import PreTrainedModel
+
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.core.image_spans import ImageSetup
+from packing.model.attention.varlen import KERNELS
+from packing.model.isolation.check import IsolationCheck
+from packing.model.isolation.own_loss import prepare_own_loss
+from packing.model.isolation.prepare import naming_failures, prepare
+from packing.model.isolation.regroup import regrouped
+from packing.model.packed import PackedModel
+
+
+def prepare_model(
+    model: PreTrainedModel,
+    seq_len: int,
+    *,
+    dtype: torch.dtype | None = None,
+    attention: str = "auto",
+    images: ImageSetup | None = None,
+) -> PreTrainedModel:
+    """Make a transformers causal language model safe for packed batches, in place, or raise `PackingError`.
+
+    Call it once the model is on its device, and before wrapping it. `dtype` is the precision that you will compute
+    in, if you use autocast. Afterwards the model refuses packed input that comes without its boundaries,
+    and its loss follows a batch's `loss_weights`. For data with images, give `images=batches.images`.
+    """
+    dtype = dtype or model.dtype
+    if dtype not in (torch.float32, torch.bfloat16) or attention not in ("auto", *KERNELS):
+        raise PackingError(f"dtype should be float32 or bfloat16, and attention auto or one of {', '.join(KERNELS)}.")
+    was_training = model.training
+    packed = PackedModel(model)
+    prepared = prepare(packed, seq_len, dtype, attention=attention, forward_tokens=None, images=images)
+    with naming_failures(model):
+        loss_remarks = prepare_own_loss(model, IsolationCheck(packed, dtype, seq_len))
+    if regrouped(model):
+        notice(f"Isolation: {prepared.way}")
+    for line in [*prepared.warnings, *loss_remarks]:
+        notice(line)
+    return model.train(was_training)
