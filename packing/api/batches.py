@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from packing.api.load_config import load_config
 from packing.checkpoint.limits import limit_reached
 from packing.checkpoint.record import BatchesState
 from packing.checkpoint.upgrade import read_batches_state
-from packing.config.loading import ConfigLike, load_config
+from packing.config.loading import ConfigLike
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice
 from packing.core.errors import PackingError, brief
 from packing.core.image_spans import ImageSetup
 from packing.core.tokens import IGNORE
-from packing.model.packed import Batch, filler_batch, make_batch
-from packing.objectives.base import NextToken
+from packing.model.batch import Batch, filler_batch, make_batch
 from packing.runtime.cluster import cluster_pool, this_node
 from packing.runtime.feeder import Feed, feed_train_workers, in_train_worker
 from packing.stream.batching.cost import Cost
@@ -33,6 +33,7 @@ from packing.stream.remarks import announce
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from packing.training.settings import objective_of
 
 _OPEN_STREAMS: weakref.WeakSet[Generator[RankStep, None, None]] = weakref.WeakSet()
 
@@ -150,15 +151,15 @@ class Batches:
         forward_tokens = None if train.forward_tokens == "auto" else train.forward_tokens
         trains_tower = self._config.model.vision_tower != "frozen"
         feed = Feed(
-            self._spec,
-            self._cursor,
-            train.packs_per_step,
-            train.epoch_limit,
-            Cost.from_model_config(self._pretrained.config, trains_tower),
-            Batching(forward_tokens),
-            self._size,
-            None,
-            train.max_steps,
+            spec=self._spec,
+            cursor=self._cursor,
+            packs_per_step=train.packs_per_step,
+            epochs=train.epoch_limit,
+            cost=Cost.from_model_config(self._pretrained.config, trains_tower),
+            batching=Batching(forward_tokens),
+            ranks=self._size,
+            pool=None,
+            last_step=train.max_steps,
         )
         if not in_train_worker():
             return feed.in_this_process(self._rank)
@@ -170,11 +171,13 @@ class Batches:
         step_targets = max(rank_step.info.target_tokens, 1)
         # transformers divides the summed loss by this, and DDP then averages over the ranks.
         items_in_batch = step_targets / self._size
-        objective = NextToken(self._config.train)
+        objective = objective_of(self._config.train)
 
         micro_batches = []
         for packs in rank_step.micro_batches:
-            weights = objective.weights(packs, rank_step.info) * step_targets  # 1 for each target of a plain mean
+            weights = objective.token_weights(packs, rank_step.info)
+            assert weights is not None
+            weights = weights * step_targets  # so that each target of a plain mean has the weight 1
             batch = make_batch(packs.ids, packs.labels, packs.lengths, self._device, weights, images=packs)
             is_weighted = not np.allclose(weights, 1, rtol=1e-9, atol=0)
             micro_batches.append(_model_arguments(batch, items_in_batch, is_weighted))

@@ -6,11 +6,13 @@ from typing import Any
 
 import yaml
 
+from packing.api.load_config import load_config
 from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.metrics_log import read_metrics
 from packing.checkpoint.record import place_from_metrics
-from packing.checkpoint.run_folder import RESOLVED, read_metrics
+from packing.checkpoint.run_folder import RESOLVED
 from packing.checkpoint.upgrade import refuse_step_of_other_stream, upgrade_config
-from packing.config.loading import load_config
+from packing.config.loading import read_config
 from packing.core.errors import PackingError, brief
 from packing.core.stages import BatchSize
 from packing.core.tokens import Packs
@@ -45,7 +47,9 @@ def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
     line, next_line = _find_line(folder, step)
     refuse_step_of_other_stream(line, next_line)
 
-    config = load_config(_read_resolved(folder), overrides)
+    config = read_config(_read_resolved(folder))  # the run's objective need not be at hand
+    if overrides:
+        config = load_config(config, overrides)
     latest = checkpoints.newest(folder)
     stream = open_run_stream(config, open_run_sources(config, latest), latest)
     spec = replace(stream.spec, pixels=False)

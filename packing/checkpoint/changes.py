@@ -41,7 +41,7 @@ _BEGINNING_KEYS = {
     "model.lora.init_from",
     "train.optimizer",
 }
-# These act only on the steps to come, so changing one is refused once the run has finished.
+# These and the objective's options act only on the steps to come, so a finished run refuses a change of one.
 _TRAINING_KEYS = _FREEZING_KEYS | {
     "model.dtype",
     "model.lora.dropout",
@@ -58,12 +58,6 @@ _TRAINING_KEYS = _FREEZING_KEYS | {
     "train.float8",
     "train.skip_spikes",
     "train.objective",
-    "train.beta",
-    "train.label_smoothing",
-    "train.sft_weight",
-    "train.simpo_gamma",
-    "train.loss_weighting",
-    "train.z_loss",
 }
 _LIMIT_KEYS = {"train.epochs", "train.max_steps", "train.max_tokens"}
 
@@ -178,9 +172,10 @@ def announce_changes(config: Config, checkpoint: Checkpoint, branch: bool = Fals
     """Tell the user which keys have changed. Refuse those that can have no effect because the run has finished."""
     changes = _changed_keys(config, checkpoint.record)
     if not branch and (limit := has_finished(config.train, checkpoint)):
-        # Lowering a limit is a way to end an unfinished run at its checkpoint.
-        had_finished = has_finished(checkpoint.record.settings.train, checkpoint)
-        idle_keys = _TRAINING_KEYS | _LIMIT_KEYS if had_finished else _TRAINING_KEYS
+        idle_keys = _TRAINING_KEYS | {f"train.{option}" for option in config.train.objective_options}
+        # Lowering a limit is a way to end an unfinished run at its checkpoint, so there it does have an effect.
+        if has_finished(checkpoint.record.settings.train, checkpoint):
+            idle_keys |= _LIMIT_KEYS
         if reasons := _describe(changes, idle_keys):
             raise PackingError(
                 f"The run in {checkpoint.run_folder} has already reached {limit}, so this would have no "
@@ -197,12 +192,16 @@ def _describe(changes: dict[str, str], keys: set[str]) -> list[str]:
 def _changed_keys(config: Config, record: Record) -> dict[str, str]:
     """Map each dotted key that differs from the record's config to a description of the change."""
     # Parsing the record's config fills in the defaults, so a key that it does not spell out is not a change.
-    before = _comparable_tree(record.settings, record)
+    settings = record.settings
+    before = _comparable_tree(settings, record)
     now = _comparable_tree(config, record)
+    # An option that only one side has comes or goes with its objective, and is no change of its own.
+    one_sided_options = settings.train.objective_options.keys() ^ config.train.objective_options.keys()
+    ignored_keys = {"run.dir", *(f"train.{option}" for option in one_sided_options)}
     return {
         key: f"{key} was {_show(old_value)} and is now {_show(new_value)}"
         for key, old_value, new_value in _differing_values("", before, now)
-        if key != "run.dir"
+        if key not in ignored_keys
     }
 
 

@@ -1,7 +1,7 @@
 """Whether a run has reached one of the limits that end it."""
 
 from packing.checkpoint.folders import Checkpoint
-from packing.config.schema import TrainConfig
+from packing.config.train import TrainConfig
 from packing.stream.cursor import Cursor
 
 # `epoch_part` is an estimate and may pass 1, but only the stream says when an epoch has ended.

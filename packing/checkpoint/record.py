@@ -10,7 +10,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from packing.checkpoint.spikes import Spikes
-from packing.config.schema import Config, ModelConfig
+from packing.config.model import ModelConfig
+from packing.config.schema import Config
 from packing.stream.cursor import Address, Bookmark, Cursor
 from packing.stream.fingerprint import Fingerprint
 from packing.tokenization.model_source import ModelSource

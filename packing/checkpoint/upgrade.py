@@ -29,7 +29,7 @@ _STREAM_1_CONVENTIONS = Conventions(
 )
 _STREAM_1_START: Json = {"epoch": 0, "remainders": {}}  # the origin of a stream that is not a branch
 
-# Format 1 saved each of these `train` keys for every objective, though it let only the listed ones use it.
+# 239e330 saved each of these `train` keys for every objective, though it let only the listed ones use it.
 _OBJECTIVES_BY_OPTION = {
     "beta": ("dpo", "ipo", "orpo", "simpo"),
     "label_smoothing": ("dpo", "simpo"),
@@ -79,13 +79,14 @@ def _read(form: type[Form], stored: Json, upgrade: Callable[[Json], Json]) -> Fo
 
 
 def upgrade_config(config: Json) -> Json:
-    """Drop the keys that today's config refuses from a saved config: a record's, or a run's resolved.yaml."""
+    """Give a saved config today's keys. It is a record's, or a run's resolved.yaml."""
     data = {key: value for key, value in config["data"].items() if key != "stream_version"}
     train = dict(config["train"])
-    # Today's saved configs have no such key, so one that has it is from 239e330. 1c6b19a had only sft's options.
-    if "stream_version" in config["data"]:
+    if "objective" not in train:  # 1c6b19a had only this one
+        train |= {"objective": "sft", "z_loss": 0.0}
+    if "stream_version" in config["data"]:  # only 239e330 saved this key
         for option, objectives in _OBJECTIVES_BY_OPTION.items():
-            if train.get("objective", "sft") not in objectives:
+            if train["objective"] not in objectives:
                 train.pop(option, None)
     return config | {"data": data, "train": train}
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from packing.config.schema import DataConfig, TrainConfig
+from packing.config.data import DataConfig
+from packing.config.train import TrainConfig
 from packing.formats.modifiers import MEDIA, REJECTED, VERDICTS
 from packing.sources.base import digest_of
-from packing.stream.read.sample import TokenRates
+from packing.stream.read.estimates import TokenRates
 from packing.stream.read.source import Source
 from packing.stream.settings import Conventions
 from packing.stream.spec import StreamSpec

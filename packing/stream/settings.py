@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from packing.config.schema import DataConfig, Overlong, Packer
+from packing.config.data import DataConfig, Overlong, Packer
 from packing.formats.settings import ChatSettings
 
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from packing.config.schema import DataConfig, TrainConfig
+from packing.config.data import DataConfig
+from packing.config.train import TrainConfig
 from packing.core.errors import PackingError
 from packing.core.stages import stages_of, value_at
 from packing.formats.template import Templates
-from packing.storage.location import Credentials
+from packing.storage.credentials import Credentials
 from packing.stream.cursor import Counts, Cursor
+from packing.stream.read.estimates import SourceEstimate
 from packing.stream.read.mixture import Mixture
-from packing.stream.read.sample import Estimate
 from packing.stream.read.source import Source, metered_names
 from packing.stream.settings import Conventions, PackSettings, ReadSettings
 from packing.tokenization.processor import Processor
@@ -43,7 +44,7 @@ class StreamSpec:
     templates: Templates
     added_tokens: tuple[int, ...]  # the tokenizer's added tokens that the chat template writes or the sample has
     stop_tokens: tuple[int, ...]  # the tokens that end an answer, a tool call or a text
-    estimates: tuple[Estimate, ...]  # of one pass over each source
+    estimates: tuple[SourceEstimate, ...]  # of one pass over each source
     mixture: Mixture  # reads the sources' rows into blocks
     credentials: Credentials
     remarks: Remarks
@@ -60,13 +61,13 @@ class StreamSpec:
         return metered_names(self.sources)
 
     @cached_property
-    def epoch(self) -> Estimate:
+    def epoch(self) -> SourceEstimate:
         """The estimated size of the first epoch."""
 
         def total(per_pass: list[float]) -> float:
             return math.fsum(size * passes for size, passes in zip(per_pass, self.mixture.passes, strict=True))
 
-        return Estimate(
+        return SourceEstimate(
             bytes=total([estimate.bytes for estimate in self.estimates]),
             rows=total([estimate.rows for estimate in self.estimates]),
             tokens=total([estimate.tokens for estimate in self.estimates]),

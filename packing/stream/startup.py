@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from packing.config.schema import DataConfig
+from packing.config.data import DataConfig
 from packing.core.errors import PackingError, brief
 from packing.core.prefixes import distinct_tokens
 from packing.core.stages import stages_of
@@ -23,9 +23,10 @@ from packing.stream.pack.output import check_packed_with
 from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
 from packing.stream.read.mixture import Mixture
 from packing.stream.read.opening import map_in_threads
-from packing.stream.read.sample import Sample, draw_sample, estimate
+from packing.stream.read.sample import Sample, draw_sample
 from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
+from packing.stream.sampling import estimate_source
 from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings
 from packing.stream.spec import (
     StreamSpec,
@@ -72,11 +73,13 @@ def make_spec(
     styles = list(row_encoder.checked_styles.values())
 
     tokenize = RowTokenizer(packing, sources, encoder, templates, processor=processor)
-    tokenize.config = data  # TEMPORARY
     tokenized_samples = [
         _tokenize_sample(tokenize, source, sample) for source, sample in zip(sources, samples, strict=True)
     ]
-    measured = [estimate(sample, rows, data) for sample, rows in zip(samples, tokenized_samples, strict=True)]
+    measured = [
+        estimate_source(sample, rows, seq_len=packing.seq_len, packer=packing.packer)
+        for sample, rows in zip(samples, tokenized_samples, strict=True)
+    ]
     estimates = tuple(source_estimate for source_estimate, _ in measured)
     rates = tuple(source_rates for _, source_rates in measured)
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from packing.config.schema import TrainConfig
+from packing.config.train import TrainConfig
 from packing.core.stages import stages_of
 from packing.stream.cursor import Cursor
-from packing.stream.read.forecast import Forecast, forecast
+from packing.stream.read.forecast import Forecast, forecast_reading
 from packing.stream.spec import StreamSpec
 
 _FEW_STEPS = 100
@@ -69,11 +69,11 @@ def forecast_run(config: TrainConfig, spec: StreamSpec, start: Cursor) -> Foreca
     whole_epochs, part_of_epoch = divmod(config.epochs or 0, 1)
     if part_of_epoch:
         if whole_epochs > start.address.epoch:
-            last_epoch_start = forecast(spec.sources, spec.estimates, int(whole_epochs), start=start).tokens
+            last_epoch_start = forecast_reading(spec.sources, spec.estimates, int(whole_epochs), start=start).tokens
         else:
             last_epoch_start = start.tokens - start.epoch_part * spec.epoch.tokens
         token_limit = min(token_limit, last_epoch_start + part_of_epoch * spec.epoch.tokens)
-    return forecast(spec.sources, spec.estimates, config.epoch_limit, token_limit, start)
+    return forecast_reading(spec.sources, spec.estimates, config.epoch_limit, token_limit, start)
 
 
 class LastSteps(NamedTuple):
@@ -103,14 +103,14 @@ def estimate_last_steps(config: TrainConfig, spec: StreamSpec, start: Cursor) ->
         full_steps_per_epoch = max(spec.epoch.packs / config.most_packs, 1e-9)
         by_tokens = math.ceil(round(full_steps * math.ceil(full_steps_per_epoch) / full_steps_per_epoch, 6))
         if math.isfinite(steps_in_all_epochs):  # tokens say more exactly than rounded steps which limit comes first
-            ahead = forecast(spec.sources, spec.estimates, epochs, config.max_tokens, start)
+            ahead = forecast_reading(spec.sources, spec.estimates, epochs, config.max_tokens, start)
             by_tokens = min(by_tokens, by_data) if ahead.tokens >= config.max_tokens else math.inf
     return LastSteps(by_data=start.step + by_data, by_tokens=start.step + by_tokens)
 
 
 def _steps_until_epoch(config: TrainConfig, spec: StreamSpec, start: Cursor, epoch: int | None) -> float:
     """Estimate the steps from `start` until this many epochs have ended; or with None, until the sources have."""
-    ahead = forecast(spec.sources, spec.estimates, epoch, start=start)
+    ahead = forecast_reading(spec.sources, spec.estimates, epoch, start=start)
     if math.isinf(ahead.tokens) or not ahead.packs:
         return ahead.packs
     pack_tokens = (ahead.tokens - start.tokens) / ahead.packs

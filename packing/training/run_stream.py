@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import load_base, refuse_another_model
 from packing.checkpoint.folders import Checkpoint
-from packing.config.loading import load_config
+from packing.config.loading import read_config
 from packing.config.schema import Config
 from packing.core.errors import PackingError
 from packing.core.stages import value_at
@@ -121,7 +121,7 @@ def _skip_parents_steps(config: Config, kept_sources: dict[int, Source], parent:
     """
     record = parent.record
     saved_data = record.config["data"] | {"cache_dir": config.data.cache_dir}
-    parent_config = load_config(record.config | {"model": config.model, "data": saved_data})
+    parent_config = read_config(record.config | {"model": config.model, "data": saved_data})
     data = pin_sources(parent_config.data, record.stream, record.revisions)
     conventions = record.stream.conventions
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from packing.checkpoint.limits import has_finished, limit_reached  # noqa: F401  # TEMPORARY
 from packing.checkpoint.record import Record, ScheduleRecord
-from packing.config.schema import TrainConfig
+from packing.config.train import TrainConfig
 from packing.core.stages import value_at
 from packing.stream.cursor import Cursor
 from packing.stream.spec import StreamSpec

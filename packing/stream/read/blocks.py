@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from packing.core.tokens import offsets_of, sums
 from packing.formats.modifiers import MEDIA, is_filled, only_shares_name
 from packing.sources import base
-from packing.sources.base import Rows, integers, is_list, is_text
+from packing.sources.base import Rows
+from packing.sources.column_types import integers, is_list, is_text
 from packing.stream.cursor import Address
 from packing.stream.read.holdout import held_out
 from packing.stream.read.source import Source

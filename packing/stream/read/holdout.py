@@ -7,7 +7,8 @@ import xxhash
 
 from packing.core import seeded
 from packing.core.tokens import offsets_of, ranges
-from packing.sources.base import Rows, integers, is_list, is_text
+from packing.sources.base import Rows
+from packing.sources.column_types import integers, is_list, is_text
 from packing.stream.read.source import Source
 
 

@@ -15,8 +15,8 @@ import numpy as np
 from packing.core.stages import value_at
 from packing.stream.cursor import Address, Bookmark, WindowShape
 from packing.stream.read.blocks import CHUNKS_PER_BLOCK, IMAGE_THRIFT, Block, shuffle_buffer_bytes
-from packing.stream.read.forecast import forecast, turns_of
-from packing.stream.read.sample import Estimate, TokenRates
+from packing.stream.read.estimates import SourceEstimate, TokenRates
+from packing.stream.read.forecast import forecast_reading, weight_changes
 from packing.stream.read.shuffle import SourceReader
 from packing.stream.read.source import Source
 from packing.stream.settings import ReadSettings
@@ -43,7 +43,7 @@ class Mixture:
 
     settings: ReadSettings
     sources: tuple[Source, ...]
-    estimates: tuple[Estimate, ...]  # they serve only `passes`, and do not decide the blocks
+    estimates: tuple[SourceEstimate, ...]  # they serve only `passes`, and do not decide the blocks
     rates: tuple[TokenRates, ...]
 
     @cached_property
@@ -54,12 +54,12 @@ class Mixture:
     @cached_property
     def turns(self) -> tuple[int, ...]:
         """The token counts at which the weights change, and so a stage ends."""
-        return turns_of(self.sources)
+        return weight_changes(self.sources)
 
     @cached_property
     def passes(self) -> list[float]:
         """The estimated number of passes over each source in the first epoch."""
-        return forecast(self.sources, self.estimates, epochs=1).passes
+        return forecast_reading(self.sources, self.estimates, epochs=1).passes
 
     def tasks(self, start: Address, epochs: int | None, wanted: float) -> list[ReadTask]:
         """Plan the reading of about `wanted` epochs from `start` on. `wanted` may be infinite."""

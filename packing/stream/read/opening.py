@@ -8,19 +8,20 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from packing.config.schema import DataConfig, SourceConfig
+from packing.config.data import DataConfig, SourceConfig
 from packing.core.errors import PackingError, brief
 from packing.core.tokens import Problem
 from packing.core.user_code import RowFunction, load_row_function
 from packing.formats import check_types, find_format, fitting_formats
 from packing.formats.base import FileFormat
-from packing.sources.base import DataFile, Record, records_by_row
+from packing.sources.base import DataFile
 from packing.sources.index import Columns, Files, Index
-from packing.sources.lines import LineFile
 from packing.sources.listing import Listing, list_files
 from packing.sources.opening import Opener, kind_of
+from packing.sources.records import Record, records_by_row
+from packing.sources.text.lines import LineFile
 from packing.storage.location import Location, scratch_folder
-from packing.stream.read.selection import selecting
+from packing.stream.read.selection import select_rows
 from packing.stream.read.source import SOURCES, Holdout, Source
 from packing.stream.settings import NEW_STREAM, Conventions
 
@@ -70,7 +71,7 @@ def open_sources(
                 index_folder=index,
                 streams_shards=conventions.streams_shards,
             )
-            return replace(selecting(source, data.seed), holdout=holdout)
+            return replace(select_rows(source, data.seed), holdout=holdout)
         except OSError as error:
             raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
 

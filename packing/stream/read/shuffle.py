@@ -15,7 +15,7 @@ import numpy as np
 from packing.core import seeded
 from packing.stream.cursor import Bookmark, WindowShape
 from packing.stream.read.blocks import Chunk, read_chunks
-from packing.stream.read.sample import TokenRates
+from packing.stream.read.estimates import TokenRates
 from packing.stream.read.source import Source
 
 # A mixture may repeat so tiny a source thousands of times, so its chunks are kept in memory.

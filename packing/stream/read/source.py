@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packing.config.schema import SourceConfig
+from packing.config.data import SourceConfig
 from packing.core import seeded
 from packing.core.errors import PackingError
 from packing.core.tokens import offsets_of, ranges
