@@ -6,6 +6,7 @@ from typing import Any
 
 import xxhash
 
+from packing.checkpoint.record import Record
 from packing.core.errors import PackingError
 from packing.storage.location import Location
 
@@ -20,12 +21,12 @@ _TOKENIZER_AND_GENERATION = re.compile(r"(generation_config|tokenizer|tokenizer_
 Stamp = dict[str, Any]
 
 
-def stamp_of(record: Any, adapter: bool) -> Stamp:
+def stamp_of(record: Record, adapter: bool) -> Stamp:
     """Identify the export of a checkpoint, as an adapter or as a whole model."""
     # The step is not enough: an earlier run in the same folder may have ended on it too.
-    checksums = json.dumps(record.get("files"), sort_keys=True)
+    checksums = json.dumps(record.files, sort_keys=True)
     return {
-        "step": record["cursor"]["step"],
+        "step": record.cursor.step,
         "checkpoint": xxhash.xxh3_128_hexdigest(checksums.encode()),
         "adapter": adapter,
     }
@@ -39,7 +40,7 @@ def read_stamp(folder: Location) -> Stamp | None:
         return None
 
 
-def is_exported(folder: Location, record: Any, adapter: bool) -> bool:
+def is_exported(folder: Location, record: Record, adapter: bool) -> bool:
     """Return whether `folder` holds a whole export of this very checkpoint."""
     stamp = read_stamp(folder)
     last_file = _ADAPTER_CONFIG if adapter else _MODEL_CONFIG

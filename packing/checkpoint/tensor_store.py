@@ -1,6 +1,7 @@
-"""A checkpoint's tensors, by names that do not depend on how the model is sharded or wrapped.
+"""A checkpoint's tensors, under names that do not depend on how the model is sharded or wrapped.
 
-They go through torch.distributed.checkpoint over pyarrow's filesystems, with a checksum of each file and no renames.
+They go through torch.distributed.checkpoint (DCP) straight to their `Location`, with a checksum of each file. Nothing
+is renamed: the checkpoint's record, which is written last, shows that it is complete.
 """
 
 import io
@@ -8,167 +9,188 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import xxhash
 from torch import Tensor, nn
-from torch.distributed.checkpoint.filesystem import FileSystemBase
 
+from packing.compat.torch_checkpoint import storage_reader, storage_writer
 from packing.core.errors import PackingError
 from packing.engine.optimizer import Optimizer
 from packing.engine.reference import Reference
 from packing.model.weights.towers import parked_tensors
 from packing.storage.location import Location
 
-MODEL, OPTIMIZER = "model/", "optimizer/"
+# The prefixes of tensors' names.
+MODEL = "model/"
+OPTIMIZER = "optimizer/"
+
+_READ_BUFFER_BYTES = 1 << 20  # torch.load makes many small reads, and in object storage each would be a request
 
 
-class _Hashing(io.RawIOBase):
-    def __init__(self, file: Any, store: "TensorStore") -> None:
-        self.file, self.store, self.state, self.size = file, store, xxhash.xxh3_128(), 0
+class TensorStore:
+    """The files of one checkpoint's folder, as one rank writes and reads them."""
+
+    def __init__(self, folder: Location, heartbeat: Callable[[], None] = lambda: None) -> None:
+        """`heartbeat` is called as the work goes on, so that a long save or load does not look like a hang."""
+        self.folder = folder
+        self.written: dict[str, tuple[int, str]] = {}  # the size and checksum of each file, by name
+        # The storage's own error, if a write has failed. torch.save and DCP hide it behind errors of theirs.
+        self.write_error: OSError | None = None
+        self._heartbeat = heartbeat
+
+    def shapes(self) -> dict[str, Any]:
+        """Return DCP's metadata of each stored tensor, which has its `size` and its `properties.dtype`."""
+        return storage_reader(self._open_file).read_metadata().state_dict_metadata
+
+    def load(self, tensors: dict[str, Tensor], alone: bool = False) -> None:
+        """Fill the tensors in place. Every rank calls it, unless this process loads `alone`."""
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is no process group
+            dcp.load(tensors, storage_reader=storage_reader(self._open_file), no_dist=alone)
+
+    def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
+        """Write this rank's part of tensors that are on the host.
+
+        Every rank calls it. If any of them fails, all raise `dcp.CheckpointException`.
+        """
+        dcp.save(tensors, storage_writer=storage_writer(self._create_file), process_group=group)
+
+    def write(self, name: str, data: bytes) -> None:
+        """Add a file that holds no tensors."""
+        (self.folder / name).write(data, durable=True)
+        self.written[name] = (len(data), xxhash.xxh3_128_hexdigest(data))
+
+    @contextmanager
+    def _open_file(self, name: str) -> Iterator[IO[bytes]]:
+        file = self.folder / name
+        with file.open() as stream:
+            self._heartbeat()
+            yield stream if file.is_local else io.BufferedReader(stream, _READ_BUFFER_BYTES)
+
+    @contextmanager
+    def _create_file(self, name: str) -> Iterator["_ChecksumWriter"]:
+        with self._noting_write_error(), _open_output(self.folder / name) as stream:
+
+            def write(data: memoryview) -> None:
+                with self._noting_write_error():
+                    stream.write(data)
+                self._heartbeat()
+
+            writer = _ChecksumWriter(write)
+            yield writer
+        self.written[name] = (writer.tell(), writer.checksum.hexdigest())
+
+    @contextmanager
+    def _noting_write_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.write_error = error
+            raise
+
+
+class _ChecksumWriter(io.RawIOBase):
+    """A stream that hands what it is given to `write`, and keeps its size and checksum."""
+
+    def __init__(self, write: Callable[[memoryview], None]) -> None:
+        self.checksum = xxhash.xxh3_128()
+        self._write = write
+        self._size = 0
 
     def writable(self) -> bool:
         return True
 
     def tell(self) -> int:
-        return self.size
+        return self._size
 
     def write(self, data: Any) -> int:
-        try:
-            self.file.write(data)
-        except OSError as error:
-            self.store.error = error  # torch.save would hide it behind an error of its own
-            raise
-        self.state.update(data)
-        self.size += memoryview(data).nbytes
-        self.store.heartbeat()
-        return memoryview(data).nbytes
+        view = memoryview(data)
+        self._write(view)
+        self.checksum.update(view)
+        self._size += view.nbytes
+        return view.nbytes
 
 
-class TensorStore(FileSystemBase):
-    def __init__(self, folder: Location, heartbeat: Callable[[], None] = lambda: None) -> None:
-        self.folder, self.heartbeat = folder, heartbeat
-        self.written: dict[str, tuple[int, str]] = {}  # each file's size and checksum
-        self.error: OSError | None = None
-
-    def writer(self) -> Any:
-        """The tensors are on the host already. Told to copy ahead, it would open a CUDA context all the same."""
-        writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
-        writer.fs = self  # type: ignore[assignment]
-        return writer
-
-    def reader(self) -> Any:
-        reader = dcp.FileSystemReader(".")
-        reader.fs = self  # type: ignore[assignment]
-        return reader
-
-    def shapes(self) -> dict[str, Any]:
-        """The size and type of each stored tensor."""
-        return self.reader().read_metadata().state_dict_metadata
-
-    def load(self, tensors: dict[str, Any], alone: bool = False) -> None:
-        """Fill the tensors in place. `alone`: without the other ranks."""
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is no process group
-            dcp.load(tensors, storage_reader=self.reader(), no_dist=alone)
-
-    def write(self, name: str, data: bytes) -> None:
-        (self.folder / name).write(data, durable=True)
-        self.written[name] = (len(data), xxhash.xxh3_128_hexdigest(data))
-
-    @contextmanager
-    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
-        file = self.folder / path
-        if "r" in mode:
-            with file.open() as stream:
-                self.heartbeat()
-                yield stream if file.is_local else io.BufferedReader(stream, 1 << 20)
-            return
-        try:
-            file.parent.make_folder()
-            with (
-                open(file.path, "wb")
-                if file.is_local
-                else file.fs.open_output_stream(file.path, compression=None) as stream
-            ):
-                hashing = _Hashing(stream, self)
-                yield hashing
-                if file.is_local:
-                    stream.flush()
-                    os.fsync(stream.fileno())
-        except OSError as error:
-            self.error = error
-            raise
-        self.written[path] = (hashing.size, hashing.state.hexdigest())
-
-    def concat_path(self, path: Any, suffix: str) -> str:
-        return suffix.removesuffix(".tmp")  # our own record marks completion, so metadata needs no rename
-
-    def init_path(self, path: Any) -> Any:
-        return path
-
-    def rename(self, path: Any, new_path: Any) -> None:
-        pass
-
-    def mkdir(self, path: Any) -> None:
-        pass
-
-    def exists(self, path: Any) -> bool:
-        return False  # every save has a new folder
-
-    def rm_file(self, path: Any) -> None:
-        pass
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+@contextmanager
+def _open_output(file: Location) -> Iterator[IO[bytes]]:
+    """Stream to the file's final name, durably. `Location.create` would copy a whole shard to the local disk first."""
+    if not file.is_local:
+        with file.fs.open_output_stream(file.path, compression=None) as upload:
+            yield upload
+        return
+    file.parent.make_folder()
+    with open(file.path, "wb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())
 
 
 def model_tensors(model: nn.Module, adapter_only: bool) -> dict[str, Tensor]:
-    """A tied weight appears once, under its first name."""
-    tensors: dict[str, Tensor] = {
-        name: each for name, each in model.named_parameters() if each.requires_grad or not adapter_only
-    }
-    stored = () if adapter_only else model.state_dict().keys()
-    tensors |= {name: each for name, each in model.named_buffers() if name in stored}
-    tensors |= {} if adapter_only else parked_tensors(model)
-    return {MODEL + name: each.detach() for name, each in tensors.items()}
+    """Return the model's tensors by their names in a checkpoint. A tied weight appears once, under its first name."""
+    tensors: dict[str, Tensor]
+    if adapter_only:
+        tensors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    else:
+        tensors = dict(model.named_parameters())
+        persistent_names = model.state_dict().keys()
+        tensors |= {name: buffer for name, buffer in model.named_buffers() if name in persistent_names}
+        tensors |= parked_tensors(model)
+    return {MODEL + name: tensor.detach() for name, tensor in tensors.items()}
 
 
 def training_tensors(model: nn.Module, optimizer: torch.optim.Optimizer, adapter_only: bool) -> dict[str, Tensor]:
-    moments = {
-        f"{OPTIMIZER}{name}/{key}": value
-        for name, parameter in model.named_parameters()
-        for key, value in optimizer.state.get(parameter, {}).items()
-    }
-    # Under FSDP only the first rank has the towers.
-    return {name: each for name, each in model_tensors(model, adapter_only).items() if not each.is_meta} | moments
+    """Return this rank's weights and optimizer state, by their names in a checkpoint."""
+    # Under FSDP only the first rank has the towers. On the others they are meta tensors.
+    tensors = {name: tensor for name, tensor in model_tensors(model, adapter_only).items() if not tensor.is_meta}
+    for name, weight in model.named_parameters():
+        for key, value in optimizer.state.get(weight, {}).items():
+            tensors[_optimizer_name(name, key)] = value
+    return tensors
 
 
 def restore(model: nn.Module, optimizer: Optimizer, store: TensorStore, adapter_only: bool) -> None:
-    """The optimizer's settings come from the config. A weight whose rule has changed starts with no state."""
-    stored: dict[str, Any] = store.shapes()
-    expected = model_tensors(model, adapter_only)
-    for name in expected.keys() | {name for name in stored if name.startswith(MODEL)}:
-        if name not in expected or name not in stored or stored[name].size != expected[name].shape:
+    """Load the weights and the optimizer's state.
+
+    The optimizer's settings come from the config. A weight whose update rule has changed starts with no state.
+    """
+    stored = store.shapes()
+    stored_shapes = {name: metadata.size for name, metadata in stored.items() if name.startswith(MODEL)}
+    expected_shapes = {name: tensor.shape for name, tensor in model_tensors(model, adapter_only).items()}
+    for name in sorted(stored_shapes.keys() | expected_shapes.keys()):
+        if stored_shapes.get(name) != expected_shapes.get(name):
             raise PackingError(
                 f"The checkpoint {store.folder} is of another model: {name.removeprefix(MODEL)} does not fit."
             )
-    for name, parameter in model.named_parameters():
-        state = optimizer.new_state(parameter) if parameter.requires_grad else {}
-        if state and all(f"{OPTIMIZER}{name}/{key}" in stored for key in state):
-            optimizer.state[parameter] = state
+
+    # DCP loads in place, so the optimizer's state has to exist first.
+    for name, weight in model.named_parameters():
+        if not weight.requires_grad:
+            continue
+        state = optimizer.new_state(weight)
+        if state and all(_optimizer_name(name, key) in stored for key in state):
+            optimizer.state[weight] = state
     store.load(training_tensors(model, optimizer, adapter_only))
 
 
 def restore_reference(reference: Reference, store: TensorStore | None) -> None:
-    """`store` is the run's own checkpoint. Without one, it is a branch that begins with the weights just restored."""
+    """Load the reference model from the run's own checkpoint.
+
+    A branch has no `store`. Its reference becomes the weights that have just been restored from its parent.
+    """
     if store is None:
-        return reference.reset()
-    if not reference.tensors().keys() <= store.shapes().keys():
+        reference.reset()
+        return
+    tensors = reference.tensors()
+    if not tensors.keys() <= store.shapes().keys():
         raise PackingError(
             f"This train.objective needs a reference model, and the run that saved {store.folder} kept none. "
             "Give another run.dir, and set run.branch_from to this one."
         )
-    store.load(reference.tensors())
+    store.load(tensors)
+
+
+def _optimizer_name(weight_name: str, state_key: str) -> str:
+    return f"{OPTIMIZER}{weight_name}/{state_key}"

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from fsspec.utils import glob_translate
 
-from packing.config.schema import SourceConfig
+from packing.config.data import SourceConfig
 from packing.core.errors import PackingError, brief
 from packing.sources.splits import Splits
 from packing.storage.location import Location

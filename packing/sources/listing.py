@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fsspec.utils import glob_translate
 from pyarrow.fs import FileInfo
 
-from packing.config.schema import SourceConfig
+from packing.config.data import SourceConfig
 from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.sources.hub import Subset, declared_splits, pin_dataset
@@ -46,7 +46,7 @@ class Listing:
     packed_from: tuple[str, ...]  # if all files are output of `pack`: the names of the sources that it read
 
 
-def list_files(source: SourceConfig, version: int = 2) -> Listing:  # TEMPORARY: callers drop `version`
+def list_files(source: SourceConfig) -> Listing:
     """Find the source's data files, without opening any."""
     commit = None
     subsets: list[Subset] = []

@@ -10,7 +10,7 @@ from typing import TextIO
 
 import pyarrow as pa
 
-from packing.config.schema import SourceConfig
+from packing.config.data import SourceConfig
 from packing.core.console import notice
 from packing.core.errors import PackingError, brief
 from packing.sources import parquet

@@ -1,31 +1,35 @@
-"""Saving checkpoints. Training waits for the copy to host memory; a thread does the rest."""
+"""Saving checkpoints. Training waits only for the copy to host memory, and a thread does the rest."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.record import Record
 from packing.checkpoint.tensor_store import TensorStore
+from packing.compat.torch_checkpoint import copy_to_host
 from packing.core.errors import PackingError, brief
 from packing.exporting.model_folder import PRETRAINED, write_model
-from packing.storage.location import Location, writing_to
+from packing.storage.location import writing_to
 from packing.storage.retries import Retries, without_retries
 from packing.training.context import WorkerContext
 from packing.training.job import Job
 from packing.training.network import from_all_ranks, host_group
 
+_EARLIER_ARE_INTACT = "The checkpoints before it are intact."
+
+Result = TypeVar("Result")
+
 
 class Saver:
-    """Every rank makes the same calls."""
+    """Saves one checkpoint at a time, beside training. Every rank makes the same calls."""
 
     def __init__(
         self,
@@ -36,104 +40,135 @@ class Saver:
         before_save: Callable[[], None],
         on_save: Callable[[Checkpoint], None],
     ) -> None:
-        self.job, self.pretrained_files, self.context = job, pretrained_files, context
-        self.before_save, self.on_save = before_save, on_save
-        self.group = host_group()
+        """Every checkpoint gets a copy of the first rank's `pretrained_files`: the model's config and tokenizer.
+
+        `before_save` is called on the first rank, in the saving thread. `on_save` is called on every rank by `finish`.
+        """
+        self.saved_step = 0  # of the last save that has been started; 0 if that one has failed
+        self._job = job
+        self._pretrained_files = pretrained_files
+        self._context = context
+        self._before_save = before_save
+        self._on_save = on_save
+        self._group = host_group()
         # A new thread starts on GPU 0. Any CUDA call there would open a second context, on another rank's GPU.
-        self.thread = ThreadPoolExecutor(1, initializer=torch.get_device_module(device).set_device, initargs=(device,))
-        self.pending: Future[Checkpoint] | None = None
-        self.saved_step = 0  # of the last save that has not failed
+        set_device = torch.get_device_module(device).set_device
+        self._thread = ThreadPoolExecutor(max_workers=1, initializer=set_device, initargs=(device,))
+        self._pending: Future[Checkpoint] | None = None
 
     @property
     def busy(self) -> bool:
-        return self.pending is not None and not self.pending.done()
+        """Whether this rank is still writing."""
+        return self._pending is not None and not self._pending.done()
 
-    def start(self, tensors: dict[str, Tensor], record: dict[str, Any], snapshot: str | None) -> None:
-        """`snapshot`: a name under which to export the model too."""
+    def start(self, tensors: dict[str, Tensor], record: Record, snapshot: str | None) -> None:
+        """Begin a save, once the previous one has ended. `snapshot` is a name under which to export the model too."""
         self.finish()
-        self.pending = self.thread.submit(self._save, BlockingAsyncStager().stage(tensors), record, snapshot)
-        self.saved_step = record["cursor"]["step"]
+        self._pending = self._thread.submit(self._save, copy_to_host(tensors), record, snapshot)
+        self.saved_step = record.cursor.step
 
     def finish(self, last: bool = False) -> None:
-        """Wait for the save under way, if there is one. Object storage may be back for the next; a disk is not."""
-        if not self.pending:
+        """Wait for the save under way, if there is one.
+
+        If object storage has failed, it may be back for the next save, so that is an error only for the `last` one.
+        A disk that refuses is always an error.
+        """
+        pending = self._pending
+        if pending is None:
             return
-        pending, self.pending = self.pending, None
+        self._pending = None
         try:
             checkpoint = pending.result()
-        except OSError as error:
-            failure = f"Step {self.saved_step:,} could not be saved in {self.job.folder}: {brief(error)}"
+        except OSError as error:  # a disk's refusal has already become a PackingError
+            failure = f"Step {self.saved_step:,} could not be saved in {self._job.folder}: {brief(error)}"
             if last:
-                raise PackingError(f"{failure}. The checkpoints before it are intact.") from error
-            self.context.log(f"Warning: {failure}. Training goes on until the next save is due.")
+                raise PackingError(f"{failure}. {_EARLIER_ARE_INTACT}") from error
+            self._context.log(f"Warning: {failure}. Training goes on until the next save is due.")
             self.saved_step = 0
         else:
-            self.on_save(checkpoint)
+            self._on_save(checkpoint)
 
-    def _save(self, tensors: dict[str, Any], record: dict[str, Any], snapshot: str | None) -> Checkpoint:
-        def begin() -> Checkpoint:
-            self.before_save()
-            self.job.confirm_lease()
-            return checkpoints.begin(self.job.folder, record["cursor"]["step"])
-
-        with self._naming(self.job.folder):
-            checkpoint = self._on_first_rank(begin)
+    def _save(self, tensors: dict[str, Tensor], record: Record, snapshot: str | None) -> Checkpoint:
+        with writing_to(self._job.folder, _EARLIER_ARE_INTACT):
+            checkpoint = self._on_first_rank(lambda: self._begin(record.cursor.step))
         try:
-            with self._naming(checkpoint.folder):
-                store = self._write(tensors, checkpoint)
+            with writing_to(checkpoint.folder, _EARLIER_ARE_INTACT):
+                store = self._write_tensors(tensors, checkpoint)
                 self._on_first_rank(lambda: self._commit(checkpoint, store, record, snapshot))
         except Exception:
-            with suppress(OSError), without_retries():
-                if dist.get_rank() == 0 and not (checkpoint.folder / checkpoints.RECORD).exists():
-                    checkpoint.folder.delete()  # give the space back
+            if dist.get_rank() == 0:
+                _delete_if_uncommitted(checkpoint)
             raise
         return checkpoint
 
-    def _naming(self, place: Location) -> AbstractContextManager[None]:
-        return writing_to(place, "The checkpoints before it are intact.") if place.is_local else nullcontext()
+    def _begin(self, step: int) -> Checkpoint:
+        self._before_save()
+        self._job.confirm_lease()
+        return checkpoints.begin(self._job.folder, step)
 
-    def _write(self, tensors: dict[str, Any], checkpoint: Checkpoint) -> TensorStore:
-        """An upload cannot go on where it broke off, so in an outage all ranks write their files again."""
-        wait = Retries(checkpoint.folder.store)
+    def _write_tensors(self, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> TensorStore:
+        """Write every rank's tensors, and return a store that knows the files of all of them.
+
+        An upload cannot go on where it broke off, so after an outage all ranks write their files again.
+        """
+        retries = Retries(checkpoint.folder.store)
         while True:
-            store, failure = TensorStore(checkpoint.folder, self.context.heartbeat), None
-            try:
-                dcp.save(tensors, storage_writer=store.writer(), process_group=self.group)
-            except CheckpointException as error:  # raised on every rank if any fails
-                failure = RuntimeError(str(error))
-            reports = from_all_ranks((store.written, store.error), self.group)
-            if not (failure := next((error for _, error in reports if error), failure)):
-                store.written = {name: each for written, _ in reports for name, each in written.items()}
+            store = TensorStore(checkpoint.folder, self._context.heartbeat)
+            failure = self._try_to_write(tensors, store)
+            if failure is None:
                 return store
-            if checkpoint.folder.is_local or not all(from_all_ranks(wait.should_retry(failure), self.group)):
+            if checkpoint.folder.is_local:
                 raise failure
-            wait.pause(failure)
+            # The ranks' clocks differ, so they vote: one that went on alone would wait for the others for ever.
+            if not all(from_all_ranks(retries.should_retry(failure), self._group)):
+                raise failure
+            retries.pause(failure)
 
-    def _on_first_rank(self, work: Callable[[], Any]) -> Any:
-        """All ranks get its result, or its error."""
+    def _try_to_write(self, tensors: dict[str, Tensor], store: TensorStore) -> Exception | None:
+        """Return a failure on every rank if any has failed: the storage's own error, where there is one."""
+        failure = None
+        try:
+            store.save(tensors, self._group)
+        except dcp.CheckpointException as error:
+            failure = RuntimeError(str(error))  # DCP's is no `Exception`, so it would pass every handler
+        for written, write_error in from_all_ranks((store.written, store.write_error), self._group):
+            if write_error is not None:
+                return write_error
+            store.written = store.written | written
+        return failure
+
+    def _commit(self, checkpoint: Checkpoint, store: TensorStore, record: Record, snapshot: str | None) -> None:
+        job = self._job
+        run = job.config.run
+        for name, data in self._pretrained_files.items():
+            store.write(f"{PRETRAINED}/{name}", data)
+        job.confirm_lease()
+        if snapshot:  # before the record, so that a run which resumes from this checkpoint has it
+            write_model(store, record, job.folder / "snapshots" / snapshot, adapter=bool(job.config.model.lora))
+        if run.keep_every and checkpoint.step % run.keep_every == 0:
+            (checkpoint.folder / checkpoints.KEPT).write("Delete this file to let the checkpoint be pruned.\n")
+        checkpoint.commit(record, store.written)
+
+        best_step = record.history.best_step if run.keep_best else None
+        checkpoints.prune(job.folder, keep=run.keep_checkpoints, spared_step=best_step)
+
+    def _on_first_rank(self, work: Callable[[], Result]) -> Result:
+        """Call `work` on the first rank alone. Every rank gets its result, or raises its error."""
         outcome: list[Any] = [None, None]
         if dist.get_rank() == 0:
             try:
-                outcome[0] = work()
+                outcome = [work(), None]
             except Exception as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome, 0, self.group)
-        if outcome[1]:
-            raise outcome[1]
-        return outcome[0]
+                outcome = [None, error]
+        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        result, failure = outcome
+        if failure is not None:
+            raise failure
+        return result
 
-    def _commit(self, checkpoint: Checkpoint, store: TensorStore, record: dict[str, Any], snapshot: str | None) -> None:
-        for name, data in self.pretrained_files.items():
-            store.write(f"{PRETRAINED}/{name}", data)
-        self.job.confirm_lease()
-        if snapshot:  # first, so that a run which resumes from this checkpoint has it
-            write_model(
-                store, record, self.job.folder / "snapshots" / snapshot, adapter=bool(self.job.config.model.lora)
-            )
-        run = self.job.config.run
-        if run.keep_every and checkpoint.step % run.keep_every == 0:
-            (checkpoint.folder / checkpoints.KEPT).write("Delete this file to let the checkpoint be pruned.\n")
-        checkpoint.commit({**record, "files": store.written})
-        checkpoints.prune(
-            self.job.folder, run.keep_checkpoints, record["history"]["best_step"] if run.keep_best else None
-        )
+
+def _delete_if_uncommitted(checkpoint: Checkpoint) -> None:
+    """Give back the space of a failed save. If that fails too, the next save deletes what is left."""
+    with suppress(OSError), without_retries():
+        if not (checkpoint.folder / checkpoints.RECORD).exists():
+            checkpoint.folder.delete()

@@ -67,7 +67,7 @@ def test_a_finished_run_refuses_what_would_have_no_effect(finished, change):
 def test_any_other_change_is_announced(finished, model, tmp_path, capsys):
     moved = shutil.copytree(model, tmp_path / "moved")
     packing.train(finished, f"model.name={moved}", "train.workers=1", "model.lora.alpha=8")
-    (line,) = [each for each in capsys.readouterr().err.splitlines() if each.startswith("Changed")]
+    (line,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Changed")]
     assert (
         line == f"Changed since step 2: model.name was {model} and is now {moved}; train.workers was auto and is now 1."
     )
@@ -81,7 +81,9 @@ def test_a_branch_of_a_lora_run_needs_the_same_base(finished, other, tmp_path):
 
 
 def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(model, other, corpus, tmp_path, monkeypatch):
-    repository, (first, second) = tmp_path / "hub/models--org--tiny", ("a" * 40, "b" * 40)
+    repository = tmp_path / "hub/models--org--tiny"
+    first = "a" * 40
+    second = "b" * 40
     for commit, folder in ((first, model), (second, other)):
         shutil.copytree(folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
@@ -105,7 +107,7 @@ def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(model, other, c
     assert json.loads((tmp_path / "parts/adapter/adapter_config.json").read_text())["revision"] == first
 
 
-@pytest.mark.parametrize("stamp", [None, '{"step": 2}'], ids=["today's", "version 1"])
+@pytest.mark.parametrize("stamp", [None, '{"step": 2}'], ids=["whole stamp", "stamp with only a step"])
 def test_a_new_run_replaces_the_old_model_and_nothing_else(model, corpus, tmp_path, stamp):
     config = config_of(model, corpus, train={"max_steps": 2}, run={"dir": str(tmp_path)})
     Run(config, tmp_path)
@@ -128,6 +130,15 @@ def test_a_new_run_replaces_the_old_model_and_nothing_else(model, corpus, tmp_pa
         packing.train(config, "run.keep_best=true", "data.holdout=0.1")
 
 
+def test_weights_with_no_stamp_are_the_users_also_when_the_run_resumes(finished, tmp_path):
+    folder = shutil.copytree(finished["run"]["dir"], tmp_path / "run", ignore=shutil.ignore_patterns("model"))
+    (folder / "model").mkdir()
+    (folder / "model/model.safetensors").write_text("mine")
+    with pytest.raises(PackingError, match=r"model/model\.safetensors was not written by this run"):
+        packing.train(finished, f"run.dir={folder}")
+    assert (folder / "model/model.safetensors").read_text() == "mine"
+
+
 def test_a_checkpoint_that_holds_a_file_of_the_users_is_not_pruned(model, corpus, tmp_path):
     config = config_of(model, corpus, train={"max_steps": 3}, run={"checkpoint_every": 1, "keep_checkpoints": 1})
     Run(config, tmp_path, stop_at=1)
@@ -135,14 +146,16 @@ def test_a_checkpoint_that_holds_a_file_of_the_users_is_not_pruned(model, corpus
     assert Run(config, tmp_path).kept() == ["step-00000001", "step-00000003"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("where", ["sources", "eval"])
 def test_a_bad_row_loses_no_step(model, tmp_path, monkeypatch, where):
     monkeypatch.setattr("packing.stream.read.sample._TOKENIZED_ROWS", 5)  # so that the sample misses it
-    rows = [{"text": each} for each in sentences(100)]
-    good, bad = jsonl(tmp_path / "good.jsonl", rows), jsonl(tmp_path / "bad.jsonl", [*rows, {"text": None}])
+    rows = [{"text": text} for text in sentences(100)]
+    good = jsonl(tmp_path / "good.jsonl", rows)
+    bad = jsonl(tmp_path / "bad.jsonl", [*rows, {"text": None}])
     config = config_of(model, good, block_bytes=900, shuffle=False, train={"packs_per_step": 4})
-    config["data"][where], config["train"]["eval_every"] = [bad], 3 if where == "eval" else None
+    config["data"][where] = [bad]
+    if where == "eval":
+        config["train"]["eval_every"] = 3
     with pytest.raises(PackingError, match=r"bad\.jsonl, row 100: .* has been saved"):
         Run(config, tmp_path / "run", ranks=2)
     done = len((tmp_path / "run/metrics.jsonl").read_text().splitlines())

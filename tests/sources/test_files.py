@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from packing.config.loading import load_config
+from packing.api.load_config import load_config
 from packing.core.errors import PackingError
 from packing.sources import arrow, base
 from packing.sources.text import lines, parsers
 from packing.sources.text.decoding import encoding_of
 from packing.stream.read.opening import open_sources
 from tests.formats.chats import jsonl
-from tests.support import SHARED, config_of, documents_of, epoch_of, public_data, sentences, spec_of, steps_of, write
+from tests.support import config_of, documents_of, epoch_of, sentences, shared_data, spec_of, steps_of, write
 
 TEXTS = ["the cat, sat; on", 'a "red" mat', "two\nlines", "café naïve", "007", *sentences(20)]
 ROWS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -60,9 +60,11 @@ SAVED = {
 
 @pytest.fixture(scope="module")
 def expected(model, tmp_path_factory):
-    return documents_of(
-        config_of(model, write(tmp_path_factory.mktemp("clean") / "a.parquet", text=TEXTS), seq_len=256)
-    )
+    """The documents of `TEXTS`, from a clean parquet file."""
+    file = write(tmp_path_factory.mktemp("clean") / "a.parquet", text=TEXTS)
+    documents = documents_of(config_of(model, file, seq_len=256))
+    assert len(documents) == len(TEXTS)
+    return documents
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -111,8 +113,8 @@ def test_splits_are_found_in_file_names(model, tmp_path):
 )
 def test_plain_text_is_cut_by_the_unit(model, tokenizer, tmp_path, unit, texts):
     (tmp_path / "a.txt").write_bytes(b"a\r\n b\r\n\r\nc\r\n")
-    found = documents_of(config_of(model, {"path": str(tmp_path / "a.txt"), "text_unit": unit}))
-    assert [tokenizer.decode(ids[:-1]) for ids, _ in found] == texts
+    documents = documents_of(config_of(model, {"path": str(tmp_path / "a.txt"), "text_unit": unit}))
+    assert [tokenizer.decode(ids[:-1]) for ids, _ in documents] == texts
 
 
 def test_token_ids_may_come_as_json(model, tmp_path):
@@ -132,9 +134,9 @@ def test_a_large_file_of_lines_is_split_without_being_read(model, tmp_path, monk
     packs, counts = epoch_of(config)
     assert (counts.rows, len(set(packs.origins["row"]))) == (len(rows), len(ROWS))
     (file,) = open_sources(load_config(config).data, count_rows=True)[0].files
-    read = [each for group in range(len(file.groups)) for each in file.read(group, [])]
-    assert [number for each in read for number in each.numbers] == list(range(len(rows)))
-    assert [json.loads(line) for each in read for line in each.batch[0].to_pylist()] == rows
+    batches = [batch for group in range(len(file.groups)) for batch in file.read(group, [])]
+    assert [number for batch in batches for number in batch.numbers] == list(range(len(rows)))
+    assert [json.loads(line) for batch in batches for line in batch.batch[0].to_pylist()] == rows
     with pytest.raises(PackingError, match=f"a.jsonl, row {len(ROWS)}: 'text' is null"):
         epoch_of({**config, "data": {**config["data"], "bad_rows": "error"}})
 
@@ -183,19 +185,47 @@ def test_a_row_over_the_limit_is_a_bad_row(model, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(base, "MAX_ROW_BYTES", 500)
     monkeypatch.setattr(lines, "_READ_BYTES", 64)
     texts = ["a b", "x" * 5000, "c d"]
-    file = (
-        write(tmp_path / "a.parquet", text=texts)
-        if kind == "parquet"
-        else jsonl(tmp_path / "a.jsonl", [{"text": t} for t in texts])
-    )
+    if kind == "parquet":
+        file = write(tmp_path / "a.parquet", text=texts)
+    else:
+        file = jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     packs, counts = epoch_of(config_of(model, file, bad_rows="skip"))
     assert sorted(packs.origins["row"]) == [0, 2]
     assert counts.skipped_by_reason == {"the row is over the limit of 500 bytes": 1}
 
 
-@public_data
-@pytest.mark.parametrize("file", sorted((SHARED / "parquet").glob("*.parquet")), ids=lambda file: file.stem)
-def test_public_parquet_files_give_pyarrows_own_values(model, tokenizer, file):
+PUBLIC_PARQUET = [
+    "alltypes_dictionary",
+    "alltypes_plain",
+    "alltypes_plain.snappy",
+    "alltypes_tiny_pages",
+    "binary",
+    "concatenated_gzip_members",
+    "data_index_bloom_encoding_stats",
+    "datapage_v2.snappy",
+    "delta_binary_packed",
+    "delta_byte_array",
+    "delta_encoding_optional_column",
+    "delta_encoding_required_column",
+    "delta_length_byte_array",
+    "hadoop_lz4_compressed",
+    "hadoop_lz4_compressed_larger",
+    "list_columns",
+    "lz4_raw_compressed",
+    "lz4_raw_compressed_larger",
+    "nested_lists.snappy",
+    "non_hadoop_lz4_compressed",
+    "null_list",
+    "nullable.impala",
+    "old_list_structure",
+    "repeated_primitive_no_list",
+    "rle-dict-snappy-checksum",
+]
+
+
+@pytest.mark.parametrize("name", PUBLIC_PARQUET)
+def test_public_parquet_files_give_pyarrows_own_values(model, tokenizer, name):
+    file = shared_data(f"parquet/{name}.parquet")
     with pytest.raises(PackingError, match=file.name):
         spec_of(config_of(model, file))
     data = pq.read_table(file)
@@ -267,8 +297,9 @@ def test_quotes_that_may_be_text_in_a_tsv_are_not_guessed_at(model, tokenizer, t
     file.write_text(content)
     with pytest.raises(PackingError, match=r"a\.tsv: the quotes that close on line 3 .*`quoted`"):
         epoch_of(config_of(model, file))
-    found = [documents_of(config_of(model, {"path": str(file), "quoted": each})) for each in (False, True)]
-    assert [tokenizer.decode(ids[:-1]) for ids, _ in found[0]] == ['"Hi', '5"'] and len(found[1]) == 1
+    unquoted = documents_of(config_of(model, {"path": str(file), "quoted": False}))
+    assert [tokenizer.decode(ids[:-1]) for ids, _ in unquoted] == ['"Hi', '5"']
+    assert len(documents_of(config_of(model, {"path": str(file), "quoted": True}))) == 1
 
 
 @pytest.mark.parametrize("kind", ["arrow", "jsonl"])

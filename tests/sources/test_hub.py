@@ -14,7 +14,7 @@ from tests.support import config_of, documents_of, spec_of, steps_of, write
 OLD, NEW = "a" * 40, "b" * 40
 CARD = {
     "configs": [
-        {"config_name": "en", "data_files": [{"split": s, "path": f"en/{s}-*"} for s in ("fit", "held")]},
+        {"config_name": "en", "data_files": [{"split": split, "path": f"en/{split}-*"} for split in ("fit", "held")]},
         {"config_name": "fr", "data_files": "fr/*.jsonl"},
     ]
 }
@@ -32,14 +32,14 @@ def hub(tmp_path, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            _, found, rest = unquote(urlsplit(self.path).path).partition("datasets/org/corpus")
+            _, repository, rest = unquote(urlsplit(self.path).path).partition("datasets/org/corpus")
             verb, revision, inside = [*rest.strip("/").split("/", 2), "", ""][:3]
             commit = branches.get(revision or "main", revision)
             root = tmp_path / commit
-            if not found or not (root / inside).exists():
-                return self.send(
-                    404, b"{}", {"X-Error-Code": "EntryNotFound" if found and root.exists() else "RepoNotFound"}
-                )
+            if not repository or not root.exists():
+                return self.send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+            if not (root / inside).exists():
+                return self.send(404, b"{}", {"X-Error-Code": "EntryNotFound"})
             if verb == "resolve":
                 first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
                 return self.send(206, (root / inside).read_bytes()[int(first) : int(last or 10**9) + 1])
@@ -48,12 +48,12 @@ def hub(tmp_path, monkeypatch):
                 paths = (root / inside).glob("**/*" if "recursive=true" in self.path.lower() else "*")
                 body = [
                     {
-                        "type": "file" if p.is_file() else "directory",
-                        "path": str(p.relative_to(root)),
-                        "size": p.stat().st_size,
+                        "type": "file" if path.is_file() else "directory",
+                        "path": str(path.relative_to(root)),
+                        "size": path.stat().st_size,
                         "oid": "0",
                     }
-                    for p in paths
+                    for path in paths
                 ]
             self.send(200, json.dumps(body).encode())
 

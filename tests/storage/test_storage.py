@@ -126,7 +126,7 @@ def test_an_epoch_fetches_little_more_than_the_columns_that_it_needs(model, tmp_
             return getattr(self.file, name)
 
     monkeypatch.setattr(Location, "open", lambda location: pa.PythonFile(CountingFile(location), "r"))
-    blocks = spec_of(config_of(model, file)).plan.blocks(Address(), 1)
+    blocks = spec_of(config_of(model, file)).mixture.blocks(Address(), 1)
     assert sum(len(chunk.kept) for block in blocks for chunk in block.chunks) == rows
     assert 1 <= sum(fetched) / (rows * 2000) <= 1.5
 

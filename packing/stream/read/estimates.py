@@ -6,7 +6,6 @@ gives depend on that size: truncation, filters and a chat template's own tokens 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -50,10 +49,3 @@ class TokenRates:
     def tokens(self, sizes: np.ndarray) -> np.ndarray:
         """Return [rows]: the tokens that rows of these sizes are expected to give."""
         return sizes * self._tokens_per_byte[size_bins(sizes)]
-
-    def to_json(self) -> list[Any]:  # TEMPORARY: until the typed record
-        return [self.place_bytes, list(self.per_byte)]
-
-    @classmethod
-    def from_json(cls, saved: list[Any]) -> "TokenRates":  # TEMPORARY: until the typed record
-        return cls(saved[0], tuple(saved[1]))

@@ -213,7 +213,7 @@ class _Sampler:
         scale = group.places / places_read
         relative_variance = squared_bytes / max(row_bytes, 1) ** 2 - 1 / max(rows, 1)
         return _Measurement(
-            kept=Chunk.join(kept_chunks).keeping(is_kept).compact() if kept_chunks else None,
+            kept=Chunk.join(kept_chunks).keep_rows(is_kept).compact() if kept_chunks else None,
             draws=draws[is_kept],
             keep_chance=keep_chance,
             scale=scale,
@@ -323,7 +323,7 @@ def _choose_rows(
     for group, measurement in zip(groups, measurements, strict=True):
         chosen = measurement.draws < measurement.keep_chance * share
         if measurement.kept and chosen.any():
-            chunks.append(measurement.kept.keeping(chosen))
+            chunks.append(measurement.kept.keep_rows(chosen))
             weights.append(np.full(chosen.sum(), group.weight * measurement.scale / measurement.keep_chance))
     return chunks, np.concatenate(weights)
 

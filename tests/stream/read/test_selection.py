@@ -18,10 +18,11 @@ TEXTS = sentences(400, longest=8)
 @pytest.fixture(params=["parquet", "jsonl", "jsonl.gz"])
 def folder(request, tmp_path):
     for part in range(4):
-        texts, file = TEXTS[100 * part :][:100], tmp_path / f"data/{part}.{request.param}"
+        texts = TEXTS[100 * part :][:100]
+        file = tmp_path / f"data/{part}.{request.param}"
         write(file, 30, text=texts)
         if request.param != "parquet":
-            lines = "".join(json.dumps({"text": each}) + "\n" for each in texts).encode()
+            lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
             file.write_bytes(gzip.compress(lines) if file.suffix == ".gz" else lines)
     return str(tmp_path / "data")
 
@@ -34,9 +35,8 @@ def test_max_rows_is_a_seeded_sample_of_that_size_and_every_epoch_has_the_same(m
     spec = spec_of(config_of(model, {"path": folder, "max_rows": 37}, block_bytes=300))
     first, second = (rows_of(step.packs) for step in steps_of(spec, 999, 2))
     assert first == second and len(set(first)) == 37 and first[0] < 100 < 300 < first[-1]
-    assert spec.epoch.rows == pytest.approx(37) and spec.epoch.tokens == pytest.approx(
-        next(steps_of(spec, 999)).info.tokens
-    )
+    assert spec.epoch.rows == pytest.approx(37)
+    assert spec.epoch.tokens == pytest.approx(next(steps_of(spec, 999)).info.tokens)
     assert rows_of(epoch_of(config_of(model, {"path": folder, "max_rows": 37}, seed=1))[0]) != first
     assert epoch_of(config_of(model, {"path": folder, "max_rows": 999}))[1].rows == 400
 
@@ -52,7 +52,8 @@ def test_max_rows_is_a_seeded_sample_of_that_size_and_every_epoch_has_the_same(m
 )
 def test_a_slice_takes_the_rows_that_datasets_would(model, folder, split, rows):
     assert rows_of(epoch_of(config_of(model, {"path": folder, "split": split}))[0]) == list(rows)
-    assert set(rows_of(epoch_of(config_of(model, {"path": folder, "split": split, "max_rows": 5}))[0])) < set(rows)
+    sampled, _ = epoch_of(config_of(model, {"path": folder, "split": split, "max_rows": 5}))
+    assert len(set(rows_of(sampled)) & set(rows)) == len(rows_of(sampled)) == 5
 
 
 def test_slices_of_one_file_are_warned_of_only_if_they_meet(model, folder):
@@ -60,7 +61,7 @@ def test_slices_of_one_file_are_warned_of_only_if_they_meet(model, folder):
         result = packing.inspect(
             config_of(model, {"path": folder, "split": "train[:90%]"}, eval=[{"path": folder, "split": held}])
         )
-        assert any("is also trained on" in each for each in result["warnings"]) == warned
+        assert any("is also trained on" in warning for warning in result["warnings"]) == warned
     for split, message in (("train[500:]", "has no row in the split"), ("train[:1]+test", "at most one slice")):
         with pytest.raises(PackingError, match=message):
             spec_of(config_of(model, {"path": folder, "split": split}))
@@ -69,10 +70,13 @@ def test_slices_of_one_file_are_warned_of_only_if_they_meet(model, folder):
 @pytest.mark.parametrize("epochs", [0.25, 1.5])
 def test_a_fraction_of_an_epoch_is_one_of_its_tokens_also_after_a_resume(model, corpus, tmp_path, epochs):
     config = config_of(model, corpus, train={"epochs": epochs, "packs_per_step": 4}, run={"dir": str(tmp_path)})
-    batches, again = packing.Batches(config), packing.Batches(config)
+    batches = packing.Batches(config)
+    resumed = packing.Batches(config)
     steps = iter(batches)
-    next(steps), again.load_state_dict(json.loads(json.dumps(batches.state_dict())))
-    assert [each.digest for each in steps] == [each.digest for each in again]
+    next(steps)
+    resumed.load_state_dict(json.loads(json.dumps(batches.state_dict())))
+    digests = [step.digest for step in steps]
+    assert digests and digests == [step.digest for step in resumed]
     cursor = batches.state_dict()["cursor"]
     assert 0 <= cursor["source_tokens"]["corpus"] - epochs * epoch_of(config)[1].tokens < 4 * 64
     assert job_of(config).schedule.steps == pytest.approx(cursor["step"], abs=1)
@@ -85,7 +89,9 @@ def test_a_row_function_may_return_several_rows(model, tmp_path, cached):
             yield {"prompt": "say", "completion": word, "weight": len(word or "")}
 
     source = {
-        "path": jsonl(tmp_path / "a.jsonl", [{"words": e} for e in ([" cat", " bird"], [], [" dog", None], [" mat"])]),
+        "path": jsonl(
+            tmp_path / "a.jsonl", [{"words": words} for words in ([" cat", " bird"], [], [" dog", None], [" mat"])]
+        ),
         "transform": each_turn,
     }
     config = config_of(
@@ -96,9 +102,8 @@ def test_a_row_function_may_return_several_rows(model, tmp_path, cached):
     )
     for _ in range(2):
         packs, counts = epoch_of(config)
-        assert packs.digest() == epoch_of(config_of(model, flat, shuffle=False))[0].digest() and packs.origins[
-            "row"
-        ].tolist() == [0, 0, 3]
+        assert packs.digest() == epoch_of(config_of(model, flat, shuffle=False))[0].digest()
+        assert packs.origins["row"].tolist() == [0, 0, 3]
         assert (counts.rows, counts.filtered_rows, counts.skipped_rows) == (4, 1, 1)
 
 
@@ -117,14 +122,12 @@ def test_a_named_template_brings_its_tokens_and_wraps_strings_when_asked(model, 
     row = {"system": "be brief", "prompt": "the cat", "completion": "a dog"}
     (chat,), tokenizer = documents({"messages": [say("system", "be brief"), *exchange("the cat", "a dog")]})
     assert documents(row, as_chat=True)[0] == [chat] and len(tokenizer) == 320 + len(TEMPLATE_TOKENS[name])
-    assert turns(tokenizer, chat) == [
-        "a dog" + (TEMPLATE_TOKENS[name] or ["</s>"])[-1]
-    ] and "be brief" in tokenizer.decode(chat[0])
+    end_of_turn = (TEMPLATE_TOKENS[name] or ["</s>"])[-1]
+    assert turns(tokenizer, chat) == ["a dog" + end_of_turn]
+    assert "be brief" in tokenizer.decode(chat[0])
     if name == "chatml":
-        assert (
-            '{"name": "find", "arguments": {"what": "cat"}}'
-            in turns(tokenizer, documents({"messages": CALLING, "tools": TOOLS})[0][0])[0]
-        )
+        (calling,), _ = documents({"messages": CALLING, "tools": TOOLS})
+        assert '{"name": "find", "arguments": {"what": "cat"}}' in turns(tokenizer, calling)[0]
 
 
 def test_inspect_shows_one_row_and_says_what_becomes_of_it(model, folder):
@@ -140,6 +143,7 @@ def test_inspect_shows_one_row_and_says_what_becomes_of_it(model, folder):
 
 
 def test_inspect_gives_the_batch_size_in_examples_and_warns_of_few_updates(model, corpus):
-    few, many = (packing.inspect(config_of(model, corpus, train={"packs_per_step": each})) for each in (8, 1))
+    few = packing.inspect(config_of(model, corpus, train={"packs_per_step": 8}))
+    many = packing.inspect(config_of(model, corpus, train={"packs_per_step": 1}))
     assert few["examples_per_step"] == pytest.approx(300 * 8 / few["packs"]) and few["tokens_per_step"] <= 8 * 64
     assert f"only {few['steps_per_epoch']} steps" in few["warnings"][-1] and not many["warnings"]

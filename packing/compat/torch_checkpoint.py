@@ -1,0 +1,83 @@
+"""The undocumented parts of torch.distributed.checkpoint (DCP): its filesystem hook, and its copy to host memory.
+
+DCP's own remote storage needs fsspec and renames. Its writer and reader do all their I/O through an attribute `fs`,
+so replacing that lets the caller open every file itself.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from packing.compat.lookup import MissingPrivateName, PrivateName
+
+_FILESYSTEM_BASE = PrivateName("torch.distributed.checkpoint.filesystem:FileSystemBase")
+_STAGER = PrivateName("torch.distributed.checkpoint.staging:BlockingAsyncStager")
+
+OpenFile = Callable[[str], AbstractContextManager[Any]]  # from a file's name in the checkpoint to a binary stream
+Storage = TypeVar("Storage", dcp.FileSystemWriter, dcp.FileSystemReader)
+
+
+def copy_to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return copies in host memory, once they are complete. A sharded tensor stays sharded."""
+    stager = _STAGER.get()()
+    return stager.stage(tensors)
+
+
+def storage_writer(create_file: OpenFile) -> dcp.FileSystemWriter:
+    """Make a writer for `dcp.save` of tensors on the host. `create_file` must make each file durable itself."""
+    # Told to copy ahead, the writer would open a CUDA context even for tensors on the host.
+    writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
+    return _with_filesystem(writer, create_file)
+
+
+def storage_reader(open_file: OpenFile) -> dcp.FileSystemReader:
+    """Make a reader for `dcp.load`."""
+    return _with_filesystem(dcp.FileSystemReader("."), open_file)
+
+
+def _with_filesystem(storage: Storage, open_file: OpenFile) -> Storage:
+    base = _FILESYSTEM_BASE.get()
+    if not isinstance(getattr(storage, "fs", None), base):  # or it would use the working directory, in silence
+        raise MissingPrivateName(
+            f"The installed torch has no {type(storage).__name__}.fs, which packing needs for checkpoints. "
+            "Upgrade packing, or install a version of torch that its README lists."
+        )
+    filesystem_class = type("FlatFolder", (_FlatFolder, base), {})
+    storage.fs = filesystem_class(open_file)
+    return storage
+
+
+class _FlatFolder:
+    """The methods of `FileSystemBase`, for a new folder with no subfolders, in which nothing is renamed."""
+
+    def __init__(self, open_file: OpenFile) -> None:
+        self._open_file = open_file
+
+    def create_stream(self, path: str, mode: str) -> AbstractContextManager[Any]:
+        return self._open_file(path)
+
+    def concat_path(self, path: object, suffix: str) -> str:
+        # DCP writes its metadata under a temporary name, and renames it. Here it gets its final name at once.
+        return suffix.removesuffix(".tmp")
+
+    def rename(self, path: object, new_path: object) -> None:
+        pass
+
+    def init_path(self, path: object) -> object:
+        return path
+
+    def mkdir(self, path: object) -> None:
+        pass
+
+    def exists(self, path: object) -> bool:
+        return False  # DCP asks only whether it would overwrite a checkpoint
+
+    def rm_file(self, path: object) -> None:
+        pass
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: object) -> bool:
+        return False
