@@ -8,36 +8,49 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from packing.checkpoint.record import PackProgress
+from packing.checkpoint.upgrade import read_pack_progress
 from packing.config.loading import ConfigLike, load_config
 from packing.config.schema import Config
+from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import Progress, notice, warn
 from packing.core.errors import PackingError, brief, whole_traceback
-from packing.core.tokens import WEIGHTS
 from packing.reports.pages import Shown
 from packing.runtime.cluster import has_cluster, ray_session
 from packing.runtime.pipeline import PIPELINE_ERRORS, ray_blocks
 from packing.runtime.placement import Pool, pool_on_cluster, pool_on_this_machine
-from packing.runtime.visibility import VisibilityCheck, list_data_paths, marking_folder, refuse_job_folder
-from packing.sources.listing import MANIFEST, PACK_FORMAT_VERSION, PACK_PROGRESS, PACKED_PART
+from packing.runtime.visibility import (
+    FIRST_CHECK_WAIT_S,
+    VisibilityCheck,
+    list_data_paths,
+    marking_folder,
+    refuse_job_folder,
+)
+from packing.sources.listing import MANIFEST, PACK_PROGRESS, PACKED_PART
 from packing.storage.location import Location, is_partial, log_failure, writing_to
 from packing.storage.lock import LOCK, Lease, exclusive
+from packing.stream.conventions import NEW_STREAM
 from packing.stream.cursor import Cursor, add_counts
+from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.pack.block_packer import in_stages
 from packing.stream.pack.output import PartWriter, cut_block, describe_account, make_manifest, packs_table
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
-from packing.stream.spec import StreamSpec, differences, fingerprint, pinned
-from packing.stream.startup import make_spec, with_plan_of
-from packing.stream.version1.upgrade import sample_is_corrected
+from packing.stream.spec import StreamSpec
+from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 
-_RECORD_EVERY_S = 0.5
-_VERSION_1 = ["input_ids", "labels", "seq_lengths", "sources", "files", "rows"]
-_LOGS = "_logs"  # readers of parquet skip such a name
+_SAVE_PROGRESS_EVERY_S = 0.5
+_POLL_NODES_EVERY_S = 0.5
+_LOGS = "_logs"  # readers of parquet skip a name that begins with an underscore
+_BLOCKS_PER_INITIAL_ACTOR = 8
+_MAX_INITIAL_ACTORS = 4
 
 
 class Manifest(Shown):
+    """The content of _manifest.json: the account of the rows and tokens that were packed."""
+
     page = "manifest"
 
 
@@ -52,179 +65,232 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str], max_t
     settings = load_config(config, overrides)
     folder = Location.of(out)
     refuse_job_folder(folder, "--out")
-    record = _unfinished(folder)
-    data = pinned(settings.data, record["stream"], record["revisions"]) if record else settings.data
-    sources = open_sources(data, count_rows=True)
-    embedded = None if has_cluster() else pool_on_this_machine(data.actors)
-    with ray_session() as start_ray:
-        spec = replace(make_spec(data, sources, load_pretrained(settings)), pixels=False)
+
+    data = settings.data
+    conventions = NEW_STREAM
+    if earlier := _read_progress(folder):
+        data = pin_sources(data, earlier.stream, earlier.revisions)
+        conventions = earlier.stream.conventions
+    sources = open_sources(data, count_rows=True, conventions=conventions)
+    local_pool = None if has_cluster() else pool_on_this_machine(data.actors)
+
+    with ray_session() as connect:
+        spec = replace(make_spec(data, sources, load_pretrained(settings), conventions), pixels=False)
         announce(spec)
         with exclusive(folder) as lease:
-            output = _Output(settings, spec, folder, lease, int(max_tokens) if max_tokens else None)
-            start_ray(embedded.most if embedded else 0)
-            pool = embedded or pool_on_cluster(data.actors)
-            if data.actors == "auto":  # nothing else wants the CPUs, so do not wait for the pool to grow
-                blocks = int(spec.epoch.bytes) // data.block_bytes
-                pool = Pool(min(pool.most, 1 + blocks // 8, 4), pool.most)
-            output.fill(replace(pool, restart=not embedded))
+            output = _Output(spec, folder, lease, int(max_tokens) if max_tokens else None, _revisions_of(settings))
+            connect(local_pool.most if local_pool else 0)
+            # On this machine, `fill` replaces a dead actor by starting again. That spares the user the error which Ray
+            # logs for every pool whose actors it may restart.
+            pool = replace(local_pool, restart=False) if local_pool else pool_on_cluster(data.actors)
+            if data.actors == "auto":
+                pool = _start_larger(pool, spec)
+            output.fill(pool, settings.run.max_failures)
             manifest = output.finish()
+
     notice(f"Packed {manifest['tokens']:,} tokens into {manifest['packs']:,} packs, {manifest['fill']:.2%} full.")
     notice(describe_account(output.spec, output.cursor.counts))
     notice(f"The packs are in {folder}")
     return Manifest(manifest)
 
 
-def _unfinished(folder: Location) -> dict[str, Any] | None:
-    """The record of an earlier attempt, or None if the folder is free."""
-    names = [] if folder.is_file() else [name for name in folder.children() if name != LOCK and not is_partial(name)]
+def _revisions_of(settings: Config) -> list[str | None]:
+    return [source.revision for source in settings.data.sources]
+
+
+def _start_larger(pool: Pool, spec: StreamSpec) -> Pool:
+    """Raise the pool's first size with the amount of data. Nothing else wants the CPUs, so it need not grow slowly."""
+    blocks = int(spec.epoch.bytes) // spec.reading.block_bytes
+    return replace(pool, least=min(pool.most, 1 + blocks // _BLOCKS_PER_INITIAL_ACTOR, _MAX_INITIAL_ACTORS))
+
+
+def _read_progress(folder: Location) -> PackProgress | None:
+    """Read how far an earlier attempt came. Returns None if the folder is free, and raises if it has anything else."""
+    not_empty = f"{folder} already exists and is not empty. Delete it, or give another --out."
+    if folder.is_file():
+        raise PackingError(not_empty)
+    names = [name for name in folder.children() if name != LOCK and not is_partial(name)]
+    if not names:
+        return None
     if MANIFEST in names:
         raise PackingError(f"{folder} already exists and holds a finished output. Delete it, or give another --out.")
     if PACK_PROGRESS not in names:
-        if names or folder.is_file():
-            raise PackingError(f"{folder} already exists and is not empty. Delete it, or give another --out.")
-        return None
+        raise PackingError(not_empty)
     try:
-        record = json.loads((folder / PACK_PROGRESS).read())
-        if record["format_version"] == PACK_FORMAT_VERSION:
-            return record
-    except (ValueError, KeyError):
-        pass
-    raise PackingError(f"{folder / PACK_PROGRESS} is damaged or from another version. Delete {folder} to start again.")
+        return read_pack_progress(json.loads((folder / PACK_PROGRESS).read()))
+    except ValueError:
+        raise PackingError(
+            f"{folder / PACK_PROGRESS} is damaged or from another version. Delete {folder} to start again."
+        ) from None
+
+
+def _name_part(number: int) -> str:
+    millions, rest = divmod(number, 10**6)
+    return f"part-{millions:06}-{rest:06}.parquet"
 
 
 class _Output:
-    """Blocks after the recorded cursor may already have their files. They are written again, the same."""
+    """The folder that is being filled. Its progress is saved as it goes, so that the same command can finish it.
+
+    `cursor` and `part_count` move on only when a part file is complete. Later blocks are made again after a failure.
+    """
 
     def __init__(
-        self, config: Config, spec: StreamSpec, folder: Location, lease: Lease | None, max_tokens: int | None
+        self,
+        spec: StreamSpec,
+        folder: Location,
+        lease: Lease | None,
+        max_tokens: int | None,
+        revisions: list[str | None],
     ) -> None:
-        self.config, self.spec, self.folder, self.lease, self.max_tokens = config, spec, folder, lease, max_tokens
-        self.cursor, self.parts, self.writer = (
-            spec.start(),
-            0,
-            PartWriter(folder, spec),
-        )  # the cursor follows whole files
-        self.columns: list[list[str]] = []  # each set of them that a file has
-        record = _unfinished(folder)
-        if record and self._parts():  # else there is nothing to keep
-            self._resume(record)
-        self.stream = fingerprint(self.spec)
-        self.record()
+        self.spec = spec
+        self.folder = folder
+        self.lease = lease
+        self.max_tokens = max_tokens
+        self.revisions = revisions
 
-    def _resume(self, record: dict[str, Any]) -> None:
-        kept = with_plan_of(record["stream"], self.spec)
-        changed = differences(record["stream"], kept)
-        if record.get("max_tokens") != self.max_tokens:
-            changed.append(f"--max-tokens was {record.get('max_tokens')} and is now {self.max_tokens}")
-        if changed:
+        self.cursor = spec.start()
+        self.part_count = 0
+        self.column_sets: list[list[str]] = []  # each distinct set of columns among the files
+        self.writer = PartWriter(folder, spec)
+
+        earlier = _read_progress(folder)  # again, now that no other command can be writing here
+        if earlier and self._list_parts():  # with no part there is nothing to keep, so the config may have changed
+            self._resume(earlier)
+        self.stream = fingerprint(self.spec)
+        self._save_progress()
+
+    def _resume(self, earlier: PackProgress) -> None:
+        self.spec = keep_rates(earlier.stream, self.spec)
+        changes = differences(earlier.stream, self.spec)
+        if earlier.max_tokens != self.max_tokens:
+            changes.append(f"--max-tokens was {earlier.max_tokens} and is now {self.max_tokens}")
+        if changes:
             raise PackingError(
-                f"{self.folder} holds an unfinished output of another stream: {'; '.join(changed)}. "
+                f"{self.folder} holds an unfinished output of another stream: {'; '.join(changes)}. "
                 "Delete it, or give another --out."
             )
-        if "readers" not in record["stream"] and sample_is_corrected(self.spec):
-            notice(
-                "These packs were begun by a release that gave some rows wrong tokens. They are made again, corrected."
-            )
-            for name in self._parts():
+        for text in earlier.notices:
+            notice(text)
+
+        self.cursor = earlier.cursor
+        self.part_count = earlier.parts
+        self.column_sets = list(earlier.columns)
+        counted = {_name_part(number) for number in range(self.part_count)}
+        for name in self._list_parts():
+            if name not in counted:  # its rows lie after the cursor
                 (self.folder / name).delete()
-            return
-        self.cursor, self.columns = Cursor.from_json(record["cursor"]), record.get("columns", [_VERSION_1])
-        self.spec, self.parts = kept, record.get("parts", 0)
         notice(f"Resuming after {self.cursor.packs:,} packs.")
 
-    def _parts(self) -> list[str]:
-        return list(filter(PACKED_PART.match, self.folder.children()))
+    def _list_parts(self) -> list[str]:
+        return [name for name in self.folder.children() if PACKED_PART.match(name)]
 
-    def record(self) -> None:
-        record = {
-            "format_version": PACK_FORMAT_VERSION,
-            "cursor": self.cursor.to_json(),
-            "stream": self.stream,
-            "columns": self.columns,
-            "parts": self.parts,
-            "max_tokens": self.max_tokens,
-            "revisions": [source.revision for source in self.config.data.sources],
-        }
+    @property
+    def _has_weights(self) -> bool:
+        return any(LOSS_WEIGHTS.name in columns for columns in self.column_sets)
+
+    def _save_progress(self) -> None:
+        progress = PackProgress(
+            cursor=self.cursor,
+            stream=self.stream,
+            revisions=self.revisions,
+            parts=self.part_count,
+            columns=self.column_sets,
+            max_tokens=self.max_tokens,
+        )
         with writing_to(self.folder):
             if self.lease:
                 self.lease.confirm()
-            (self.folder / PACK_PROGRESS).write(json.dumps(record))
-        self.recorded_at = time.monotonic()
+            (self.folder / PACK_PROGRESS).write(json.dumps(progress.to_stored()))
+        self.saved_at = time.monotonic()
 
-    def fill(self, pool: Pool) -> None:
+    def fill(self, pool: Pool, max_failures: int) -> None:
+        """Write all the remaining packs. A pipeline that fails is started again, `max_failures` times in one place."""
         failures = 0
-        with Progress() as progress, marking_folder(self.folder, "--out") as needed:
-            self.visibility = VisibilityCheck(needed + list_data_paths(self.spec))
-            self.visibility.poll(wait_s=30)
-            while not self._ends(self.cursor):
-                before = self.cursor.address
+        with Progress() as progress, marking_folder(self.folder, "--out") as markers:
+            visibility = VisibilityCheck(markers + list_data_paths(self.spec))
+            visibility.poll(FIRST_CHECK_WAIT_S)
+            while not self._is_end(self.cursor):
+                start = self.cursor.address
                 try:
-                    self._write_blocks(pool, progress)
+                    self._run_pipeline(pool, progress, visibility)
                 except PIPELINE_ERRORS as error:
-                    failures = 1 if self.cursor.address > before else failures + 1
-                    cause = brief(getattr(error, "cause", None) or error) + log_failure(
-                        self.folder / _LOGS, whole_traceback(error)
-                    )
-                    if failures > self.config.run.max_failures:
+                    failures = 1 if self.cursor.address > start else failures + 1
+                    log_hint = log_failure(self.folder / _LOGS, whole_traceback(error))
+                    cause = brief(getattr(error, "cause", None) or error) + log_hint  # a task's own error, if any
+                    if failures > max_failures:
                         raise PackingError(f"Packing failed {failures} times in one place: {cause}") from error
                     warn(f"The pipeline failed, and starts again where it was: {cause}")
 
-    def _ends(self, cursor: Cursor) -> bool:
+    def _is_end(self, cursor: Cursor) -> bool:
         return cursor.address.epoch > 0 or cursor.tokens >= (self.max_tokens or math.inf)
 
-    def _write_blocks(self, pool: Pool, progress: Progress) -> None:
-        spec, cursor, looked_at = self.spec, self.cursor, time.monotonic()
-        blocks = in_stages(spec, cursor, lambda address, _: ray_blocks(spec, address, 1, pool))
+    def _run_pipeline(self, pool: Pool, progress: Progress, visibility: VisibilityCheck) -> None:
+        """Start a pipeline at the cursor, and write its blocks until the end or until it fails."""
+        spec = self.spec
+        cursor = self.cursor  # this one follows every block
+        expected_tokens = max(min(spec.epoch.tokens, self.max_tokens or math.inf), 1)
+        polled_at = time.monotonic()
+        blocks = in_stages(spec, cursor, lambda address, _singles: ray_blocks(spec, address, epochs=1, pool=pool))
         self.writer = PartWriter(self.folder, spec)
         try:
-            with closing(blocks), self.writer.open:
+            with closing(blocks), self.writer.open:  # an error discards the file that is open
                 for block in blocks:
                     if self.max_tokens and cursor.tokens + len(block.packs.ids) > self.max_tokens:
                         block = cut_block(block, self.max_tokens - cursor.tokens)
-                    cursor = self._write(block, cursor)
-                    total = min(spec.epoch.tokens, self.max_tokens or math.inf)
-                    progress.show(f"{cursor.packs:,} packs  {cursor.tokens:,} tokens", cursor.tokens / max(total, 1))
-                    if time.monotonic() - looked_at > _RECORD_EVERY_S:
-                        self.visibility.poll()
-                        looked_at = time.monotonic()
-                    if self._ends(cursor):
+                    cursor = self._write_block(block, cursor)
+                    progress.show(f"{cursor.packs:,} packs  {cursor.tokens:,} tokens", cursor.tokens / expected_tokens)
+                    if time.monotonic() - polled_at > _POLL_NODES_EVERY_S:
+                        visibility.poll()
+                        polled_at = time.monotonic()
+                    if self._is_end(cursor):
                         return
         finally:
-            self.record()
+            self._save_progress()
 
-    def _write(self, block: PackedBlock, cursor: Cursor) -> Cursor:
-        by_block = self.spec.config.version == 1  # as that version named its files
+    def _write_block(self, block: PackedBlock, before: Cursor) -> Cursor:
+        """Add a block's packs to the open file, and return the cursor after the block."""
         if len(block.packs):
-            weighted = bool(self.spec.remarks.weighted) or any(WEIGHTS in each for each in self.columns)
-            table = packs_table(block.packs, self.spec.sources, weighted)
-            if self.writer.schema not in (None, table.schema):
-                self._close_part(cursor)
-            self.columns += [table.column_names] * (table.column_names not in self.columns)
-            numbers = block.address.key[1:] if by_block else divmod(self.parts, 10**6)
-            self.writer.write(table, "part-{:06}-{:06}.parquet".format(*numbers))
-        counts, packs = add_counts(cursor.counts, block.counts), cursor.packs + len(block.packs)
-        tokens = {source.name: each.tokens for source, each in zip(self.spec.sources, counts, strict=True)}
-        cursor = replace(cursor, address=block.following, packs=packs, counts=counts, source_tokens=tokens)
-        if by_block or self.writer.full or self._ends(cursor):
-            self._close_part(cursor)
-        return cursor
+            table = packs_table(block.packs, self.spec.sources, bool(self.spec.remarks.weighted) or self._has_weights)
+            if self.writer.schema not in (None, table.schema):  # a column has appeared, and a file has one schema
+                self._close_part(before)
+            if table.column_names not in self.column_sets:
+                self.column_sets.append(table.column_names)
+            self.writer.write(table, _name_part(self.part_count))
+
+        counts = add_counts(before.counts, block.counts)
+        after = replace(
+            before,
+            address=block.following,
+            packs=before.packs + len(block.packs),
+            counts=counts,
+            source_tokens={source.name: count.tokens for source, count in zip(self.spec.sources, counts, strict=True)},
+        )
+        if self.writer.full or self._is_end(after):
+            self._close_part(after)
+        return after
 
     def _close_part(self, cursor: Cursor) -> None:
-        self.parts += self.writer.schema is not None
+        """Complete the open file, if there is one. `cursor` is the place after its last block."""
+        was_open = self.writer.schema is not None
         self.writer.close()
+        if was_open:
+            self.part_count += 1
         self.cursor = cursor
-        if time.monotonic() - self.recorded_at > _RECORD_EVERY_S:
-            self.record()
+        if time.monotonic() - self.saved_at > _SAVE_PROGRESS_EVERY_S:
+            self._save_progress()
 
     def finish(self) -> dict[str, Any]:
-        if self.cursor.address.epoch:
+        """Give all files the same columns, write the manifest in place of the progress, and return the manifest."""
+        if self.cursor.address.epoch:  # `max_tokens` may have stopped it before some source was read
             self.spec.require_yield(self.cursor.counts)
         manifest = make_manifest(self.spec, self.cursor.packs, self.cursor.counts)
-        for name in filter(is_partial, self.folder.children()):  # left by a command that was killed
-            (self.folder / name).delete()
-        if len(self.columns) > 1 or self.columns == [_VERSION_1]:
-            for name in self._parts():
-                self.writer.complete(name, any(WEIGHTS in each for each in self.columns))
+        for name in self.folder.children():
+            if is_partial(name):  # left by a command that was killed
+                (self.folder / name).delete()
+        if len(self.column_sets) > 1:
+            for name in self._list_parts():
+                self.writer.complete(name, self._has_weights)
         with writing_to(self.folder):
             (self.folder / MANIFEST).write(json.dumps(manifest, indent=2) + "\n", durable=True)
         (self.folder / PACK_PROGRESS).delete()
