@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from packing.config.loading import ConfigLike, load_config
+from packing.api.load_config import load_config
+from packing.config.loading import ConfigLike
 from packing.core.errors import PackingError
 from packing.runtime.cluster import ray_session
 from packing.runtime.embedded import count_cores
@@ -28,7 +29,7 @@ def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
         raise PackingError(f"epoch should be a whole number from 1, not {epoch!r}.")
     settings = load_config(config, overrides)
     spec = make_spec(settings.data, open_sources(settings.data), load_pretrained(settings))
-    if spec.plan.turns:
+    if spec.mixture.turns:
         raise PackingError("A lazy dataset cannot follow a schedule of weights. Use `pack` or `Batches` for that.")
     announce(spec)
     _connect_until_exit()

@@ -10,7 +10,8 @@ from typing import Any
 
 from packing.checkpoint.record import PackProgress
 from packing.checkpoint.upgrade import read_pack_progress
-from packing.config.loading import ConfigLike, load_config
+from packing.api.load_config import load_config
+from packing.config.loading import ConfigLike
 from packing.config.schema import Config
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import Progress, notice, warn
@@ -29,7 +30,7 @@ from packing.runtime.visibility import (
 from packing.sources.listing import MANIFEST, PACK_PROGRESS, PACKED_PART
 from packing.storage.location import Location, is_partial, log_failure, writing_to
 from packing.storage.lock import LOCK, Lease, exclusive
-from packing.stream.conventions import NEW_STREAM
+from packing.stream.settings import NEW_STREAM
 from packing.stream.cursor import Cursor, add_counts
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.pack.block_packer import in_stages

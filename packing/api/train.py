@@ -7,14 +7,16 @@ from packing.api.report import report
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import announce_changes
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.run_folder import check_exports, check_run_folder, describe_run, read_metrics
+from packing.checkpoint.limits import has_finished
+from packing.checkpoint.metrics_log import read_metrics
+from packing.checkpoint.run_folder import check_run_folder, refuse_overwriting, write_run_files
 from packing.checkpoint.stamps import is_exported
 from packing.checkpoint.tensor_store import TensorStore
-from packing.config.loading import ConfigLike, load_config
+from packing.api.load_config import load_config
+from packing.config.loading import ConfigLike
 from packing.config.schema import Config
 from packing.core.console import notice, warn
 from packing.exporting.model_folder import write_model
-from packing.objectives.base import make_objective
 from packing.runtime.cluster import has_cluster, ray_session
 from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
 from packing.runtime.ray_train.supervisor import Patience, Supervisor
@@ -23,9 +25,9 @@ from packing.storage.location import Location
 from packing.storage.lock import exclusive
 from packing.stream.pack.output import describe_account
 from packing.stream.remarks import announce, run_warnings
-from packing.training.callbacks import check_callbacks
+from packing.training.user_callbacks import check_callbacks
 from packing.training.job import Job
-from packing.training.schedule import batch_warnings, describe_batch, forecast_run, has_finished
+from packing.training.run_length import batch_warnings, describe_batch, forecast_run
 from packing.training.start import as_begun, make_job, open_run_sources
 from packing.training.trackers import TrackedRun, Trackers, check_trackers
 
@@ -64,7 +66,7 @@ def train(config: ConfigLike, *overrides: str) -> Result:
     with exclusive(folder) as lease:
         latest = checkpoints.newest(folder)
         settings = as_begun(settings, latest)
-        check_exports(folder, settings, begun=bool(latest))
+        _check_exports(settings, folder, has_checkpoint=bool(latest))
         sources = open_run_sources(settings, latest)
         with ray_session() as connect:
             job = replace(make_job(settings, sources, latest), lease=lease)
@@ -73,7 +75,7 @@ def train(config: ConfigLike, *overrides: str) -> Result:
             if latest and has_finished(settings.train, latest) and _can_export(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, stopped_by=None)
-            run_id = describe_run(folder, settings)
+            run_id = write_run_files(folder, settings.saved())
             _announce_job(job)
 
             connect(local_placement.total_cpus if local_placement else 0)
@@ -92,8 +94,22 @@ def _check_settings(settings: Config, folder: Location) -> None:
     refuse_job_folder(folder, "run.dir")
     check_run_folder(folder)
     check_trackers(settings.run.trackers)
-    make_objective(settings.train)
     check_callbacks(settings.train.callbacks)
+
+
+def _check_exports(settings: Config, folder: Location, has_checkpoint: bool) -> None:
+    """Raise if what the run writes at its end would overwrite one of its inputs, or a model of the user's."""
+    exports = ["model"]
+    if settings.model.lora and settings.model.lora.merge:
+        exports.append("adapter")
+    if settings.run.keep_best:
+        exports.append("best")
+    inputs = {
+        "model.name": settings.model.name,
+        "model.tokenizer": settings.model.tokenizer,
+        "data.chat_template": settings.data.chat_template,
+    }
+    refuse_overwriting(folder, exports=exports, inputs=inputs, has_checkpoint=has_checkpoint)
 
 
 def _announce_job(job: Job) -> None:
@@ -136,7 +152,7 @@ def _can_export(job: Job, last: Checkpoint) -> bool:
 
 def _plan_best_export(job: Job, last: Checkpoint) -> _Export | None:
     """Describe the export of the step with the best evaluation loss. Returns None if that checkpoint is not intact."""
-    best_step = last.record["history"]["best_step"]
+    best_step = last.record.history.best_step
     for checkpoint in checkpoints.whole(job.folder):
         if checkpoint.step == best_step:
             export = _plan_export(job, checkpoint, "best")
@@ -205,9 +221,9 @@ def _show_totals(job: Job, last: Checkpoint, ending: str) -> None:
         f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, packs {fill:.2%} full."
     )
     notice(describe_account(job.spec, cursor.counts))
-    history = last.record["history"]
-    if history["skipped"]:
+    history = last.record.history
+    if history.skipped:
         reason = "were spikes or not finite" if job.config.train.skip_spikes else "were not finite"
-        notice(f"  {history['skipped']:,} steps {reason}, and were skipped.")
-    if history["best_step"]:
-        notice(f"  The best evaluation loss was {history['best_loss']:.4f}, at step {history['best_step']:,}.")
+        notice(f"  {history.skipped:,} steps {reason}, and were skipped.")
+    if history.best_step:
+        notice(f"  The best evaluation loss was {history.best_loss:.4f}, at step {history.best_step:,}.")

@@ -23,6 +23,7 @@ from packing.stream.pack.block_packer import BlockPacker, Blocks
 from packing.stream.pack.decoding import decoded, in_batches, largest_batch, parts_of
 from packing.stream.pack.output import packs_table
 from packing.stream.pack.packed_block import PackedBlock
+from packing.stream.read.mixture import ReadTask
 from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
 
@@ -56,7 +57,7 @@ def ray_blocks(
     while not start.ended and (epochs is None or start.epoch < epochs):
         # Ray would run a lost read task again from its beginning, which may lie hours back. This loop goes on from the
         # last block instead.
-        tasks = spec.plan.tasks(start, epochs, dataset_epochs)
+        tasks = spec.mixture.tasks(start, epochs, dataset_epochs)
         dataset = build_block_dataset(spec, tasks, start, pool, retry_read_tasks=False)
         try:
             for table in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -74,7 +75,7 @@ def ray_blocks(
 def build_packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> "ray.data.Dataset":
     """Build a lazy dataset with one row for each pack of an epoch, which counts from 0."""
     start = Address(epoch)
-    blocks = build_block_dataset(spec, spec.plan.tasks(start, epoch + 1, math.inf), start, pool)
+    blocks = build_block_dataset(spec, spec.mixture.tasks(start, epoch + 1, math.inf), start, pool)
     blocks.context.target_max_block_size = max(1, spec.reading.block_bytes // 2)  # or each pack would be a Ray block
     return blocks.map_batches(
         _to_rows,
@@ -86,7 +87,7 @@ def build_packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> "ray.data.D
 
 
 def build_block_dataset(
-    spec: StreamSpec, tasks: Sequence[object], start: Address, pool: Pool, retry_read_tasks: bool = True
+    spec: StreamSpec, tasks: Sequence[ReadTask], start: Address, pool: Pool, retry_read_tasks: bool = True
 ) -> "ray.data.Dataset":
     """Build a lazy dataset that runs the read tasks, and has a serialized list of packed blocks in each row."""
     # `ray_remote_args` is the only way to set max_restarts and max_retries.
@@ -166,7 +167,7 @@ def _read(table: pa.Table, spec: StreamSpec, start: Address) -> Iterator[pa.Tabl
     try:
         spec.credentials.apply()
         for task in deserialize(table):
-            for block in spec.plan.read(task, start):
+            for block in spec.mixture.read(task, start):
                 yield serialize(block)
     except PackingError as error:
         yield serialize(error)
@@ -204,7 +205,7 @@ class _Decoder:
         spec.credentials.apply()
         self.spec = spec
         assert spec.processor
-        _ = spec.processor.own  # loads the processor before Ray counts this actor as ready
+        _ = spec.processor.wrapped  # loads the processor before Ray counts this actor as ready
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         parts: list[PackedBlock] = []

@@ -18,7 +18,8 @@ from packing.stream.cursor import Cursor
 from packing.stream.local import steps_from
 from packing.stream.pack.cache import TokenCache
 from packing.stream.pack.decoding import with_pixels
-from packing.stream.spec import StreamSpec, fingerprint
+from packing.stream.fingerprint import fingerprint
+from packing.stream.spec import StreamSpec
 from packing.tokenization.encoder import Encoder, SpanEncoder
 
 # A file is full when its shares of these two limits add up to 1.
@@ -54,7 +55,7 @@ class EvaluationSet:
     @classmethod
     def of(cls, spec: StreamSpec, packs_per_step: int, most_steps: int | None, folder: Location) -> Self:
         """Describe a set that is kept below `folder`, in a subfolder named after all that decides its content."""
-        key = json.dumps([fingerprint(spec), spec.packing.bad_rows, packs_per_step, most_steps], sort_keys=True)
+        key = json.dumps([fingerprint(spec).digest(), spec.packing.bad_rows, packs_per_step, most_steps])
         return cls(spec, packs_per_step, most_steps, folder / digest_of(key.encode()))
 
     def steps(self) -> Iterator[GlobalStep]:

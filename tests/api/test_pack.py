@@ -121,7 +121,7 @@ def test_a_consumer_that_pauses_stops_the_reading(model, tmp_path, monkeypatch):
     counts.clear()
     while len(counts) < 40 or len(set(counts[-40:])) > 1:  # until the scheduler has had 40 turns, and made nothing
         time.sleep(0.05)
-    assert counts[-1] / 32 < 60 < spec.estimates[0].bytes / (1 << 16) / 1.5  # an entry is a 32nd of a block
+    assert 0 < counts[-1] / 32 < 60 < spec.estimates[0].bytes / (1 << 16) / 1.5  # an entry is a 32nd of a block
     blocks.close()
 
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packing
-from packing.config.loading import load_config
+from packing.api.load_config import load_config
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
 from packing.runtime.placement import Demand, place_on_cluster

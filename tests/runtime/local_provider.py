@@ -54,9 +54,9 @@ class LocalProvider(NodeProvider):
     def terminate_node(self, node_id):
         with suppress(psutil.Error, KeyError):
             process = self.processes.pop(node_id)
-            for each in [process, *process.children(recursive=True)]:
+            for member in [process, *process.children(recursive=True)]:
                 with suppress(psutil.Error):
-                    each.kill()
+                    member.kill()
         self.tags.pop(node_id, None)
         self._publish()
 

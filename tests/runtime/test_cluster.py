@@ -3,13 +3,14 @@ import pickle
 
 import pytest
 
-from packing.config.loading import load_config
+from packing.api.load_config import load_config
 from packing.core.errors import PackingError
-from packing.engine.settings import StepSettings
+from packing.engine.settings import EngineSettings
 from packing.runtime.cluster import Capacity, NodeKind
 from packing.runtime.placement import Demand, place_on_cluster
 from packing.runtime.visibility import VisibilityCheck, list_data_paths, marking_folder
-from packing.storage.location import Credentials, Location
+from packing.storage.credentials import Credentials
+from packing.storage.location import Location
 from tests.formats.chats import jsonl
 from tests.support import config_of, spec_of, steps_of
 
@@ -41,9 +42,9 @@ def test_auto_asks_for_no_gpu_that_would_idle(monkeypatch, capsys, override, wor
 
 
 def test_explicit_numbers_are_told_what_they_lose_and_what_would_divide():
-    (said,) = StepSettings(64, packs_per_step=8).idle_notices(32)
+    (said,) = EngineSettings(64, packs_per_step=8).idle_notices(32)
     assert "up to 75%" in said and "packs_per_step=32 would" in said and "train.workers=8." in said
-    assert StepSettings(64, packs_per_step=8, sequence_parallel=4).idle_notices(32) == []
+    assert EngineSettings(64, packs_per_step=8, sequence_parallel=4).idle_notices(32) == []
 
 
 def test_a_cluster_that_is_still_forming_is_waited_for(monkeypatch, capsys):

@@ -2,85 +2,86 @@
 
 import json
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config
 
-from packing.checkpoint.run_folder import read_metrics
+from packing.api.load_config import load_config
+from packing.checkpoint.metrics_log import read_metrics
 from packing.storage.location import Location
+from tests.processes import alive
 from tests.runtime.nodes import JOIN, Cluster, kill_tree
 from tests.support import ROOT, config_of, spec_of, steps_of
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 TOKEN = "hf_" + "secret" * 5
 
 
-def assert_unbroken(config, folder):
-    lines = list(read_metrics(Location.of(folder)))
-    steps = steps_of(spec_of(config), config["train"]["packs_per_step"], None)
-    assert [(line["step"], line["batch_digest"]) for line in lines] == [
-        (s.info.number, s.info.digest) for _, s in zip(lines, steps, strict=False)
+def assert_unbroken(config, folder, steps):
+    """The run has trained on just the first `steps` of its stream, each once."""
+    stream = islice(steps_of(spec_of(config), config.train.packs_per_step, None), steps)
+    trained = [(line["step"], line["batch_digest"]) for line in read_metrics(Location.of(folder))]
+    assert trained == [(step.info.number, step.info.digest) for step in stream] and len(trained) == steps
+
+
+def test_a_recipe_spans_nodes_outlives_one_and_resumes_after_a_stop(model, corpus, tmp_path):
+    run_dir = tmp_path / "run"
+    overrides = [
+        *(f"model.name={model}", f"data.sources=[{corpus}]", "data.seq_len=64", "data.actors=1"),
+        *("train.workers=2", "train.cpus_per_worker=2", "train.packs_per_step=3", "train.max_steps=1000000"),
+        "train.peak_flops=1e15",  # so that the network is too slow
+        *(f"run.dir={run_dir}", "run.checkpoint_every=1000000"),
     ]
-    return len(lines)
+    command = ("python", "jobs/train.py", "jobs/lora.yaml", *overrides)
 
+    def count_steps():
+        metrics = run_dir / "metrics.jsonl"
+        return metrics.read_text().count("\n") if metrics.exists() else 0
 
-@pytest.mark.multi_node
-@pytest.mark.timeout(900)
-def test_a_job_spans_nodes_outlives_one_and_resumes_after_a_stop(model, corpus, tmp_path):
-    train = {"workers": 2, "cpus_per_worker": 2, "packs_per_step": 3, "max_steps": 10**6}
-    config = config_of(
-        model, corpus, actors=1, train=train, run={"dir": str(tmp_path / "run"), "checkpoint_every": 10**6}
-    )
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    command = ("python", "jobs/train.py", tmp_path / "config.yaml")
-
-    def steps():
-        return len(list(read_metrics(Location.of(tmp_path / "run"))))
-
-    def trainers(node):
-        return [each for each in node.children(recursive=True) if each.name().startswith("ray::RayTrain")]
+    def count_workers(node):
+        return len(alive(node.children(recursive=True), "ray::RayTrainWorker"))
 
     with Cluster() as cluster:
         cluster.start_head(HF_TOKEN=TOKEN)
         cluster.submit("first", *command)
         cluster.until(lambda: "for another to join" in cluster.log("first"), "first")
-        nodes = [cluster.start_node(3) for _ in range(2)]
-        cluster.until(lambda: steps() > 3, "first")
-        assert [len(trainers(node)) for node in nodes] == [1, 1]
+        nodes = [cluster.start_node(cpus=3) for _ in range(2)]
+        cluster.until(lambda: count_steps() > 3, "first")
+        assert [count_workers(node) for node in nodes] == [1, 1]
         (upload,) = cluster.folder.glob("ray/session_latest/runtime_resources/working_dir_files/*/packing/stream")
-        assert not {".venv", "tests", ".git", "runs"} & {each.name for each in upload.parents[1].iterdir()}
+        assert not {".venv", "tests", ".git", "runs"} & {entry.name for entry in upload.parents[1].iterdir()}
 
-        # Nothing else would save so early.
-        raylet = next(each for each in nodes[1].children() if each.name() == "raylet")
-        node_id = next(word for word in raylet.cmdline() if word.startswith("--node_id=")).partition("=")[2]
-        cluster.python(f"client.drain_node({node_id!r}, 2, 'spot', int(time.time() + 600) * 1000)[0]")
-        cluster.until(lambda: list(tmp_path.glob("run/checkpoints/*/checkpoint.json")), "first")
+        cluster.drain(nodes[1])
+        cluster.until(lambda: list(run_dir.glob("checkpoints/*/checkpoint.json")), "first")  # nothing else saves
         kill_tree(nodes[1])
-        cluster.start_node(3)
+        cluster.start_node(cpus=3)
         cluster.until(lambda: "Resuming after step" in cluster.log("first"), "first")
-        goal = steps() + 3
-        cluster.until(lambda: steps() > goal, "first")
-        cluster.job("stop", "first")
+        steps_at_resume = count_steps()
+        cluster.until(lambda: count_steps() > steps_at_resume + 3, "first")
+        cluster.ray_job("stop", "first")
         assert "The same command resumes" in cluster.log("first")
+        assert "all-reduce over the 2 nodes" in cluster.log("first") and "train.shard_group" in cluster.log("first")
 
-        goal = steps() + 3
-        cluster.submit("second", *command, f"train.max_steps={goal}")
+        steps_at_stop = count_steps()
+        cluster.submit("second", *command, f"train.max_steps={steps_at_stop + 3}")
         cluster.until(lambda: "The model is in" in cluster.log("second"), "second")
-        cluster.until(lambda: "succeeded" in cluster.job("status", "second"))
-        assert f"Resuming after step {goal - 3:,}" in cluster.log("second")
-        tiny = [f"model.name={model}", f"data.sources=[{corpus}]", "data.seq_len=64", "train.max_steps=2"]
-        spread = ["train.workers=2", "train.cpus_per_worker=2", "train.peak_flops=1e15", f"run.dir={tmp_path / 'lora'}"]
-        cluster.submit("lora", "python", "jobs/train.py", "jobs/lora.yaml", *tiny, *spread)
-        cluster.until(lambda: "The model is in" in cluster.log("lora"), "lora")
-        assert "all-reduce over the 2 nodes" in cluster.log("lora") and "train.shard_group" in cluster.log("lora")
-        assert (tmp_path / "lora/adapter/adapter_model.safetensors").exists()
+        assert cluster.final_status("second") == "SUCCEEDED"
+        assert f"Resuming after step {steps_at_stop:,}" in cluster.log("second")
+        assert (run_dir / "adapter/adapter_model.safetensors").exists()
+
         cluster.submit("third", *command, "run.dir=runs/relative")
-        cluster.until(lambda: "failed" in cluster.job("status", "third"))
+        assert cluster.final_status("third") == "FAILED"
         assert "Error: run.dir is a relative path" in cluster.log("third")
-        files = [*cluster.folder.glob("ray/session_latest/logs/**/*"), *tmp_path.glob("run/**/*")]
-        assert not [file for file in files if file.is_file() and TOKEN.encode() in file.read_bytes()]
-    assert assert_unbroken(config, tmp_path / "run") == goal
+
+        logs = [file for file in (cluster.folder / "ray/session_latest/logs").rglob("*") if file.is_file()]
+        outputs = [file for file in run_dir.rglob("*") if file.is_file()]
+        assert len(logs) > 20 and run_dir / "resolved.yaml" in outputs
+        assert [file for file in logs + outputs if TOKEN.encode() in file.read_bytes()] == []
+    assert_unbroken(load_config(ROOT / "jobs/lora.yaml", overrides), run_dir, steps_at_stop + 3)
 
 
 # The nodes only claim to have GPUs, so their workers must use the CPU and talk over gloo. They also share one disk, on
@@ -94,24 +95,28 @@ def unpack_once(*args, **options):
 
 STAND_INS = {
     "ray._private.runtime_env.working_dir": {"download_and_unpack_package": unpack_once},
-    "packing.runtime.train_job": {"GPU_BACKEND": "gloo"},
-    "packing.runtime.worker": {"_device": lambda _: sys.modules["torch"].device("cpu")},
+    "packing.runtime.ray_train.process_group": {"GPU_BACKEND": "gloo"},
+    "packing.runtime.ray_train.worker": {"_set_up_device": lambda _: sys.modules["torch"].device("cpu")},
 }
 
 class Patch(importlib.abc.MetaPathFinder):
     def find_spec(self, name, path, target=None):
         if name in STAND_INS:
             spec = importlib.machinery.PathFinder.find_spec(name, path)
-            run = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (run(module), vars(module).update(STAND_INS[name]))
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module):
+                execute(module)
+                assert STAND_INS[name].keys() <= vars(module).keys()
+                vars(module).update(STAND_INS[name])
+
+            spec.loader.exec_module = execute_and_patch
             return spec
 
 sys.meta_path.insert(0, Patch())
 """
 
 
-@pytest.mark.multi_node
-@pytest.mark.timeout(900)
 def test_the_autoscaler_goes_from_zero_to_what_the_job_needs_and_back(model, corpus, tmp_path):
     config = config_of(model, corpus, train={"packs_per_step": 3, "max_steps": 4}, run={"dir": str(tmp_path / "run")})
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
@@ -145,4 +150,4 @@ def test_the_autoscaler_goes_from_zero_to_what_the_job_needs_and_back(model, cor
         assert "Waiting for 1 worker, each with a GPU" in cluster.log("job")
         cluster.until(lambda: history.read_text().endswith('["head"]\n'))
     assert ["cpu", "gpu", "head"] in map(json.loads, history.read_text().splitlines())
-    assert assert_unbroken(config, tmp_path / "run") == 4
+    assert_unbroken(load_config(config), tmp_path / "run", 4)

@@ -11,8 +11,8 @@ import jsonschema
 import ray
 import yaml
 
-from packing.config.loading import load_config
-from packing.engine.settings import StepSettings
+from packing.api.load_config import load_config
+from packing.training.settings import engine_settings
 from tests.support import ROOT
 
 LAUNCHER = (ROOT / "cluster.yaml").read_text()
@@ -80,7 +80,7 @@ def test_the_ray_job_has_a_token_an_account_time_to_save_and_no_idle_gpu():
     assert {"name": shared, "emptyDir": {"medium": "Memory"}} in gpu["volumes"]
     _, script, recipe, *overrides = spec["entrypoint"].replace("/app/", f"{ROOT}/").split()
     config = load_config(recipe, overrides)
-    assert Path(script).exists() and not StepSettings.of(config).idle_notices(config.train.workers)
+    assert Path(script).exists() and not engine_settings(config).idle_notices(config.train.workers)
 
 
 def test_all_nodes_install_one_list_which_is_the_projects_with_the_tuned_path():

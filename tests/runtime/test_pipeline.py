@@ -39,4 +39,4 @@ def test_the_scheduler_rests_unless_the_consumer_is_waiting(monkeypatch, waiting
     pacing.on_execution_step(
         SimpleNamespace(_output_node=(None, SimpleNamespace(_num_waiting_consumers=waiting)), _shutdown=False)
     )
-    assert sum(slept) == pytest.approx(rest, abs=0.01)
+    assert sum(slept) == pytest.approx(rest, rel=0.03)

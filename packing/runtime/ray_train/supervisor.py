@@ -28,7 +28,7 @@ from packing.training.context import Failed, Finished, Log, Placed, Ready, Saved
 from packing.training.job import Job
 
 if TYPE_CHECKING:
-    from packing.config.schema import RunConfig
+    from packing.config.train import RunConfig
 
 _POLL_EVENTS_EVERY_S = 0.1
 _POLL_NODES_EVERY_S = 2
