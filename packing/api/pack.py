@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+from packing.api.load_config import load_config
 from packing.checkpoint.record import PackProgress
 from packing.checkpoint.upgrade import read_pack_progress
-from packing.api.load_config import load_config
 from packing.config.loading import ConfigLike
 from packing.config.schema import Config
 from packing.core.columns import LOSS_WEIGHTS
@@ -30,7 +30,6 @@ from packing.runtime.visibility import (
 from packing.sources.listing import MANIFEST, PACK_PROGRESS, PACKED_PART
 from packing.storage.location import Location, is_partial, log_failure, writing_to
 from packing.storage.lock import LOCK, Lease, exclusive
-from packing.stream.settings import NEW_STREAM
 from packing.stream.cursor import Cursor, add_counts
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.pack.block_packer import in_stages
@@ -38,6 +37,7 @@ from packing.stream.pack.output import PartWriter, cut_block, describe_account, 
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
+from packing.stream.settings import NEW_STREAM
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from packing.api.load_config import load_config
 from packing.api.report import report
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import announce_changes
@@ -12,7 +13,6 @@ from packing.checkpoint.metrics_log import read_metrics
 from packing.checkpoint.run_folder import check_run_folder, refuse_overwriting, write_run_files
 from packing.checkpoint.stamps import is_exported
 from packing.checkpoint.tensor_store import TensorStore
-from packing.api.load_config import load_config
 from packing.config.loading import ConfigLike
 from packing.config.schema import Config
 from packing.core.console import notice, warn
@@ -25,11 +25,11 @@ from packing.storage.location import Location
 from packing.storage.lock import exclusive
 from packing.stream.pack.output import describe_account
 from packing.stream.remarks import announce, run_warnings
-from packing.training.user_callbacks import check_callbacks
 from packing.training.job import Job
 from packing.training.run_length import batch_warnings, describe_batch, forecast_run
 from packing.training.start import as_begun, make_job, open_run_sources
 from packing.training.trackers import TrackedRun, Trackers, check_trackers
+from packing.training.user_callbacks import check_callbacks
 
 _TRAINING_LOOP = "packing.training.loop:run"
 _ALL_FILES = slice(None)  # of a checkpoint, to be checked for damage

@@ -3,8 +3,8 @@
 import uuid
 from dataclasses import replace
 
-from packing.checkpoint.run_folder import LOGS
 from packing.api.load_config import load_config
+from packing.checkpoint.run_folder import LOGS
 from packing.config.loading import ConfigLike
 from packing.core.errors import PackingError
 from packing.reports.pages import Shown

@@ -15,10 +15,10 @@ from packing.sources.base import digest_of
 from packing.storage.location import Location, writing_to
 from packing.stream.batching.steps import GlobalStep, StepInfo
 from packing.stream.cursor import Cursor
+from packing.stream.fingerprint import fingerprint
 from packing.stream.local import steps_from
 from packing.stream.pack.cache import TokenCache
 from packing.stream.pack.decoding import with_pixels
-from packing.stream.fingerprint import fingerprint
 from packing.stream.spec import StreamSpec
 from packing.tokenization.encoder import Encoder, SpanEncoder
 
