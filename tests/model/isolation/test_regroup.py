@@ -20,7 +20,7 @@ from packing.model.isolation.groups import group_by_length
 from packing.model.isolation.prepare import prepare
 from packing.model.isolation.regroup import regrouped
 from packing.model.packed import PackedModel
-from packing.stream.batching.balance import Cost
+from packing.stream.batching.cost import Cost
 from tests.model.tiny import CPU, random_batch
 
 
