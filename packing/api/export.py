@@ -7,7 +7,8 @@ from packing.checkpoint.folders import named
 from packing.checkpoint.tensor_store import TensorStore
 from packing.core.console import notice
 from packing.core.errors import PackingError
-from packing.exporting.hub import Repository, model_card
+from packing.exporting.hub import Repository
+from packing.exporting.model_card import make_model_card
 from packing.exporting.model_folder import write_model
 from packing.storage.location import Location
 
@@ -23,29 +24,36 @@ def export(
     push: str | None = None,
     public: bool = False,
 ) -> str:
-    """Write a run's newest checkpoint, or the checkpoint folder given, to the folder `out`, and return that.
+    """Write a run's newest checkpoint, or the checkpoint folder given, to the folder `out`.
 
-    A LoRA run is merged into its base model, unless `adapter` is set. `push` is a repository on the hub to upload it
-    to, which is private unless `public`. Without `out`, that is returned.
+    A LoRA run is merged into its base model, unless `adapter` is set. `push` is a repository on the hub to upload the
+    export to, which is private unless `public` is set. Returns `out`, or without `out` the repository's name.
     """
     if dtype not in _DTYPES:
         raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")
-    if not push and (out is None or public):
-        raise PackingError("--public needs --push." if public else "Give --out, --push or both.")
+    if public and not push:
+        raise PackingError("--public needs --push.")
+    if out is None and not push:
+        raise PackingError("Give --out, --push or both.")
+
     with tempfile.TemporaryDirectory() as scratch:
         folder = Location.of(scratch if out is None else out)
         if folder.is_file() or folder.children():
             raise PackingError(f"{folder} already exists and is not empty. Delete it, or give another --out.")
         if push and not folder.is_local:
-            raise PackingError("--push uploads from a local folder, so --out cannot be a URI beside it.")
+            raise PackingError("--push uploads from a local folder, so with --push, --out cannot be a URI.")
         checkpoint = named(os.fspath(run_dir), "RUN_DIR")
-        if adapter and not checkpoint.record["config"]["model"]["lora"]:
+        record = checkpoint.record
+        if adapter and record.model.adapter is None:
             raise PackingError(f"--adapter needs a run with model.lora, and {checkpoint.folder} has none.")
-        repository = Repository.open(push, public) if push else None  # first, since an export may take long
-        write_model(TensorStore(checkpoint.folder), checkpoint.record, folder, dtype, adapter)
+        # Opened first, so that a bad name or token is reported before a long export.
+        repository = Repository.open(push, public) if push else None
+
+        write_model(TensorStore(checkpoint.folder), record, folder, dtype=dtype, adapter=adapter)
         if out is not None:
             notice(f"The model of step {checkpoint.step:,} is in {folder}")
         if repository:
-            (folder / "README.md").write(model_card(checkpoint, repository.name, adapter))
-            notice(f"It has been pushed to {repository.upload(folder, f'Upload step {checkpoint.step}')}")
+            (folder / "README.md").write(make_model_card(record, repository.name, adapter))
+            address = repository.upload(folder, f"Upload step {checkpoint.step}")
+            notice(f"The model has been pushed to {address}")
     return str(push if out is None else folder)

@@ -11,7 +11,6 @@ from packing.core.errors import PackingError
 from packing.core.prefixes import distinct_tokens
 from packing.engine.settings import StepSettings, describe_choices
 from packing.model.packed import router_coefficient
-from packing.model.weights.adapter import Adapter
 from packing.planner.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
 from packing.planner.process import planner
 from packing.reports.pages import Shown
@@ -21,6 +20,7 @@ from packing.stream.pack.block_packer import steps_from
 from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from packing.training.lora import choose_adapter
 from packing.training.schedule import forecast_run, make_schedule
 from packing.training.settings import engine_settings, make_blueprint, objective_of
 from packing.training.start import cost_of
@@ -45,7 +45,13 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
         images, cost = spec.processor.setup if spec.processor else None, cost_of(settings, pretrained, spec)
         count = min(max(_SAMPLED_TOKENS // (per_step * settings.data.seq_len), 1), _SAMPLED_STEPS)
         sample = list(map(_without_files, islice(steps_from(spec, spec.start(), per_step, 1), count)))
-        model = (pretrained.source, pretrained.vocab_size, pretrained.new_tokens, Adapter.of(settings), bool(images))
+        model = (
+            pretrained.source,
+            pretrained.vocab_size,
+            pretrained.new_tokens,
+            choose_adapter(settings),
+            bool(images),
+        )
         steps = make_schedule(settings.train, spec, spec.start(), True).steps
         if not isinstance(
             settings.train.packs_per_step, int

@@ -1,149 +1,127 @@
-"""A checkpoint as a `from_pretrained` folder, a few tensors at a time; and a LoRA run as an adapter, or merged."""
+"""Writing a checkpoint as a `from_pretrained` folder. A LoRA run is written as an adapter, or merged."""
 
 import functools
 import json
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-from transformers import AutoConfig
-from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
+from torch import Tensor
+from transformers import AutoConfig, PreTrainedModel
 
+from packing.checkpoint.record import Record
 from packing.checkpoint.stamps import LAST_FILES, begin_export, stamp_of
 from packing.checkpoint.tensor_store import MODEL, TensorStore
-from packing.exporting.merge import Merged, adapter_files, layer_of
+from packing.compat.weights import save_remote_code, to_published_layout
+from packing.exporting.adapter_files import make_adapter_files
+from packing.exporting.merge import MergedModel
+from packing.exporting.shards import ReadShard, write_shards
 from packing.model.structure import is_multimodal
 from packing.model.weights.load import new_model
 from packing.storage.location import Location, files_in, writing_to
-from packing.tokenization.pretrained import ModelSource
+from packing.tokenization.model_source import ModelSource
 
-PRETRAINED = "pretrained"  # in a checkpoint: the config, the generation config and the tokenizer
-_SHARD_BYTES = 1 << 30
+PRETRAINED = "pretrained"  # the folder in a checkpoint with the config, the generation config and the tokenizer
+_CONFIG = "config.json"
+_SHARD_BYTES = 1 << 30  # an export holds one shard in memory
 
 
-def pretrained_files(model: Any, processor: dict[str, bytes]) -> dict[str, bytes]:
-    """All of a saved model but its weights and tokenizer."""
+def pretrained_files(model: PreTrainedModel, processor_files: dict[str, bytes]) -> dict[str, bytes]:
+    """All files of a saved model but its weights and its tokenizer, by name."""
+    model.config.architectures = [type(model).__name__]
     with tempfile.TemporaryDirectory() as folder:
-        model.config.architectures = [type(model).__name__]
-        if getattr(model, "_auto_class", None):  # remote code
-            custom_object_save(model, folder, config=model.config)
+        save_remote_code(model, folder)
         model.config.save_pretrained(folder)
-        # Not `save_pretrained`, which refuses the sampling settings that some published models have.
-        files = files_in(folder) | {"generation_config.json": model.generation_config.to_json_string().encode()}
-    return files | (processor if is_multimodal(model.config) else {})
+        files = files_in(folder)
+    # Not through `save_pretrained`, which refuses the sampling settings that some published models have.
+    files["generation_config.json"] = model.generation_config.to_json_string().encode()
+    if is_multimodal(model.config):
+        files |= processor_files
+    return files
 
 
 def write_model(
     store: TensorStore,
-    record: dict[str, Any],
+    record: Record,
     out: Location,
     dtype: str = "float32",
     adapter: bool = False,
     source: ModelSource | None = None,
 ) -> None:
-    """The config is written last, so a folder that was cut short does not load. `source`: where the base is now."""
-    files = {name: (store.folder / PRETRAINED / name).read() for name in (store.folder / PRETRAINED).files()}
-    source = source or ModelSource.from_json(record["model"]["source"])
-    skeleton = _skeleton(files, source)
-    config = json.loads(files.pop("config.json")) | {"dtype": dtype}
-    shapes = {name.removeprefix(MODEL): each for name, each in store.shapes().items() if name.startswith(MODEL)}
+    """Write the checkpoint in `store` to the folder `out`.
 
-    def stored(names: list[str], dtype: str = dtype) -> dict[str, torch.Tensor]:
-        tensors = {name: _empty(shapes[name], dtype) for name in names}
-        store.load({MODEL + name: each for name, each in tensors.items()}, alone=True)
-        return tensors
-
-    sizes, merged = {name: each.size for name, each in shapes.items()}, None
+    A LoRA run is merged into its base, unless `adapter` is set. `source` says where that base is now, if it has moved.
+    """
+    source = source or record.model.source
+    torch_dtype = getattr(torch, dtype)
+    pretrained = store.folder / PRETRAINED
+    files = {name: (pretrained / name).read() for name in pretrained.files()}
+    skeleton = _make_skeleton(files, source)
+    weights = _CheckpointWeights(store)
+    config = json.loads(files.pop(_CONFIG)) | {"dtype": dtype}
     config.pop("quantization_config", None)
-    if record["config"]["model"]["lora"] and adapter:  # with a config.json, transformers would look for whole weights
-        files |= adapter_files(skeleton, source, record, stored(list(shapes), dtype))
-        sizes = {}
-    elif record["config"]["model"]["lora"]:
-        merged = Merged(skeleton, source, record, lambda name: stored([name], "float32")[name], set(shapes))
-        sizes = merged.sizes
-        for each in (config, config.get("text_config") or {}) if merged.untied else ():
-            each["tie_word_embeddings"] = False
-    if sizes:
-        files["config.json"] = json.dumps(config, indent=2).encode()
+
+    is_lora = record.model.adapter is not None
+    shapes = weights.shapes
+    read_shard: ReadShard | None = None
+    if is_lora and adapter:
+        # It gets no config.json, with which transformers would look for whole weights.
+        files |= make_adapter_files(skeleton, record.model, source, weights.read(list(shapes), torch_dtype))
+    elif is_lora:
+        merged = MergedModel(skeleton, source, record, trained_names=set(shapes), read_trained=weights.read_float32)
+        shapes = merged.shapes
+        read_shard = functools.partial(merged.read_published, dtype=torch_dtype)
+        if merged.breaks_tie:
+            config["tie_word_embeddings"] = False
+            if config.get("text_config"):
+                config["text_config"]["tie_word_embeddings"] = False
+    else:
+        read_shard = functools.partial(weights.read_published, dtype=torch_dtype, skeleton=skeleton)
+    if read_shard:
+        files[_CONFIG] = json.dumps(config, indent=2).encode()
+
     with writing_to(out):
         begin_export(out, stamp_of(record, adapter), list(files))
-
-        def write_stored(names: list[str], file: Location) -> dict[str, int]:
-            tensors = revert_weight_conversion(skeleton, stored(names))  # to the names that it is published under
-            with _local_file(file) as path:
-                save_file({name: each.contiguous() for name, each in tensors.items()}, path, {"format": "pt"})
-            return {name: each.nbytes for name, each in tensors.items()}
-
-        if sizes:
-            _write_shards(
-                sizes, functools.partial(merged.write, getattr(torch, dtype)) if merged else write_stored, out
-            )
+        if read_shard:
+            write_shards(shapes, read_shard, out, _SHARD_BYTES)
+        # The config comes last, so a folder that was cut short does not load.
         for name in sorted(files, key=lambda name: name in LAST_FILES):
             (out / name).write(files[name])
 
 
-def _write_shards(sizes: dict[str, Any], write: Callable[[list[str], Location], dict[str, int]], out: Location) -> None:
-    """`write` gives the bytes of each tensor in the file."""
-    shards = list(_shards(sizes))
-    weight_map: dict[str, str] = {}
-    total = 0
-    for number, names in enumerate(shards, 1):
-        file = "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        written = write(names, out / file)
-        weight_map |= dict.fromkeys(written, file)
-        total += sum(written.values())
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-        (out / "model.safetensors.index.json").write(json.dumps(index, indent=2))
+class _CheckpointWeights:
+    """The model's tensors in a checkpoint, by their names in the model."""
+
+    def __init__(self, store: TensorStore) -> None:
+        self._store = store
+        stored = {name.removeprefix(MODEL): entry for name, entry in store.shapes().items() if name.startswith(MODEL)}
+        self.shapes: dict[str, torch.Size] = {name: entry.size for name, entry in stored.items()}
+        self._dtypes: dict[str, torch.dtype] = {name: entry.properties.dtype for name, entry in stored.items()}
+
+    def read(self, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Load these tensors. The floating-point ones get `dtype`."""
+        tensors = {}
+        for name in names:
+            stored_dtype = self._dtypes[name]
+            tensors[name] = torch.empty(
+                self.shapes[name], dtype=dtype if stored_dtype.is_floating_point else stored_dtype
+            )
+        self._store.load({MODEL + name: tensor for name, tensor in tensors.items()}, alone=True)
+        return tensors
+
+    def read_float32(self, name: str) -> Tensor:
+        return self.read([name], torch.float32)[name]
+
+    def read_published(self, names: list[str], dtype: torch.dtype, skeleton: PreTrainedModel) -> dict[str, Tensor]:
+        return to_published_layout(skeleton, self.read(names, dtype))
 
 
-def _skeleton(files: dict[str, bytes], source: ModelSource) -> Any:
-    """The model with no weights, which knows how its tensors are named on the hub."""
+def _make_skeleton(files: dict[str, bytes], source: ModelSource) -> PreTrainedModel:
+    """The saved model on the meta device. It knows how its tensors are laid out on the hub."""
     source.register()
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
-            if name == "config.json" or name.endswith(".py"):
+            if name == _CONFIG or name.endswith(".py"):
                 Path(folder, name).write_bytes(data)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
         return new_model(config, "meta", source.trust_remote_code, source.named_class)
-
-
-def _shards(sizes: dict[str, Any]) -> Iterator[list[str]]:
-    """A layer stays in one shard, since renaming may join or split its tensors."""
-    shard: list[str] = []
-    held = 0
-    for _, group in groupby(sorted(sizes, key=layer_of), layer_of):
-        names = list(group)
-        size = sum(4 * sizes[name].numel() for name in names)
-        if shard and held + size > _SHARD_BYTES:
-            yield shard
-            shard, held = [], 0
-        shard, held = shard + names, held + size
-    yield shard
-
-
-def _empty(stored: Any, dtype: str) -> torch.Tensor:
-    stored_dtype = stored.properties.dtype
-    return torch.empty(stored.size, dtype=getattr(torch, dtype) if stored_dtype.is_floating_point else stored_dtype)
-
-
-@contextmanager
-def _local_file(file: Location) -> Iterator[str]:
-    """A path for safetensors to write to, which ends up at `file`."""
-    file.parent.make_folder()
-    with tempfile.TemporaryDirectory() as folder:
-        path = file.path if file.is_local else f"{folder}/{file.name}"
-        try:
-            yield path
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        if not file.is_local:
-            with open(path, "rb") as source:
-                file.upload(source)

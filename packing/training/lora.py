@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from packing.config.schema import Config, LoraConfig
+from packing.config.model import LoraConfig
+from packing.config.schema import Config
 from packing.core.errors import PackingError
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.saved_adapter import INIT_FROM_KEY, read_adapter_settings

@@ -22,8 +22,10 @@ def hub(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            path, body = urlsplit(self.path).path, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            name, address = "/".join(path.split("/")[3:5]), f"http://127.0.0.1:{self.server.server_port}"
+            path = urlsplit(self.path).path
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            name = "/".join(path.split("/")[3:5])
+            address = f"http://127.0.0.1:{self.server.server_port}"
             if self.headers.get("Authorization") != "Bearer hf_made_up":
                 return self.send(401, {"error": "Invalid credentials"})
             if path.endswith("repos/create"):
@@ -36,20 +38,18 @@ def hub(monkeypatch):
             private, files = repositories[name]
             if "/preupload/" in path:
                 modes = [
-                    {"path": e["path"], "uploadMode": "regular", "shouldIgnore": False}
-                    for e in json.loads(body)["files"]
+                    {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for file in json.loads(body)["files"]
                 ]
                 return self.send(200, {"files": modes})
             if "/commit/" in path:
                 for line in map(json.loads, body.splitlines()[1:]):
-                    files.pop(line["value"]["path"], None)
-                    files |= (
-                        {line["value"]["path"]: base64.b64decode(line["value"]["content"])}
-                        if line["key"] == "file"
-                        else {}
-                    )
+                    change = line["value"]
+                    files.pop(change["path"], None)
+                    if line["key"] == "file":
+                        files[change["path"]] = base64.b64decode(change["content"])
                 return self.send(200, {"commitUrl": f"{address}/{name}/commit/1", "commitOid": "1"})
-            tree = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in files]
+            tree = [{"type": "file", "path": file, "size": 1, "oid": "0"} for file in files]
             self.send(200, tree if "/tree/" in path else {"id": name, "private": private})
 
         def send(self, status, value):

@@ -2,20 +2,25 @@
 
 import json
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load, load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import packing
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
+from packing.exporting import merge, model_folder
+from packing.storage.location import Location
+from tests.bucket import serving
 from tests.formats.chats import CALLING, TEMPLATES, exchange, jsonl, say
 from tests.model.tiny import tiny_model
 from tests.support import config_of, sentences, spec_of, steps_of
 from tests.training.ranks import Run
-from tests.training.reference import summed_losses
+from tests.training.reference import mean_loss
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 HARMONY = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|return|>", "<|call|>"]
@@ -49,8 +54,7 @@ def finish(config, **options):
 @torch.no_grad()
 def loss_of(folder, run):
     packs = Packs.join([step.packs for step in steps_of(run.job.evaluation)])
-    loss, targets = torch.tensor(list(summed_losses(AutoModelForCausalLM.from_pretrained(folder), packs))).sum(0)
-    return (loss / targets).item()
+    return mean_loss(AutoModelForCausalLM.from_pretrained(folder), packs)
 
 
 def reply(folder, **options):
@@ -86,7 +90,7 @@ def test_generation_stops_only_where_an_answer_or_a_call_ends(model, tmp_path, t
     file = jsonl(tmp_path / "a.jsonl", [{"messages": CALLING}, {"messages": exchange(*"abcd")}])
     settings = {"name": str(model), "add_tokens": tokens}
     spec = spec_of(config_of(settings, file, seq_len=2048, chat_template=str(TEMPLATES / f"{template}.jinja")))
-    assert list(spec.stop_tokens) == [spec.tokenizer.added[each] for each in stops]
+    assert list(spec.stop_tokens) == [spec.tokenizer.added[token] for token in stops]
 
 
 def test_a_stop_token_of_another_tokenizer_is_replaced(model, corpus, tmp_path):
@@ -120,7 +124,8 @@ def test_every_export_of_a_lora_run_has_the_runs_evaluation_loss(
     config["train"]["sharding"] = sharding
     run = finish(config)
     assert run["eval_loss"][-1] < run["loss"][0] - 0.1
-    for folder in ("model", "adapter")[: 1 if tokens else 2]:
+    folders = ["model"] if tokens else ["model", "adapter"]  # the adapter's base lacks the new tokens' rows
+    for folder in folders:
         assert loss_of(tmp_path / "run" / folder, run) == pytest.approx(run["eval_loss"][-1], abs=1e-4)
 
 
@@ -151,15 +156,14 @@ def test_decoding_keeps_a_plain_token(model, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, {"rank": 4, "merge": False}])
 def test_the_best_model_is_exported_beside_the_last(model, tmp_path, lora):
-    files = [jsonl(tmp_path / f"{n}.jsonl", [{"text": each} for each in sentences(n, n, 8)]) for n in (4, 30)]
+    few = jsonl(tmp_path / "few.jsonl", [{"text": text} for text in sentences(4, seed=4, longest=8)])
+    held_out = jsonl(tmp_path / "held.jsonl", [{"text": text} for text in sentences(30, seed=30, longest=8)])
     train = {"max_steps": 40, "lr": 2e-2, "eval_every": 2}
-    run = {"dir": str(tmp_path / "run"), "keep_best": True, "keep_checkpoints": 1}
-    run = finish(
-        config_of(
-            {"name": str(model), "lora": lora, "dtype": "float32"}, files[0], eval=files[1:], train=train, run=run
-        )
-    )
-    best, last = min(run["eval_loss"]), run["eval_loss"][-1]
+    keeping = {"dir": str(tmp_path / "run"), "keep_best": True, "keep_checkpoints": 1}
+    settings = {"name": str(model), "lora": lora, "dtype": "float32"}
+    run = finish(config_of(settings, few, eval=[held_out], train=train, run=keeping))
+    best = min(run["eval_loss"])
+    last = run["eval_loss"][-1]
     assert best < last - 0.01
     assert [loss_of(tmp_path / "run" / name, run) for name in ("best", "model")] == pytest.approx(
         [best, last], abs=1e-4
@@ -181,3 +185,49 @@ def test_an_adapter_is_merged_into_its_own_base_alone(model, corpus, tmp_path):
     with pytest.raises(PackingError, match="no longer in"):
         packing.export(tmp_path / "run", out=tmp_path / "out")
     AutoModelForCausalLM.from_pretrained(packing.train(config, f"model.name={model}").model_dir)
+
+
+def lora_run(model, corpus, tmp_path, kind):
+    """One step, with new tokens, so that an export has to rebuild the embedding and the head."""
+    tiny_model(kind, vocab_size=320, pad_token_id=None).save_pretrained(tmp_path / "base")
+    settings = {"name": str(tmp_path / "base"), "tokenizer": str(model), "lora": {"rank": 2}, "add_tokens": CHATML}
+    Run(config_of(settings, corpus, train={"max_steps": 1, "lr": 1e-2, "warmup": 0}), tmp_path / "run")
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_merge_holds_one_shard_at_a_time_and_the_shards_add_up_to_the_model(
+    model, corpus, tmp_path, monkeypatch, kind
+):
+    run = lora_run(model, corpus, tmp_path, kind)
+    whole = load_file(f"{packing.export(run, out=tmp_path / 'whole')}/model.safetensors")
+    assert whole.keys() == load_file(tmp_path / "base/model.safetensors").keys()
+
+    read_published = merge.MergedModel.read_published
+    earlier_tensors = []
+
+    def read_after_freeing(self, names, dtype):
+        assert not any(reference() is not None for reference in earlier_tensors)
+        tensors = read_published(self, names, dtype)
+        earlier_tensors.extend(weakref.ref(tensor) for tensor in tensors.values())
+        return tensors
+
+    monkeypatch.setattr(merge.MergedModel, "read_published", read_after_freeing)
+    monkeypatch.setattr(model_folder, "_SHARD_BYTES", 20_000)
+    monkeypatch.setattr(merge, "_BLOCK_VALUES", 1000)
+    out = Path(packing.export(run, out=tmp_path / "shards"))
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert len(earlier_tensors) == len(whole) and len(set(index["weight_map"].values())) > 2
+    assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in whole.values())
+    sharded = {name: load_file(out / file)[name] for name, file in index["weight_map"].items()}
+    torch.testing.assert_close(sharded, whole, atol=1e-7, rtol=0)  # a mean of rows is summed by blocks
+
+
+def test_a_merged_model_goes_to_object_storage(model, corpus, tmp_path):
+    run = lora_run(model, corpus, tmp_path, "llama")
+    local = load_file(f"{packing.export(run, out=tmp_path / 'local', dtype='bfloat16')}/model.safetensors")
+    with serving() as bucket:
+        packing.export(run, out=bucket("merged"), dtype="bfloat16")
+        uploaded = load((Location.of(bucket("merged")) / "model.safetensors").read())
+    assert {tensor.dtype for tensor in uploaded.values()} == {torch.bfloat16}
+    torch.testing.assert_close(uploaded, local, atol=0, rtol=0)

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.families import family_config
 from packing.core.errors import PackingError
-from packing.engine.build import Blueprint
-from packing.model.weights.adapter import Adapter
+from packing.engine.blueprint import Blueprint
+from packing.model.weights.adapter_settings import Adapter
 from tests.exporting.test_export import finish, loss_of, reply
 from tests.formats.chats import exchange, jsonl, say
 from tests.model.tiny import tiny_config, tiny_model
-from tests.support import config_of, in_ci
+from tests.support import config_of
 from tests.training.ranks import Run, job_of, weights_of
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
@@ -32,10 +32,8 @@ def config_for(kind, model, corpus, tmp_path, shape=None, train=None, **settings
 def assert_exports_agree(run, base):
     """The merged model, peft's own reading of the adapter on `base`, and the run's evaluation."""
     before = base.train()(IDS).logits  # outside training, bitsandbytes repacks its weights on some CPUs
-    adapted, merged = (
-        PeftModel.from_pretrained(base, run.folder / "adapter"),
-        AutoModelForCausalLM.from_pretrained(run.folder / "model"),
-    )
+    adapted = PeftModel.from_pretrained(base, run.folder / "adapter")
+    merged = AutoModelForCausalLM.from_pretrained(run.folder / "model")
     torch.testing.assert_close(merged(IDS).logits, adapted.train()(IDS).logits, atol=1e-4, rtol=1e-4)
     assert (merged(IDS).logits - before).abs().max() > 1e-2 and not hasattr(merged.config, "quantization_config")
     assert loss_of(run.folder / "model", run) == pytest.approx(run["eval_loss"][-1], abs=1e-4)
@@ -44,16 +42,12 @@ def assert_exports_agree(run, base):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "lora", "sharding"),
-    in_ci(
-        [
-            ("llama", {}, "fsdp"),
-            ("llama", {"dora": True}, "ddp"),
-            ("gpt2", {}, "ddp"),
-            ("phi3", {"rslora": True}, "fsdp"),
-        ],
+    [
         ("llama", {}, "fsdp"),
         ("llama", {"dora": True}, "ddp"),
-    ),
+        ("gpt2", {}, "ddp"),
+        ("phi3", {"rslora": True}, "fsdp"),
+    ],
 )
 def test_qlora_trains_what_bitsandbytes_would_and_merges_in_full_precision(
     model, corpus, tmp_path, kind, lora, sharding
@@ -68,16 +62,15 @@ def test_qlora_trains_what_bitsandbytes_would_and_merges_in_full_precision(
 @pytest.mark.slow
 def test_under_fsdp_in_bfloat16_the_quantized_bytes_are_not_cast(model, corpus, tmp_path):
     config = config_for("llama", model, corpus, tmp_path, quantize="nf4", lora={"rank": 4}, dtype="bfloat16")
-    runs = [
-        Run(config, tmp_path / each, f"train.sharding={each}", "train.max_steps=1", ranks=2) for each in ("ddp", "fsdp")
-    ]
-    assert runs[1]["loss"] + runs[1]["grad_norm"] == pytest.approx(runs[0]["loss"] + runs[0]["grad_norm"], rel=5e-3)
+    ddp = Run(config, tmp_path / "ddp", "train.sharding=ddp", "train.max_steps=1", ranks=2)
+    fsdp = Run(config, tmp_path / "fsdp", "train.sharding=fsdp", "train.max_steps=1", ranks=2)
+    assert fsdp["loss"] + fsdp["grad_norm"] == pytest.approx(ddp["loss"] + ddp["grad_norm"], rel=5e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("stored", "lora"),
-    in_ci([("nested", True), ("nested", False), ("8 bits", True)], ("nested", True), ("nested", False)),
+    [("nested", True), ("nested", False), ("8 bits", True)],
 )
 def test_a_base_that_is_stored_quantized_trains_and_exports_whole(model, corpus, tmp_path, stored, lora):
     config = config_for(
@@ -100,25 +93,22 @@ WHOLE = {"modules_to_save": ["lm_head", "norm", "layers.0.mlp"], "rslora": True}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "lora", "tied"),
-    in_ci(
-        [
-            ("qwen2_moe", {}, False),
-            ("llama", WHOLE, True),
-            ("llama", WHOLE | {"dora": True}, False),
-            ("mixtral", {}, False),
-            ("gpt_oss", {}, False),
-            ("gpt2", {"dora": True}, True),
-            ("gpt_neox", {}, False),
-        ],
+    [
         ("qwen2_moe", {}, False),
         ("llama", WHOLE, True),
-    ),
+        ("llama", WHOLE | {"dora": True}, False),
+        ("mixtral", {}, False),
+        ("gpt_oss", {}, False),
+        ("gpt2", {"dora": True}, True),
+        ("gpt_neox", {}, False),
+    ],
 )
 def test_each_kind_of_adapter_exports_and_can_be_gone_on_from(model, corpus, tmp_path, kind, lora, tied):
     config = config_for(kind, model, corpus, tmp_path, {"tie_word_embeddings": tied}, lora=lora | {"rank": 4})
     run = finish(config)
     assert_exports_agree(run, AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
-    config["model"]["lora"], config["run"]["dir"] = {"init_from": str(run.folder)}, str(tmp_path / "second")
+    config["model"]["lora"] = {"init_from": str(run.folder)}
+    config["run"]["dir"] = str(tmp_path / "second")
     config["train"] |= {"eval_on_start": True, "sharding": "fsdp"}
     second = finish(config, ranks=2)
     assert second["initial_eval_loss"] == pytest.approx(run["eval_loss"][-1:], abs=1e-5)
@@ -130,13 +120,10 @@ def test_each_kind_of_adapter_exports_and_can_be_gone_on_from(model, corpus, tmp
 @pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "gpt_oss", "phimoe", "Jamba", "Qwen3-VL"])
 def test_the_default_targets_are_the_experts_and_no_router_or_tower(name):
     model = Blueprint(family_config(name) if name[0].isupper() else tiny_config(name), adapter=Adapter(2)).skeleton()
-    adapted = {name.partition(".lora_")[0] for name, each in model.named_parameters() if each.requires_grad}
-    assert any("experts" in each for each in adapted) == (name != "Qwen3-VL") and any(
-        "q_proj" in each for each in adapted
-    )
-    assert not [
-        each for each in adapted if {"gate", "router", "shared_expert_gate", "visual", "lm_head"} & set(each.split("."))
-    ]
+    trained = [weight_name for weight_name, weight in model.named_parameters() if weight.requires_grad]
+    name_parts = {part for weight_name in trained for part in weight_name.split(".")}
+    assert "q_proj" in name_parts and ("experts" in name_parts) == (name != "Qwen3-VL")
+    assert name_parts.isdisjoint({"gate", "router", "shared_expert_gate", "visual", "lm_head"})
 
 
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])

@@ -18,7 +18,6 @@ from packing.model.weights.subclassing import replace_forward
 # isort: off
 from packing.model.weights.adapter_targets import idle_targets  # noqa: F401  # TEMPORARY
 from packing.model.weights.adapter_targets import stacked_experts  # noqa: F401  # TEMPORARY
-from packing.model.weights.saved_adapter import PEFT_PREFIX  # noqa: F401  # TEMPORARY
 from packing.model.weights.saved_adapter import earlier_tokens  # noqa: F401  # TEMPORARY
 from packing.model.weights.saved_adapter import load_adapter  # noqa: F401  # TEMPORARY
 

@@ -1,7 +1,7 @@
 """The settings of a LoRA adapter."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -30,19 +30,3 @@ class Adapter:
     @property
     def effective_alpha(self) -> float:
         return self.alpha or 2 * self.rank
-
-    @classmethod
-    def of(cls, config: Any, saved: Any = None) -> "Adapter | None":  # TEMPORARY: training.lora.choose_adapter
-        import importlib
-
-        if saved is not None and "source" in saved and config.model.lora:
-            saved = asdict(cls.from_record(saved, config.model.lora))
-        return importlib.import_module("packing.training.lora").choose_adapter(config, saved)
-
-    @classmethod
-    def from_record(cls, saved: dict[str, Any], lora: Any) -> "Adapter":  # TEMPORARY: Adapter(**record.model.adapter)
-        given = saved.get("adapter")
-        return cls(**given) if given else cls(lora.rank, lora.alpha, lora.dropout, lora.targets, all_linear=True)
-
-    def to_json(self) -> dict[str, Any]:  # TEMPORARY: dataclasses.asdict
-        return asdict(self)

@@ -153,9 +153,6 @@ def round_to_nf4(layer: nn.Module, weight: Tensor) -> Tensor:
     return matrix.T if isinstance(layer, Conv1D) else matrix
 
 
-rounded = round_to_nf4  # TEMPORARY
-
-
 def adopt_stored_4bit(model: nn.Module) -> None:
     """Turn the 4-bit layers that transformers has loaded into `Quantized` ones with the same codes."""
     library = import_bitsandbytes("A base that is stored quantized")

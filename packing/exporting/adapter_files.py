@@ -1,0 +1,73 @@
+"""A LoRA run's adapter, as the files that peft stores."""
+
+import json
+import tempfile
+from typing import TYPE_CHECKING
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from packing.checkpoint.record import ModelRecord
+from packing.exporting.shards import METADATA
+from packing.model.weights.adapter import add_adapter
+from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
+from packing.storage.location import files_in
+from packing.tokenization.model_source import ModelSource
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def make_adapter_files(
+    skeleton: PreTrainedModel, model: ModelRecord, source: ModelSource, trained: dict[str, Tensor]
+) -> dict[str, bytes]:
+    """The adapter's config and weights, by file name.
+
+    `skeleton` is the base on the meta device, and gets the adapter. `source` is where the base is now, and `trained`
+    are the checkpoint's tensors.
+    """
+    wrapper = add_recorded_adapter(skeleton, model)
+    wrapper.active_peft_config.base_model_name_or_path = source.name
+    wrapper.active_peft_config.revision = source.revision
+    for name, parameter in skeleton.named_parameters():
+        if name in trained:
+            fill_parameter(parameter, trained[name].float())
+    with tempfile.TemporaryDirectory() as folder:
+        wrapper.save_pretrained(folder, save_embedding_layers=False)
+        files = {name: data for name, data in files_in(folder).items() if name.startswith("adapter_")}
+
+    # peft knows nothing of the modules that trained whole. Of a tie, it needs both ends.
+    whole_weights = {
+        name: parameter.detach().clone()
+        for name, parameter in skeleton.named_parameters(remove_duplicate=False)
+        if not parameter.is_meta and "lora_" not in name and "token_adapter" not in name
+    }
+    if whole_weights:
+        files |= _with_modules_to_save(files, whole_weights)
+    return files
+
+
+def _with_modules_to_save(files: dict[str, bytes], weights: dict[str, Tensor]) -> dict[str, bytes]:
+    """The adapter's two files, with `weights` added as peft would have stored its own `modules_to_save`."""
+    config = json.loads(files[ADAPTER_CONFIG])
+    config["modules_to_save"] = sorted({name.rpartition(".")[0] for name in weights})
+    tensors = safetensors.torch.load(files[ADAPTER_WEIGHTS])
+    tensors |= {PEFT_PREFIX + name: weight for name, weight in weights.items()}
+    return {
+        ADAPTER_CONFIG: json.dumps(config, indent=2).encode(),
+        ADAPTER_WEIGHTS: safetensors.torch.save(tensors, METADATA),
+    }
+
+
+def add_recorded_adapter(skeleton: PreTrainedModel, model: ModelRecord) -> "PeftModel":
+    """Give the skeleton the adapter that the run trained, without its values."""
+    assert model.adapter is not None
+    return add_adapter(skeleton, Adapter(**model.adapter), model.fresh_tokens)
+
+
+def fill_parameter(parameter: Tensor, values: Tensor) -> None:
+    """Give a parameter values. They are swapped in, which works on the meta device, and a tied head sees them too."""
+    torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))
