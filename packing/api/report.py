@@ -1,6 +1,7 @@
-"""`packing report`: how a run went."""
+"""`packing report`: how a run went, from its metrics.jsonl."""
 
 import os
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,68 +11,93 @@ from packing.core.errors import PackingError
 from packing.reports.pages import Shown
 from packing.storage.location import Location
 
-_WAIT_LIMIT = 0.01  # of the time in steps
-_MOST_POINTS = 1000
-_SERIES = ("loss", "eval_loss", "tokens_per_s", "fill", "data_wait_s", "grad_norm")
+_WAIT_LIMIT = 0.01  # the data has kept up if training waited for it less than this share of the steps' time
+_PLOTTED_METRICS = ("loss", "eval_loss", "tokens_per_s", "fill", "data_wait_s", "grad_norm")
+_MOST_METRIC_POINTS = 1000
+_MOST_SHARE_POINTS = 100  # fewer, since a single step's shares are noisy
+
+Points = list[tuple[int, float]]  # (step, value)
 
 
 class Report(Shown):
+    """What `report` returns."""
+
     page = "report"
 
 
-def report(run_dir: str | os.PathLike[str], *, html: Any = None) -> Report:
-    """Plots of a run, finished or not, and a verdict on its data. `html` is a file to write the page to."""
+def report(run_dir: str | os.PathLike[str], *, html: str | os.PathLike[str] | None = None) -> Report:
+    """Plot a run, finished or not, and say whether its data kept up. `html` is a file to write the page to."""
     folder = Location.of(run_dir)
-    series: dict[str, list[tuple[int, float]]] = {name: [] for name in _SERIES}
-    shares: dict[str, list[tuple[int, float]]] = {}
-    waited = spent = 0.0
-    last: dict[str, Any] = {}
+    metrics = _RunMetrics()
     for line in read_metrics(folder):
-        for name, points in series.items():
-            if line.get(name) is not None:
-                points.append((line["step"], line[name]))
-        for name, tokens in line["source_tokens"].items():
-            step_tokens = tokens - last.get("source_tokens", {}).get(name, 0)
-            shares.setdefault(name, []).append((line["step"], step_tokens / line["tokens"]))
-        if not line.get("first"):  # after each start, one step waits for the pipeline to begin
-            waited, spent = waited + line["data_wait_s"], spent + line["step_s"]
-        last = line
-    if not last:
+        metrics.add_step(line)
+    if not metrics.last_step:
         raise PackingError(f"{folder} has no {METRICS}, or no step in it.")
-    wait = waited / spent if spent else 0.0
+
+    eval_losses = [loss for _, loss in metrics.series["eval_loss"]]
+    speeds = [speed for _, speed in metrics.series["tokens_per_s"]]
     result = Report(
         run_dir=str(folder),
-        steps=last["step"],
-        tokens=last["consumed_tokens"],
-        loss=last["loss"],
-        eval_loss=series["eval_loss"][-1][1] if series["eval_loss"] else None,
-        tokens_per_s=float(np.median([value for _, value in series["tokens_per_s"]])),
-        data_wait_share=wait,
-        data_kept_up=wait < _WAIT_LIMIT,
-        verdict=_verdict(wait, bool(spent)),
-        series={name: _thinned(points) for name, points in series.items()},
-        source_shares={name: _thinned(points, 100) for name, points in shares.items()},
+        steps=metrics.last_step["step"],
+        tokens=metrics.last_step["consumed_tokens"],
+        loss=metrics.last_step["loss"],
+        eval_loss=eval_losses[-1] if eval_losses else None,
+        tokens_per_s=float(np.median(speeds)),
+        data_wait_share=metrics.wait_share,
+        data_kept_up=metrics.wait_share < _WAIT_LIMIT,
+        verdict=_judge_data_wait(metrics),
+        series={name: _downsample(points, _MOST_METRIC_POINTS) for name, points in metrics.series.items()},
+        source_shares={name: _downsample(points, _MOST_SHARE_POINTS) for name, points in metrics.shares.items()},
     )
     if html:
         result.write_html(html)
     return result
 
 
-def _verdict(wait: float, known: bool) -> str:
-    if not known:
+@dataclass
+class _RunMetrics:
+    """What the report needs of metrics.jsonl, gathered a line at a time."""
+
+    series: dict[str, Points] = field(default_factory=lambda: {name: [] for name in _PLOTTED_METRICS})
+    shares: dict[str, Points] = field(default_factory=dict)  # each source's share of each step's tokens
+    wait_seconds: float = 0.0
+    step_seconds: float = 0.0
+    last_step: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def wait_share(self) -> float:
+        return self.wait_seconds / self.step_seconds if self.step_seconds else 0.0
+
+    def add_step(self, line: dict[str, Any]) -> None:
+        for name, points in self.series.items():
+            if line.get(name) is not None:
+                points.append((line["step"], line[name]))
+
+        totals_before = self.last_step.get("source_tokens", {})
+        for source, total in line["source_tokens"].items():
+            step_tokens = total - totals_before.get(source, 0)
+            self.shares.setdefault(source, []).append((line["step"], step_tokens / line["tokens"]))
+
+        if not line.get("first"):  # the first step after each start waits for the pipeline to begin
+            self.wait_seconds += line["data_wait_s"]
+            self.step_seconds += line["step_s"]
+        self.last_step = line
+
+
+def _judge_data_wait(metrics: _RunMetrics) -> str:
+    if not metrics.step_seconds:
         return "The run has too few steps to say whether the data kept up."
-    if wait < _WAIT_LIMIT:
-        return f"The data kept up: training waited for it {wait:.2%} of the time."
+    if metrics.wait_share < _WAIT_LIMIT:
+        return f"The data kept up: training waited for it {metrics.wait_share:.2%} of the time."
     return (
-        f"The data did not keep up: training waited for it {wait:.1%} of the time. Raise data.actors and give the "
-        "cluster CPUs for them, or set data.cache_dir."
+        f"The data did not keep up: training waited for it {metrics.wait_share:.1%} of the time. "
+        "Raise data.actors and give the cluster CPUs for them, or set data.cache_dir."
     )
 
 
-def _thinned(points: list[tuple[int, float]], most: int = _MOST_POINTS) -> list[list[float]]:
-    """Means of neighbouring steps, where there are too many to draw."""
-    return (
-        [part.mean(axis=0).tolist() for part in np.array_split(np.array(points), min(len(points), most))]
-        if points
-        else []
-    )
+def _downsample(points: Points, most: int) -> list[list[float]]:
+    """Average neighbouring points, so that at most `most` remain."""
+    if not points:
+        return []
+    groups = np.array_split(np.array(points), min(len(points), most))
+    return [group.mean(axis=0).tolist() for group in groups]

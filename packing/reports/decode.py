@@ -1,4 +1,4 @@
-"""Tokens as text, with their targets marked."""
+"""Describing packed segments for a report: where each comes from, and its tokens as text with the targets marked."""
 
 import base64
 import io
@@ -8,65 +8,79 @@ from typing import Any
 
 import numpy as np
 
-from packing.core.image_spans import IMAGE_KEYS, Image, spans_of
-from packing.core.tokens import IGNORE, REJECTED, Packs
-from packing.sources import image_files as files
+from packing.core.columns import IMAGE_KEYS, REJECTED
+from packing.core.image_spans import Image, spans_of
+from packing.core.tokens import IGNORE, Packs
+from packing.sources import image_files
 from packing.stream.spec import StreamSpec
 
-_REPEATED = re.compile(r"(<[^<>\s]*image[^<>\s]*>)\1{3,}")  # an image's placeholders
-_THUMBNAIL, _MOST_THUMBNAILS = (160, 160), 4  # for a document
-
-
-def decode(tokenizer: Any, ids: np.ndarray, labels: np.ndarray, most: int = 400) -> list[dict[str, Any]]:
-    """Runs of text that are, or are not, targets. A run of over `most` tokens loses its middle."""
-
-    def text(some: list[int]) -> str:
-        spelt = str(tokenizer.decode(some, clean_up_tokenization_spaces=False))
-        return _REPEATED.sub(lambda match: f"{match[1]} × {len(match[0]) // len(match[1])} ", spelt)
-
-    runs = []
-    for target, pairs in groupby(zip(ids.tolist(), labels.tolist(), strict=True), lambda pair: pair[1] != IGNORE):
-        run = [token for token, _ in pairs]
-        shown = (
-            text(run)
-            if len(run) <= most
-            else f"{text(run[: most // 2])} [… {len(run) - most:,} tokens …] {text(run[-most // 2 :])}"
-        )
-        runs.append({"target": target, "text": shown})
-    return runs
-
-
-def _thumbnail(image: Image) -> str:
-    picture, file = files.decode(image.file), io.BytesIO()
-    picture.thumbnail(_THUMBNAIL)
-    picture.save(file, "JPEG")
-    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+_IMAGE_PLACEHOLDERS = re.compile(r"(?P<token><[^<>\s]*image[^<>\s]*>)(?P=token){3,}")
+_THUMBNAIL_SIZE = (160, 160)
+_MOST_THUMBNAILS = 4  # for one segment
 
 
 def describe_segments(
-    spec: StreamSpec, tokenizer: Any, packs: Packs, most: int | None = 400, thumbnails: bool = False
+    spec: StreamSpec, tokenizer: Any, packs: Packs, most_tokens: int | None = 400, thumbnails: bool = False
 ) -> list[dict[str, Any]]:
-    """`most`: None leaves the text out."""
+    """Describe each segment as JSON values. `most_tokens` is as in `decode_runs`, and None leaves the text out."""
+    offsets = packs.offsets.tolist()
+    pack_numbers = np.repeat(np.arange(len(packs)), np.diff(packs.bounds)).tolist()
+    target_counts = packs.segment_targets.tolist()
+    image_keys = packs.column(IMAGE_KEYS)
+    sides = _preference_sides(packs)
 
-    def images(start: int, stop: int) -> dict[str, Any]:
-        own = [packs.images[key] for key in spans_of(keys[start:stop]).keys]
-        shown = {"thumbnails": list(map(_thumbnail, own[:_MOST_THUMBNAILS]))} if thumbnails else {}
-        return {"images": len(own), "image_tokens": sum(each.tokens for each in own), **shown} if own else {}
+    segments = []
+    for index, origin in enumerate(packs.origins.tolist()):
+        start, stop = offsets[index : index + 2]
+        segment = {"pack": pack_numbers[index], **spec.name_origin(*origin)}
+        if index in sides:
+            segment["side"] = sides[index]
+        segment["tokens"] = stop - start
+        segment["target_tokens"] = target_counts[index]
+        if images := [packs.images[key] for key in spans_of(image_keys[start:stop]).keys]:
+            segment["images"] = len(images)
+            segment["image_tokens"] = sum(image.tokens for image in images)
+            if thumbnails:
+                segment["thumbnails"] = [_make_thumbnail(image) for image in images[:_MOST_THUMBNAILS]]
+        if most_tokens:
+            segment["text"] = decode_runs(tokenizer, packs.ids[start:stop], packs.labels[start:stop], most_tokens)
+        segments.append(segment)
+    return segments
 
-    keys = packs.column(IMAGE_KEYS, np.int64)
-    edges, numbers = packs.offsets.tolist(), np.repeat(np.arange(len(packs)), np.diff(packs.bounds)).tolist()
-    rejected = np.append(packs.column(REJECTED, bool), False)
-    return [
-        {
-            "pack": pack,
-            **spec.name_origin(*origin),
-            **({"side": "rejected" if rejected[a] else "chosen"} if rejected[a] or rejected[b] else {}),
-            "tokens": b - a,
-            "target_tokens": targets,
-            **images(a, b),
-            **({"text": decode(tokenizer, packs.ids[a:b], packs.labels[a:b], most)} if most else {}),
-        }
-        for pack, origin, targets, a, b in zip(
-            numbers, packs.origins.tolist(), packs.segment_targets.tolist(), edges, edges[1:], strict=False
-        )
-    ]
+
+def _preference_sides(packs: Packs) -> dict[int, str]:
+    """Name the segments of preference pairs, by index. A pair is its chosen segment and then its rejected one."""
+    first_tokens = packs.offsets[:-1]
+    rejected = np.flatnonzero(packs.column_at(REJECTED, first_tokens)).tolist()
+    return {index - 1: "chosen" for index in rejected} | dict.fromkeys(rejected, "rejected")
+
+
+def decode_runs(tokenizer: Any, ids: np.ndarray, labels: np.ndarray, most_tokens: int) -> list[dict[str, Any]]:
+    """Decode tokens as runs of text that are, or are not, targets. A run of over `most_tokens` loses its middle."""
+    runs = []
+    labelled_ids = zip(ids.tolist(), labels.tolist(), strict=True)
+    for is_target, pairs in groupby(labelled_ids, lambda pair: pair[1] != IGNORE):
+        run = [token for token, _ in pairs]
+        if len(run) <= most_tokens:
+            text = _decode(tokenizer, run)
+        else:
+            head = _decode(tokenizer, run[: most_tokens // 2])
+            tail = _decode(tokenizer, run[-most_tokens // 2 :])
+            text = f"{head} [… {len(run) - most_tokens:,} tokens …] {tail}"
+        runs.append({"target": is_target, "text": text})
+    return runs
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    """Decode ids exactly, except that an image's many placeholders become one and a count."""
+    text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+    return _IMAGE_PLACEHOLDERS.sub(lambda run: f"{run['token']} × {len(run[0]) // len(run['token'])} ", text)
+
+
+def _make_thumbnail(image: Image) -> str:
+    """Make a `data:` URI. The image must still have its file, as it does in a stream with `pixels=False`."""
+    picture = image_files.decode(image.file)
+    picture.thumbnail(_THUMBNAIL_SIZE)
+    jpeg = io.BytesIO()
+    picture.save(jpeg, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"

@@ -1,4 +1,4 @@
-"""The documents' lengths in a survey, and what other packers, lengths and policies would do to them."""
+"""The documents' lengths that a survey has seen, and what other packers, lengths and policies would do with them."""
 
 import math
 from dataclasses import dataclass
@@ -6,150 +6,187 @@ from typing import Any, get_args
 
 import numpy as np
 
-from packing.config.schema import Packer
+from packing.config.schema import Overlong, Packer
 from packing.core import seeded
 from packing.core.tokens import IGNORE
 from packing.stream.pack.packers import lay_out, split
-from packing.stream.pack.row_tokenizer import Tokenized
-from packing.stream.spec import StreamSpec
+from packing.stream.pack.tokenized import Tokenized
 
-_MOST_DOCUMENTS = 100_000  # of each source
+_MOST_DOCUMENTS = 100_000  # that are recorded of each source, and that a simulation packs
+_HISTOGRAM_EDGES = 40
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
 @dataclass(frozen=True)
-class ShownRow:
-    origin: tuple[int, int, int]
+class ExampleDocument:
+    """One document of a source, to show to the user."""
+
+    origin: tuple[int, int, int]  # source, file and row
     ids: np.ndarray
     labels: np.ndarray
 
 
-class Lengths:
-    """One row for each document: its length, what `truncate` keeps, and what is kept at each of `seq_lens`."""
-
-    def __init__(self, spec: StreamSpec) -> None:
-        self.spec, seq_len = spec, spec.config.seq_len
-        self.seq_lens = sorted(
-            {each for each in (seq_len // 4, seq_len // 2, seq_len, 2 * seq_len, 4 * seq_len) if each >= 2}
-        )
-        self.parts: list[list[np.ndarray]] = [[] for _ in spec.sources]
-        self.examples: dict[int, ShownRow] = {}
-
-    def add(self, rows: Tokenized) -> None:
-        documents, config = rows.documents, self.spec.config
-        policy = "split" if config.overlong == "error" else config.overlong
-        columns = [documents.lengths, rows.kept_at(config.seq_len, "truncate")]
-        table = np.stack(columns + [rows.kept_at(each, policy) for each in self.seq_lens], axis=1)
-        for source, parts in enumerate(self.parts):
-            in_source = rows.origins["source"] == source
-            if sum(map(len, parts)) < _MOST_DOCUMENTS:
-                parts.append(table[in_source & (documents.lengths > 0)])
-            usable = np.flatnonzero(in_source & (rows.kept > 1))
-            if source not in self.examples and len(usable):
-                typical = usable[np.argsort(rows.kept[usable], kind="stable")[len(usable) // 4]]
-                one, kept = documents.select(np.array([typical])), rows.kept[typical]
-                labels = one.labels[:kept].copy()
-                labels[0] = IGNORE
-                self.examples[source] = ShownRow(rows.origins[typical].item(), one.ids[:kept].copy(), labels)
-
-    def of(self, source: int) -> np.ndarray:
-        return np.concatenate([np.zeros((0, 2 + len(self.seq_lens)), np.int64), *self.parts[source]])
-
-    def mixed(self, rows: list[int]) -> "Mixed":
-        """Documents in a seeded order, from each source in proportion to its `rows` in an epoch."""
-        tables = [self.of(source) for source in range(len(rows))]
-        share = min(
-            1,
-            _MOST_DOCUMENTS / max(sum(rows), 1),
-            max(len(each) / max(n, 1) for each, n in zip(tables, rows, strict=True)),
-        )
-        drawn = [
-            table[np.resize(seeded.permutation(len(table), "mixed"), round(count * share))]
-            for table, count in zip(tables, rows, strict=True)
-            if len(table)
-        ]
-        table = np.concatenate(drawn)
-        return Mixed(table[seeded.permutation(len(table), self.spec.config.seed, "survey")], self.seq_lens)
-
-
 @dataclass(frozen=True)
-class Mixed:
-    table: np.ndarray
+class LengthTable:
+    """The sizes, in tokens, of some documents."""
+
+    # int64 [documents, 2 + len(seq_lens)]: the length, what truncation would keep, and what is kept at each seq_len.
+    values: np.ndarray
     seq_lens: list[int]
 
     @property
     def lengths(self) -> np.ndarray:
-        return self.table[:, 0]
+        return self.values[:, 0]
 
-    def kept(self, seq_len: int) -> np.ndarray:
-        return self.table[:, 2 + self.seq_lens.index(seq_len)]
+    @property
+    def truncated_lengths(self) -> np.ndarray:
+        """What `data.overlong: truncate` would keep at the config's seq_len."""
+        return self.values[:, 1]
 
-
-def count_packs(kept: np.ndarray, seq_len: int, packer: Packer, block_documents: float) -> tuple[int, int]:
-    """Packs and segments, when the documents are packed a block at a time."""
-    layouts = [
-        lay_out(part, seq_len, packer) for part in np.array_split(kept, max(1, int(len(kept) / block_documents + 0.25)))
-    ]
-    return sum(map(len, layouts)), sum(len(each.length) for each in layouts)
+    def kept_at(self, seq_len: int) -> np.ndarray:
+        """Return what the config's data.overlong keeps at one of `seq_lens`."""
+        return self.values[:, 2 + self.seq_lens.index(seq_len)]
 
 
-def compare_packers(
-    mixed: Mixed, seq_len: int, block_documents: float, tokens: int, packs_per_step: int
-) -> list[dict[str, Any]]:
-    """Scaled to an epoch of `tokens`. A padded batch has `packs_per_step` documents, padded to its longest."""
-    kept = mixed.kept(seq_len)
-    seen = max(int(kept.sum()), 1)
+class LengthRecorder:
+    """Records the lengths of each source's documents, and picks one example of each source."""
 
-    def row(name: str, packs: int, segments: int, slots: int) -> dict[str, Any]:
-        steps = math.ceil(packs * tokens / seen / packs_per_step)
-        return {
-            "packer": name,
-            "fill": seen / max(slots, 1),
-            "documents_per_pack": segments / max(packs, 1),
-            "steps": steps,
-        }
+    def __init__(self, source_count: int, seq_len: int, overlong: Overlong) -> None:
+        self.seq_len = seq_len
+        # `error` cannot be simulated at a shorter seq_len, where it would stop the run.
+        self.overlong: Overlong = "split" if overlong == "error" else overlong
+        candidates = {seq_len // 4, seq_len // 2, seq_len, 2 * seq_len, 4 * seq_len}
+        self.seq_lens = sorted(candidate for candidate in candidates if candidate >= 2)
+        self.examples: dict[int, ExampleDocument] = {}  # by source
+        self._values_by_source: list[list[np.ndarray]] = [[] for _ in range(source_count)]
 
-    rows = []
-    for packer in get_args(Packer):
-        packs, segments = count_packs(kept, seq_len, packer, block_documents)
-        rows.append(row(packer, packs, segments, packs * seq_len))
-    pieces = split(kept, seq_len).length
-    starts = np.arange(0, len(pieces), packs_per_step)
-    slots = np.maximum.reduceat(pieces, starts) @ np.diff(np.append(starts, len(pieces)))
-    return [*rows, row("padded batches", len(pieces), len(pieces), int(slots))]
+    def add(self, tokenized: Tokenized) -> None:
+        lengths = tokenized.documents.lengths
+        columns = [lengths, tokenized.kept_at(self.seq_len, "truncate")]
+        columns += [tokenized.kept_at(seq_len, self.overlong) for seq_len in self.seq_lens]
+        values = np.stack(columns, axis=1)
+        for source, recorded in enumerate(self._values_by_source):
+            in_source = tokenized.origins["source"] == source
+            if sum(len(part) for part in recorded) < _MOST_DOCUMENTS:
+                recorded.append(values[in_source & (lengths > 0)])
+            usable = np.flatnonzero(in_source & (tokenized.kept > 1))
+            if source not in self.examples and len(usable):
+                self.examples[source] = _pick_example(tokenized, usable)
+
+    def source_table(self, source: int) -> LengthTable:
+        no_documents = np.zeros((0, 2 + len(self.seq_lens)), np.int64)
+        return LengthTable(np.concatenate([no_documents, *self._values_by_source[source]]), self.seq_lens)
+
+    def mix_sources(self, epoch_rows: list[int], seed: int) -> LengthTable:
+        """Make a scale model of an epoch: shuffled documents, from each source in proportion to its `epoch_rows`."""
+        sources = [(self.source_table(source).values, rows) for source, rows in enumerate(epoch_rows)]
+        # The model is just large enough to use all documents of the best-covered source. The others' are repeated.
+        best_coverage = max(len(values) / max(rows, 1) for values, rows in sources)
+        scale = min(1, _MOST_DOCUMENTS / max(sum(epoch_rows), 1), best_coverage)
+        drawn = [
+            values[np.resize(seeded.permutation(len(values), "mixed"), round(rows * scale))]
+            for values, rows in sources
+            if len(values)
+        ]
+        mixed = np.concatenate(drawn)
+        return LengthTable(mixed[seeded.permutation(len(mixed), seed, "survey")], self.seq_lens)
 
 
-def compare_lengths(mixed: Mixed, packer: Packer, block_documents: float) -> list[dict[str, Any]]:
-    rows = []
-    for seq_len in mixed.seq_lens:
-        kept = mixed.kept(seq_len)
-        packs, _ = count_packs(kept, seq_len, packer, block_documents)
-        rows.append(
-            {
-                "seq_len": seq_len,
-                "fill": float(kept.sum() / max(packs * seq_len, 1)),
-                "overlong_rows": float((mixed.lengths > seq_len).mean()),
-                "lost_tokens": float(1 - kept.sum() / mixed.lengths.sum()),
-            }
-        )
-    return rows
+def _pick_example(tokenized: Tokenized, candidates: np.ndarray) -> ExampleDocument:
+    """Pick the candidate at the lower quartile of length: short enough to read, but no oddity."""
+    by_length = candidates[np.argsort(tokenized.kept[candidates], kind="stable")]
+    index = by_length[len(candidates) // 4]
+    document = tokenized.documents.select_rows(np.array([index]))
+    kept = tokenized.kept[index]
+    labels = document.labels[:kept].copy()
+    labels[0] = IGNORE  # as in a pack
+    return ExampleDocument(tokenized.origins[index].item(), document.ids[:kept].copy(), labels)
 
 
-def describe_lengths(table: np.ndarray, seq_len: int) -> dict[str, Any]:
-    """`table` is one source's, from `Lengths`."""
-    lengths, truncated = table[:, 0], table[:, 1]
-    too_long, total = lengths > seq_len, max(int(lengths.sum()), 1)
-    edges = np.unique(np.geomspace(max(lengths.min(), 1), lengths.max() + 1, 40).round().astype(int))
+def describe_lengths(table: LengthTable, seq_len: int) -> dict[str, Any]:
+    """Summarise one source's lengths, and the share of its tokens that each data.overlong would lose."""
+    lengths = table.lengths
+    too_long = lengths > seq_len
+    total = max(int(lengths.sum()), 1)
+    edges = np.geomspace(max(lengths.min(), 1), lengths.max() + 1, _HISTOGRAM_EDGES)
+    edges = np.unique(edges.round().astype(int))
+    documents, _ = np.histogram(lengths, edges)
     return {
         "mean": float(lengths.mean()),
-        **{
-            name: int(np.percentile(lengths, at))
-            for name, at in (("min", 0), ("p50", 50), ("p90", 90), ("p99", 99), ("max", 100))
-        },
-        "histogram": {"edges": edges.tolist(), "documents": np.histogram(lengths, edges)[0].tolist()},
+        **{name: int(np.percentile(lengths, percent)) for name, percent in _PERCENTILES.items()},
+        "histogram": {"edges": edges.tolist(), "documents": documents.tolist()},
         "overlong_rows": float(too_long.mean()),
         "lost_tokens": {
             "split": 0.0,
-            "truncate": float((lengths - truncated)[too_long].sum() / total),
+            "truncate": float((lengths - table.truncated_lengths)[too_long].sum() / total),
             "drop": float(lengths[too_long].sum() / total),
         },
     }
+
+
+@dataclass(frozen=True)
+class PackCount:
+    packs: int
+    segments: int
+
+
+@dataclass(frozen=True)
+class PackingSimulation:
+    """Packs the lengths of a scale model of the epoch, with the config's settings or with others."""
+
+    table: LengthTable
+    block_documents: float  # how many documents a block holds, on average
+
+    def count_packs(self, seq_len: int, packer: Packer) -> PackCount:
+        """Pack the documents a block at a time, as the stream does."""
+        kept = self.table.kept_at(seq_len)
+        block_count = max(1, int(len(kept) / self.block_documents + 0.25))  # rounded up only if nearly one more
+        layouts = [lay_out(block, seq_len, packer) for block in np.array_split(kept, block_count)]
+        return PackCount(
+            packs=sum(len(layout) for layout in layouts),
+            segments=sum(len(layout.length) for layout in layouts),
+        )
+
+    def compare_packers(self, seq_len: int, epoch_tokens: int, packs_per_step: int) -> list[dict[str, Any]]:
+        """Compare every packer, and padded batches of `packs_per_step` documents. Steps are scaled up to an epoch."""
+        kept = self.table.kept_at(seq_len)
+        tokens = max(int(kept.sum()), 1)
+
+        def describe(name: str, count: PackCount, capacity: int) -> dict[str, Any]:
+            return {
+                "packer": name,
+                "fill": tokens / max(capacity, 1),
+                "documents_per_pack": count.segments / max(count.packs, 1),
+                "steps": math.ceil(count.packs * epoch_tokens / tokens / packs_per_step),
+            }
+
+        comparisons = []
+        for packer in get_args(Packer):
+            count = self.count_packs(seq_len, packer)
+            comparisons.append(describe(packer, count, capacity=count.packs * seq_len))
+
+        # Each batch is padded to its longest sequence.
+        sequences = split(kept, seq_len).length
+        batch_starts = np.arange(0, len(sequences), packs_per_step)
+        batch_sizes = np.diff(np.append(batch_starts, len(sequences)))
+        padded_tokens = int(np.maximum.reduceat(sequences, batch_starts) @ batch_sizes)
+        one_in_each = PackCount(packs=len(sequences), segments=len(sequences))
+        comparisons.append(describe("padded batches", one_in_each, capacity=padded_tokens))
+        return comparisons
+
+    def compare_seq_lens(self, packer: Packer) -> list[dict[str, Any]]:
+        """Compare the config's seq_len with shorter and longer ones."""
+        lengths = self.table.lengths
+        comparisons = []
+        for seq_len in self.table.seq_lens:
+            kept_tokens = self.table.kept_at(seq_len).sum()
+            capacity = self.count_packs(seq_len, packer).packs * seq_len
+            comparisons.append(
+                {
+                    "seq_len": seq_len,
+                    "fill": float(kept_tokens / max(capacity, 1)),
+                    "overlong_rows": float((lengths > seq_len).mean()),
+                    "lost_tokens": float(1 - kept_tokens / lengths.sum()),
+                }
+            )
+        return comparisons

@@ -1,4 +1,4 @@
-"""Results as HTML pages. They have no script and fetch nothing, and every value in them is escaped."""
+"""Results as HTML pages. A page has no script and fetches nothing, and every value in it is escaped."""
 
 import functools
 import os
@@ -11,30 +11,33 @@ from packing.storage.location import Location, writing_to
 
 
 class Shown(dict[str, Any]):
-    """A plain dict to a program, and a page in a notebook."""
+    """A command's result: a plain dict to a program, and a page in a notebook."""
 
-    page: ClassVar[str]
-
-    def _repr_html_(self) -> str:
-        return render(self.page, self, whole=False)
+    page: ClassVar[str]  # the name of its file in templates/, and of its view in terminal.py
 
     def write_html(self, file: str | os.PathLike[str]) -> None:
         """Write the page as one file that works offline."""
-        with writing_to(Location.of(file)):
-            Location.of(file).write(render(self.page, self, whole=True))
+        location = Location.of(file)
+        with writing_to(location):
+            location.write(_render_page(self, standalone=True))
+
+    def _repr_html_(self) -> str:
+        return _render_page(self, standalone=False)
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        printer.text(f"<{type(self).__name__} with the keys {', '.join(self)}>")  # a notebook stores this too
+        """Give IPython a short text form. A notebook stores that beside the page, so it should not be the whole dict."""
+        printer.text(f"<{type(self).__name__} with the keys {', '.join(self)}>")
 
 
-def render(page: str, result: dict[str, Any], whole: bool) -> str:
-    """`whole`: a file of its own, not a part of a notebook."""
-    return _environment().get_template(f"{page}.html").render(result=result, whole=whole, page=page)
+def _render_page(result: Shown, standalone: bool) -> str:
+    """Render a whole HTML document if `standalone` is set, and otherwise a fragment for a notebook."""
+    template = _environment().get_template(f"{result.page}.html")
+    return template.render(result=result, standalone=standalone, page=result.page)
 
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    from packing.reports import plots, tables
+    from packing.reports import plots, summaries, tables  # not at the top: matplotlib is slow to import
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("packing.reports"),
@@ -43,6 +46,6 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(plots=plots, tables=tables)
+    environment.globals.update(plots=plots, summaries=summaries, tables=tables)
     environment.filters.update(printable=printable, number="{:,}".format)
     return environment

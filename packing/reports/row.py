@@ -1,9 +1,9 @@
-"""One row, decoded, as the stream would make it."""
+"""`packing inspect --row`: one row, decoded, as the stream would make it."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from packing.config.schema import DataConfig
 from packing.core.errors import PackingError, suggestion
 from packing.core.tokens import Packs
 from packing.reports.decode import describe_segments
@@ -11,57 +11,92 @@ from packing.stream.cursor import Address, Counts
 from packing.stream.pack.block_packer import BlockPacker
 from packing.stream.read.blocks import Block, read_chunks
 from packing.stream.read.holdout import held_out
-from packing.stream.read.opening import open_sources
-from packing.stream.read.selection import sliced
+from packing.stream.read.selection import slice_rows
 from packing.stream.read.source import Source
-from packing.stream.startup import make_spec
-from packing.tokenization.pretrained import Pretrained
+from packing.stream.spec import StreamSpec
+
+_CHUNK_BYTES = 1 << 16
 
 
-def describe_row(data: DataConfig, training: tuple[Source, ...], pretrained: Pretrained, given: str) -> dict[str, Any]:
-    """Rows count from 0, through the source's files in name order, whatever part of them the config takes."""
-    name, _, number = str(given).rpartition(":")
-    named = {
-        each.name: each for each in (*(replace(e, holdout=None) for e in open_sources(data, data.eval)), *training)
-    }
-    name = name or training[0].name * (len(training) == 1)
-    if not number.isdecimal() or name not in named:
-        hint = suggestion(name, named) * (name not in named) or f" The sources are {', '.join(named)}."
-        raise PackingError(f"--row should be SOURCE:N, with N from 0, not '{given}'.{hint}")
-    source = named[name]
-    if not (selection := dict(sliced(replace(source, selection=None), int(number), int(number) + 1))):
-        raise PackingError(f"--row: the source '{name}' has no row {int(number):,}.")
-    ((file, group), own), *_ = selection.items()
-    # Whatever is wrong with it is to be shown, and is no error.
-    lenient = {"bad_rows": "skip", "shuffle": False, "cache_dir": None, "packing": "none"}
-    lenient |= {"overlong": "auto"} if data.overlong == "error" else {}
-    spec = replace(make_spec(data.model_copy(update=lenient), (source,), pretrained), pixels=False)
-    source = spec.sources[0]
-    alone = replace(spec.sources[0], selection=selection, holdout=None)
-    chunk = next(each for each in read_chunks(alone, 0, file, group, 1 << 16) if len(each.kept)).compact()
+def describe_row(
+    name: str,
+    training: Sequence[Source],
+    evaluation: Sequence[Source],
+    make_spec: Callable[[Source], StreamSpec],
+    tokenizer: Any,
+) -> dict[str, Any]:
+    """Describe the row that `name` gives as "SOURCE:N". `make_spec` makes a stream of that one source.
+
+    Rows count from 0, through the source's files in name order, whatever part of them the config takes.
+    """
+    source, number = _parse_row_name(name, training, evaluation)
+    selection = dict(slice_rows(replace(source, selection=None), number, number + 1))
+    if not selection:
+        raise PackingError(f"--row: the source '{source.name}' has no row {number:,}.")
+    (file, group), selected = next(iter(selection.items()))
+
+    spec = make_spec(source)
+    source = spec.sources[0]  # which now knows its EOS and its images
+    only_this_row = replace(source, selection=selection, holdout=None)
+    chunks = read_chunks(only_this_row, 0, file, group, _CHUNK_BYTES)
+    chunk = next(chunk for chunk in chunks if len(chunk.kept)).compact()
     packer = BlockPacker(spec)
     parts = list(packer.finished(packer(Block(Address(), Address(), [chunk]))))
-    packs = Packs.join([each.packs for each in parts])
-    counts, taken = (
-        sum((each.counts[0] for each in parts), Counts()),
-        source.selection and source.selection.get((file, group)),
-    )
-    notes = {
-        "It is outside the source's slice or its max_rows.": source.selection
-        and not (taken and taken.wanted(file, group)[own.start :][:1].any()),
-        "It is held out.": source.holdout and held_out(source, file, group, chunk.rows)[0],
-        f"It is a bad row: {''.join(counts.skipped_examples)}.": counts.skipped_rows,
-        "The row function filters it out.": counts.filtered_rows,
-        f"It is dropped: its {counts.dropped_tokens:,} tokens are too many, or keep no target.": counts.dropped_rows,
-        f"{counts.truncated_tokens:,} of its tokens are cut off.": counts.truncated_rows,
-        **{f"Its tokens leave out {what}.": True for what in counts.omitted},
-    }
-    segments = describe_segments(spec, pretrained.tokenizer, packs, spec.config.seq_len, thumbnails=True)
-    row = alone.files[file].row_number(int(chunk.rows.numbers[0]))
+    packs = Packs.join([part.packs for part in parts])
+    counts = sum((part.counts[0] for part in parts), Counts())
+
+    notes = []
+    if not _is_selected(source, file, group, row_in_group=selected.start):
+        notes.append("It is outside the source's slice or its max_rows.")
+    if source.holdout and held_out(source, file, group, chunk.rows)[0]:
+        notes.append("It is held out.")
+    notes += _describe_losses(counts)
+
+    row_in_file = source.files[file].row_number(int(chunk.rows.numbers[0]))
+    segments = describe_segments(spec, tokenizer, packs, most_tokens=spec.packing.seq_len, thumbnails=True)
     return {
-        **spec.name_origin(0, file, row),
+        **spec.name_origin(0, file, row_in_file),
         "tokens": counts.tokens,
         "target_tokens": counts.target_tokens,
-        "segments": [each | {"row": row} for each in segments],
-        "notes": [note for note, holds in notes.items() if holds],
+        "segments": [segment | {"row": row_in_file} for segment in segments],
+        "notes": notes,
     }
+
+
+def _parse_row_name(name: str, training: Sequence[Source], evaluation: Sequence[Source]) -> tuple[Source, int]:
+    """Parse "SOURCE:N". A config with one source needs only "N"."""
+    source_name, _, number = name.rpartition(":")
+    if not source_name and len(training) == 1:
+        source_name = training[0].name
+    sources = {source.name: source for source in (*evaluation, *training)}
+    if source_name in sources and number.isdecimal():
+        return sources[source_name], int(number)
+    hint = "" if source_name in sources else suggestion(source_name, sources)
+    if not hint:
+        hint = f" The sources are {', '.join(sources)}."
+    raise PackingError(f"--row should be SOURCE:N, with N from 0, not '{name}'.{hint}")
+
+
+def _is_selected(source: Source, file: int, group: int, row_in_group: int) -> bool:
+    """Say whether the source's slice and its max_rows take this row."""
+    if not source.selection:
+        return True
+    selected = source.selection.get((file, group))
+    if selected is None:
+        return False
+    wanted = selected.wanted(file, group)  # it ends where the selection does
+    return row_in_group < len(wanted) and bool(wanted[row_in_group])
+
+
+def _describe_losses(counts: Counts) -> list[str]:
+    """Say what of the row does not reach the packs, from the counts of that row alone."""
+    notes = []
+    if counts.skipped_rows:
+        notes.append(f"It is a bad row: {''.join(counts.skipped_examples)}.")
+    if counts.filtered_rows:
+        notes.append("The row function filters it out.")
+    if counts.dropped_rows:
+        notes.append(f"It is dropped: its {counts.dropped_tokens:,} tokens are too many, or keep no target.")
+    if counts.truncated_rows:
+        notes.append(f"{counts.truncated_tokens:,} of its tokens are cut off.")
+    return notes + [f"Its tokens leave out {what}." for what in counts.omitted]
