@@ -22,17 +22,22 @@ def run(model, corpus, tmp_path_factory):
 
 def test_a_step_is_traced_without_replaying_the_run(run, monkeypatch):
     steps = list(steps_of(run.job.spec, 6, 2, run.job.start))
-    blocks, pack = [], BlockPacker.pack
-    monkeypatch.setattr(
-        BlockPacker, "pack", lambda self, block, *rest: blocks.append(block) or pack(self, block, *rest)
-    )
+    blocks = []
+    pack = BlockPacker.pack
+
+    def record_and_pack(self, block, *arguments):
+        blocks.append(block)
+        return pack(self, block, *arguments)
+
+    monkeypatch.setattr(BlockPacker, "pack", record_and_pack)
     for number in (2, 3, run["epoch"].count(1), len(steps) - 3):
         blocks.clear()
-        found = packing.trace(run.folder, number)
-        own = [(f"{file}.parquet", row) for _, file, row in steps[number - 1].packs.origins.tolist()]
-        assert [(each["file"], each["row"]) for each in found["documents"]] == own and len(blocks) <= 2
+        traced = packing.trace(run.folder, number)
+        origins = [(f"{file}.parquet", row) for _, file, row in steps[number - 1].packs.origins.tolist()]
+        assert [(document["file"], document["row"]) for document in traced["documents"]] == origins
+        assert 1 <= len(blocks) <= 2
     shown = CliRunner().invoke(app, ["trace", str(run.folder), str(number)]).stdout
-    assert f"corpus: {own[0][0]}, row {own[0][1]}" in shown and "<mark>" in found._repr_html_()
+    assert f"corpus: {origins[0][0]}, row {origins[0][1]}" in shown and "<mark>" in traced._repr_html_()
 
 
 def test_a_trace_that_cannot_be_right_is_refused(run, tmp_path):

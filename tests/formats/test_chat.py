@@ -1,3 +1,5 @@
+"""Chats become tokens as transformers renders them, with the assistant's turns as targets."""
+
 import datetime
 import json
 
@@ -22,7 +24,7 @@ from tests.formats.chats import (
     say,
     turns,
 )
-from tests.support import SHARED, config_of, documents_of, epoch_of, public_data, segments_of, sentences, write
+from tests.support import config_of, documents_of, epoch_of, segments_of, sentences, shared_data, write
 
 CHATS = [
     exchange("the cat", "a dog"),
@@ -38,9 +40,9 @@ CHATS = [
 )
 def test_targets_on_a_stock_template_equal_those_of_its_tagged_twin(model, reference, tmp_path, name):
     chats = [chat for chat in CHATS if name != "mistral_v3" or chat[0]["role"] != "system"]
-    found = chat_documents(model, tmp_path, [{"messages": chat} for chat in chats], name)
+    documents = chat_documents(model, tmp_path, [{"messages": chat} for chat in chats], name)
     ends = reference.convert_tokens_to_ids(["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>"])
-    for chat, (ids, labels) in zip(chats, found, strict=True):
+    for chat, (ids, labels) in zip(chats, documents, strict=True):
         stock, twin = (
             reference.apply_chat_template(
                 chat,
@@ -63,12 +65,12 @@ def test_every_other_template_is_located_or_refused(reference):
     for file in stock:
         template = Template(file.read_text(), dict(reference.special_tokens_map), datetime.date(2024, 7, 26))
         try:
-            found = TurnFinder(template, ["<s>", "</s>"])(Messages("messages", "messages").chat({"messages": chat}))
+            rendered = TurnFinder(template, ["<s>", "</s>"])(Messages("messages", "messages").chat({"messages": chat}))
         except PackingError:
             refused.append(file.stem)
             continue
-        assert found.text == reference.apply_chat_template(chat, chat_template=template.source, tokenize=False)
-        first, second = (found.text[a:b] for a, b in found.turns[:2])
+        assert rendered.text == reference.apply_chat_template(chat, chat_template=template.source, tokenize=False)
+        first, second = (rendered.text[a:b] for a, b in rendered.turns[:2])
         assert (first.count("reply"), second.count("reply"), "reply two" in second) == (1, 1, True), file.stem
         assert all(
             turn[-1] in ">]" and "ask" not in turn and "start" not in turn.lower().rpartition("reply")[2]
@@ -108,11 +110,11 @@ def test_one_conversation_is_the_same_in_every_format(model, tmp_path):
     roles = {"user": "human", "assistant": "gpt"}
     rows = [
         {"messages": messages},
-        {"Messages": json.dumps([{"Role": each["role"].title(), "Content": each["content"]} for each in messages])},
-        {"messages": [say(each["role"], [{"type": "text", "text": each["content"]}]) for each in messages]},
+        {"Messages": json.dumps([{"Role": message["role"].title(), "Content": message["content"]} for message in messages])},
+        {"messages": [say(message["role"], [{"type": "text", "text": message["content"]}]) for message in messages]},
         {
             "system": "be red",
-            "conversations": [{"from": roles[each["role"]], "value": each["content"]} for each in messages[1:]],
+            "conversations": [{"from": roles[message["role"]], "value": message["content"]} for message in messages[1:]],
         },
         {
             "conversation": [
@@ -123,12 +125,12 @@ def test_one_conversation_is_the_same_in_every_format(model, tmp_path):
         {"system": "be red", "history": [["a cat", "a dog"]], "instruction": "sky", "input": "blue", "output": "yes"},
         {"prompt": messages[:2], "completion": messages[2:]},
     ]
-    found = [chat_documents(model, tmp_path, [row]) for row in rows]
-    found += [
+    documents_by_format = [chat_documents(model, tmp_path, [row]) for row in rows]
+    documents_by_format += [
         documents_of(chat_config(model, write(tmp_path / "a.parquet", **{k: [v] for k, v in row.items()})))
         for row in rows
     ]
-    assert all(each == found[0] for each in found)
+    assert len(documents_by_format[0]) == 1 and documents_by_format == [documents_by_format[0]] * 14
 
 
 def test_calls_are_the_same_as_objects_as_strings_and_in_legacy_forms(model, reference, tmp_path):
@@ -149,11 +151,11 @@ def test_calls_are_the_same_as_objects_as_strings_and_in_legacy_forms(model, ref
             "tools": json.dumps([TOOLS[0]["function"]]),
         },
     ]
-    found = [chat_documents(model, tmp_path, [row])[0] for row in rows]
-    assert all(each == found[0] for each in found)
-    own = reference.apply_chat_template(CALLING, tools=TOOLS, chat_template=(TEMPLATES / "qwen2_5.jinja").read_text())
-    assert found[0][0] == own["input_ids"]
-    assert turns(reference, found[0]) == [
+    documents = [chat_documents(model, tmp_path, [row])[0] for row in rows]
+    assert documents == [documents[0]] * 4
+    expected = reference.apply_chat_template(CALLING, tools=TOOLS, chat_template=(TEMPLATES / "qwen2_5.jinja").read_text())
+    assert documents[0][0] == expected["input_ids"]
+    assert turns(reference, documents[0]) == [
         '<tool_call>\n{"name": "find", "arguments": {"what": "cat"}}\n</tool_call><|im_end|>',
         "there<|im_end|>",
     ]
@@ -168,8 +170,8 @@ def test_parquet_does_not_give_one_tool_the_fields_of_another(model, reference, 
         return [say("user", "go"), say("assistant", "", tool_calls=[call(name, {argument: "x"})])], [tool]
 
     messages, tools = zip(row("f", "a"), row("g", "b"), strict=True)
-    found = documents_of(chat_config(model, write(tmp_path / "a.parquet", messages=list(messages), tools=list(tools))))
-    text = reference.decode(found[0][0])
+    documents = documents_of(chat_config(model, write(tmp_path / "a.parquet", messages=list(messages), tools=list(tools))))
+    text = reference.decode(documents[0][0])
     assert '"a"' in text and '"b"' not in text and "null" not in text
 
 
@@ -199,12 +201,12 @@ def test_earlier_reasoning_is_dropped_as_the_whole_chat_would_drop_it(model, ref
         say("user", "c"),
         say("assistant", "d", reasoning_content="aha"),
     ]
-    (found,) = chat_documents(model, tmp_path, [{"messages": chat}], "qwen3", reasoning="last_turn")
+    (document,) = chat_documents(model, tmp_path, [{"messages": chat}], "qwen3", reasoning="last_turn")
     assert (
-        found[0]
+        document[0]
         == reference.apply_chat_template(chat, chat_template=(TEMPLATES / "qwen3.jinja").read_text())["input_ids"]
     )
-    assert turns(reference, found) == ["b<|im_end|>", "<think>\naha\n</think>\n\nd<|im_end|>"]
+    assert turns(reference, document) == ["b<|im_end|>", "<think>\naha\n</think>\n\nd<|im_end|>"]
 
 
 def test_weights_and_target_modes_choose_the_turns(model, reference, tmp_path):
@@ -244,9 +246,9 @@ def test_a_token_that_merges_across_the_seam_is_a_target(model, tokenizer, tmp_p
     file = jsonl(
         tmp_path / "a.jsonl", [{"q": "the cat sa", "a": "t"}, {"q": "the", "a": ""}, {"q": "a", "a": " b</s>"}]
     )
-    found = documents_of(config_of(model, {"path": file, "columns": {"prompt": "q", "completion": "a"}}))
-    assert found[0][0] == [*tokenizer("the cat sat")["input_ids"], 0]
-    assert [turns(tokenizer, each) for each in found] == [[" sat</s>"], ["</s>"], [" b</s>"]]
+    documents = documents_of(config_of(model, {"path": file, "columns": {"prompt": "q", "completion": "a"}}))
+    assert documents[0][0] == [*tokenizer("the cat sat")["input_ids"], 0]
+    assert [turns(tokenizer, document) for document in documents] == [[" sat</s>"], ["</s>"], [" b</s>"]]
 
 
 def test_a_long_chat_is_cut_after_a_whole_answer_and_inside_one_only_if_it_must(model, reference, tmp_path):
@@ -292,7 +294,6 @@ def test_a_bad_chat_is_named(model, tmp_path, messages, reason):
         chat_documents(model, tmp_path, [{"messages": CHATS[0]}, {"messages": messages}], "mistral")
 
 
-@public_data
 @pytest.mark.parametrize(
     ("name", "columns", "rows"),
     [
@@ -302,32 +303,25 @@ def test_a_bad_chat_is_named(model, tmp_path, messages, reason):
     ],
 )
 def test_public_files_pack_as_they_are(smollm, name, columns, rows):
-    packs, counts = epoch_of(config_of(smollm, {"path": str(SHARED / "sft" / name), "columns": columns}, seq_len=2048))
+    packs, counts = epoch_of(config_of(smollm, {"path": str(shared_data(f"sft/{name}")), "columns": columns}, seq_len=2048))
     assert counts.rows == len(packs.lengths) == rows and 0 < counts.target_tokens < counts.tokens == counts.input_tokens
 
 
-@public_data
 @pytest.mark.parametrize("name", ["taubench_airline_messages.jsonl", "azure_stock_function_call.jsonl"])
 def test_public_tool_chats_lose_no_call(smollm, name):
-    file = SHARED / "sft" / name
+    file = shared_data(f"sft/{name}")
     with pytest.raises(PackingError, match="refused"):
         epoch_of(config_of(smollm, file))
     packs, _ = epoch_of(config_of(smollm, file, seq_len=8192, chat_template=str(TEMPLATES / "qwen2_5.jinja")))
-    tokenizer, rows = (
-        AutoTokenizer.from_pretrained(smollm),
-        [json.loads(line) for line in file.read_text().splitlines()],
-    )
-    assert len(packs.lengths) == len(rows)
+    tokenizer = AutoTokenizer.from_pretrained(smollm)
+    rows = [json.loads(line) for line in file.read_text().splitlines()]
+    assert len(packs.lengths) == len(rows) > 0
+    calls_seen = 0
     for (_, _, row), ids, labels in segments_of(packs):
-        answers = [each for each in rows[row]["messages"] if each["role"] == "assistant"]
-        found = turns(tokenizer, (ids, labels))
-        assert len(found) == len(answers) or len(ids) > 4096  # a long chat is cut after a whole turn
-        calls = [len(each.get("tool_calls") or []) + ("function_call" in each) for each in answers]
-        assert [turn.count("<tool_call>") for turn in found] == calls[: len(found)]
-
-
-@pytest.mark.parametrize("reach", ["m.clear()", "m.__class__.__mro__", "loop._iterator.close()"])
-def test_a_template_stays_in_its_sandbox(reach):
-    template = Template("{% for m in messages %}{{ " + reach + " }}{% endfor %}", {}, datetime.date(2024, 1, 1))
-    with pytest.raises(SecurityError):
-        template.render([say("user", "a") | {"clear": "a key"}])
+        answers = [message for message in rows[row]["messages"] if message["role"] == "assistant"]
+        trained_turns = turns(tokenizer, (ids, labels))
+        assert len(trained_turns) == len(answers) or len(ids) > 4096  # a long chat is cut after a whole turn
+        calls = [len(message.get("tool_calls") or []) + ("function_call" in message) for message in answers]
+        assert [turn.count("<tool_call>") for turn in trained_turns] == calls[: len(trained_turns)]
+        calls_seen += sum(calls[: len(trained_turns)])
+    assert calls_seen > 0

@@ -24,10 +24,11 @@ from tests.formats.chats import (
 from tests.support import config_of, documents_of, epoch_of, write
 
 CHAT = exchange("a cat", "a dog", "sky", "blue")
-CAT, DOG = {"name": "find", "arguments": {"what": "cat"}}, {"name": "find", "arguments": {"what": "dog"}}
+CAT = {"name": "find", "arguments": {"what": "cat"}}
+DOG = {"name": "find", "arguments": {"what": "dog"}}
 
 
-def framing(model, folder, template="<s> $A"):
+def save_tokenizer_with_frame(model, folder, template="<s> $A"):
     tokenizer = AutoTokenizer.from_pretrained(model)
     specials = [("<s>", 1), ("</s>", 0)]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
@@ -43,34 +44,34 @@ def test_text_that_a_template_has_rendered_gets_the_templates_ids(model, referen
     prompt = reference.apply_chat_template(CHAT[:3], add_generation_prompt=True, **options)
     for row in ({"text": text}, {"prompt": prompt, "completion": text.removeprefix(prompt)}):
         config = chat_config(model, jsonl(tmp_path / "a.jsonl", [row]), name)
-        config["model"]["tokenizer"] = framing(model, tmp_path, frame)
-        (found,) = documents_of(config)
-        assert found[0] == reference(text, add_special_tokens=False)["input_ids"]
-    assert turns(reference, found) == [row["completion"]]
+        config["model"]["tokenizer"] = save_tokenizer_with_frame(model, tmp_path, frame)
+        (document,) = documents_of(config)
+        assert document[0] == reference(text, add_special_tokens=False)["input_ids"]
+    assert turns(reference, document) == [row["completion"]]
 
 
 def test_other_text_gets_each_special_token_once(model, tokenizer, tmp_path):
     file = write(tmp_path / "a.parquet", text=["a", "<s>a", "a</s>", "<s>a</s>", "a</s>\n"])
-    found = documents_of(config_of({"name": str(model), "tokenizer": framing(model, tmp_path, "<s> $A </s>")}, file))
-    assert [tokenizer.decode(ids) for ids, _ in found] == ["<s>a</s>"] * 4 + ["<s>a</s>\n"]
+    documents = documents_of(config_of({"name": str(model), "tokenizer": save_tokenizer_with_frame(model, tmp_path, "<s> $A </s>")}, file))
+    assert [tokenizer.decode(ids) for ids, _ in documents] == ["<s>a</s>"] * 4 + ["<s>a</s>\n"]
 
 
 @pytest.mark.parametrize("column", ["messages", "conversations", "conversation"])
 def test_every_shape_of_turn_is_read_in_every_column(model, tmp_path, column):
-    texts = [each["content"] for each in CHAT]
+    texts = [message["content"] for message in CHAT]
     pairs = list(zip(texts[::2], texts[1::2], strict=True))
     shapes = [
-        [say(each["role"], [{"type": "text", "value": each["content"]}]) for each in CHAT],
-        [say(each["role"], [{"type": "text", "content": each["content"]}]) for each in CHAT],
+        [say(message["role"], [{"type": "text", "value": message["content"]}]) for message in CHAT],
+        [say(message["role"], [{"type": "text", "content": message["content"]}]) for message in CHAT],
         [{"from": ("human", "gpt")[i % 2], "value": [{"type": "text", "text": text}]} for i, text in enumerate(texts)],
-        [{"role": each["role"], "value": each["content"]} for each in CHAT],
+        [{"role": message["role"], "value": message["content"]} for message in CHAT],
         *(
             [dict(zip(keys, pair, strict=True)) for pair in pairs]
             for keys in [("human", "assistant"), ("query", "response")]
         ),
     ]
     expected = chat_documents(model, tmp_path, [{"messages": CHAT}])
-    assert chat_documents(model, tmp_path, [{column: each} for each in shapes]) == expected * len(shapes)
+    assert chat_documents(model, tmp_path, [{column: shape} for shape in shapes]) == expected * len(shapes)
     for history in ([pairs[0]], CHAT[:2]):
         assert chat_documents(model, tmp_path, [{"history": history, "query": "sky", "response": "blue"}]) == expected
 
@@ -86,20 +87,22 @@ def test_segments_are_taken_as_they_are(model, tokenizer, tmp_path):
         {"label": True, "text": " sat</s>"},
         {"label": False, "text": "a"},
     ]
-    (found,) = chat_documents(model, tmp_path, [{"segments": segments}])
-    assert (tokenizer.decode(found[0]), turns(tokenizer, found)) == ("<s>the cat sat</s>a", [" sat</s>"])
+    (document,) = chat_documents(model, tmp_path, [{"segments": segments}])
+    assert (tokenizer.decode(document[0]), turns(tokenizer, document)) == ("<s>the cat sat</s>a", [" sat</s>"])
 
 
 def test_calls_belong_to_the_turn_before_them_in_every_format(model, reference, tmp_path):
-    ask, results, answer = say("user", "where"), [say("tool", "mat"), say("tool", "sky")], say("assistant", "there")
+    ask = say("user", "where")
+    results = [say("tool", "mat"), say("tool", "sky")]
+    answer = say("assistant", "there")
     uses = [
-        {"type": "tool_use", "id": f"id{i}", "name": "find", "input": e["arguments"]} for i, e in enumerate([CAT, DOG])
+        {"type": "tool_use", "id": f"id{i}", "name": "find", "input": function["arguments"]} for i, function in enumerate([CAT, DOG])
     ]
     returned = [
         {"type": "tool_result", "tool_use_id": "id0", "content": "mat"},
         {"type": "tool_result", "tool_use_id": "id1", "content": [{"type": "text", "text": "sky"}]},
     ]
-    tagged = "Checking." + "".join(f"<tool_call>\n{json.dumps(each)}\n</tool_call>" for each in (CAT, DOG))
+    tagged = "Checking." + "".join(f"<tool_call>\n{json.dumps(function)}\n</tool_call>" for function in (CAT, DOG))
     middles = [
         [say("assistant", "Checking.", tool_calls=[call(**CAT), call(**DOG)]), *results],
         [say("assistant", "Checking."), say("tool_call", json.dumps(CAT)), say("tool_call", DOG), *results],
@@ -109,11 +112,11 @@ def test_calls_belong_to_the_turn_before_them_in_every_format(model, reference, 
     ]
     rows = [{"messages": [ask, *middle, answer], "tools": TOOLS} for middle in middles]
     rows[-1]["tools"] = [{"name": "find", "description": "Finds.", "input_schema": {"type": "object"}}]
-    found = chat_documents(model, tmp_path, rows)
-    own = reference.apply_chat_template(
+    documents = chat_documents(model, tmp_path, rows)
+    expected = reference.apply_chat_template(
         rows[0]["messages"], tools=TOOLS, chat_template=(TEMPLATES / "qwen2_5.jinja").read_text()
     )
-    assert found == [found[0]] * len(rows) and found[0][0] == own["input_ids"] and len(turns(reference, found[0])) == 2
+    assert documents == [documents[0]] * len(rows) and documents[0][0] == expected["input_ids"] and len(turns(reference, documents[0])) == 2
 
 
 @pytest.mark.parametrize("template", ["gptoss", "llama3_1"])
@@ -154,20 +157,21 @@ def test_a_reasoning_model_trains_on_every_turns_reasoning_or_the_rest_is_counte
     model, reference, tmp_path, template, last
 ):
     rows = [thinking(form) for form in ("reasoning_content", "thinking", "tags", "parts")]
-    found = [turns(reference, each) for each in chat_documents(model, tmp_path, rows, template)]
-    assert found == [[last.replace("aha", "hmm").replace("two", "one")], [last]] * 4
+    trained_turns = [turns(reference, document) for document in chat_documents(model, tmp_path, rows, template)]
+    assert trained_turns == [[last.replace("aha", "hmm").replace("two", "one")], [last]] * 4
     config = functools.partial(chat_config, model, tmp_path / "rows.jsonl", template)
-    assert [turns(reference, each)[1] for each in documents_of(config(reasoning="last_turn"))] == [last] * 4
+    assert [turns(reference, document)[1] for document in documents_of(config(reasoning="last_turn"))] == [last] * 4
     assert epoch_of(config(reasoning="last_turn"))[1].omitted == {"reasoning": 4}
     assert not epoch_of(config())[1].omitted and not epoch_of(config(targets="last_turn"))[1].omitted
 
 
 def test_lost_reasoning_is_warned_of_until_the_key_says_what_to_do(model, reference, tmp_path, capsys):
     rows = [thinking("reasoning"), {"messages": thinking("reasoning")["messages"][:2]}, thinking("tags")]
-    file, cache = jsonl(tmp_path / "a.jsonl", rows), str(tmp_path / "cache")
+    file = jsonl(tmp_path / "a.jsonl", rows)
+    cache = str(tmp_path / "cache")
     for mode, lost, kept in [("auto", 2, 1), ("auto", 2, 1), ("last_turn", 1, 3), ("drop", 3, 0)]:
         config = chat_config(model, file, "llama3_1", reasoning=mode, cache_dir=cache)
-        assert sum("</think>" in turns(reference, each)[-1] for each in documents_of(config)) == kept
+        assert sum("</think>" in turns(reference, document)[-1] for document in documents_of(config)) == kept
         packing.Batches(config)
         inspection = packing.inspect(config)
         assert inspection["sources"]["a"]["omitted"] == {"reasoning": lost}
@@ -192,7 +196,7 @@ def test_a_word_over_the_limit_is_a_bad_row(model, tmp_path, monkeypatch, unit, 
     monkeypatch.setattr("packing.tokenization.word_limit.MAX_WORD_CHARS", 1000)
     edge = "." if unit == " " else "\n"
     texts = ["a " * before + edge + unit * length + edge + "b" for length in (1000, 1001)]
-    for rows in ([{"text": each} for each in texts], [{"messages": exchange("a", each)} for each in texts]):
+    for rows in ([{"text": text} for text in texts], [{"messages": exchange("a", text)} for text in texts]):
         file = jsonl(tmp_path / "a.jsonl", rows)
         with pytest.raises(PackingError, match="row 1: the text has a word or a gap of over 1,000 characters"):
             epoch_of(chat_config(model, file))

@@ -1,3 +1,5 @@
+"""Texts get the ids that AutoTokenizer gives them, whichever library does the work."""
+
 import shutil
 from dataclasses import replace
 
@@ -11,11 +13,10 @@ from packing.tokenization import encoder as encoder_module
 from packing.tokenization.encoder import Encoder, checked_encoder
 from packing.tokenization.tokenizer import describe_tokenizer
 from tests.support import (
-    SHARED,
     config_of,
     documents_of,
     epoch_of,
-    public_data,
+    shared_data,
     segments_of,
     sentences,
     write,
@@ -31,14 +32,14 @@ def test_a_text_ends_in_exactly_one_eos_which_is_a_target(model, tmp_path, frame
     )
     reference.save_pretrained(folder)
     texts = ["the cat", "", "a dog</s>", "", "sky"]
-    found = documents_of(config_of(folder, write(tmp_path / "a.parquet", text=texts)))
-    own = AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
-    assert ("<s>" in frame) == (own[0][0] == 1) and ("</s>" in frame) == (own[0][-1] == 0)
-    assert [ids for ids, _ in found] == [[*(token for token in ids if token != 0), 0] for ids in own]
-    assert all(labels == [-100, *ids[1:]] for ids, labels in found)
+    documents = documents_of(config_of(folder, write(tmp_path / "a.parquet", text=texts)))
+    reference_ids = AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
+    assert ("<s>" in frame) == (reference_ids[0][0] == 1) and ("</s>" in frame) == (reference_ids[0][-1] == 0)
+    assert [ids for ids, _ in documents] == [[*(token for token in ids if token != 0), 0] for ids in reference_ids]
+    assert all(labels == [-100, *ids[1:]] for ids, labels in documents)
 
 
-def test_a_document_that_fastokens_refuses_falls_back_alone(smollm, tmp_path):
+def test_a_document_that_fastokens_refuses_falls_back_alone(smollm):
     texts = ["plain text", "a byte \x04 that the vocabulary lacks", "more text"]
     reference = AutoTokenizer.from_pretrained(smollm)
     encoder = checked_encoder(describe_tokenizer(reference, 49152), reference, texts)
@@ -46,7 +47,7 @@ def test_a_document_that_fastokens_refuses_falls_back_alone(smollm, tmp_path):
     with pytest.raises(ValueError):
         encoder._fast.encode(texts[1])
     ids, lengths = encoder.encode(texts)
-    assert [each.tolist() for each in np.split(ids, np.cumsum(lengths)[:-1])] == reference(texts)["input_ids"]
+    assert [text_ids.tolist() for text_ids in np.split(ids, np.cumsum(lengths)[:-1])] == reference(texts)["input_ids"]
 
 
 def test_other_ids_from_fastokens_mean_a_fallback_with_a_notice(tokenizer, monkeypatch, capsys):
@@ -72,7 +73,8 @@ def unigram():
 
 
 def test_a_tokenizer_that_fastokens_lacks_still_gives_its_own_ids(capsys):
-    reference, text = unigram(), sentences(1, seed=3)[0] * 5
+    reference = unigram()
+    text = sentences(1, seed=3)[0] * 5
     encoder = checked_encoder(describe_tokenizer(reference, 999), reference, [text])
     assert encoder.encode([text])[0].tolist() == reference(text)["input_ids"]
     assert "slower" in capsys.readouterr().err
@@ -89,18 +91,16 @@ def test_a_long_text_in_pieces_has_the_ids_of_the_whole(tokenizer, monkeypatch, 
     assert encoder.encode([text])[0].tolist() == reference(text)["input_ids"]
 
 
-@public_data
 @pytest.mark.parametrize(("block_bytes", "fill"), [(4 << 20, 0.992), (16 << 20, 0.995)])
 def test_real_text_fills_its_packs(smollm, block_bytes, fill):
-    packs, counts = epoch_of(config_of(smollm, SHARED / "text", seq_len=2048, block_bytes=block_bytes))
+    packs, counts = epoch_of(config_of(smollm, shared_data("text"), seq_len=2048, block_bytes=block_bytes))
     assert counts.tokens == counts.input_tokens
     assert counts.tokens / len(packs) / 2048 >= fill
 
 
-@public_data
 def test_real_text_has_the_ids_of_autotokenizer(smollm):
-    file = SHARED / "text/eips.parquet"
+    file = shared_data("text/eips.parquet")
     packs, _ = epoch_of(config_of(smollm, file, seq_len=2048))
-    own = AutoTokenizer.from_pretrained(smollm)(pq.read_table(file)["text"].to_pylist())["input_ids"]
-    expected = [(row, [*ids, 2][i : i + 2048]) for row, ids in enumerate(own) for i in range(0, len(ids) + 1, 2048)]
+    reference_ids = AutoTokenizer.from_pretrained(smollm)(pq.read_table(file)["text"].to_pylist())["input_ids"]
+    expected = [(row, [*ids, 2][i : i + 2048]) for row, ids in enumerate(reference_ids) for i in range(0, len(ids) + 1, 2048)]
     assert sorted((origin[2], ids) for origin, ids, _ in segments_of(packs)) == sorted(expected)
