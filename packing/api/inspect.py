@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from packing.api.load_config import load_config
+from packing.config.data import DataConfig
 from packing.config.loading import ConfigLike
-from packing.config.schema import Config, DataConfig, TrainConfig
+from packing.config.schema import Config
+from packing.config.train import TrainConfig
 from packing.core.prefixes import WORTH_SHARING
 from packing.core.stages import value_at
 from packing.core.tokens import Packs
@@ -22,7 +24,8 @@ from packing.stream.remarks import describe_remarks, overlap_warnings, run_warni
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained, load_pretrained
-from packing.training.schedule import Pace, batch_warnings, forecast_run, make_schedule
+from packing.training.run_length import Pace, batch_warnings, forecast_run
+from packing.training.schedule import make_schedule
 
 
 class Inspection(Shown):

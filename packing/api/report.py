@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packing.checkpoint.run_folder import METRICS, read_metrics
+from packing.checkpoint.metrics_log import METRICS, read_metrics
 from packing.core.errors import PackingError
 from packing.reports.pages import Shown
 from packing.storage.location import Location

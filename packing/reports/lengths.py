@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from packing.config.schema import Overlong, Packer
+from packing.config.data import Overlong, Packer
 from packing.core import seeded
 from packing.core.tokens import IGNORE
 from packing.stream.pack.packers import lay_out, split

@@ -25,7 +25,7 @@ class Shown(dict[str, Any]):
         return _render_page(self, standalone=False)
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
-        """Give IPython a short text form. A notebook stores that beside the page, so it should not be the whole dict."""
+        """Give IPython a short text form. A notebook stores it beside the page, so it should not be the whole dict."""
         printer.text(f"<{type(self).__name__} with the keys {', '.join(self)}>")
 
 

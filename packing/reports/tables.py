@@ -177,7 +177,9 @@ def _step_time_table(result: Result) -> Table:
         "host": "waiting for the host's launches",
     }
     seconds = result["time_s"]
-    rows = [[label, f"{seconds[name]:.3f}", f"{seconds[name] / result['step_s']:.0%}"] for name, label in labels.items()]
+    rows = [
+        [label, f"{seconds[name]:.3f}", f"{seconds[name] / result['step_s']:.0%}"] for name, label in labels.items()
+    ]
     title = f"Where a step of {result['step_tokens']:,} tokens spends its time, modelled"
     return Table(title, ["", "seconds", "share"], rows)
 

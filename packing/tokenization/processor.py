@@ -17,7 +17,8 @@ import numpy as np
 from packing.compat.tokenization import auto_image_processor, image_processor_options, make_partial_processor
 from packing.core.errors import PackingError, brief, suggestion
 from packing.core.image_spans import PIXELS, Image, ImageSetup
-from packing.sources.base import BadRow, digest_of
+from packing.sources.base import digest_of
+from packing.sources.records import BadRow
 from packing.tokenization.model_source import load_with
 from packing.tokenization.pretrained import Pretrained
 

@@ -1,28 +1,19 @@
 """`packing inspect` counts what `pack` and `train` will get, and warns of what they will lose."""
 
 import json
-import os
-import shutil
-import subprocess
-from dataclasses import replace
-from html.parser import HTMLParser
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-import yaml
-from typer.testing import CliRunner
 
 import packing
-from packing.cli import app
 from packing.core.errors import PackingError
 from packing.reports import survey
 from packing.stream.remarks import announce
 from tests.formats.chats import chat_config, exchange, jsonl
-from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
-from tests.training.ranks import job_of
 from tests.reports.command import run_inspect
+from tests.support import config_of, documents_of, epoch_of, sentences, write
+from tests.training.ranks import job_of
 
 
 @pytest.mark.usefixtures("cluster")
@@ -92,7 +83,9 @@ def test_passes_and_shares_are_those_of_the_whole_run(model, tmp_path):
     long = packing.inspect(config_of(model, large, small, train={"max_tokens": 100_000}), html=tmp_path / "a.html")
     passes = (20_000 / 11 + 40_000) / epoch_of(config_of(model, small["path"]))[1].tokens
     assert long["run"]["passes"]["small"] == pytest.approx(passes, rel=0.01)
-    assert any(f"'small' is repeated {long['run']['passes']['small']:.1f} times" in warning for warning in long["warnings"])
+    assert any(
+        f"'small' is repeated {long['run']['passes']['small']:.1f} times" in warning for warning in long["warnings"]
+    )
     assert "share of the tokens, over the run" in (tmp_path / "a.html").read_text()
 
 
@@ -101,5 +94,7 @@ def test_it_warns_of_steps_that_draw_on_few_files(model, tmp_path):
         write(tmp_path / f"{topic}.parquet", text=sentences(200, topic))
     wide = packing.inspect(config_of(model, tmp_path, block_bytes=8192, shuffle_groups=64))
     narrow = packing.inspect(config_of(model, tmp_path, block_bytes=8192, shuffle_groups=4))
-    assert wide["details"]["files_per_step"]["mean"] > 8 and not any("draws on" in warning for warning in wide["warnings"])
+    assert wide["details"]["files_per_step"]["mean"] > 8 and not any(
+        "draws on" in warning for warning in wide["warnings"]
+    )
     assert narrow["details"]["files_per_step"]["first_steps"] <= 12 and "data.shuffle_groups" in narrow["warnings"][-1]

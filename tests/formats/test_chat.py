@@ -4,7 +4,6 @@ import datetime
 import json
 
 import pytest
-from jinja2.exceptions import SecurityError
 from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -110,11 +109,17 @@ def test_one_conversation_is_the_same_in_every_format(model, tmp_path):
     roles = {"user": "human", "assistant": "gpt"}
     rows = [
         {"messages": messages},
-        {"Messages": json.dumps([{"Role": message["role"].title(), "Content": message["content"]} for message in messages])},
+        {
+            "Messages": json.dumps(
+                [{"Role": message["role"].title(), "Content": message["content"]} for message in messages]
+            )
+        },
         {"messages": [say(message["role"], [{"type": "text", "text": message["content"]}]) for message in messages]},
         {
             "system": "be red",
-            "conversations": [{"from": roles[message["role"]], "value": message["content"]} for message in messages[1:]],
+            "conversations": [
+                {"from": roles[message["role"]], "value": message["content"]} for message in messages[1:]
+            ],
         },
         {
             "conversation": [
@@ -153,7 +158,9 @@ def test_calls_are_the_same_as_objects_as_strings_and_in_legacy_forms(model, ref
     ]
     documents = [chat_documents(model, tmp_path, [row])[0] for row in rows]
     assert documents == [documents[0]] * 4
-    expected = reference.apply_chat_template(CALLING, tools=TOOLS, chat_template=(TEMPLATES / "qwen2_5.jinja").read_text())
+    expected = reference.apply_chat_template(
+        CALLING, tools=TOOLS, chat_template=(TEMPLATES / "qwen2_5.jinja").read_text()
+    )
     assert documents[0][0] == expected["input_ids"]
     assert turns(reference, documents[0]) == [
         '<tool_call>\n{"name": "find", "arguments": {"what": "cat"}}\n</tool_call><|im_end|>',
@@ -170,7 +177,9 @@ def test_parquet_does_not_give_one_tool_the_fields_of_another(model, reference, 
         return [say("user", "go"), say("assistant", "", tool_calls=[call(name, {argument: "x"})])], [tool]
 
     messages, tools = zip(row("f", "a"), row("g", "b"), strict=True)
-    documents = documents_of(chat_config(model, write(tmp_path / "a.parquet", messages=list(messages), tools=list(tools))))
+    documents = documents_of(
+        chat_config(model, write(tmp_path / "a.parquet", messages=list(messages), tools=list(tools)))
+    )
     text = reference.decode(documents[0][0])
     assert '"a"' in text and '"b"' not in text and "null" not in text
 
@@ -303,7 +312,9 @@ def test_a_bad_chat_is_named(model, tmp_path, messages, reason):
     ],
 )
 def test_public_files_pack_as_they_are(smollm, name, columns, rows):
-    packs, counts = epoch_of(config_of(smollm, {"path": str(shared_data(f"sft/{name}")), "columns": columns}, seq_len=2048))
+    packs, counts = epoch_of(
+        config_of(smollm, {"path": str(shared_data(f"sft/{name}")), "columns": columns}, seq_len=2048)
+    )
     assert counts.rows == len(packs.lengths) == rows and 0 < counts.target_tokens < counts.tokens == counts.input_tokens
 
 

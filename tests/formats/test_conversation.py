@@ -52,7 +52,9 @@ def test_text_that_a_template_has_rendered_gets_the_templates_ids(model, referen
 
 def test_other_text_gets_each_special_token_once(model, tokenizer, tmp_path):
     file = write(tmp_path / "a.parquet", text=["a", "<s>a", "a</s>", "<s>a</s>", "a</s>\n"])
-    documents = documents_of(config_of({"name": str(model), "tokenizer": save_tokenizer_with_frame(model, tmp_path, "<s> $A </s>")}, file))
+    documents = documents_of(
+        config_of({"name": str(model), "tokenizer": save_tokenizer_with_frame(model, tmp_path, "<s> $A </s>")}, file)
+    )
     assert [tokenizer.decode(ids) for ids, _ in documents] == ["<s>a</s>"] * 4 + ["<s>a</s>\n"]
 
 
@@ -96,7 +98,8 @@ def test_calls_belong_to_the_turn_before_them_in_every_format(model, reference, 
     results = [say("tool", "mat"), say("tool", "sky")]
     answer = say("assistant", "there")
     uses = [
-        {"type": "tool_use", "id": f"id{i}", "name": "find", "input": function["arguments"]} for i, function in enumerate([CAT, DOG])
+        {"type": "tool_use", "id": f"id{i}", "name": "find", "input": function["arguments"]}
+        for i, function in enumerate([CAT, DOG])
     ]
     returned = [
         {"type": "tool_result", "tool_use_id": "id0", "content": "mat"},
@@ -116,7 +119,11 @@ def test_calls_belong_to_the_turn_before_them_in_every_format(model, reference, 
     expected = reference.apply_chat_template(
         rows[0]["messages"], tools=TOOLS, chat_template=(TEMPLATES / "qwen2_5.jinja").read_text()
     )
-    assert documents == [documents[0]] * len(rows) and documents[0][0] == expected["input_ids"] and len(turns(reference, documents[0])) == 2
+    assert (
+        documents == [documents[0]] * len(rows)
+        and documents[0][0] == expected["input_ids"]
+        and len(turns(reference, documents[0])) == 2
+    )
 
 
 @pytest.mark.parametrize("template", ["gptoss", "llama3_1"])

@@ -1,28 +1,9 @@
 """The simulations on documents' lengths foretell what other settings give."""
 
-import json
-import os
-import shutil
-import subprocess
-from dataclasses import replace
-from html.parser import HTMLParser
-
-import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
-import yaml
-from typer.testing import CliRunner
 
 import packing
-from packing.cli import app
-from packing.core.errors import PackingError
-from packing.reports import survey
-from packing.stream.remarks import announce
-from tests.formats.chats import chat_config, exchange, jsonl
-from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
-from tests.training.ranks import job_of
-from tests.reports.command import run_inspect
+from tests.support import config_of
 
 
 def test_the_comparisons_are_what_the_other_settings_give(model, corpus):

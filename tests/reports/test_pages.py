@@ -1,29 +1,15 @@
 """Text from the data stays text, on a terminal, in a notebook and in a browser."""
 
-import json
 import os
 import shutil
 import subprocess
-from dataclasses import replace
 from html.parser import HTMLParser
 
-import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
-import yaml
-from typer.testing import CliRunner
 
 import packing
-from packing.cli import app
-from packing.core.errors import PackingError
-from packing.reports import survey
-from packing.stream.remarks import announce
-from tests.formats.chats import chat_config, exchange, jsonl
-from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
-from tests.training.ranks import job_of
 from tests.reports.command import run_inspect
-
+from tests.support import config_of, write
 
 HOSTILE = (
     "<script>document.title='ran'</script></textarea></pre><img src=x onerror=alert(1)> [bold]x[/bold] \x1b[2J $\\x$"

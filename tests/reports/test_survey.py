@@ -1,28 +1,14 @@
 """Counts that are estimated from a sample come with errors that cover the truth."""
 
-import json
-import os
-import shutil
-import subprocess
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
-import yaml
-from typer.testing import CliRunner
 
 import packing
-from packing.cli import app
-from packing.core.errors import PackingError
 from packing.reports import survey
-from packing.stream.remarks import announce
-from tests.formats.chats import chat_config, exchange, jsonl
-from tests.support import config_of, documents_of, epoch_of, sentences, spec_of, write
-from tests.training.ranks import job_of
 from tests.reports.command import run_inspect
+from tests.support import config_of, sentences, spec_of, write
 
 
 @pytest.mark.parametrize(("group", "overlong"), [(40, "split"), (40, "truncate"), (None, "split")])

@@ -16,9 +16,9 @@ from tests.support import (
     config_of,
     documents_of,
     epoch_of,
-    shared_data,
     segments_of,
     sentences,
+    shared_data,
     write,
 )
 
@@ -102,5 +102,7 @@ def test_real_text_has_the_ids_of_autotokenizer(smollm):
     file = shared_data("text/eips.parquet")
     packs, _ = epoch_of(config_of(smollm, file, seq_len=2048))
     reference_ids = AutoTokenizer.from_pretrained(smollm)(pq.read_table(file)["text"].to_pylist())["input_ids"]
-    expected = [(row, [*ids, 2][i : i + 2048]) for row, ids in enumerate(reference_ids) for i in range(0, len(ids) + 1, 2048)]
+    expected = [
+        (row, [*ids, 2][i : i + 2048]) for row, ids in enumerate(reference_ids) for i in range(0, len(ids) + 1, 2048)
+    ]
     assert sorted((origin[2], ids) for origin, ids, _ in segments_of(packs)) == sorted(expected)
