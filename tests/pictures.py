@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import PIL.Image
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.image_utils import load_image
 
 from benchmarks.families import shrunk
 from packing.model.weights.load import new_model
-from tests.support import sentences, write
+from tests.support import config_of, segments_of, sentences, write
 
 _TURNS = (
     "{% for message in messages %}<|turn|>{{ message.role }}\n{% if message.content is string %}{{ message.content }}"
@@ -36,6 +37,8 @@ IMAGE = 322
 _VISION_START = 323
 _VISION_END = 324
 _VIDEO = 325
+
+TRAIN_VISION = ("model.vision_tower=full", "model.projector=full")
 
 _NORMALIZATION = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25], "do_normalize": True}
 _SQUARE = {"image_size": 16, "patch_size": 4}
@@ -244,3 +247,20 @@ def inputs_of(processor, messages, images):
 
 def loaded(folder):
     return transformers.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+
+
+def picture_config(folder, tmp_path, rows, **train):
+    """Write the rows, and make a config whose first step has them all unless `train` says otherwise."""
+    source = write_chats(tmp_path / "rows.parquet", rows)
+    train = {"packs_per_step": 64, **train}
+    return config_of(folder, source, seq_len=224, train=train, run={"dir": str(tmp_path / "run")})
+
+
+def loss_of_each_row_alone(model, processor, rows, packs):
+    """Return the mean loss of plain transformers on the packs' rows. Only the targets are taken from the packs."""
+    total = 0
+    for (_, _, row), ids, labels in segments_of(packs):
+        inputs = inputs_of(processor, *rows[row])
+        assert inputs["input_ids"][0].tolist() == ids
+        total += F.cross_entropy(model(**inputs).logits[0, :-1], torch.tensor(labels[1:]), reduction="sum")
+    return total / packs.segment_targets.sum()

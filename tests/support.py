@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from packing.config.loading import load_config
+from packing.api.load_config import load_config
 from packing.core.tokens import Packs
 from packing.stream.cursor import Address, Counts
 from packing.stream.local import local_blocks, steps_from

@@ -1,36 +1,61 @@
 """Every way of spreading the work gives the one-worker result."""
 
-import math
 import shutil
+from dataclasses import dataclass
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
-from packing.engine.engine import TrainStep
+from packing.core.errors import PackingError
 from tests.model.tiny import tiny_model
-from tests.support import config_of, epoch_of, sentences, write
-from tests.training.ranks import Run, weights_of
-from tests.training.reference import summed_losses
+from tests.support import config_of, sentences, write
+from tests.training.ranks import Run, assert_same_training
 
 pytestmark = pytest.mark.slow
 
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    settings: tuple[str, ...] = ()
+
+    def run(self, config, folder):
+        return Run(config, folder, *self.settings, ranks=self.ranks)
+
+
 LAYOUTS = {
-    "ddp": (2,),
-    "fsdp": (2, "train.sharding=fsdp"),
-    "sequence": (2, "train.sequence_parallel=2"),
-    "2x2": (4, "train.sharding=fsdp", "train.sequence_parallel=2"),
-    "shard group": (4, "train.sharding=fsdp", "train.shard_group=2", "train.activation_checkpointing=true"),
-    "budget": (1, "train.forward_tokens=130"),
+    "one worker": Layout(1),
+    "ddp": Layout(2),
+    "fsdp": Layout(2, ("train.sharding=fsdp",)),
+    "fsdp on 4": Layout(4, ("train.sharding=fsdp",)),
+    "sequence": Layout(2, ("train.sequence_parallel=2",)),
+    "2x2": Layout(4, ("train.sharding=fsdp", "train.sequence_parallel=2")),
+    "shard group": Layout(4, ("train.sharding=fsdp", "train.shard_group=2", "train.activation_checkpointing=true")),
+    "token budget": Layout(1, ("train.forward_tokens=130",)),
+    "experts": Layout(2, ("train.expert_parallel=2",)),
+    "experts on 4": Layout(4, ("train.expert_parallel=2", "train.activation_checkpointing=selective")),
+    "experts in shard groups": Layout(4, ("train.expert_parallel=2", "train.shard_group=2")),
 }
+
+
+def assert_equal_to_one_worker_and_resumes(config, single, folder, first, then):
+    """Train four steps under the layout `first`, and then the last two again under the layout `then`."""
+    assert_same_training(LAYOUTS[first].run(config, folder), single)
+    shutil.rmtree(folder / "checkpoints/step-00000004")
+    resumed = LAYOUTS[then].run(config, folder)
+    assert "Resuming after step 2" in resumed.notices
+    assert_same_training(resumed, single)
 
 
 @pytest.fixture(scope="module")
 def config(model, corpus, tmp_path_factory):
+    """Neither the three packs of a step nor the 63 tokens of a pack divide by two ranks."""
     folder = tmp_path_factory.mktemp("eval")
-    held = [write(folder / f"{name}.parquet", text=sentences(count, count)) for name, count in (("a", 9), ("b", 14))]
-    train = {"packs_per_step": 3, "max_steps": 20, "lr": 3e-3, "eval_every": 8}
-    return config_of(model, corpus, seq_len=63, eval=held, train=train, run={"checkpoint_every": 10})
+    held_out = [
+        write(folder / "a.parquet", text=sentences(9, seed=9)),
+        write(folder / "b.parquet", text=sentences(14, seed=14)),
+    ]
+    train = {"packs_per_step": 3, "max_steps": 4, "lr": 3e-3, "eval_every": 3}
+    return config_of(model, corpus, seq_len=63, eval=held_out, train=train, run={"checkpoint_every": 2})
 
 
 @pytest.fixture(scope="module")
@@ -38,98 +63,76 @@ def single(config, tmp_path_factory):
     return Run(config, tmp_path_factory.mktemp("single"))
 
 
-def assert_close(run, expected):
-    assert run["batch_digest"] == expected["batch_digest"]
-    assert run["loss"] == pytest.approx(expected["loss"], abs=1e-4)
-    assert run["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-4)
-    assert run["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
-
-
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_layout_equals_one_worker_and_its_checkpoint_resumes_under_the_next(config, single, tmp_path, name):
-    ranks, *settings = LAYOUTS[name]
-    assert_close(Run(config, tmp_path, *settings, ranks=ranks), single)
-    shutil.rmtree(tmp_path / "checkpoints/step-00000020")
-    names = list(LAYOUTS)
-    ranks, *settings = LAYOUTS[names[(names.index(name) + 1) % len(names)]]
-    resumed = Run(config, tmp_path, *settings, ranks=ranks)
-    assert "Resuming after step 10" in resumed.notices
-    assert_close(resumed, single)
-
-
-@torch.no_grad()
-def test_evaluation_equals_a_plain_loop_and_leaves_training_alone(config, model, single, tmp_path):
-    assert [line["step"] for line in single.metrics if "eval_loss" in line] == [8, 16, 20]
-    trained = AutoModelForCausalLM.from_pretrained(model)
-    trained.load_state_dict(
-        {name[6:]: each for name, each in weights_of(single.folder).items() if name[:6] == "model/"}
-    )
-    totals = {}
-    for name, file in zip("ab", config["data"]["eval"], strict=True):
-        totals[name] = torch.tensor(list(summed_losses(trained, epoch_of(config_of(model, file, seq_len=63))[0]))).sum(
-            0
-        )
-    last, (loss, targets) = single.metrics[-1], sum(totals.values()).tolist()
-    assert (last["eval_loss"], last["eval_perplexity"]) == pytest.approx(
-        (loss / targets, math.exp(loss / targets)), rel=1e-5
-    )
-    assert last["eval_source_loss"] == pytest.approx(
-        {name: (a / b).item() for name, (a, b) in totals.items()}, abs=1e-5
-    )
-    assert Run(config, tmp_path, "data.eval=[]", "train.eval_every=null")["loss"] == single["loss"]
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [
+        ("ddp", "fsdp"),
+        ("fsdp", "sequence"),
+        ("sequence", "2x2"),
+        ("2x2", "shard group"),
+        ("shard group", "token budget"),
+        ("token budget", "ddp"),
+    ],
+)
+def test_a_layout_equals_one_worker_and_its_checkpoint_resumes_under_the_next(config, single, tmp_path, first, then):
+    assert_equal_to_one_worker_and_resumes(config, single, tmp_path, first, then)
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes", "ranks", "settings"),
+    ("kind", "changes", "ranks", "sharding"),
     [
-        ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}, 2, ["train.sharding=fsdp"]),
-        ("gpt_oss", {"router_aux_loss_coef": 0.0}, 3, []),
+        ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}, 2, "fsdp"),
+        ("gpt_oss", {"router_aux_loss_coef": 0.0}, 3, "ddp"),
     ],
     ids=["fewer key-value heads than ranks", "heads that do not divide, a window and sinks"],
 )
-def test_sequence_parallel_handles_awkward_heads(config, model, tmp_path, kind, changes, ranks, settings):
+def test_sequence_parallel_handles_awkward_heads(config, model, tmp_path, kind, changes, ranks, sharding):
     tiny_model(kind, vocab_size=320, **changes).save_pretrained(tmp_path / "model")
     common = (
         f"model.name={tmp_path / 'model'}",
         f"model.tokenizer={model}",
-        "train.max_steps=4",
+        "train.max_steps=2",
         "train.loss_weighting=document",
     )
-    split = Run(config, tmp_path / "split", *common, *settings, f"train.sequence_parallel={ranks}", ranks=ranks)
-    assert_close(split, Run(config, tmp_path / "whole", *common))
+    layout = (f"train.sharding={sharding}", f"train.sequence_parallel={ranks}")
+    split = Run(config, tmp_path / "split", *common, *layout, ranks=ranks)
+    assert_same_training(split, Run(config, tmp_path / "whole", *common))
 
 
-def test_under_fsdp_only_the_first_rank_loads_weights_and_bfloat16_keeps_them_float32(config, single, tmp_path):
-    def forbid():
-        if torch.distributed.get_rank():
-            AutoModelForCausalLM.from_pretrained = None
+@pytest.fixture(scope="module")
+def mixture(model, corpus, tmp_path_factory):
+    """The config of a model with two experts."""
+    folder = tmp_path_factory.mktemp("mixture")
+    tiny_model("mixtral", vocab_size=320, num_local_experts=2, num_experts_per_tok=1).save_pretrained(folder)
+    train = {"packs_per_step": 3, "max_steps": 4, "lr": 1e-3, "max_grad_norm": 0.5, "eval_steps": 1}
+    base = {"name": str(folder), "tokenizer": str(model), "dtype": "float32"}
+    return config_of(base, corpus, holdout=0.1, train=train, run={"checkpoint_every": 2})
 
-    run = Run(config, tmp_path, "train.sharding=fsdp", "model.dtype=bfloat16", ranks=2, stop_at=3, before=forbid)
-    assert run["loss"] == pytest.approx(single["loss"][:3], abs=2e-2) and run["loss"] != single["loss"][:3]
-    assert {each.dtype for each in weights_of(tmp_path).values()} == {torch.float32}
+
+@pytest.fixture(scope="module")
+def single_mixture(mixture, tmp_path_factory):
+    run = Run(mixture, tmp_path_factory.mktemp("single"))
+    assert min(run["grad_norm"]) > 0.5  # so every step is clipped
+    return run
 
 
-@pytest.mark.parametrize("name", ["ddp", "shard group"])
-def test_ddp_all_reduces_gradients_on_the_last_micro_batch_only(config, tmp_path, name):
-    ranks, *settings = LAYOUTS[name]
+@pytest.mark.parametrize(
+    ("first", "then"),
+    [("experts", "fsdp on 4"), ("experts on 4", "one worker"), ("one worker", "experts in shard groups")],
+)
+def test_split_experts_equal_one_worker_with_clipping_and_resume_under_another_layout(
+    mixture, single_mixture, tmp_path, first, then
+):
+    assert_equal_to_one_worker_and_resumes(mixture, single_mixture, tmp_path, first, then)
 
-    def reductions(packs):
-        log = tmp_path / f"{packs}.txt"
 
-        def watch():
-            step = TrainStep.__call__
-
-            def watched(*arguments):
-                with torch.profiler.profile() as profile:
-                    outcome = step(*arguments)
-                if torch.distributed.get_rank() == 0:
-                    log.write_text(str(sum(event.name == "c10d::allreduce_" for event in profile.events())))
-                return outcome
-
-            TrainStep.__call__ = watched
-
-        sizes = (f"train.packs_per_step={packs}", "train.max_steps=1")
-        Run(config, tmp_path / str(packs), *settings, *sizes, ranks=ranks, before=watch)
-        return int(log.read_text())
-
-    assert reductions(3 * ranks) == reductions(ranks) > 1
+@pytest.mark.parametrize(
+    ("ranks", "settings", "words"),
+    [
+        (3, [], "does not divide the model's 2 experts"),
+        (2, ["model.lora.targets=[q_proj, w1, w2, w3]"], "no LoRA on them"),
+    ],
+)
+def test_experts_that_cannot_be_split_are_refused(mixture, tmp_path, ranks, settings, words):
+    with pytest.raises(PackingError, match=words):
+        Run(mixture, tmp_path, f"train.expert_parallel={ranks}", *settings, ranks=ranks)

@@ -1,121 +1,102 @@
-"""Experts across ranks, and what FSDP and DDP hold and send."""
-
-import shutil
+"""What FSDP, DDP and split experts hold and send."""
 
 import pytest
 import torch
 
-from packing.core.errors import PackingError
 from packing.engine.parallel import local
-from tests.engine.steps import figures_of, step_of, work_of
-from tests.engine.test_layouts import assert_close
-from tests.model.tiny import tiny_config, tiny_model
-from tests.support import config_of
-from tests.training.ranks import Run, on_ranks
+from tests.engine.steps import SFT, engine_of, figures_of, train_step, work_of
+from tests.model.tiny import tiny_config
+from tests.training.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
 
-
-@pytest.fixture(scope="module")
-def config(model, corpus, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixture")
-    tiny_model("mixtral", vocab_size=320, num_local_experts=2, num_experts_per_tok=1).save_pretrained(folder)
-    train = {"packs_per_step": 3, "max_steps": 6, "lr": 1e-3, "max_grad_norm": 0.5, "eval_steps": 1}
-    names = {"name": str(folder), "tokenizer": str(model), "dtype": "float32"}
-    return config_of(names, corpus, holdout=0.1, train=train, run={"checkpoint_every": 3})
+ALL_GATHER = "c10d::_allgather_base_"
+ALL_REDUCE = "c10d::allreduce_"
 
 
-@pytest.fixture(scope="module")
-def single(config, tmp_path_factory):
-    return Run(config, tmp_path_factory.mktemp("single"))
-
-
-@pytest.mark.parametrize(
-    ("first", "then"),
-    [
-        ((2, "train.expert_parallel=2"), (4, "train.sharding=fsdp")),
-        ((4, "train.expert_parallel=2", "train.activation_checkpointing=selective"), (1,)),
-        ((1,), (4, "train.expert_parallel=2", "train.shard_group=2")),
-    ],
-)
-def test_split_experts_equal_one_worker_with_clipping_and_resume_under_another_layout(
-    config, single, tmp_path, first, then
-):
-    assert min(single["grad_norm"]) > 0.5
-    assert_close(Run(config, tmp_path, *first[1:], ranks=first[0]), single)
-    shutil.rmtree(tmp_path / "checkpoints/step-00000006")
-    resumed = Run(config, tmp_path, *then[1:], ranks=then[0])
-    assert "Resuming after step 3" in resumed.notices
-    assert_close(resumed, single)
+def operators_of_a_step(engine, work):
+    """Train a step, and list the names of its operators and collectives in the order in which they start."""
+    with torch.profiler.profile() as profile:
+        train_step(engine, work, 1e-3)
+    return [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
 
 
 def test_a_rank_whose_experts_get_no_token_hangs_nothing():
-    def ignore_the_last_expert(model):
+    def send_all_to_the_first_expert(_router, _inputs, output):
+        logits, scores, experts = output
+        return logits, scores, torch.zeros_like(experts)
+
+    def misroute(model):
         for layer in model.model.layers:
-            layer.mlp.gate.register_forward_hook(lambda _, __, output: (*output[:2], torch.zeros_like(output[2])))
+            layer.mlp.gate.register_forward_hook(send_all_to_the_first_expert)
 
     def figures(**settings):
         config = tiny_config("mixtral", num_local_experts=2, num_experts_per_tok=1)
-        return figures_of(step_of(config, before=ignore_the_last_expert, **settings), [[5, 9], [3]])
+        return figures_of(engine_of(config, before=misroute, **settings), [[5, 9], [3]])
 
     split, whole = on_ranks(2, lambda: (figures(expert_parallel=2), figures()))[0]
     assert split == pytest.approx(whole, rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("settings", "words"),
-    [
-        (["train.expert_parallel=3"], "does not divide the model's 2 experts"),
-        (["train.expert_parallel=2", "model.lora.targets=[q_proj, w1, w2, w3]"], "no LoRA on them"),
-    ],
-)
-def test_experts_that_cannot_be_split_are_refused(config, tmp_path, settings, words):
-    with pytest.raises(PackingError, match=words):
-        Run(config, tmp_path, *settings, ranks=int(settings[0][-1]))
-
-
 def test_fewer_experts_than_ranks_are_sharded_without_padding():
-    def held():
-        experts = step_of(tiny_config("mixtral", num_local_experts=2), sharding="fsdp").packed.model.model.layers[0]
-        return [local(each).untyped_storage().nbytes() / each.nbytes for each in experts.mlp.experts.parameters()]
+    def shares_held():
+        engine = engine_of(tiny_config("mixtral", num_local_experts=2), sharding="fsdp")
+        experts = engine.model.model.layers[0].mlp.experts
+        return [local(weight).untyped_storage().nbytes() / weight.nbytes for weight in experts.parameters()]
 
-    assert on_ranks(4, held) == [[1 / 4] * 2] * 4
+    assert on_ranks(4, shares_held) == [[1 / 4, 1 / 4]] * 4
 
 
 def test_layers_that_stay_gathered_are_gathered_once_a_step_and_change_no_result():
-    def take(layers):
-        step = step_of("llama", sharding="fsdp", gathered_layers=layers)
-        with torch.profiler.profile() as profile:
-            step(work_of([9], [7], [5]), 1e-3)
-        step.evaluate([work_of([9])], 1)
-        gathers = sum(event.name == "c10d::_allgather_base_" for event in profile.events())
-        return gathers, figures_of(step)
+    def measure():
+        gathers = []
+        figures = []
+        for gathered_layers in (0, 1, 2):
+            engine = engine_of("llama", sharding="fsdp", gathered_layers=gathered_layers)
+            gathers.append(operators_of_a_step(engine, work_of([9], [7], [5])).count(ALL_GATHER))
+            engine.forward(work_of([9]), SFT)  # an evaluation must leave no layer gathered either
+            figures.append(figures_of(engine))
+        return gathers, figures
 
-    (none, expected), (one, partly), (both, wholly) = on_ranks(2, lambda: [take(each) for each in range(3)])[0]
-    assert (none, one, both) == (1 + 6 + 6, 1 + 6 + 1, 1 + 1 + 1)  # the root, and each of the two layers
-    assert expected == partly == wholly
+    gathers, figures = on_ranks(2, measure)[0]
+    # The root, and each of the two layers: forward and backward for three micro-batches, or once.
+    assert gathers == [1 + 6 + 6, 1 + 6 + 1, 1 + 1 + 1]
+    assert figures[0] == figures[1] == figures[2]
 
 
 def test_the_next_layer_is_gathered_before_this_one_computes():
-    def order():
-        step = step_of("llama", sharding="fsdp")
-        with torch.profiler.profile() as profile:
-            step(work_of([9]), 1e-3)
-        events = sorted(profile.events(), key=lambda event: event.time_range.start)
-        return [event.name for event in events if event.name in ("c10d::_allgather_base_", "packing::attention")]
+    operators = on_ranks(2, lambda: operators_of_a_step(engine_of("llama", sharding="fsdp"), work_of([9])))[0]
+    before_the_first_attention = operators[: operators.index("packing::attention")]
+    assert before_the_first_attention.count(ALL_GATHER) == 3  # the root and both layers
 
-    assert on_ranks(2, order)[0].index("packing::attention") == 3
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [(2, {}), (4, {"sharding": "fsdp", "shard_group": 2, "activation_checkpointing": True})],
+    ids=["ddp", "shard group"],
+)
+def test_replicas_all_reduce_gradients_on_the_last_micro_batch_only(ranks, settings):
+    def all_reduces(micro_batches):
+        engine = engine_of("llama", **settings)
+        return operators_of_a_step(engine, work_of(*[[9, 7]] * micro_batches)).count(ALL_REDUCE)
+
+    of_one, of_three = on_ranks(ranks, lambda: (all_reduces(1), all_reduces(3)))[0]
+    assert of_three == of_one
+    assert of_one > 1  # one is for the loss
 
 
 def test_ddp_holds_the_gradients_once():
-    def storages():
-        step, seen = step_of("llama"), []
-        step(work_of([9], [7]), 1e-3), step(work_of([9], [7]), 1e-3)  # DDP remakes its buckets after the first
-        step.heartbeat = lambda: seen.append(
-            {each.grad.untyped_storage().data_ptr() for each in step.packed.parameters()}
+    def storages_after_each_micro_batch():
+        engine = engine_of("llama")
+        for _ in range(2):  # DDP remakes its buckets after the first step
+            train_step(engine, work_of([9], [7]), 1e-3)
+        storages = []
+        engine.heartbeat = lambda: storages.append(
+            {weight.grad.untyped_storage().data_ptr() for weight in engine.packed.parameters()}
         )
-        step(work_of([9], [7]), 1e-3)
-        return seen
+        train_step(engine, work_of([9], [7]), 1e-3)
+        return storages
 
-    accumulating, reduced = on_ranks(2, storages)[0]
-    assert accumulating == reduced and len(reduced) == 1
+    accumulating, reduced = on_ranks(2, storages_after_each_micro_batch)[0]
+    assert accumulating == reduced
+    assert len(reduced) == 1

@@ -15,13 +15,14 @@ import traceback
 from pathlib import Path
 
 import cloudpickle
+import pytest
 import torch
 import torch.distributed as dist
 
+from packing.api.load_config import load_config
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.run_folder import describe_run, read_metrics
 from packing.checkpoint.tensor_store import TensorStore
-from packing.config.loading import load_config
 from packing.core.errors import PackingError
 from packing.storage.location import Location
 from packing.stream.batching.steps import split_step
@@ -68,6 +69,11 @@ def on_ranks(ranks, function, timeout_s=RANKS_TIMEOUT_S):
             for process, receiver in zip(processes, receivers, strict=True):
                 process.join()
                 receiver.close()
+
+
+def patch_rank(owner, name, value):
+    """Replace an attribute for the rest of a rank's life. Unlike an assignment, it fails if the name has gone."""
+    pytest.MonkeyPatch().setattr(owner, name, value)
 
 
 def in_fork(function):
@@ -218,6 +224,14 @@ class Run:
     def kept(self):
         """Return the names of the checkpoints that are still there."""
         return sorted(path.name for path in (self.folder / "checkpoints").glob("step-*"))
+
+
+def assert_same_training(run, expected):
+    """Check that two runs saw the same batches, and differ in their losses and gradients only by rounding."""
+    assert run["batch_digest"] == expected["batch_digest"]
+    assert run["loss"] == pytest.approx(expected["loss"], abs=1e-4)
+    assert run["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-4)
+    assert run["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
 def weights_of(folder):

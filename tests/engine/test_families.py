@@ -1,0 +1,97 @@
+"""Every family of the docs' table is exact in the engine, also when compiled and under LoRA."""
+
+import copy
+
+import pytest
+import torch
+
+import packing
+from benchmarks.families import (
+    FAMILIES,
+    LENGTHS,
+    VOCAB,
+    family_config,
+    family_model,
+    gradient_error,
+    loss_alone,
+    way_of,
+)
+from packing.engine.blueprint import Blueprint
+from packing.engine.random_packs import random_packs
+from packing.model.batch import make_batch
+from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.towers import parked_tensors
+from packing.stream.batching.steps import RankStep
+from tests.engine.steps import SFT, engine_of, figures_of
+from tests.model.tiny import CPU
+from tests.support import ROOT
+
+SHAPES = ([5, 9, 3], [64], [1], [2, 2], [20, 19, 1], [4] * 15)
+
+
+def documented_families(way):
+    """List the families in the row of docs/models.md for a way of keeping documents apart."""
+    (row,) = [line for line in (ROOT / "docs/models.md").read_text().splitlines() if f"| {way} |" in line]
+    return row.split(" | ")[1].split(", ")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_engine_and_an_own_loop_equal_each_document_alone(alone, name):
+    model = family_model(name)
+    reference = copy.deepcopy(model)
+    packs = random_packs(LENGTHS, VOCAB - 1)
+    targets = sum(LENGTHS) - len(LENGTHS)
+    expected = loss_alone(reference, packs.ids, LENGTHS) / targets
+    expected.backward()
+
+    def copy_weights(skeleton):
+        skeleton.load_state_dict(model.state_dict(), strict=False)  # the skeleton has no towers
+
+    engine = engine_of(family_config(name), before=copy_weights, activation_checkpointing=True)
+    engine.packed.router_coefficient = 0
+    assert engine.forward_backward(RankStep.made_up([packs]), SFT).loss == pytest.approx(expected.item(), rel=1e-5)
+    assert gradient_error(engine.model, reference) < 1e-4
+    assert name in documented_families(way_of(engine.packed))
+
+    inputs = make_batch(packs.ids, packs.labels, packs.lengths, CPU).inputs()
+    labels = torch.tensor(packs.labels[None]).long()
+    # As one of two micro-batches, so a loss that ignored `num_items_in_batch` would show.
+    loss = 2 * packing.prepare_model(model, 64)(**inputs, labels=labels, num_items_in_batch=2 * targets).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    assert gradient_error(model, reference) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "adapter", "least_graphs"),
+    [("Qwen3.5", Adapter(4), 2), ("Nemotron-H", None, 2), ("Gemma 4", None, 2), ("Bloom", None, 1)],
+    ids=["Qwen3.5", "Nemotron-H", "Gemma 4", "Bloom"],
+)
+def test_compiled_steps_equal_eager_ones_and_no_shape_compiles_again(alone, name, adapter, least_graphs):
+    """Bloom's whole decoder runs on groups, so only its loss is compiled."""
+    settings = {"adapter": adapter, "activation_checkpointing": "selective"}
+    eager = figures_of(engine_of(family_config(name), **settings), SHAPES)
+    said = []
+    engine = engine_of(family_config(name), compile=True, log=said.append, **settings)
+    graphs = engine.compiler.graphs
+    assert graphs >= least_graphs
+    assert figures_of(engine, SHAPES) == pytest.approx(eager, rel=1e-4)
+    assert engine.compiler.graphs == graphs
+    assert said == []
+
+
+@pytest.mark.parametrize("name", ["Nemotron-H", "Mamba 2", "Jamba"])
+def test_lora_trains_every_adapter_of_a_model_with_scans(alone, name):
+    engine = engine_of(family_config(name), adapter=Adapter(2))
+    engine.forward_backward(RankStep.made_up([random_packs(LENGTHS, VOCAB - 1)]), SFT)
+    gradients = {key: weight.grad for key, weight in engine.packed.named_parameters() if "lora_B" in key}
+    assert gradients
+    assert [key for key, gradient in gradients.items() if gradient is None or not gradient.any()] == []
+
+
+def test_the_towers_reach_no_device():
+    model = Blueprint(family_config("Qwen3-VL")).skeleton("cpu").to("meta")
+    assert [name for name, _ in model.named_parameters() if "visual" in name] == []
+    assert {tensor.device for name, tensor in parked_tensors(model).items() if "visual" in name} == {CPU}
+    assert {tensor.device for tensor in parked_tensors(model).values()} == {CPU}

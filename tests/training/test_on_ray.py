@@ -1,0 +1,30 @@
+"""What only a run on Ray Train shows of callbacks and model families."""
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import packing
+from tests.training.ranks import Run
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+def test_a_run_that_a_callback_stopped_has_a_model_and_can_go_on(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stopping.py").write_text("def stop(metrics, run):\n    run.stop()\n")
+    settings = (f"run.dir={tmp_path / 'run'}", "train.callbacks=stopping:stop", "train.workers=1", "data.actors=1")
+    for steps in (1, 2):
+        result = packing.train(config, *settings)
+        assert result.steps == steps
+        assert result.stopped_by is None
+        AutoModelForCausalLM.from_pretrained(result.model_dir)
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 4", "Nemotron-H", "DeepSeek V4"])
+def test_two_ray_workers_under_fsdp_equal_one(family_run_config, tmp_path, name):
+    config = family_run_config(name)
+    config["train"]["max_steps"] = 2
+    layout = ("train.workers=2", "train.sharding=fsdp", "data.actors=1")
+    result = packing.train(config, f"run.dir={tmp_path / 'ray'}", *layout)
+    single = Run(config, tmp_path / "single")
+    assert [line["loss"] for line in result.metrics] == pytest.approx(single["loss"], rel=1e-4)
