@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.engine.steps import one_rank, without_cpp
 from tests.model.tiny import tiny_model
 from tests.pictures import save_vlm
-from tests.support import sentences, write
+from tests.support import NO_SHARED_DATA, sentences, write
 
 pytest_plugins = ["tests.runtime.fixtures"]
 
@@ -32,7 +32,7 @@ LONGEST_FILES = (
 # What transformers 5.17 lacks, isolates in a slower way, or does with more waits. The README lists these limits.
 NOT_ON_OLDEST = (
     r"expert_parallel|split_experts|mixture-|Qwen4|alone\[(Falcon|GLM-5|DeepSeek V4)\]|scans\[Jamba|takes_boundaries"
-    r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py"
+    r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py|vision_recipe"
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
@@ -139,7 +139,11 @@ def pytest_make_collect_report():
 
 
 def _no_skip_in_ci(report, excused):
-    if report.skipped and os.environ.get("CI") and not excused:
+    """In CI, turn a skip into a failure, so that a missing package or download cannot pass unnoticed."""
+    if not report.skipped or excused or not os.environ.get("CI"):
+        return report
+    _file, _line, reason = report.longrepr
+    if not reason.endswith(NO_SHARED_DATA):
         report.outcome = "failed"
-        report.longrepr = f"CI may skip only tests that need a GPU. {report.longrepr[-1]}"
+        report.longrepr = f"CI may skip only tests that need a GPU or the public datasets. {reason}"
     return report

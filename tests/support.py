@@ -18,6 +18,7 @@ from packing.tokenization.pretrained import load_pretrained
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
+NO_SHARED_DATA = f"it reads public datasets from {SHARED}, which this machine does not have"
 public_data = pytest.mark.public_data  # TEMPORARY
 PACKING = [sys.executable, "-m", "packing"]
 WORDS = "the a cat dog bird sat ran flew on over under red green blue mat tree sky and then slowly".split()  # noqa: SIM905
@@ -26,7 +27,7 @@ WORDS = "the a cat dog bird sat ran flew on over under red green blue mat tree s
 def shared_data(name):
     """Return a file or folder of the public datasets beside the checkout, or skip the test if they are not there."""
     if not SHARED.is_dir():
-        pytest.skip(f"it reads public datasets from {SHARED}, which this machine does not have")
+        pytest.skip(NO_SHARED_DATA)
     path = SHARED / name
     assert path.exists(), f"{path} is missing"
     return path

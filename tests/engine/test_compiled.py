@@ -7,7 +7,8 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from packing.core.errors import PackingError
-from packing.model.attention.varlen import KERNELS, attend
+from packing.model.attention.custom_op import attend
+from packing.model.attention.varlen import KERNELS
 from packing.model.weights.adapter_settings import Adapter
 from tests.engine.steps import engine_of, figures_of, operators_of, train_step, work_of
 from tests.model.tiny import tiny_config

@@ -8,7 +8,8 @@ from benchmarks.families import family_config
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.errors import PackingError
 from packing.core.tokens import IGNORE, Packs
-from packing.model.attention.varlen import KERNELS, attend
+from packing.model.attention.custom_op import attend
+from packing.model.attention.varlen import KERNELS
 from packing.model.batch import Segments
 from packing.model.weights.adapter_settings import Adapter
 from packing.stream.batching.steps import RankStep

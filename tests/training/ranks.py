@@ -21,7 +21,8 @@ import torch.distributed as dist
 
 from packing.api.load_config import load_config
 from packing.checkpoint import folders as checkpoints
-from packing.checkpoint.run_folder import describe_run, read_metrics
+from packing.checkpoint.metrics_log import read_metrics
+from packing.checkpoint.run_folder import describe_run
 from packing.checkpoint.tensor_store import TensorStore
 from packing.core.errors import PackingError
 from packing.storage.location import Location
