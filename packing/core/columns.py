@@ -20,7 +20,7 @@ class Fill(Enum):
     TOKEN_ID = "token id"  # each token's own id
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
     """The declaration of a column. Its values are an array of shape [tokens, segments or examples, *shape].
 
@@ -39,6 +39,8 @@ class Column:
         # Declarations are dict keys, so those that mean the same must be equal, also after pickling.
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
         object.__setattr__(self, "shape", tuple(self.shape))
+        if isinstance(self.fill, np.generic):
+            object.__setattr__(self, "fill", self.fill.item())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Column) and self._key() == other._key()
@@ -49,6 +51,12 @@ class Column:
     def _key(self) -> tuple[object, ...]:
         fill = "nan" if self.fill != self.fill else self.fill  # NaN is not equal to itself
         return (self.name, self.level, self.dtype, self.shape, fill)
+
+    def filled(self, count: int, ids: np.ndarray) -> np.ndarray:
+        """Make the values of `count` tokens, segments or examples that lack this column. `ids` are their tokens."""
+        if self.fill is Fill.TOKEN_ID:
+            return ids
+        return np.full((count, *self.shape), self.fill, self.dtype)
 
 
 Columns = dict[Column, np.ndarray]

@@ -1,7 +1,8 @@
 """Images among tokens.
 
-An image's features take the places of its placeholder tokens. The token column `IMAGE_KEYS` says whose each is: 0 on
-any other token, and else the image's key, plus 1 on its last placeholder. So whatever moves tokens moves images too.
+An image's features take the places of its placeholder tokens. The token column `IMAGE_KEYS` says which image each
+placeholder stands for. It is 0 on any other token, the image's key on a placeholder, and the key plus 1 on the image's
+last placeholder. So whatever moves tokens moves images too.
 """
 
 from dataclasses import dataclass, field
@@ -9,57 +10,68 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-IMAGE_KEYS = "image_keys"
-PIXELS = "pixel_values"
+from packing.core.columns import IMAGE_KEYS  # noqa: F401  # TEMPORARY
+
+PIXELS = "pixel_values"  # among an image's `inputs`
 
 
 @dataclass(frozen=True)
 class Image:
-    key: int  # an even hash of its file's bytes
-    text: str  # what the processor writes in place of its mark
-    tokens: int  # placeholders
-    values: int  # in its pixels, once it is resized and tiled
-    file: Any = None  # the bytes, or their `Location`. It is dropped once `inputs` are made.
-    inputs: dict[str, np.ndarray] = field(default_factory=dict)  # the tower's, with pixels as bytes
+    """One image: at first only measured, and later decoded."""
+
+    key: int  # a hash of its file's bytes, which is even
+    text: str  # what the processor writes in place of the image's mark
+    tokens: int  # how many placeholders it takes
+    values: int  # how many numbers its pixels have, once it is resized and tiled
+    file: Any = None  # the file's bytes, or their `Location`. It is dropped once `inputs` are made.
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)  # for the vision tower, with the pixels as uint8
 
     @property
     def nbytes(self) -> int:
-        return self.values if self.inputs or not isinstance(self.file, bytes) else len(self.file)
+        """The size of its file while it holds only that, and otherwise the size of its pixels."""
+        if isinstance(self.file, bytes) and not self.inputs:
+            return len(self.file)
+        return self.values
 
 
 @dataclass(frozen=True)
 class ImageSetup:
-    """All that a worker needs of the processor."""
+    """All that a training worker needs of the model's processor."""
 
-    token: int  # the placeholder
-    scale: np.ndarray  # these two normalise pixels
+    token: int  # the placeholder's id
+    scale: np.ndarray  # with `shift`, it normalises the pixels
     shift: np.ndarray
     samples: tuple[Image, Image]  # made up, for checks and for a rank that has no image. The first is the smaller.
 
 
 class Spans(NamedTuple):
-    """One entry for each time that an image occurs."""
+    """Where images lie among tokens, with one entry for each time that an image occurs."""
 
-    starts: np.ndarray  # its first placeholder
-    stops: np.ndarray
+    starts: np.ndarray  # the place of its first placeholder
+    stops: np.ndarray  # the place after its last
     keys: list[int]
 
 
-def spans_of(column: np.ndarray) -> Spans:
-    places = np.flatnonzero(column)
-    last = column[places] % 2 == 1
-    return Spans(places[np.roll(last, 1)], places[last] + 1, (column[places[last]] - 1).tolist())
+def spans_of(image_keys: np.ndarray) -> Spans:
+    """Find the images in the [tokens] values of `IMAGE_KEYS`."""
+    places = np.flatnonzero(image_keys)
+    is_last = image_keys[places] % 2 == 1
+    is_first = np.roll(is_last, 1)
+    last_places = places[is_last]
+    return Spans(starts=places[is_first], stops=last_places + 1, keys=(image_keys[last_places] - 1).tolist())
 
 
 def keys_of(images: list[Image]) -> np.ndarray:
-    """The column's values for their placeholders."""
-    counts = np.array([each.tokens for each in images], np.int64)
-    keys = np.repeat(np.array([each.key for each in images], np.int64), counts)
+    """Make the values of `IMAGE_KEYS` for these images' placeholders, end to end."""
+    counts = np.array([image.tokens for image in images], np.int64)
+    keys = np.repeat(np.array([image.key for image in images], np.int64), counts)
     keys[counts.cumsum() - 1] += 1
     return keys
 
 
-def outside_images(column: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Each cut that lies inside an image moves back to where that begins."""
-    starts, stops, _ = spans_of(column)
-    return np.minimum(cuts, np.append(starts, len(column))[np.searchsorted(stops, cuts, side="right")])
+def move_cuts_before_images(image_keys: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """Move each cut that lies inside an image back to where that image begins."""
+    spans = spans_of(image_keys)
+    next_to_end = np.searchsorted(spans.stops, cuts, side="right")
+    starts = np.append(spans.starts, len(image_keys))
+    return np.minimum(cuts, starts[next_to_end])

@@ -1,17 +1,18 @@
-"""The table of row formats, and telling from a file's columns which one it has."""
+"""The table of row formats, and telling from a file's columns which format it has."""
 
 import pyarrow as pa
 
-from packing.config.schema import SourceConfig
+from packing.config.data import SourceConfig
+from packing.core.columns import CONTINUES, REJECTED, RESERVED_COLUMN_NAMES
 from packing.core.errors import PackingError, suggestion
 from packing.formats.alpaca import Alpaca
 from packing.formats.base import FileFormat, RowFormat
 from packing.formats.messages import Messages
-from packing.formats.modifiers import REJECTED
-from packing.formats.preference import PREFERENCE, PackedPairs, Preference, RejectedResponse
+from packing.formats.modifiers import REJECTED_ANSWERS
+from packing.formats.preference import PackedPairs, PreferencePairs, RejectedResponse
 from packing.formats.prompt_completion import PromptCompletion
-from packing.formats.text import PlainText, Segments
-from packing.formats.tokens import Packed, TokenIds
+from packing.formats.text import LabelledPieces, PlainText
+from packing.formats.tokens import Packed, PackedExamples, TokenIds
 
 FORMATS: list[RowFormat] = [
     PlainText(),
@@ -23,102 +24,168 @@ FORMATS: list[RowFormat] = [
     Alpaca("alpaca", "instruction", "output"),
     PromptCompletion(),
     Alpaca("query_response", "query", "response", fallback=True),
-    Segments(),
-    Preference(),
+    LabelledPieces(),
+    PreferencePairs(),
     RejectedResponse(),
     PackedPairs(),
 ]
+
 _NEED_OBJECTIVE = "need train.objective=dpo or its like"
+_LISTED_COLUMNS = 40  # in a message
+_LISTED_CHARS = 60  # of each
+
+
+def add_format(row_format: RowFormat) -> None:
+    """Add a row format, in place of any that has the same name and the same required parts.
+
+    If it has columns of its own or is only for an objective, what `pack` writes of it can be read back under its name.
+    """
+    for column in row_format.output_columns:
+        if column.name in RESERVED_COLUMN_NAMES and column != REJECTED:
+            raise ValueError(f"The row format '{row_format.name}' cannot give a column '{column.name}': it is taken.")
+    added = [row_format]
+    if row_format.has_own_packed_form and not row_format.prepacked:
+        added.append(PackedExamples(row_format))
+    replaced = {(new.name, new.required) for new in added}
+    FORMATS[:] = [old for old in FORMATS if (old.name, old.required) not in replaced] + added
+
+
+def is_only_for_objective(name: str) -> bool:
+    """Tell whether the format of this name is one that only an objective chooses."""
+    return any(row_format.name == name and row_format.only_for_objective for row_format in FORMATS)
 
 
 def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat]:
-    """Names match whatever their case, though an exact match wins. So does a format that requires all of another's."""
-    ignored = {name.strip().lower() for name in source.ignore_columns}
-    mapped = {name.strip().lower() for name in source.columns.values()}
-    one_side = any(name.startswith(("chosen", "rejected")) for name in mapped)  # of a preference pair, on purpose
-    if one_side and source.format != PREFERENCE:
-        ignored |= set(REJECTED) - mapped
-    present = [name for name in present if name.strip().lower() not in ignored]
-    by_name = {name.strip().lower(): name for name in present} | {name: name for name in present}
-    wanted = {part: part for part in _parts()} | source.columns
-    columns = {part: by_name.get(name) or by_name.get(name.lower()) for part, name in wanted.items()}
-    if not all(columns[part] for part in source.columns):
+    """List the formats that a file with the columns `present` may have.
+
+    Names match whatever their case, though an exact match wins. A format that requires all the parts of another, and
+    more, wins over that one.
+    """
+    ignored = _ignored_columns(source)
+    present = [name for name in present if _spelling(name) not in ignored]
+    column_by_name = {_spelling(name): name for name in present} | {name: name for name in present}
+    column_of_part = {}
+    for part, name in ({part: part for part in _all_parts()} | source.columns).items():
+        if column := column_by_name.get(name) or column_by_name.get(name.lower()):
+            column_of_part[part] = column
+    if not source.columns.keys() <= column_of_part.keys():
         return []
-    kinds = [
-        kind
-        for kind in _allowed(source)
-        if all(columns[part] for part in kind.required) and set(source.columns) <= set(kind.parts)
+
+    candidates = [
+        row_format
+        for row_format in _allowed_formats(source)
+        if set(row_format.required) <= column_of_part.keys() and source.columns.keys() <= set(row_format.parts)
     ]
-    kinds = [kind for kind in kinds if not kind.fallback] or kinds
-
-    def of_file(kind: RowFormat) -> FileFormat:
-        own = {part: column for part in kind.required + kind.optional if (column := columns[part])}
-        taken = {*own.values(), *(columns[part] for part in source.columns)}
-        free = [part for part in kind.modifiers if part in source.columns or columns[part] not in taken]
-        return FileFormat(
-            kind,
-            own,
-            {part: column for part in free if (column := columns[part])},
-            frozenset(ignored),
-            as_chat=source.as_chat,
-        )
-
-    return [of_file(kind) for kind in kinds if not any(set(kind.required) < set(other.required) for other in kinds)]
+    candidates = [row_format for row_format in candidates if not row_format.fallback] or candidates
+    return [
+        _file_format(row_format, column_of_part, source, ignored)
+        for row_format in candidates
+        if not any(set(row_format.required) < set(other.required) for other in candidates)
+    ]
 
 
 def find_format(where: str, present: list[str], source: SourceConfig) -> FileFormat:
-    for part in set(source.columns) - _parts():
-        hint = suggestion(part, _parts()) or f" The keys are: {', '.join(sorted(_parts()))}."
-        raise PackingError(f"Unknown key '{part}' in the columns of {source.path}.{hint}")
+    """Give the one format of the file `where`, or raise an error that says what to set."""
+    parts = _all_parts()
+    for part in source.columns:
+        if part not in parts:
+            hint = suggestion(part, parts) or f" The keys are: {', '.join(sorted(parts))}."
+            raise PackingError(f"Unknown key '{part}' in the columns of {source.path}.{hint}")
+
     fitting = fitting_formats(present, source)
     if len(fitting) > 1:
-        names = " and ".join(each.kind.name for each in fitting)
+        names = " and ".join(file_format.kind.name for file_format in fitting)
         raise PackingError(f"The columns of {where} fit the formats {names}. Set the source's `format` to one.")
-    lower = {name.strip().lower() for name in present} - {name.lower() for name in source.ignore_columns}
-    if {"seq_lengths", "continues", "rejected"} <= lower and source.format != PREFERENCE:
+    # These would also fit plain packs, and the rejected answers would be trained on.
+    has_packed_pairs = {"seq_lengths", CONTINUES, REJECTED.name} <= _usable_columns(present, source)
+    if has_packed_pairs and not is_only_for_objective(source.format):
         raise PackingError(f"{where} holds packed preference pairs, which {_NEED_OBJECTIVE}.")
-    if fitting:
-        return fitting[0]
-    listing = f"Its columns are: {', '.join(name[:60] for name in present[:40]) or 'none'}."
-    for column in source.columns.values():
-        if column.lower() in (name.lower() for name in source.ignore_columns):
-            raise PackingError(f"The column '{column}' of {where} is in both `columns` and `ignore_columns`.")
-        if column.lower() not in (name.strip().lower() for name in present):
-            raise PackingError(f"{where} has no column '{column}'. {listing}")
-    if source.format == PREFERENCE:
-        raise PackingError(
-            f"{where} lacks the columns of preference pairs, chosen + rejected, which this train.objective needs. "
-            f"{listing} Say which to use in the source's `columns`, such as {{chosen: good, rejected: bad}}."
-        )
-    if {"chosen", "rejected"} <= lower and not source.columns:
-        raise PackingError(
-            f"{where} holds preference pairs, in 'chosen' and 'rejected', which {_NEED_OBJECTIVE}. For the "
-            "chosen answers alone, set the source's `columns`, such as to {completion: chosen} or {messages: chosen}."
-        )
-    needs = "; ".join(" + ".join(kind.required) for kind in _allowed(source))
-    raise PackingError(
-        f"{where} lacks the columns of a known format ({needs}). {listing} Say which to use in the "
-        "source's `columns`, such as {text: body} or {prompt: question, completion: answer}."
-    )
+    if not fitting:
+        raise PackingError(_why_no_format_fits(where, present, source))
+    return fitting[0]
 
 
 def check_types(where: str, schema: pa.Schema, file_format: FileFormat) -> None:
+    """Refuse the file if a column that the format reads is there twice, or has a type that will not do."""
     for part, column in file_format.named.items():
         if schema.names.count(column) > 1:
             raise PackingError(f"{where} has two columns named '{column}'.")
-        kind = schema.field(column).type
-        if kind != pa.null() and (wanted := file_format.kind.expected_type(part, kind)):
-            raise PackingError(f"The column '{column}' of {where} holds {kind}, but {part} needs {wanted}.")
+        arrow_type = schema.field(column).type
+        if arrow_type != pa.null() and (wanted := file_format.kind.expected_type(part, arrow_type)):
+            raise PackingError(f"The column '{column}' of {where} holds {arrow_type}, but {part} needs {wanted}.")
 
 
-def _allowed(source: SourceConfig) -> list[RowFormat]:
+def _spelling(name: str) -> str:
+    return name.strip().lower()
+
+
+def _all_parts() -> set[str]:
+    return {part for row_format in FORMATS for part in row_format.parts}
+
+
+def _allowed_formats(source: SourceConfig) -> list[RowFormat]:
     if source.format == "auto":
-        return [kind for kind in FORMATS if kind.name != PREFERENCE]
-    if kinds := [kind for kind in FORMATS if kind.name == source.format]:
-        return kinds
-    names = ", ".join(dict.fromkeys(kind.name for kind in FORMATS))
+        return [row_format for row_format in FORMATS if not row_format.only_for_objective]
+    if named := [row_format for row_format in FORMATS if row_format.name == source.format]:
+        return named
+    names = ", ".join(dict.fromkeys(row_format.name for row_format in FORMATS))
     raise PackingError(f"The `format` of {source.path} should be auto or one of {names}, not '{source.format}'.")
 
 
-def _parts() -> set[str]:
-    return {part for kind in FORMATS for part in kind.parts}
+def _ignored_columns(source: SourceConfig) -> frozenset[str]:
+    """Name the columns that the user has left out on purpose, in lower case."""
+    ignored = {_spelling(name) for name in source.ignore_columns}
+    mapped = {_spelling(name) for name in source.columns.values()}
+    names_one_side = any(name.startswith(("chosen", "rejected")) for name in mapped)
+    if names_one_side and not is_only_for_objective(source.format):  # so the pair's other side is not wanted
+        ignored |= set(REJECTED_ANSWERS) - mapped
+    return frozenset(ignored)
+
+
+def _usable_columns(present: list[str], source: SourceConfig) -> set[str]:
+    return {_spelling(name) for name in present} - {name.lower() for name in source.ignore_columns}
+
+
+def _file_format(
+    row_format: RowFormat, column_of_part: dict[str, str], source: SourceConfig, ignored: frozenset[str]
+) -> FileFormat:
+    parts = row_format.required + row_format.optional
+    columns = {part: column_of_part[part] for part in parts if part in column_of_part}
+    # A column that plays another part is no modifier, such as `label` under `columns: {completion: label}`.
+    taken = {*columns.values(), *(column_of_part[part] for part in source.columns)}
+    modifiers = {
+        part: column_of_part[part]
+        for part in row_format.modifiers
+        if part in column_of_part and (part in source.columns or column_of_part[part] not in taken)
+    }
+    return FileFormat(row_format, columns, modifiers, ignored, as_chat=source.as_chat)
+
+
+def _why_no_format_fits(where: str, present: list[str], source: SourceConfig) -> str:
+    shown = ", ".join(name[:_LISTED_CHARS] for name in present[:_LISTED_COLUMNS])
+    listing = f"Its columns are: {shown or 'none'}."
+    for column in source.columns.values():
+        if column.lower() in (name.lower() for name in source.ignore_columns):
+            return f"The column '{column}' of {where} is in both `columns` and `ignore_columns`."
+        if column.lower() not in map(_spelling, present):
+            return f"{where} has no column '{column}'. {listing}"
+
+    allowed = _allowed_formats(source)
+    if is_only_for_objective(source.format):
+        wanted = allowed[0]
+        what = wanted.description or f"the format {wanted.name}"
+        mapping = ", ".join(f"{part}: my_{part}" for part in wanted.required)
+        return (
+            f"{where} lacks the columns of {what}, {' + '.join(wanted.required)}, which this train.objective needs. "
+            f"{listing} Say which to use in the source's `columns`, such as {{{mapping}}}."
+        )
+    if {"chosen", "rejected"} <= _usable_columns(present, source) and not source.columns:
+        return (
+            f"{where} holds preference pairs, in 'chosen' and 'rejected', which {_NEED_OBJECTIVE}. For the "
+            "chosen answers alone, set the source's `columns`, such as to {completion: chosen} or {messages: chosen}."
+        )
+    needs = "; ".join(" + ".join(row_format.required) for row_format in allowed)
+    return (
+        f"{where} lacks the columns of a known format ({needs}). {listing} Say which to use in the "
+        "source's `columns`, such as {text: body} or {prompt: question, completion: answer}."
+    )

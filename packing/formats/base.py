@@ -1,54 +1,98 @@
-"""The row format seam: which columns a format recognises, and how its rows become documents."""
+"""The row format seam: which columns a format claims, and how its rows become examples.
+
+A part is a file's column under the format's own name for it, such as "prompt". A source's `columns` can map a part to a
+column of another name. A record is a row as a dict, after the source's row function.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
-from packing.core.tokens import Documents, Problem
+from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, Column
+from packing.core.documents import Documents
+from packing.core.errors import PackingError
+from packing.core.problems import Problem
+from packing.core.ragged import run_starts
 from packing.core.user_code import RowFunction
 from packing.formats.chat import RowEncoder
 from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
-from packing.formats.placeholders import REFERENCES, Measured, with_marks
-from packing.sources.base import BadRow, Record, records_by_row
+from packing.formats.placeholders import REFERENCES, Measured, mark_images
+from packing.sources.image_files import Reference
+from packing.sources.records import BadRow, Record, records_by_row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Converted = TypeVar("Converted")
+
+_COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS)  # any format may give these, and none declares them
 
 
 class RowFormat(ABC):
-    """A part is a column under the format's own name for it. A source's `columns` maps parts to other names."""
+    """A kind of row. A subclass sets `name` and `required`, implements `documents`, and is given to `add_format`.
+
+    This one makes an example of two segments or more from each row, with one number for the example:
+
+        MARGIN = Column("margin", "example", np.float32)
+
+        class Ranked(RowFormat):
+            name = "ranked"
+            required = ("answers", "margin")
+            output_columns = (MARGIN,)
+
+            def documents(self, rows, encoder):
+                def example_of(row):
+                    return Example([encoder.token_ids(text) for text in row["answers"]], {MARGIN: row["margin"]})
+
+                return Documents.from_examples(rows.map(example_of))
+
+    An example of several segments stays in one pack and one forward pass, and is never cut.
+    """
 
     name: str  # for a source's `format`. It is stored with runs, so it never changes.
-    required: tuple[str, ...]
+    required: tuple[str, ...]  # the parts by which a file is recognised
     optional: tuple[str, ...] = ()
     modifiers: tuple[str, ...] = ROW_WEIGHTS  # optional parts that weigh, mask, divide or rule out a row
-    notes: tuple[str, ...] = ()  # columns that it is known to have, and that say nothing about the loss
-    fallback = False  # it is taken only where no other format fits
-    has_prompts = False  # its documents depend on the chat template and on data.targets
+    notes: tuple[str, ...] = ()  # columns that such files are known to have, and that say nothing about the loss
+    output_columns: tuple[Column, ...] = ()  # those that it gives, beside labels, loss weights and images
+
+    only_for_objective = False  # `format: auto` never chooses it. An objective asks for it by its name.
+    description = ""  # what its rows are, for a message that says that an objective needs them
+    fallback = False  # it is chosen only where no other format fits
+    has_prompts = False  # its tokens depend on the chat template
     tokenized = False  # its rows hold ids, so the token cache would gain nothing
-    segmented = False  # a row is an example of several segments, which stay in one pack. `marks` ends each.
-    prepacked = False  # and that pack holds nothing else
+    keeps_rows_together = False  # if a row gives several examples, they go into one pack as far as they fit
+    prepacked = False  # each row is a whole pack
+    cuts_pairs = False  # each example is two segments, and if it is too long, the longer one is cut first
 
     @property
     def parts(self) -> tuple[str, ...]:
         return self.required + self.optional + self.modifiers
 
+    @property
+    def has_own_packed_form(self) -> bool:
+        """Whether what `pack` writes of it is read back with its columns and examples, and not as plain packs."""
+        return self.only_for_objective or bool(self.output_columns)
+
     @abstractmethod
     def documents(self, rows: "RowBatch", encoder: RowEncoder) -> Documents:
-        """One for each row. A bad row gets an empty one, and a `Problem`."""
+        """Tokenize the rows. The result has a row for each record, and a `Problem` for each bad one."""
 
-    def expected_type(self, part: str, kind: pa.DataType) -> str | None:
-        """What the part should hold, if a column of this type will not do."""
+    def expected_type(self, part: str, arrow_type: pa.DataType) -> str | None:
+        """Say what the part should hold, if a column of this type will not do. Otherwise give None."""
         return None
 
-    def checked_texts(self, rows: "RowBatch", encoder: RowEncoder, reference: Any) -> list[str]:
-        """For the check at start-up: texts on which our ids must equal those of transformers' tokenizer `reference`."""
+    def checked_texts(self, rows: "RowBatch", encoder: RowEncoder, reference: "PreTrainedTokenizerBase") -> list[str]:
+        """Give texts for the check at start-up, on which our ids must equal those of transformers' own tokenizer."""
         return []
 
     def ignored_keys(self, rows: "RowBatch", encoder: RowEncoder) -> set[str]:
-        """Those inside the rows' values, for the notice at start-up."""
+        """Name the keys inside the rows' values that have no effect, for the notice at start-up."""
         return set()
 
 
@@ -57,46 +101,55 @@ class FileFormat:
     """A row format as one file has it."""
 
     kind: RowFormat
-    columns: dict[str, str]  # part → the file's column
-    modifiers: dict[str, str] = field(default_factory=dict)  # likewise. They do not count towards a row's size.
-    ignored: frozenset[str] = frozenset()  # on purpose; in lower case
+    columns: dict[str, str]  # the file's column for each required or optional part that it has
+    modifiers: dict[str, str] = field(default_factory=dict)  # likewise. These do not count towards a row's size.
+    ignored: frozenset[str] = frozenset()  # the columns that are left out on purpose, in lower case
     kept: tuple[str, ...] = ()  # data.keep_columns
     as_chat: bool = False  # a prompt that is text becomes the user's message
 
     @cached_property
     def named(self) -> dict[str, str]:
+        """The file's column for each part that it has."""
         return self.columns | self.modifiers
 
     @cached_property
-    def _spellings(self) -> dict[str, str]:
-        spellings = {self.named.get(part, part).strip().lower(): part for part in self.kind.parts}
-        return {name: part for name, part in spellings.items() if name not in self.ignored}
+    def _part_by_spelling(self) -> dict[str, str]:
+        """Every part of the format, also those that the file's first rows lack, by its column's name in lower case."""
+        parts = {self.named.get(part, part).strip().lower(): part for part in self.kind.parts}
+        return {spelling: part for spelling, part in parts.items() if spelling not in self.ignored}
 
     def by_part(self, record: Record) -> Record:
-        """Rows of JSON need not all have the same keys, or spell them alike."""
+        """Give a record's values under the names of their parts, without those that are missing."""
         row = {part: record[column] for part, column in self.named.items() if column in record}
         if len(row) < len(record):
-            others = (key for key in record if key not in self.named.values())
-            row = {part: record[key] for key in others if (part := self._spellings.get(str(key).strip().lower()))} | row
+            # Rows of JSON need not all have the same keys, or spell them alike.
+            other_parts = {}
+            for key, value in record.items():
+                if key not in self.named.values() and (part := self._part_by_spelling.get(str(key).strip().lower())):
+                    other_parts[part] = value
+            row = other_parts | row
+
         if self.as_chat and type(row.get("prompt")) in (str, int, float) and not _is_missing(row["prompt"], False):
             row["prompt"] = [{"role": "user", "content": str(row["prompt"])}]
-            row |= {"completion": str(row["completion"])} if type(row.get("completion")) in (int, float) else {}
-        blank = self.kind.modifiers  # in a table, a row that has none has an empty cell
-        return {part: each for part, each in row.items() if not _is_missing(each, part in blank)}
+            if type(row.get("completion")) in (int, float):
+                row["completion"] = str(row["completion"])
 
-    def ignores(self, column: Any, value: Any) -> bool:
-        """Other than on purpose."""
-        name = str(column).strip().lower()
+        modifiers = self.kind.modifiers  # in a CSV file, a row that lacks one has an empty cell
+        return {part: value for part, value in row.items() if not _is_missing(value, part in modifiers)}
+
+    def ignores(self, column: object, value: object) -> bool:
+        """Tell whether this cell has no effect, although the user has not said to ignore it."""
         if column in self.kept:
             return False
-        if name in self._spellings:
-            return only_shares_name(self._spellings[name], value)
-        return name not in self.ignored and name not in self.kind.notes
+        spelling = str(column).strip().lower()
+        if spelling in self._part_by_spelling:
+            return only_shares_name(self._part_by_spelling[spelling], value)
+        return spelling not in self.ignored and spelling not in self.kind.notes
 
 
-def _is_missing(value: Any, if_blank: bool) -> bool:
+def _is_missing(value: object, blank_is_missing: bool) -> bool:
     if isinstance(value, str):
-        return if_blank and not value
+        return blank_is_missing and not value
     return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN
 
 
@@ -106,9 +159,9 @@ class RowBatch:
 
     batch: pa.RecordBatch
     format: FileFormat
-    holds_json: bool
+    holds_json: bool  # each row is one cell of JSON
     function: RowFunction | None
-    images: Measured | None = None  # by what the rows call them. None: their source has none.
+    images: Measured | None = None  # None if the source has no images
 
     @property
     def columnar(self) -> bool:
@@ -117,88 +170,127 @@ class RowBatch:
 
     @cached_property
     def records(self) -> list[Record | Problem]:
-        """A row function may have made several of a row."""
-        return [record for each in self._by_row for record in each]
+        """The rows as dicts. A row function may have made several of one row."""
+        return [record for records in self._records_by_row for record in records]
 
     @cached_property
-    def _by_row(self) -> list[list[Record | Problem]]:
+    def _records_by_row(self) -> list[list[Record | Problem]]:
         return records_by_row(self.batch, self.holds_json, self.function)
 
     @cached_property
-    def _by_part(self) -> list[Record | Problem]:
-        rows = _each(self.format.by_part, self.records)
-        return rows if self.images is None else _each(with_marks, rows)
+    def _records_by_part(self) -> list[Record | Problem]:
+        records = _convert_good(self.format.by_part, self.records)
+        return records if self.images is None else _convert_good(mark_images, records)
 
-    def references(self) -> list[list[Any]]:
-        """To each row's images."""
-        return [[] if isinstance(row, Problem) else row[REFERENCES][0] for row in self._by_part]
+    def map(self, convert: Callable[[Record], Converted]) -> list[Converted | Problem]:
+        """Call `convert` on each record, with its values by part and all required parts present.
+
+        The result has a `Problem` for a record that is bad already, and for one on which `convert` raises `BadRow`.
+        """
+
+        def check_and_convert(record: Record) -> Converted:
+            for part in self.format.kind.required:
+                if part not in record:
+                    raise BadRow(f"'{self.format.columns[part]}' is null or missing")
+            return convert(record)
+
+        return _convert_good(check_and_convert, self._records_by_part)
+
+    def image_references(self) -> list[list[Reference]]:
+        """List each record's images."""
+        return [[] if isinstance(row, Problem) else row[REFERENCES].references for row in self._records_by_part]
 
     def documents(self, encoder: RowEncoder) -> Documents:
-        documents, (weights, refused) = self.format.kind.documents(self, encoder), self.weights()
-        documents = documents.without(refused) if refused else documents
-        documents = self._with_kept_columns(documents) if self.format.kept else documents
-        documents = documents.weighed(np.repeat(weights, documents.lengths)) if (weights != 1).any() else documents
-        several = len(documents) > len(self.batch)
-        return documents.by_row(np.array(list(map(len, self._by_row)))) if several else documents
+        """Apply the row format, the rows' weights and data.keep_columns. The result has a row for each of `batch`."""
+        documents = self._with_declared_columns(self.format.kind.documents(self, encoder))
+        weights, refused = self._read_weights()
+        documents = documents.mark_bad(refused)
+        if self.format.kept:
+            documents = self._with_kept_columns(documents)
+        if (weights != 1).any():
+            documents = documents.scale_weights(np.repeat(weights, documents.row_lengths))
+        if len(documents) > len(self.batch):  # the row function has made several records of some row
+            documents = documents.with_columns({RECORD_NUMBERS: documents.rows[run_starts(documents.examples)]})
+            documents = documents.merge_rows(np.array([len(records) for records in self._records_by_row]))
+        return documents
 
-    def _with_kept_columns(self, documents: Documents) -> Documents:
-        """Each becomes a token column."""
-        kept, offsets, problems = self.format.kept, documents.offsets, {}
-        records = (replace(self, batch=self.batch.select(kept)) if self.columnar else self).records
-        columns = {name: np.zeros(len(documents.ids), np.float32) for name in kept}
-        for row, record in enumerate(records):
-            for name in () if isinstance(record, Problem) or row in documents.problems else kept:
-                if (values := _numbers(record.get(name), documents.lengths[row])) is None:  # type: ignore[union-attr]
-                    reason = f"'{name}', in data.keep_columns, is neither a finite number nor one for each token"
-                    problems[row] = Problem(reason, f"{record.get(name)!r:.40}")  # type: ignore[union-attr]
-                else:
-                    columns[name][offsets[row] : offsets[row + 1]] = values
-        documents = replace(documents, token_columns=documents.token_columns | columns)
-        return documents.without(problems) if problems else documents
+    def _with_declared_columns(self, documents: Documents) -> Documents:
+        """Check the format's columns against its declaration, and fill in those that it has not given."""
+        row_format = self.format.kind
+        for column, values in documents.columns.items():
+            gives = f"The row format '{row_format.name}' gives the column '{column.name}'"
+            if column not in _COMMON_COLUMNS and column not in row_format.output_columns:
+                raise PackingError(f"{gives}, which is not in its `output_columns`.")
+            shape = (documents.count(column.level), *column.shape)
+            if values.shape != shape or values.dtype != column.dtype:
+                raise PackingError(f"{gives} as {values.dtype} {values.shape}, and not as {column.dtype} {shape}.")
+        return documents.with_columns({column: documents.column(column) for column in row_format.output_columns})
 
-    def map(self, convert: Callable[[Record], Any]) -> list[Any]:
-        """`convert` gets each row by part, with all that are required. A `BadRow` that it raises gives a `Problem`."""
+    def _read_weights(self) -> tuple[np.ndarray, dict[int, Problem]]:
+        """Give each record's weight in the loss, and the records that a modifier rules out."""
+        row_format = self.format.kind
+        parts = set(OF_CHATS if row_format.has_prompts else (*ROW_WEIGHTS, *IMAGES)) & set(row_format.modifiers)
+        if self.images is not None:  # images are taken, and so rule out no row
+            parts -= set(IMAGES)
 
-        def checked(row: Record) -> Any:
-            for part in self.format.kind.required:
-                if part not in row:
-                    raise BadRow(f"'{self.format.columns[part]}' is null or missing")
-            return convert(row)
-
-        return _each(checked, self._by_part)
-
-    def weights(self) -> tuple[np.ndarray, dict[int, Problem]]:
-        """Each row's weight in the loss, and the rows that a modifier rules out."""
-        kind, named = self.format.kind, self.format.named
-        parts = set(OF_CHATS if kind.has_prompts else (*ROW_WEIGHTS, *IMAGES)) & set(kind.modifiers)
-        parts -= set() if self.images is None else set(IMAGES)
-        weights, refused, rows = np.ones(len(self.batch if self.columnar else self.records)), {}, self
-        if self.columnar:
+        weights = np.ones(len(self.batch if self.columnar else self.records))
+        rows = self
+        if self.columnar:  # only these columns need to become dicts
             columns = [column for part, column in self.format.modifiers.items() if part in parts]
             if not columns:
                 return weights, {}
             rows = replace(self, batch=self.batch.select(columns))
-        for index, row in enumerate(rows._by_part):
-            if not isinstance(row, Problem) and not parts.isdisjoint(row):
-                try:
-                    weights[index] = row_weight({part: each for part, each in row.items() if part in parts}, named)
-                except BadRow as bad:
-                    refused[index] = bad.problem
+
+        refused = {}
+        for number, record in enumerate(rows._records_by_part):
+            if isinstance(record, Problem) or parts.isdisjoint(record):
+                continue
+            modifiers = {part: value for part, value in record.items() if part in parts}
+            try:
+                weights[number] = row_weight(modifiers, self.format.named)
+            except BadRow as bad:
+                refused[number] = bad.problem
         return weights, refused
 
+    def _with_kept_columns(self, documents: Documents) -> Documents:
+        """Add a token column for each name in data.keep_columns."""
+        names = self.format.kept
+        rows = replace(self, batch=self.batch.select(names)) if self.columnar else self
+        columns = {Column(name, "token", np.float32): np.zeros(len(documents.ids), np.float32) for name in names}
+        offsets = documents.row_offsets
+        problems = {}
+        for number, record in enumerate(rows.records):
+            if isinstance(record, Problem) or number in documents.problems:
+                continue
+            start, stop = offsets[number : number + 2]
+            for column, values in columns.items():
+                cell = record.get(column.name)
+                numbers = _finite_numbers(cell, stop - start)
+                if numbers is None:
+                    reason = f"'{column.name}', in data.keep_columns, is neither a finite number nor one for each token"
+                    problems[number] = Problem(reason, f"{cell!r:.40}")
+                else:
+                    values[start:stop] = numbers
+        return documents.with_columns(columns).mark_bad(problems)
 
-def _numbers(value: Any, tokens: int) -> np.ndarray | None:
-    given = [number_of(each) for each in (value if isinstance(value, list) else [value])]
-    values = np.array(given, float)  # None becomes NaN
-    fits = len(values) == tokens or not isinstance(value, list)
-    return values if fits and (np.abs(values) <= np.finfo(np.float32).max).all() else None
+
+def _finite_numbers(cell: object, tokens: int) -> np.ndarray | None:
+    """Read a cell as one number, or as a list with one for each token. Give None if it is neither."""
+    if isinstance(cell, list) and len(cell) != tokens:
+        return None
+    items = cell if isinstance(cell, list) else [cell]
+    numbers = np.array([number_of(item) for item in items], float)  # None becomes NaN
+    return numbers if (np.abs(numbers) <= np.finfo(np.float32).max).all() else None
 
 
-def _each(convert: Callable[[Record], Any], rows: list[Record | Problem]) -> list[Any]:
-    results: list[Any] = []
-    for row in rows:
+def _convert_good(
+    convert: Callable[[Record], Converted], records: Sequence[Record | Problem]
+) -> list[Converted | Problem]:
+    """Convert the records that are not bad already. A `BadRow` from `convert` becomes that record's `Problem`."""
+    results: list[Converted | Problem] = []
+    for record in records:
         try:
-            results.append(row if isinstance(row, Problem) else convert(row))
+            results.append(record if isinstance(record, Problem) else convert(record))
         except BadRow as bad:
             results.append(bad.problem)
     return results

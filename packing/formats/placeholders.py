@@ -1,121 +1,166 @@
-"""Images in a row: which it has, where each stands in its chat, and the tokens that replace it.
+"""Images in a row: which it has, where each stands in its chat, and the placeholder tokens that replace it.
 
-Inside a message's text an image is one character, a mark. Marks are halves of surrogate pairs, which no row can hold.
+Inside a message's text an image is one character, its mark. Marks are halves of surrogate pairs, which no row can hold.
 """
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing.core.image_spans import IMAGE_KEYS, Image, keys_of
-from packing.core.tokens import IGNORE, Documents, Problem
-from packing.formats.conversation import Chat, as_list
+from packing.core.columns import IMAGE_KEYS, LABELS
+from packing.core.documents import Documents
+from packing.core.image_spans import Image, keys_of
+from packing.core.problems import Problem
+from packing.core.tokens import IGNORE
+from packing.formats.cells import as_list
+from packing.formats.conversation import Chat
 from packing.formats.modifiers import IMAGES, is_filled, only_shares_name
-from packing.formats.template import FIRST_MARK, MARKS
-from packing.sources.base import BadRow, Record
+from packing.formats.template import FIRST_IMAGE_MARK, IMAGE_MARKS
 from packing.sources.image_files import Reference
+from packing.sources.records import BadRow, Record
 
-REFERENCES = "_references"  # in a row, once it is `with_marks`
-Measured = Mapping[Reference, Image | Problem]
-_NEXT = chr(FIRST_MARK - 1)  # the column's next image, whichever that is
-_MOST = 2000
-_PARTS = ("image", "image_url", "input_image")
-_PAYLOADS = ("image", "image_url", "url", "path", "bytes", "base64")
-_LISTS = ("messages", "conversations", "conversation")
-_CHATS = (*_LISTS, "prompt", "completion", "chosen", "rejected", "rejected_response", "history")
+Measured = Mapping[Reference, Image | Problem]  # by the path or the bytes that a row gives for the image
+
+REFERENCES = "_references"  # the key under which `mark_images` puts a row's `RowImages`
 MISMATCH = "the row's image marks do not match its images"
 
+_NEXT_IMAGE = chr(FIRST_IMAGE_MARK - 1)  # stands for the next image of the row's column, whichever that is
+_UNNUMBERED = re.compile(f"<image>|{_NEXT_IMAGE}")
+_MAX_IMAGES = 2000  # in one row. There are only so many marks.
+_IMAGE_TYPES = ("image", "image_url", "input_image")  # of a part of a message's content
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64")  # where such a part may name its image
+_TURN_LISTS = ("messages", "conversations", "conversation")
+_MAY_HOLD_TURNS = (*_TURN_LISTS, "prompt", "completion", "chosen", "rejected", "rejected_response", "history")
 
-def with_marks(row: Record) -> Record:
-    """Each part that is an image becomes a text, its mark. A column of images wins over what the parts name."""
-    listed = [
-        _reference(each)
-        for part in IMAGES
-        if not only_shares_name(part, row.get(part)) and is_filled(row.get(part))
-        for each in _entries(row[part])
-    ]
-    references = list(listed)
 
-    def mark(part: Record) -> str:
-        given = next((part[key] for key in _PAYLOADS if is_filled(part.get(key))), None)
-        if listed or given is None:
-            return _mark(part["index"]) if type(part.get("index")) is int else _NEXT
-        if (reference := _reference(given)) not in references:
+class RowImages(NamedTuple):
+    references: list[Reference]  # the mark number i stands for `references[i]`
+    from_column: bool  # the row lists them in a column. Otherwise its messages name them.
+
+
+def mark_images(row: Record) -> Record:
+    """Turn each part of a message that is an image into a text, its mark, and add the row's `RowImages`.
+
+    If the row has a column of images, that wins over whatever the parts name.
+    """
+    references = []
+    for part in IMAGES:
+        if not only_shares_name(part, row.get(part)) and is_filled(row.get(part)):
+            references += [_as_reference(entry) for entry in _entries_of(row[part])]
+    from_column = bool(references)
+
+    def mark_for(image_part: Record) -> str:
+        named = next((image_part[key] for key in _IMAGE_KEYS if is_filled(image_part.get(key))), None)
+        if from_column or named is None:
+            return _mark(image_part["index"]) if type(image_part.get("index")) is int else _NEXT_IMAGE
+        reference = _as_reference(named)
+        if reference not in references:
             references.append(reference)
         return _mark(references.index(reference))
 
-    def marked(value: Any) -> Any:
-        if isinstance(value, dict) and value.get("type") in _PARTS:
-            return {"type": "text", "text": mark(value)}
+    def with_marks(value: Any) -> Any:
+        if isinstance(value, list):
+            return [with_marks(item) for item in value]
+        if isinstance(value, dict) and value.get("type") in _IMAGE_TYPES:
+            return {"type": "text", "text": mark_for(value)}
         if isinstance(value, dict) and isinstance(value.get("content"), list):
-            return value | {"content": marked(value["content"])}
-        return list(map(marked, value)) if isinstance(value, list) else value
+            return value | {"content": with_marks(value["content"])}
+        return value
 
-    chats = {part: as_list(each, part) if part in _LISTS else each for part, each in row.items() if part in _CHATS}
-    return row | {part: marked(each) for part, each in chats.items()} | {REFERENCES: (references, bool(listed))}
+    marked = dict(row)
+    for part, value in row.items():
+        if part in _MAY_HOLD_TURNS:
+            marked[part] = with_marks(as_list(value, part) if part in _TURN_LISTS else value)
+    marked[REFERENCES] = RowImages(references, from_column)
+    return marked
 
 
 def _mark(number: int) -> str:
-    if not 0 <= number < _MOST:
-        raise BadRow(f"the row has over {_MOST:,} images, or a part with such an `index`")
-    return chr(FIRST_MARK + number)
+    if not 0 <= number < _MAX_IMAGES:
+        raise BadRow(f"the row has over {_MAX_IMAGES:,} images, or a part with such an `index`")
+    return chr(FIRST_IMAGE_MARK + number)
 
 
-def _entries(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith(('["', "['", "[{")):  # a table's cell
-        return as_list(value.replace("'", '"') if value.startswith("['") else value, "images")
-    return value if isinstance(value, list) else [value]
+def _entries_of(cell: Any) -> list[Any]:
+    """List the images in a column's cell. In a CSV file, a list is written as JSON or as Python source."""
+    if isinstance(cell, str) and cell.startswith("['"):
+        return as_list(cell.replace("'", '"'), "images")
+    if isinstance(cell, str) and cell.startswith(('["', "[{")):
+        return as_list(cell, "images")
+    return cell if isinstance(cell, list) else [cell]
 
 
-def _reference(value: Any) -> Reference:
-    if isinstance(value, dict) and value.get("bytes"):  # as `datasets` stores one
-        value = value["bytes"].encode() if isinstance(value["bytes"], str) else value["bytes"]
-    elif isinstance(value, dict):
-        value = value.get("path") or value.get("url")
-    if not isinstance(value, str | bytes) or not value:
-        raise BadRow("an image is neither a path nor a file's bytes", type(value).__name__)
-    return value
+def _as_reference(image: Any) -> Reference:
+    if isinstance(image, dict) and image.get("bytes"):  # as the `datasets` library stores one
+        image = image["bytes"].encode() if isinstance(image["bytes"], str) else image["bytes"]
+    elif isinstance(image, dict):
+        image = image.get("path") or image.get("url")
+    if not isinstance(image, str | bytes) or not image:
+        raise BadRow("an image is neither a path nor a file's bytes", type(image).__name__)
+    return image
 
 
-def place_images(chat: Chat, row: Record) -> None:
-    """If the chat has no mark at all, the images go before its first question."""
-    references, listed = row[REFERENCES]
+def place_images(chat: Chat, images: RowImages) -> None:
+    """Give each `<image>` and each unnumbered image in the chat its mark, and check that marks and images agree.
+
+    If the row lists images and the chat has no mark at all, they go before its first question.
+    """
     numbers = count()
-    texts = [re.sub(f"<image>|{_NEXT}", lambda _: _mark(next(numbers)), each["content"]) for each in chat.messages]
-    marks, roles = MARKS.findall("".join(texts)), [each["role"] for each in chat.messages]
-    if listed and not marks and "user" in roles:
-        marks = list(map(_mark, range(len(references))))
-        texts[roles.index("user")] = "".join(marks) + texts[roles.index("user")]
-    known = list(map(_mark, range(len(references))))
-    if (sorted(marks) != known) if listed else (next(numbers) or not set(marks) <= set(known)):
-        raise BadRow(MISMATCH, f"{len(marks)} marks and {len(references)} images")
-    chat.messages = [each | {"content": text} for each, text in zip(chat.messages, texts, strict=True)]
-    chat.images = references
+    texts = [_UNNUMBERED.sub(lambda _: _mark(next(numbers)), message["content"]) for message in chat.messages]
+    had_unnumbered = next(numbers) > 0
+    marks = IMAGE_MARKS.findall("".join(texts))
+    known_marks = [_mark(number) for number in range(len(images.references))]
+
+    roles = [message["role"] for message in chat.messages]
+    if images.from_column and not marks and "user" in roles:
+        marks = known_marks
+        question = roles.index("user")
+        texts[question] = "".join(marks) + texts[question]
+
+    if images.from_column:
+        agree = sorted(marks) == known_marks
+    else:  # messages may name an image twice
+        agree = not had_unnumbered and set(marks) <= set(known_marks)
+    if not agree:
+        raise BadRow(MISMATCH, f"{len(marks)} marks and {len(images.references)} images")
+    chat.messages = [message | {"content": text} for message, text in zip(chat.messages, texts, strict=True)]
+    chat.images = images.references
 
 
-def looked_up(references: Sequence[Reference], measured: Measured) -> list[Image]:
-    for image in map(measured.__getitem__, references):
+def look_up_images(references: Sequence[Reference], measured: Measured) -> list[Image]:
+    """Give the measured images, or raise `BadRow` for the first that could not be measured."""
+    images = []
+    for reference in references:
+        image = measured[reference]
         if isinstance(image, Problem):
             raise BadRow(image.reason, image.detail)
-    return [measured[each] for each in references]  # type: ignore[misc]
+        images.append(image)
+    return images
 
 
-def with_image_keys(documents: Documents, images: list[list[Image]], token: int, frame: Sequence[int]) -> Documents:
-    """`images` are those of each document. Neither a placeholder nor the tokens of its `frame` are targets."""
-    places = np.flatnonzero(documents.ids == token)
-    edges, column = np.searchsorted(places, documents.offsets), np.zeros(len(documents.ids), np.int64)
+def add_image_keys(
+    documents: Documents, images_by_row: list[list[Image]], placeholder: int, frame: Sequence[int]
+) -> Documents:
+    """Add the column `IMAGE_KEYS`. A row is bad if it has more or fewer placeholders than its images take.
+
+    Neither placeholders nor the ids in `frame`, which the processor writes around them, are targets.
+    """
+    places = np.flatnonzero(documents.ids == placeholder)
+    row_edges = np.searchsorted(places, documents.row_offsets)
+    image_keys = np.zeros(len(documents.ids), IMAGE_KEYS.dtype)
     problems = {}
-    for row, own in enumerate(images):
-        if len(keys := keys_of(own)) == edges[row + 1] - edges[row]:
-            column[places[edges[row] : edges[row + 1]]] = keys
+    for row, images in enumerate(images_by_row):
+        row_places = places[row_edges[row] : row_edges[row + 1]]
+        keys = keys_of(images)
+        if len(keys) == len(row_places):
+            image_keys[row_places] = keys
         elif row not in documents.problems:
-            detail = f"{edges[row + 1] - edges[row]:,} placeholder tokens, where the processor makes {len(keys):,}"
+            detail = f"{len(row_places):,} placeholder tokens, where the processor makes {len(keys):,}"
             problems[row] = Problem(MISMATCH, detail)
-    if column.any():
-        labels = np.where(np.isin(documents.ids, [token, *frame]), IGNORE, documents.labels).astype(np.int32)
-        documents = replace(documents, token_columns=documents.token_columns | {"labels": labels, IMAGE_KEYS: column})
-    return documents.without(problems) if problems else documents
+    if image_keys.any():
+        labels = np.where(np.isin(documents.ids, [placeholder, *frame]), IGNORE, documents.labels).astype(np.int32)
+        documents = documents.with_columns({LABELS: labels, IMAGE_KEYS: image_keys})
+    return documents.mark_bad(problems)

@@ -1,71 +1,86 @@
-"""Rows of several segments; and a chat as such a row, so that each turn has the context that it has at inference."""
+"""A chat as several segments, so that each turn has the context that it has at inference.
+
+Many templates drop the reasoning of all turns but the last. Such a chat is rendered once for each answer.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from packing.core.tokens import Documents, Problem, offsets_of, sums
-from packing.formats.chat import Rendered, RowEncoder, TurnFinder
+from packing.core.documents import Documents
+from packing.core.problems import Problem
+from packing.formats.chat import RowEncoder
 from packing.formats.conversation import Chat
 from packing.formats.placeholders import Measured
 from packing.formats.reasoning import REASONING
-from packing.sources.base import BadRow
+from packing.formats.rendered import Rendered
+from packing.formats.turn_finder import TurnFinder
+from packing.sources.records import BadRow
 
 
-def in_segments(encoder: RowEncoder, rows: list[list[Rendered] | Problem], images: Measured | None) -> Documents:
-    """One document for each row. The column `breaks` is true where a further segment of it begins."""
-    parts: list = [[each] if isinstance(each, Problem) else each for each in rows]
-    segments = encoder.documents([each for row in parts for each in row], images)
-    if len(segments) == len(rows):
-        return segments
-    edges = offsets_of(np.array(list(map(len, parts))))
-    row = np.repeat(np.arange(len(rows)), np.diff(edges)).tolist()
-    breaks = np.zeros(len(segments.ids), bool)
-    breaks[np.delete(segments.offsets[:-1], edges[:-1])[np.delete(segments.lengths, edges[:-1]) > 0]] = True
-    omitted: dict[int, tuple[str, ...]] = {}
-    for index, what in segments.omitted.items():
-        omitted[row[index]] = tuple(sorted({*omitted.get(row[index], ()), *what}))
-    columns = segments.token_columns | {"breaks": breaks}
-    documents = Documents(segments.ids, sums(segments.lengths, edges), columns, omitted=omitted)
-    return documents.without({row[index]: problem for index, problem in segments.problems.items()})
+def tokenize_segments(encoder: RowEncoder, rows: list[list[Rendered] | Problem], images: Measured | None) -> Documents:
+    """Tokenize rows of one segment or more. Each segment is an example of its own."""
+    segments: list[Rendered | Problem] = []
+    counts = []
+    for row in rows:
+        row_segments = [row] if isinstance(row, Problem) else row
+        segments += row_segments
+        counts.append(len(row_segments))
+    documents = encoder.documents(segments, images)
+    return documents if len(segments) == len(rows) else documents.merge_rows(np.array(counts))
 
 
 def segments_of(encoder: RowEncoder, chat: Chat) -> list[Rendered]:
-    """Under `auto`, several only where the whole chat would lose reasoning and they do not."""
-    finder = encoder.finder(chat)
+    """Render a chat as one segment or more, as data.reasoning says.
+
+    Under `auto` it is divided only if the whole chat would lose reasoning, and the segments do not.
+    """
+    finder = encoder.finder_for(chat)
     if encoder.reasoning == "each_turn":
-        return _turn_by_turn(finder, chat)
+        return _render_turn_by_turn(finder, chat)
     whole = finder(chat)
     if encoder.reasoning == "auto" and encoder.targets != "all" and REASONING in whole.omitted:
         with suppress(BadRow):  # the template may not take a part of the chat
-            segments = _turn_by_turn(finder, chat)
-            if not any(REASONING in each.omitted for each in segments):
+            segments = _render_turn_by_turn(finder, chat)
+            if not any(REASONING in segment.omitted for segment in segments):
                 return segments
     return [whole]
 
 
-def _turn_by_turn(finder: TurnFinder, chat: Chat) -> list[Rendered]:
-    """The chat is rendered up to each answer. A new segment begins only where that does not extend the last."""
-    answers = [index for index, each in enumerate(chat.messages) if each["role"] == "assistant"]
-    answers = answers[-1:] if finder.targets == "last_turn" else answers
-    stops = {index + 1 for index in answers if index >= chat.context and chat.weights[index]} | {len(chat.messages)}
+def _render_turn_by_turn(finder: TurnFinder, chat: Chat) -> list[Rendered]:
+    """Render the chat up to each answer. A new segment begins only where that text does not extend the previous one."""
+    answers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    if finder.targets == "last_turn":
+        answers = answers[-1:]
+    stops = {number + 1 for number in answers if number >= chat.context and chat.weights[number]}
+    stops.add(len(chat.messages))
+
     segments: list[Rendered] = []
-    context = chat.context
+    context = chat.context  # what an earlier segment has trained on is only context in the next
     for stop in sorted(stops):
-        so_far = {key: getattr(chat, key)[:stop] for key in ("messages", "weights", "asked_for")}
-        rendered, context = finder(replace(chat, **so_far, context=context)), stop
-        if segments and (joined := _extended(segments[-1], rendered)):
+        chat_so_far = replace(
+            chat,
+            messages=chat.messages[:stop],
+            weights=chat.weights[:stop],
+            asked_for=chat.asked_for[:stop],
+            context=context,
+        )
+        rendered = finder(chat_so_far)
+        context = stop
+        if segments and (joined := _join_if_extending(segments[-1], rendered)):
             segments[-1] = joined
         elif rendered.turns or not segments:
             segments.append(rendered)
     return segments
 
 
-def _extended(before: Rendered, after: Rendered) -> Rendered | None:
-    turns = [span for span in before.turns if span != before.closing]
-    if not after.text.startswith(before.text[: max((stop for _, stop in turns), default=0)]):
+def _join_if_extending(earlier: Rendered, later: Rendered) -> Rendered | None:
+    """Give `later` with the turns of both, if its text begins with all that `earlier` trains on. Or give None."""
+    turns = [span for span in earlier.turns if span != earlier.closing]
+    last_stop = max((stop for _, stop in turns), default=0)
+    if not later.text.startswith(earlier.text[:last_stop]):
         return None
-    weighed = tuple(each for each in before.weighed if each[0] != before.closing)
-    omitted = tuple(sorted({*before.omitted, *after.omitted}))
-    return replace(after, turns=turns + after.turns, weighed=weighed + after.weighed, omitted=omitted)
+    weighted = tuple((span, weight) for span, weight in earlier.weighted if span != earlier.closing)
+    omitted = tuple(sorted({*earlier.omitted, *later.omitted}))
+    return replace(later, turns=turns + later.turns, weighted=weighted + later.weighted, omitted=omitted)

@@ -10,177 +10,232 @@ from typing import Any
 import numpy as np
 
 from packing.core import seeded
-from packing.core.image_spans import IMAGE_KEYS
-from packing.core.tokens import IGNORE, REJECTED, SOURCE_IDS, WEIGHTS, Packs, offsets_of, ranges
+from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS
+from packing.core.ragged import offsets_of, ranges
+from packing.core.tokens import IGNORE, Packs
 from packing.stream.cursor import Address, Counts, Cursor
 from packing.stream.pack.cache import TokenCache
-from packing.stream.pack.decoding import decoded, parts_of
-from packing.stream.pack.fitting import with_pairs_cut
+from packing.stream.pack.decoding import decode_part, split_into_parts
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.pack.packers import Layout, even_paces, lay_out, split
-from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
+from packing.stream.pack.row_tokenizer import RowTokenizer
+from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Block
 from packing.stream.spec import StreamSpec
 from packing.tokenization.encoder import Encoder
 
+Blocks = Generator[PackedBlock, None, None]
+
+_KINDS_PER_SOURCE = 5  # a pack's main source has 0, 1, 2, 3 or 4 whole quarters of its tokens
+_SKIPPED_EXAMPLES = 5  # bad rows that are named, for each source
+
 
 class BlockPacker:
+    """Tokenizes and packs one block at a time."""
+
     def __init__(self, spec: StreamSpec) -> None:
-        self.spec, self.config, self.sources = spec, spec.config, spec.sources
-        cache = TokenCache.at(spec.config.cache_dir) if spec.config.cache_dir else None
+        self.spec = spec
+        self.reading = spec.reading
+        self.packing = spec.packing
         self.tokenize = RowTokenizer(
-            spec.packing, spec.sources, Encoder(spec.tokenizer), spec.templates, cache, spec.processor
+            self.packing,
+            spec.sources,
+            Encoder(spec.tokenizer),
+            spec.templates,
+            cache=TokenCache.at(self.reading.cache_dir) if self.reading.cache_dir else None,
+            processor=spec.processor,
         )
 
     def __call__(self, block: Block, singles: int = 0) -> PackedBlock:
         return self.pack(block, self.tokenize(block.chunks), singles)
 
     def finished(self, packed: PackedBlock) -> Iterator[PackedBlock]:
-        """The block itself; or where the stream has images, its parts, decoded."""
-        return (decoded(self.spec, each) for each in parts_of(packed)) if self.spec.processor else iter([packed])
+        """Give what goes on to the steps: the block itself, or in a stream with images its parts, decoded."""
+        if not self.spec.processor:
+            return iter([packed])
+        return (decode_part(self.spec, part) for part in split_into_parts(packed))
 
-    def pack(self, block: Block, rows: Tokenized, singles: int = 0) -> PackedBlock:
-        """The first `singles` segments of the seeded order get a pack each, and the rest are packed."""
-        config, key = self.config, block.address.key
-        order = np.arange(len(rows.kept))
-        if config.shuffle:
-            order = seeded.permutation(len(order), config.seed, "documents", *key)
-        else:  # a block has one source after another
-            order = np.argsort(even_paces(rows.kept + 1, rows.origins["source"] * config.weighted), kind="stable")
-        lengths = np.where(rows.prepacked, 0, rows.kept)[order]
-        alone = split(lengths if singles else lengths[:0], config.seq_len)
-        alone = alone.reorder(np.arange(min(singles, len(alone))))
-        taken = np.bincount(alone.document, alone.length, len(lengths)).astype(np.int64)
-        # `wrap` would cut an example or an image in two, so those are laid out beside it.
-        whole = rows.segmented | (rows.documents.image_counts > 0)
-        apart = (whole & (config.packer == "wrap"))[order] * (lengths - taken)
-        layout = lay_out(lengths - taken - apart, config.seq_len, config.packer)
-        layout = replace(layout, start=layout.start + taken[layout.document])
-        if whole.any():
-            layout += lay_out(apart, config.seq_len, "in_order") + split(
-                (rows.kept * rows.prepacked)[order], config.seq_len
-            )
-        if config.shuffle and len(layout):
-            layout = layout.reorder(seeded.permutation(len(layout), config.seed, "packs", *key))
-            phases = seeded.fractions(np.arange(5 * len(self.sources)), config.seed, "phases", *key)
-            sources = rows.origins["source"][order]
-            layout = _interleave(layout, sources, len(self.sources), phases)
-        layout = alone + layout
-        cut = rows.paired & (rows.kept > 0) & (rows.kept < rows.documents.lengths)
-        fitting = replace(rows, documents=with_pairs_cut(rows.documents, cut, config.seq_len))
-        packs = _fill(layout, order[layout.document], fitting)
-        first_packs = np.full(sum(block.spans), len(packs), np.int32)
-        if block.spans:
-            ordinals = block.ordinals[rows.opens_row.cumsum() - 1][order[layout.document]]
-            np.minimum.at(first_packs, ordinals, np.repeat(np.arange(len(layout)), np.diff(layout.bounds)))
-            first_packs[first_packs == len(packs)] = 0  # skipped, or in no pack
-        packed = (block.address, block.following, packs, self._count(rows, packs))
-        return PackedBlock(*packed, singles, singles - len(alone), block.spans, first_packs)
+    def pack(self, block: Block, tokenized: Tokenized, singles: int = 0) -> PackedBlock:
+        """Pack a block's documents. The first `singles` segments of the seeded order get a pack each."""
+        order = self._document_order(block, tokenized)
+        # Until the tokens are copied, the layouts number the documents by their place in `order`.
+        unpacked_lengths = np.where(tokenized.prepacked, 0, tokenized.kept)[order]
+        single_packs = split(unpacked_lengths if singles else unpacked_lengths[:0], self.packing.seq_len)
+        single_packs = single_packs.take_packs(np.arange(min(singles, len(single_packs))))
 
-    def _count(self, rows: Tokenized, packs: Packs) -> tuple[Counts, ...]:
-        lengths, kept, problems = rows.documents.lengths, rows.kept, rows.documents.problems
-        bad, unused = np.zeros((2, len(kept)), bool)
-        bad[rows.documents.bad_rows()] = unused[list(problems)] = True
-        dropped = (kept == 0) & ~unused
-        # These two come from the packs themselves, so that the account can show a token that was lost.
-        tokens, targets = (
-            np.bincount(packs.origins["source"], each, len(self.sources)).astype(np.int64).tolist()
-            for each in (packs.lengths, packs.segment_targets)
+        layout = self._lay_out_rest(tokenized, order, single_packs)
+        if self.reading.shuffle and len(layout):
+            layout = self._shuffle_packs(block, layout, tokenized.origins["source"][order])
+        layout = single_packs + layout
+        layout = replace(layout, document=order[layout.document])
+
+        packs = _copy_into_packs(tokenized, layout)
+        return PackedBlock(
+            address=block.address,
+            following=block.following,
+            packs=packs,
+            counts=self._count(tokenized, packs),
+            singles=singles,
+            singles_after=singles - len(single_packs),
+            spans=block.spans,
+            first_packs=_first_packs(block, tokenized, layout),
         )
+
+    def _document_order(self, block: Block, tokenized: Tokenized) -> np.ndarray:
+        count = len(tokenized.kept)
+        if self.reading.shuffle:
+            return seeded.permutation(count, self.reading.seed, "documents", *block.address.key)
+        if not self.reading.weighted:
+            return np.arange(count)
+        # A block has one source after another. Interleave them, each in its own order.
+        return np.argsort(even_paces(tokenized.kept + 1, tokenized.origins["source"]), kind="stable")
+
+    def _lay_out_rest(self, tokenized: Tokenized, order: np.ndarray, single_packs: Layout) -> Layout:
+        """Lay out all that `single_packs` has not taken."""
+        seq_len = self.packing.seq_len
+        kept = tokenized.kept[order]
+        prepacked = tokenized.prepacked[order]
+        taken = np.bincount(single_packs.document, single_packs.length, len(kept)).astype(np.int64)
+        remaining = np.where(prepacked, 0, kept) - taken
+
+        # `wrap` would cut an image, or a document of several segments, in two. So those are laid out beside it.
+        set_aside = np.zeros_like(remaining)
+        if self.packing.packer == "wrap":
+            stays_whole = (tokenized.segment_counts > 1) | (tokenized.documents.image_counts > 0)
+            set_aside = np.where(stays_whole[order], remaining, 0)
+
+        layout = lay_out(remaining - set_aside, seq_len, self.packing.packer)
+        layout = replace(layout, start=layout.start + taken[layout.document])
+        if set_aside.any():
+            layout += lay_out(set_aside, seq_len, "in_order")
+        if prepacked.any():
+            layout += split(np.where(prepacked, kept, 0), seq_len)
+        return layout
+
+    def _shuffle_packs(self, block: Block, layout: Layout, document_sources: np.ndarray) -> Layout:
+        """Shuffle the packs, and then order them so that every prefix has about the block's share of each source."""
+        seed = self.reading.seed
+        layout = layout.take_packs(seeded.permutation(len(layout), seed, "packs", *block.address.key))
+        source_count = len(self.spec.sources)
+        if source_count == 1:
+            return layout
+
+        tokens = np.zeros((len(layout), source_count), np.int64)
+        np.add.at(tokens, (layout.pack, document_sources[layout.document]), layout.length)
+        sizes = tokens.sum(axis=1)
+        main_source = tokens.argmax(axis=1)
+        quarters = 4 * tokens.max(axis=1) // sizes
+        kinds = _KINDS_PER_SOURCE * main_source + quarters
+        phases = seeded.fractions(np.arange(_KINDS_PER_SOURCE * source_count), seed, "phases", *block.address.key)
+        return layout.take_packs(np.argsort(even_paces(sizes, kinds, phases[kinds]), kind="stable"))
+
+    def _count(self, tokenized: Tokenized, packs: Packs) -> tuple[Counts, ...]:
+        """Account for the block's rows and tokens, by source."""
+        documents = tokenized.documents
+        lengths = documents.lengths
+        kept = tokenized.kept
+        is_bad = np.zeros(len(kept), bool)
+        is_bad[documents.bad_rows()] = True
+        has_problem = np.zeros(len(kept), bool)  # it is bad, or filtered out
+        has_problem[list(documents.problems)] = True
+        is_dropped = (kept == 0) & ~has_problem
+
+        # These two come from the packs themselves, so that the account can show a token that was lost.
+        source_count = len(self.spec.sources)
+        packed_tokens = np.bincount(packs.origins["source"], packs.lengths, source_count)
+        packed_targets = np.bincount(packs.origins["source"], packs.segment_targets, source_count)
+
         counts = []
-        for source in range(len(self.sources)):
-            in_source = rows.origins["source"] == source
-            skipped = np.flatnonzero(in_source & bad).tolist()
-            omitted = [each for row, some in rows.documents.omitted.items() if in_source[row] for each in some]
-            counts.append(
-                Counts(
-                    rows=int((in_source & rows.opens_row).sum()),
-                    skipped_rows=len(skipped),
-                    filtered_rows=int((in_source & unused & ~bad).sum()),
-                    cache_hits=int((in_source & (rows.cached > 0)).sum()),
-                    cache_misses=int((in_source & (rows.cached < 0)).sum()),
-                    dropped_rows=int((in_source & dropped).sum()),
-                    truncated_rows=int((in_source & (kept > 0) & (kept < lengths)).sum()),
-                    split_rows=int((in_source & (kept > self.config.seq_len)).sum()),
-                    input_tokens=int(lengths[in_source].sum()),
-                    tokens=tokens[source],
-                    truncated_tokens=int((lengths - kept)[in_source & ~dropped].sum()),
-                    dropped_tokens=int(lengths[in_source & dropped].sum()),
-                    target_tokens=targets[source],
-                    skipped_by_reason=dict(Counter(problems[row].reason for row in skipped)),
-                    omitted=dict(Counter(omitted)),
-                    skipped_examples=[
-                        f"{self.tokenize.where(rows.origins[row])}: {problems[row]}" for row in skipped[:5]
-                    ],
-                )
+        for source in range(source_count):
+            in_source = tokenized.origins["source"] == source
+            skipped = np.flatnonzero(in_source & is_bad).tolist()
+            omitted = Counter(what for row, whats in documents.omitted.items() if in_source[row] for what in whats)
+            source_counts = Counts(
+                rows=int((in_source & tokenized.opens_row).sum()),
+                skipped_rows=len(skipped),
+                filtered_rows=int((in_source & has_problem & ~is_bad).sum()),
+                cache_hits=int((in_source & tokenized.cache_hit).sum()),
+                cache_misses=int((in_source & tokenized.cache_miss).sum()),
+                dropped_rows=int((in_source & is_dropped).sum()),
+                truncated_rows=int((in_source & (kept > 0) & (kept < lengths)).sum()),
+                split_rows=int((in_source & (kept > self.packing.seq_len)).sum()),
+                input_tokens=int(lengths[in_source].sum()),
+                tokens=int(packed_tokens[source]),
+                truncated_tokens=int((lengths - kept)[in_source & ~is_dropped].sum()),
+                dropped_tokens=int(lengths[in_source & is_dropped].sum()),
+                target_tokens=int(packed_targets[source]),
+                skipped_by_reason=dict(Counter(documents.problems[row].reason for row in skipped)),
+                omitted=dict(omitted),
+                skipped_examples=[
+                    f"{self.tokenize.where(tokenized.origins[row])}: {documents.problems[row]}"
+                    for row in skipped[:_SKIPPED_EXAMPLES]
+                ],
             )
+            counts.append(source_counts)
         return tuple(counts)
 
 
-def _interleave(layout: Layout, document_sources: np.ndarray, sources: int, phases: np.ndarray | None) -> Layout:
-    """Order packs so that every prefix has about the block's share of each source."""
-    if sources == 1:
-        return layout
-    tokens = np.zeros((len(layout), sources), np.int64)
-    pack = np.repeat(np.arange(len(layout)), np.diff(layout.bounds))
-    np.add.at(tokens, (pack, document_sources[layout.document]), layout.length)
-    sizes = tokens.sum(axis=1)
-    kinds = 5 * tokens.argmax(axis=1) + 4 * tokens.max(axis=1) // sizes  # the main source, and its part in quarters
-    return layout.reorder(
-        np.argsort(even_paces(sizes, kinds, None if phases is None else phases[kinds]), kind="stable")
-    )
+def _copy_into_packs(tokenized: Tokenized, layout: Layout) -> Packs:
+    """Copy the tokens and their columns to where the layout puts them."""
+    # A document of several segments was laid out whole, as one piece, and now becomes its segments again.
+    segment_counts = tokenized.segment_counts[layout.document]
+    segments = ranges(tokenized.bounds[layout.document], segment_counts)
+    piece = np.repeat(np.arange(len(segment_counts)), segment_counts)
+    lengths = np.where(segment_counts[piece] > 1, tokenized.kept_segment_lengths()[segments], layout.length[piece])
+    table = tokenized.segments.without_columns(ANSWER_ENDS, RECORD_NUMBERS)
+    table_in_packs = table.take_pieces(segments, layout.start[piece], lengths)
+    packs = Packs.from_table(table_in_packs, offsets_of(segment_counts)[layout.bounds])
+
+    if LABELS not in packs.columns:
+        packs = packs.with_columns({LABELS: packs.ids.copy()})
+    first_tokens = packs.offsets[:-1]
+    packs.labels[first_tokens] = IGNORE  # nothing in its own segment predicts it
+    if LOSS_WEIGHTS in packs.columns:
+        # Like every token that is no target, so that packs which are written and read back keep their digest.
+        packs.columns[LOSS_WEIGHTS][first_tokens] = 1
+    if IMAGE_KEYS in packs.columns:
+        packs = packs.with_images(tokenized.images)
+    return packs
 
 
-def _fill(layout: Layout, document: np.ndarray, rows: Tokenized) -> Packs:
-    """Copy the tokens and their columns into place."""
-    start, length, bounds, continues = layout.start, layout.length, layout.bounds, {}
-    if rows.segmented.any():  # an example was laid out as one piece, and now becomes its segments
-        ends, offsets, edges = rows.documents.ends, rows.documents.offsets, offsets_of(length)
-        first, stop = (np.searchsorted(ends, offsets[document + each], side="right") for each in (0, 1))
-        counts = (stop - first) * rows.segmented[document]
-        cuts = np.union1d(edges, ends[ranges(first, counts)] + np.repeat(edges[:-1] - offsets[document], counts))
-        piece = np.searchsorted(edges, cuts[:-1], side="right") - 1
-        within = cuts[:-1] - edges[piece]
-        document, start, length = document[piece], start[piece] + within, np.diff(cuts)
-        bounds = np.searchsorted(cuts, edges[bounds])
-        later = (within > 0) & rows.bound[document]
-        if REJECTED in rows.documents.token_columns:  # pairs that were packed before
-            later |= rows.documents.token_columns[REJECTED][offsets[document] + start]
-        if later.any():
-            continues = {"continues": later}
-    columns = {name: each for name, each in rows.documents.token_columns.items() if name != "marks"}
-    packs = Packs(**replace(rows.documents, token_columns=columns).pieces(document, start, length), bounds=bounds)
-    if SOURCE_IDS in columns:
-        packs.segment_columns[SOURCE_IDS] = packs.token_columns.pop(SOURCE_IDS)[packs.offsets[:-1]]
-    if "labels" not in columns:
-        packs.token_columns["labels"] = packs.ids.copy()
-    packs.labels[packs.offsets[:-1]] = IGNORE
-    if WEIGHTS in columns:  # like every token that is no target, so that packs which are read back have one digest
-        packs.token_columns[WEIGHTS][packs.offsets[:-1]] = 1
-    packs.segment_columns.update(continues)
-    return packs.with_images(rows.images if IMAGE_KEYS in columns else {})
-
-
-Blocks = Generator[PackedBlock, None, None]
+def _first_packs(block: Block, tokenized: Tokenized, layout: Layout) -> np.ndarray:
+    """Find the first pack that holds any of each row of the block's spans. A row that is in no pack gets 0."""
+    first_packs = np.full(sum(block.spans), len(layout), np.int32)
+    if block.spans:
+        row_of_document = tokenized.opens_row.cumsum() - 1
+        np.minimum.at(first_packs, block.ordinals[row_of_document[layout.document]], layout.pack)
+        first_packs[first_packs == len(layout)] = 0
+    return first_packs
 
 
 def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, int], Blocks]) -> Blocks:
-    """The blocks from the cursor's on. `packed_from` gives them from an address, and the packs of one document due.
+    """Give the packed blocks from the cursor's on, through all changes of the mixture's weights.
 
-    Only tokenizing shows which block crosses the end of a stage. That one is made again, shorter, and so are all that
+    `packed_from(address, singles)` gives the blocks from an address on, when `singles` packs of one document are due.
+
+    Only tokenizing shows which block crosses the end of a stage. That block is made again, shorter, and so are all that
     had been prepared after it.
     """
-    address, singles, tokens, pack, turns = cursor.address, cursor.singles, cursor.tokens, cursor.pack, spec.plan.turns
+    stage_ends = spec.plan.turns  # in tokens
+    address = cursor.address
+    singles = cursor.singles
+    tokens = cursor.tokens
+    used_packs = cursor.pack  # of the next block: only the cursor's own can have been begun
     while True:
         with closing(packed_from(address, singles)) as blocks:
             for block in blocks:
-                at, size = block.address, len(block.packs.ids) - int(block.packs.pack_offsets[pack])
-                begins = not pack and not at.part and at.turn_in is None
-                if begins and at.stage < len(turns) and tokens + size + block.later_tokens > turns[at.stage]:
-                    address, singles = replace(at, turn_in=max(turns[at.stage] - tokens, 0)), block.singles
-                    break
+                at = block.address
+                new_tokens = len(block.packs.ids) - int(block.packs.pack_offsets[used_packs])
+                may_be_remade = not used_packs and not at.part and at.turn_in is None
+                if may_be_remade and at.stage < len(stage_ends):
+                    tokens_left = stage_ends[at.stage] - tokens
+                    if new_tokens + block.later_tokens > tokens_left:
+                        address = replace(at, turn_in=max(tokens_left, 0))
+                        singles = block.singles
+                        break
                 yield block
-                tokens, pack = tokens + size, 0
+                tokens += new_tokens
+                used_packs = 0
             else:
                 return
 

@@ -1,4 +1,4 @@
-"""Images after packing. A block's pixels would take gigabytes, so it goes on in parts, and those are decoded.
+"""Images after packing. A block's pixels would take gigabytes, so it goes on in parts, and each part is decoded.
 
 Each pack that has an image is a part of its own. So a resume, which begins at a part, decodes nothing that it skips.
 """
@@ -6,52 +6,64 @@ Each pack that has an image is a part of its own. So a resume, which begins at a
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
+from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError
-from packing.core.image_spans import IMAGE_KEYS, Image
-from packing.core.tokens import Packs, Problem, offsets_of, sums
-from packing.sources import image_files as files
-from packing.sources.base import BadRow
+from packing.core.image_spans import Image
+from packing.core.problems import Problem
+from packing.core.ragged import sums
+from packing.core.tokens import Packs
+from packing.sources import image_files
+from packing.sources.records import BadRow
 from packing.storage.location import Location
 from packing.stream.cursor import Counts, add_counts
-from packing.stream.pack.image_sizes import naming
+from packing.stream.pack.image_sizes import name_image_in
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.spec import StreamSpec
 from packing.tokenization.processor import Processor
 
-BATCH_BYTES = 16 << 20  # of pixels; a single pack may have more
+BATCH_BYTES = 16 << 20  # of pixels, in one task for an actor. A single pack may have more.
 
 
-def parts_of(block: PackedBlock) -> Iterator[PackedBlock]:
-    """From the one that its address names. Until they are decoded, they count only the rows that are in no pack."""
-    packs, sources = block.packs, len(block.counts)
-    holding = np.flatnonzero(sums(packs.image_counts, packs.bounds))
-    edges = np.union1d(np.append(holding, holding + 1), [0, len(packs)]).tolist() if len(packs) else [0, 0]
+def split_into_parts(block: PackedBlock) -> Iterator[PackedBlock]:
+    """Give a block's parts, from the one that its address names.
+
+    Each part counts the rows that begin in it. The first also has all counts of what is in no pack. The tokens in the
+    packs are counted only by `decode_part`, which may yet find some of their rows bad.
+    """
+    packs = block.packs
+    packs_with_images = np.flatnonzero(sums(packs.image_counts, packs.bounds))
+    edges = np.unique(np.concatenate([[0, len(packs)], packs_with_images, packs_with_images + 1])).tolist()
+    if not len(packs):
+        edges = [0, 0]  # one empty part carries the counts
+
     opens_row = np.zeros(len(packs.lengths), bool)
     opens_row[np.unique(packs.origins, return_index=True)[1]] = True
 
-    def rows(start: int, stop: int) -> np.ndarray:
-        own = slice(packs.bounds[start], packs.bounds[stop])
-        return np.bincount(packs.origins["source"][own][opens_row[own]], minlength=sources)
+    def count_rows(start: int, stop: int) -> list[int]:
+        """Count, by source, the rows that begin in the packs `start:stop`."""
+        segments = slice(packs.bounds[start], packs.bounds[stop])
+        sources = packs.origins["source"][segments][opens_row[segments]]
+        return np.bincount(sources, minlength=len(block.counts)).tolist()
 
     for start, stop in pairwise(edges):
         if start < block.address.part:
             continue
-        counts = tuple(Counts(rows=each) for each in rows(start, stop).tolist())
-        if not start:
+        if start == 0:
             counts = tuple(
                 replace(
-                    each,
-                    rows=each.rows - later,
-                    input_tokens=each.input_tokens - each.tokens,
+                    whole,
+                    rows=whole.rows - later_rows,
+                    input_tokens=whole.input_tokens - whole.tokens,
                     tokens=0,
                     target_tokens=0,
                 )
-                for each, later in zip(block.counts, rows(stop, len(packs)).tolist(), strict=True)
+                for whole, later_rows in zip(block.counts, count_rows(stop, len(packs)), strict=True)
             )
+        else:
+            counts = tuple(Counts(rows=rows) for rows in count_rows(start, stop))
         yield replace(
             block,
             address=replace(block.address, part=start),
@@ -63,87 +75,114 @@ def parts_of(block: PackedBlock) -> Iterator[PackedBlock]:
 
 
 def in_batches(parts: Iterable[PackedBlock]) -> Iterator[list[PackedBlock]]:
-    """Each is one task for an actor."""
-    held: list[PackedBlock] = []
+    """Gather parts into lists of about `BATCH_BYTES`. Each list is one task for an actor."""
+    batch: list[PackedBlock] = []
     size = 0
     for part in parts:
-        held.append(part)
-        size += sum(max(each.values, each.nbytes) for each in part.packs.images.values())
+        batch.append(part)
+        size += sum(max(image.values, image.nbytes) for image in part.packs.images.values())
         if size >= BATCH_BYTES:
-            yield held
-            held, size = [], 0
-    yield from [held] if held else []
+            yield batch
+            batch = []
+            size = 0
+    if batch:
+        yield batch
 
 
 def largest_batch(spec: StreamSpec) -> int:
-    """In bytes, roughly. It may be one pack that is all images."""
+    """Estimate the bytes of the largest list from `in_batches`. That may be one pack which is all images."""
     assert spec.processor
     image = spec.processor.setup.samples[1]
-    return max(BATCH_BYTES, spec.config.seq_len * image.values // image.tokens)
+    return max(BATCH_BYTES, spec.packing.seq_len * image.values // image.tokens)
 
 
-def decoded(spec: StreamSpec, part: PackedBlock) -> PackedBlock:
-    """Only now does a damaged image show. Under data.bad_rows=skip, its example leaves the pack."""
+def decode_part(spec: StreamSpec, part: PackedBlock) -> PackedBlock:
+    """Decode a part's images, and count its tokens.
+
+    Only now does a damaged image show. Under data.bad_rows=skip, its row leaves the pack.
+    """
     assert spec.processor
-    packs, images, problems = part.packs, {}, {}
+    packs = part.packs
+    images = {}
+    problems = {}
     for key, image in packs.images.items():
         try:
-            images[key] = _loaded(image, spec.processor if spec.pixels else None)
+            images[key] = _load_image(image, spec.processor if spec.pixels else None)
         except BadRow as bad:
-            problems[key] = naming(bad, image.file)
+            problems[key] = name_image_in(bad.problem, image.file)
+
     counts = part.counts
     if problems:
-        packs, skipped = _without(spec, packs, problems)
+        packs, skipped = _drop_rows_with_bad_images(spec, packs, problems)
         counts = add_counts(counts, skipped)
     packs = replace(packs, images={}).with_images(images)
-    return replace(part, packs=packs, counts=add_counts(counts, _counted(packs, len(counts))))
+    return replace(part, packs=packs, counts=add_counts(counts, _count_tokens(packs, len(counts))))
 
 
-def with_pixels(packs: Packs, processor: Processor, each: Callable[..., Iterable[Any]] = map) -> Packs:
-    """For images that have been decoded once before."""
-    images = each(lambda image: _loaded(image, processor), packs.images.values())
+def with_pixels(packs: Packs, processor: Processor, map_images: Callable[..., Iterable[Image]] = map) -> Packs:
+    """Make the pixels of images that are known to decode. `map_images` may be a thread pool's `map`."""
+    images = map_images(lambda image: _load_image(image, processor), packs.images.values())
     return replace(packs, images=dict(zip(packs.images, images, strict=True)))
 
 
-def _loaded(image: Image, processor: Processor | None) -> Image:
-    data = files.read(image.file)
-    if isinstance(image.file, Location) and files.key_of(data) != image.key:
+def _load_image(image: Image, processor: Processor | None) -> Image:
+    """Decode an image. Without a processor that is only a check, and the image goes on as its file's bytes."""
+    data = image_files.read(image.file)
+    if isinstance(image.file, Location) and image_files.key_of(data) != image.key:
         raise PackingError(f"{image.file} has changed while it was being read.")
-    picture = files.decode(data)
+    picture = image_files.decode(data)
     if not processor:
         return replace(image, file=data)
-    made = processor(picture)
-    if made.text != image.text:
+    processed = processor(picture)
+    if processed.text != image.text:
         raise BadRow("an image cannot be decoded", "its header gives another size than its pixels have")
-    return replace(made, key=image.key)
+    return replace(processed, key=image.key)
 
 
-def _without(spec: StreamSpec, packs: Packs, problems: dict[int, Problem]) -> tuple[Packs, tuple[Counts, ...]]:
-    """`packs` is one pack."""
-    segments = np.repeat(np.arange(len(packs.lengths)), packs.image_counts)
-    bad = {
-        at: problems[e.key]
-        for at, e in zip(segments.tolist(), packs.images_in_order(), strict=True)
-        if e.key in problems
+def _drop_rows_with_bad_images(
+    spec: StreamSpec, pack: Packs, problems: dict[int, Problem]
+) -> tuple[Packs, tuple[Counts, ...]]:
+    """Give what is left of one pack, and the counts of the skipped rows. `problems` is by the image's key."""
+    segment_of_image = np.repeat(np.arange(len(pack.lengths)), pack.image_counts).tolist()
+    bad_segments = {
+        segment: problems[image.key]
+        for segment, image in zip(segment_of_image, pack.images_in_order(), strict=True)
+        if image.key in problems
     }
+    bad_rows = {pack.origins[segment].item(): problem for segment, problem in bad_segments.items()}
+
+    is_fatal = spec.packing.bad_rows == "error"
     counts = [Counts()] * len(spec.sources)
-    for (source, file, row), problem in {packs.origins[at].item(): each for at, each in bad.items()}.items():
-        where = f"{spec.sources[source].files[file].where(row, spec.config.bad_rows == 'error')}: {problem}"
-        if spec.config.bad_rows == "error":
-            raise PackingError(f"{where}. Fix the row, or set data.bad_rows=skip.")
-        counts[source] += Counts(skipped_rows=1, skipped_by_reason={problem.reason: 1}, skipped_examples=[where])
-    kept = np.flatnonzero(~np.isin(packs.origins, packs.origins[list(bad)]))
-    bounds = offsets_of(np.array([len(kept)] * bool(len(kept)), np.int64))
-    return Packs(**packs.pieces(kept, 0, packs.lengths[kept]), bounds=bounds), tuple(counts)
+    for (source, file, row), problem in bad_rows.items():
+        description = f"{spec.sources[source].files[file].where(row, is_fatal)}: {problem}"
+        if is_fatal:
+            raise PackingError(f"{description}. Fix the row, or set data.bad_rows=skip.")
+        counts[source] += Counts(skipped_rows=1, skipped_by_reason={problem.reason: 1}, skipped_examples=[description])
+
+    kept = np.flatnonzero(~np.isin(pack.origins, pack.origins[list(bad_segments)]))
+    bounds = np.array([0, len(kept)] if len(kept) else [0], np.int64)
+    return Packs.from_table(pack.take_pieces(kept, 0, pack.lengths[kept]), bounds), tuple(counts)
 
 
-def _counted(packs: Packs, sources: int) -> tuple[Counts, ...]:
-    placeholders = sums(packs.column(IMAGE_KEYS, np.int64) > 0, packs.offsets)
-    columns = [
-        np.bincount(packs.origins["source"], each, sources).astype(np.int64).tolist()
-        for each in (packs.lengths, packs.segment_targets, packs.image_counts, placeholders)
-    ]
+def _count_tokens(packs: Packs, source_count: int) -> tuple[Counts, ...]:
+    def sum_by_source(per_segment: np.ndarray) -> list[int]:
+        return np.bincount(packs.origins["source"], per_segment, source_count).astype(np.int64).tolist()
+
+    tokens = sum_by_source(packs.lengths)
+    targets = sum_by_source(packs.segment_targets)
+    images = sum_by_source(packs.image_counts)
+    placeholders = sum_by_source(sums(packs.column(IMAGE_KEYS) > 0, packs.offsets))
     return tuple(
-        Counts(input_tokens=tokens, tokens=tokens, target_tokens=targets, images=images, image_tokens=own)
-        for tokens, targets, images, own in zip(*columns, strict=True)
+        Counts(
+            input_tokens=tokens[source],
+            tokens=tokens[source],
+            target_tokens=targets[source],
+            images=images[source],
+            image_tokens=placeholders[source],
+        )
+        for source in range(source_count)
     )
+
+
+decoded = decode_part  # TEMPORARY
+parts_of = split_into_parts  # TEMPORARY

@@ -1,63 +1,93 @@
-"""Fitting examples of several segments into a pack: a chat's segments are spread, and a pair is cut as a pair."""
-
-from dataclasses import replace
+"""Fitting rows into packs of `capacity` tokens: which examples go together, and how much of a long one is kept."""
 
 import numpy as np
 
-from packing.core.image_spans import IMAGE_KEYS, outside_images
-from packing.core.tokens import IGNORE, REJECTED, Documents, ranges, sums
+from packing.config.data import Overlong
+from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, RECORD_NUMBERS
+from packing.core.documents import Documents
+from packing.core.image_spans import move_cuts_before_images
+from packing.core.ragged import run_starts
+from packing.core.tokens import IGNORE
 
 
-def spread(documents: Documents, capacity: int) -> Documents:
-    """Where a row's next segment would not fit, its break becomes the start of another document."""
-    if "breaks" not in documents.token_columns:
-        return documents
-    breaks, starts = documents.token_columns["breaks"].copy(), documents.column("starts", bool).copy()
-    places, offsets = np.flatnonzero(breaks), documents.offsets
-    for row in np.flatnonzero(documents.lengths > capacity).tolist():
-        start, stop = offsets[row : row + 2]
-        own = places[np.searchsorted(places, start) : np.searchsorted(places, stop)]
-        for place, end in zip(own, [*own[1:], stop], strict=False):
-            if end - start > capacity:
-                breaks[place], starts[place], start = False, True, place
-    return replace(documents, token_columns=documents.token_columns | {"breaks": breaks, "starts": starts})
+def group_into_documents(table: Documents, together: np.ndarray, prepacked: np.ndarray, capacity: int) -> np.ndarray:
+    """Group the segments into documents, which are what a packer places. Give [documents + 1] bounds.
 
-
-def with_segments_marked(documents: Documents) -> tuple[Documents, np.ndarray]:
-    """And which documents have several. Those are not cut, so their `marks` can end segments in place of answers."""
-    columns = dict(documents.token_columns)
-    if (breaks := columns.pop("breaks", None)) is None:
-        return documents, np.zeros(len(documents), bool)
-    several = sums(breaks, documents.offsets) > 0
-    columns["marks"] = np.where(np.repeat(several, documents.lengths), documents.segment_ends(breaks), columns["marks"])
-    return replace(documents, token_columns=columns), several
-
-
-def kept_sides(documents: Documents, capacity: int) -> np.ndarray:
-    """[documents, 2]: the first tokens of each side that fit together. The longer side gives way first.
-
-    Both are 0 if either would have no target, or would end inside an image.
+    As a rule each example is a document. The two [rows] masks name the exceptions. The examples of a `prepacked` row
+    are one document. So are those of a row that is to stay `together`, as far as they fit in one pack.
     """
-    rejected = sums(documents.column(REJECTED, bool), documents.offsets)
-    sides = np.stack([documents.lengths - rejected, rejected], axis=1)
-    kept = np.minimum(sides, np.maximum(capacity // 2, capacity - sides.min(axis=1))[:, None])
-    starts = documents.offsets[:-1, None] + sides[:, :1] * [0, 1]
-    targets = np.flatnonzero(documents.labels != IGNORE)
-    found = np.searchsorted(targets, starts + kept) - np.searchsorted(targets, starts + 1)
-    if (keys := documents.token_columns.get(IMAGE_KEYS)) is not None:
-        found *= outside_images(keys, starts + kept) == starts + kept
-    return kept * (found > 0).all(axis=1)[:, None]
+    opens_example = run_starts(table.examples)
+    opens_record = run_starts(table.rows) | run_starts(table.column_by_segment(RECORD_NUMBERS))
+    joins_previous = opens_example & ~opens_record & (together | prepacked)[table.rows]
+    opens_document = opens_example & ~joins_previous
+
+    joining = np.flatnonzero(joins_previous & ~prepacked[table.rows])
+    joining_rows = table.rows[joining]
+    for row in np.unique(joining_rows[table.row_lengths[joining_rows] > capacity]).tolist():
+        segments = joining[np.searchsorted(joining_rows, row) : np.searchsorted(joining_rows, row + 1)]
+        # This measures through the whole row. If a row function made several records of it, a document may
+        # therefore begin sooner than it must. The stream depends on that.
+        document_start = table.row_offsets[row]
+        stops = np.append(table.offsets[segments[1:]], table.row_offsets[row + 1])
+        for segment, stop in zip(segments.tolist(), stops.tolist(), strict=True):
+            if stop - document_start > capacity:
+                opens_document[segment] = True
+                document_start = table.offsets[segment]
+    return np.append(np.flatnonzero(opens_document), len(table.lengths))
 
 
-def with_pairs_cut(documents: Documents, cut: np.ndarray, capacity: int) -> Documents:
-    """In each of the documents `cut`, what is kept of both sides moves to the front."""
-    if not cut.any():
-        return documents
-    (chosen, rejected), start = kept_sides(documents, capacity)[cut].T, documents.offsets[:-1][cut]
-    second = start + (documents.lengths - sums(documents.token_columns[REJECTED], documents.offsets))[cut]
-    order = np.arange(len(documents.ids))
-    order[ranges(start + chosen, rejected)] = ranges(second, rejected)
-    columns = {name: each[order] for name, each in documents.token_columns.items()}
-    columns["marks"][ranges(start, documents.lengths[cut])] = False
-    columns["marks"][np.append(start + chosen, start + chosen + rejected) - 1] = True
-    return replace(documents, ids=documents.ids[order], token_columns=columns)
+def kept_lengths(documents: Documents, capacity: int, policy: Overlong) -> np.ndarray:
+    """Give how many first tokens of each document are kept: 0 if it is dropped, and over `capacity` if it is split.
+
+    `documents` has one segment for each. Under the policy `error`, long documents are kept, for the caller to name.
+    """
+    lengths = documents.lengths
+    starts = documents.offsets[:-1]
+    too_long = lengths > capacity
+    is_masked = documents.count_targets(lengths) < lengths - 1  # some later token has no loss: a prompt, as a rule
+
+    kept = lengths
+    if policy == "drop":
+        kept = np.where(too_long, 0, lengths)
+    elif policy in ("truncate", "auto") and too_long.any():
+        answer_stops = np.flatnonzero(documents.columns.get(ANSWER_ENDS, ())) + 1
+        # These three count answers from the beginning of the block.
+        before_document = np.searchsorted(answer_stops, starts, side="right")
+        up_to_capacity = np.searchsorted(answer_stops, starts + capacity, side="right")
+        up_to_end = np.searchsorted(answer_stops, starts + lengths, side="right")
+        # Cut after the last whole answer that fits, and inside an answer only if none does.
+        last_fitting_stop = np.append(0, answer_stops)[up_to_capacity]
+        cut = np.where(up_to_capacity > before_document, last_fitting_stop - starts, capacity)
+        has_prompt = is_masked | (up_to_end > before_document)  # splitting would leave an answer without its prompt
+        is_cut = too_long if policy == "truncate" else too_long & has_prompt
+        kept = np.where(is_cut, cut, lengths)
+
+    if IMAGE_KEYS in documents.columns:
+        kept = move_cuts_before_images(documents.columns[IMAGE_KEYS], starts + kept) - starts
+    if LABELS not in documents.columns:
+        return kept
+
+    # What keeps no target is dropped. A text of one token has no target either, but every token of a text is kept.
+    first_is_labelled = np.zeros(len(lengths), bool)
+    first_is_labelled[lengths > 0] = documents.labels[starts[lengths > 0]] != IGNORE
+    is_plain_text = first_is_labelled & ~is_masked
+    return np.where((documents.count_targets(kept) > 0) | is_plain_text, kept, 0)
+
+
+def kept_pair_lengths(table: Documents, sides: np.ndarray, capacity: int) -> np.ndarray:
+    """Give how many first tokens of each side of some pairs fit in one pack together, as [pairs, 2].
+
+    `sides` is [pairs, 2], and has the numbers of their segments. The longer side is cut first. Both lengths are 0 if
+    either side would keep no target, or would end inside an image.
+    """
+    lengths = table.lengths[sides]
+    longest_allowed = np.maximum(capacity // 2, capacity - lengths.min(axis=1))
+    kept = np.minimum(lengths, longest_allowed[:, None])
+
+    starts = table.offsets[sides]
+    stops = starts + kept
+    targets = np.flatnonzero(table.labels != IGNORE)
+    is_usable = np.searchsorted(targets, stops) > np.searchsorted(targets, starts + 1)
+    if IMAGE_KEYS in table.columns:
+        is_usable &= move_cuts_before_images(table.columns[IMAGE_KEYS], stops) == stops
+    return np.where(is_usable.all(axis=1, keepdims=True), kept, 0)

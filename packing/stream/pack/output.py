@@ -1,195 +1,188 @@
-"""What `pack` writes: packed blocks as parquet files, and the account of rows and tokens."""
+"""What `pack` writes: packed blocks as parquet files."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from operator import attrgetter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from packing.core.columns import CONTINUES, LOSS_WEIGHTS
 from packing.core.errors import PackingError
-from packing.core.tokens import WEIGHTS, Packs, offsets_of, ranges
-from packing.sources.listing import PACK_FORMAT_VERSION
+from packing.core.ragged import offsets_of, ranges
+from packing.core.tokens import Packs
+from packing.formats.base import RowFormat
 from packing.sources.parquet import VOCABULARY, ParquetFile
 from packing.storage.location import Location, writing_to
 from packing.stream.cursor import Counts
-from packing.stream.pack.cache import TokenCache
-from packing.stream.pack.packed_block import PackedBlock
-from packing.stream.read.source import Source, metered_names
-from packing.stream.spec import StreamSpec
-from packing.tokenization.encoder import Tokenizer
+
+# TEMPORARY
+# isort: off
+from packing.stream.pack.account import describe_account  # noqa: F401  # TEMPORARY
+from packing.stream.pack.account import make_manifest  # noqa: F401  # TEMPORARY
 
 # A dictionary of ids, and statistics of them, cost more time than tokenizing and help no reader.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-_FILE_BYTES, _GROUP_BYTES = 256 << 20, 16 << 20
-_IMAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})  # as `datasets` has it
+_FILE_BYTES = 256 << 20
+_GROUP_BYTES = 16 << 20  # of a row group with images
+_IMAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})  # as the `datasets` library has it
 
 
 class PartWriter:
-    """Gathers blocks into files, as a row group each. A file appears when it is closed."""
+    """Gathers blocks into files, as one row group each. A file appears when it is closed."""
 
     def __init__(self, folder: Location, spec: StreamSpec) -> None:
-        size = max(spec.tokenizer.tokens()) + 1
-        # Each file has the vocabulary, so that a copy of some of them does too.
-        self.folder, self.notes = folder, {VOCABULARY: json.dumps([size, spec.tokenizer.vocabulary_digest(size)])}
-        self.open, self.schema = ExitStack(), None
-        self.held: list[pa.Table] = []  # parts of blocks with images, which are too small for a row group each
+        self.folder = folder
+        self.open = ExitStack()  # holds the open file. Leaving it by an exception discards that file.
+        self.schema: pa.Schema | None = None  # of the open file
+        self._waiting: list[pa.Table] = []  # parts of blocks with images, which are too small for a row group each
+        # Each file records the vocabulary, so that a copy of some of the files does too.
+        vocab_size = max(spec.tokenizer.tokens()) + 1
+        self._metadata = {VOCABULARY: json.dumps([vocab_size, spec.tokenizer.vocabulary_digest(vocab_size)])}
 
     @property
     def full(self) -> bool:
-        return self.schema is not None and self.sink.tell() >= _FILE_BYTES
+        """Whether a file is open, and large enough to be closed."""
+        return self.schema is not None and self._sink.tell() >= _FILE_BYTES
 
     def write(self, table: pa.Table, name: str) -> None:
-        """`name` is for the file, if none is open."""
+        """Add packs to the open file. If none is open, begin one under `name`."""
         if self.schema is None:
             self.schema = table.schema
             self.open.enter_context(writing_to(self.folder))
-            self.sink = self.open.enter_context((self.folder / name).create())
-            self.writer = self.open.enter_context(
-                pq.ParquetWriter(self.sink, table.schema.with_metadata(self.notes), **_PARQUET)
-            )
-        self.held.append(table)
-        if "images" not in table.column_names or sum(each.nbytes for each in self.held) >= _GROUP_BYTES:
-            self._flush()
-
-    def _flush(self) -> None:
-        if self.held:
-            self.writer.write_table(pa.concat_tables(self.held))
-            self.held = []
+            self._sink = self.open.enter_context((self.folder / name).create())
+            writer = pq.ParquetWriter(self._sink, table.schema.with_metadata(self._metadata), **_PARQUET)
+            self._writer = self.open.enter_context(writer)
+        self._waiting.append(table)
+        if "images" not in table.column_names or sum(part.nbytes for part in self._waiting) >= _GROUP_BYTES:
+            self._write_row_group()
 
     def close(self) -> None:
-        self._flush()
+        self._write_row_group()
         self.schema = None
         self.open.close()
 
+    def _write_row_group(self) -> None:
+        if self._waiting:
+            self._writer.write_table(pa.concat_tables(self._waiting))
+            self._waiting = []
+
     def complete(self, name: str, weighted: bool) -> None:
-        """Give a file the columns that it lacks: readers of a folder take the first file's for those of all."""
+        """If the dataset is `weighted` and this file has no loss weights, write it again with weights of 1.
+
+        Weights may first appear in a late row, and readers of a folder take the first file's columns for those of all.
+        """
         with (self.folder / name).open() as handle, self.open:
             file = pq.ParquetFile(handle)
-            names, self.schema = file.schema_arrow.names, None
-            if "position_ids" in names and (WEIGHTS in names or not weighted):
+            self.schema = None
+            if not weighted or LOSS_WEIGHTS.name in file.schema_arrow.names:
                 return
-            for table in map(file.read_row_group, range(file.num_row_groups)):
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(group)
                 offsets = table["input_ids"].combine_chunks().offsets.to_numpy()
-                positions = _positions(table["seq_lengths"].combine_chunks().flatten().to_numpy())
-                if "position_ids" not in names:
-                    table = table.add_column(names.index("rows") + 1, "position_ids", lists(offsets, positions))
-                if weighted and WEIGHTS not in names:
-                    table = table.append_column(WEIGHTS, lists(offsets, np.ones(len(positions), np.float32)))
-                self.write(table, name)
-            self._flush()
+                weights = _as_lists(offsets, np.ones(offsets[-1], LOSS_WEIGHTS.dtype))
+                self.write(table.append_column(LOSS_WEIGHTS.name, weights), name)
+            self._write_row_group()
+
+
+def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = False) -> pa.Table:
+    """Make a table with one row for each pack. Each cell is a list, with an entry for each token or each segment.
+
+    An example column is repeated for each of the example's segments. Every column that a source's format declares is
+    written, so that all blocks get the same columns. So are the loss weights, if the stream is `weighted`.
+    """
+    row_formats = set[RowFormat]().union(*(map(attrgetter("kind"), source.formats) for source in sources))
+    declared = [column for row_format in row_formats for column in row_format.output_columns]
+    packs = packs.with_columns({column: packs.column(column) for column in declared})
+
+    by_token = {}
+    by_segment = {}
+    for column, values in packs.user_columns().items():
+        if column.level == "token":
+            by_token[column.name] = values
+        else:
+            by_segment[column.name] = packs.column_by_segment(column)
+    if weighted:
+        by_token[LOSS_WEIGHTS.name] = packs.column(LOSS_WEIGHTS)
+    if packs.continues.any() or any(row_format.has_own_packed_form for row_format in row_formats):
+        by_segment[CONTINUES] = packs.continues
+
+    positions = ranges(np.zeros(len(packs.lengths), np.int64), packs.lengths).astype(np.int32)
+    table = {
+        "input_ids": _as_lists(packs.pack_offsets, packs.ids),
+        "labels": _as_lists(packs.pack_offsets, packs.labels),
+        "seq_lengths": _as_lists(packs.bounds, packs.lengths.astype(np.int32)),
+        "sources": _as_lists(packs.bounds, pa.array(metered_names(sources)).take(packs.source_ids)),
+        "files": _as_lists(packs.bounds, _file_names(packs, sources)),
+        "rows": _as_lists(packs.bounds, np.ascontiguousarray(packs.origins["row"])),
+        "position_ids": _as_lists(packs.pack_offsets, positions),
+    }
+    for name, values in by_token.items():
+        table[name] = _as_lists(packs.pack_offsets, values)
+    for name in sorted(by_segment):
+        table[name] = _as_lists(packs.bounds, by_segment[name])
+    if any(source.images for source in sources):
+        image_files = pa.array([{"bytes": image.file} for image in packs.images_in_order()], _IMAGE)
+        table["images"] = _as_lists(offsets_of(packs.image_counts)[packs.bounds], image_files)
+    return pa.table(table)
+
+
+def _file_names(packs: Packs, sources: tuple[Source, ...]) -> pa.Array:
+    """Give the name of each segment's file. Each distinct file is looked up once."""
+    keys = packs.origins["source"].astype(np.int64) << 32 | packs.origins["file"]
+    distinct_keys, key_of_segment = np.unique(keys, return_inverse=True)
+    names = [sources[key >> 32].files[key & 0xFFFFFFFF].name for key in distinct_keys.tolist()]
+    return pa.array(names, pa.string()).take(key_of_segment)
+
+
+def _as_lists(offsets: np.ndarray, values: np.ndarray | pa.Array) -> pa.Array:
+    """Divide values into lists. Their trailing dimensions become lists inside those."""
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        inner_offsets = np.arange(len(values) + 1) * values.shape[1]
+        values = _as_lists(inner_offsets, values.reshape(math.prod(values.shape[:2]), *values.shape[2:]))
+    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
 
 
 def cut_block(block: PackedBlock, tokens: int) -> PackedBlock:
-    """Up to the pack that reaches `tokens`. What was skipped, dropped or truncated stays in the counts."""
-    kept = block.packs.slice(0, int(np.searchsorted(block.packs.pack_offsets, tokens)))
+    """Keep a block's packs up to the one that reaches `tokens`.
+
+    What was skipped, dropped or truncated stays in the counts.
+    """
+    packs = block.packs
+    kept = packs.slice(0, int(np.searchsorted(packs.pack_offsets, tokens)))
+    is_cut_off = np.arange(len(packs.lengths)) >= len(kept.lengths)
     counts = []
     for source, whole in enumerate(block.counts):
-        own, left = block.packs.origins["source"] == source, np.arange(len(block.packs.lengths)) >= len(kept.lengths)
-        rows = [len(np.unique(block.packs.origins[each])) for each in (own, own & ~left)]
-        size, targets = (int(each[own & left].sum()) for each in (block.packs.lengths, block.packs.segment_targets))
-        gone = round(
-            (whole.rows - whole.skipped_rows - whole.filtered_rows - whole.dropped_rows)
-            * (1 - rows[1] / max(rows[0], 1))
-        )
-        counts.append(whole + Counts(rows=-gone, input_tokens=-size, tokens=-size, target_tokens=-targets))
+        in_source = packs.origins["source"] == source
+        # A block may hold a row more than once, so rows are taken off by their share and not by their number.
+        distinct_rows = len(np.unique(packs.origins[in_source]))
+        distinct_kept_rows = len(np.unique(packs.origins[in_source & ~is_cut_off]))
+        packed_rows = whole.rows - whole.skipped_rows - whole.filtered_rows - whole.dropped_rows
+        lost_rows = round(packed_rows * (1 - distinct_kept_rows / max(distinct_rows, 1)))
+        lost_tokens = int(packs.lengths[in_source & is_cut_off].sum())
+        lost_targets = int(packs.segment_targets[in_source & is_cut_off].sum())
+        change = Counts(rows=-lost_rows, input_tokens=-lost_tokens, tokens=-lost_tokens, target_tokens=-lost_targets)
+        counts.append(whole + change)
     return replace(block, packs=kept, counts=tuple(counts))
 
 
 def check_packed_with(tokenizer: Tokenizer, sources: Sequence[Source]) -> None:
-    """Refuse packs whose ids stand for other tokens."""
-    packed = (each for each in sources if each.function or any(form.kind.tokenized for form in each.formats))
-    files = (each for source in packed for each in source.files if isinstance(each, ParquetFile))
-    for stamp, file in {each.vocabulary: each for each in files}.items():
-        if stamp and tokenizer.vocabulary_digest(json.loads(stamp)[0]) != json.loads(stamp)[1]:
+    """Refuse the output of `pack` if its ids stand for other tokens under this tokenizer."""
+    file_by_vocabulary = {}
+    for source in sources:
+        may_use_ids = source.function or any(file_format.kind.tokenized for file_format in source.formats)
+        if may_use_ids:
+            for file in source.files:
+                if isinstance(file, ParquetFile) and file.vocabulary:
+                    file_by_vocabulary[file.vocabulary] = file
+    for vocabulary, file in file_by_vocabulary.items():
+        vocab_size, digest = json.loads(vocabulary)
+        if tokenizer.vocabulary_digest(vocab_size) != digest:
             raise PackingError(
                 f"{file.location} was packed with another tokenizer. Give the model.tokenizer, model.add_tokens and "
                 "model.add_plain_tokens that it was packed with, or pack the data again."
             )
-
-
-def lists(offsets: np.ndarray, values: object) -> pa.Array:
-    return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
-
-
-def _positions(lengths: np.ndarray) -> np.ndarray:
-    return ranges(np.zeros(len(lengths), np.int64), lengths).astype(np.int32)
-
-
-def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = False) -> pa.Table:
-    origins, (token_columns, segment_columns) = packs.origins, packs.own_columns()
-    files = pa.array([{"bytes": each.file} for each in packs.images_in_order()], _IMAGE)
-    images = lists(offsets_of(packs.image_counts)[packs.bounds], files)
-    if weighted:
-        token_columns[WEIGHTS] = packs.column(WEIGHTS, np.float32)
-    places, place = np.unique(origins["source"].astype(np.int64) << 32 | origins["file"], return_inverse=True)
-    names = [sources[each >> 32].files[each & 0xFFFFFFFF].name for each in places.tolist()]
-    return pa.table(
-        {
-            "input_ids": lists(packs.pack_offsets, packs.ids),
-            "labels": lists(packs.pack_offsets, packs.labels),
-            "seq_lengths": lists(packs.bounds, packs.lengths.astype(np.int32)),
-            "sources": lists(packs.bounds, pa.array(metered_names(sources)).take(packs.source_ids)),
-            "files": lists(packs.bounds, pa.array(names, pa.string()).take(place)),
-            "rows": lists(packs.bounds, np.ascontiguousarray(origins["row"])),
-            "position_ids": lists(packs.pack_offsets, _positions(packs.lengths)),
-            **{name: lists(packs.pack_offsets, each) for name, each in token_columns.items()},
-            **{name: lists(packs.bounds, each) for name, each in segment_columns.items()},
-            **({"images": images} if any(each.images for each in sources) else {}),
-        }
-    )
-
-
-def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dict[str, Any]:
-    def numbers(counts: Counts) -> dict[str, int]:
-        return {key: each for key, each in counts.numbers().items() if spec.processor or not key.startswith("image")}
-
-    total = sum(counts, Counts())
-    return {
-        "format_version": PACK_FORMAT_VERSION,
-        **numbers(total),
-        "packs": packs,
-        "fill": total.tokens / max(packs * spec.config.seq_len, 1),
-        "seq_len": spec.config.seq_len,
-        "packing": spec.config.packing,
-        **({"packed_from": spec.names} if any(each.packed_from for each in spec.sources) else {}),
-        **({"cache": {"hits": total.cache_hits, "misses": total.cache_misses}} if spec.config.cache_dir else {}),
-        "sources": {
-            source.name: {**numbers(source_counts), "skipped_by_reason": source_counts.skipped_by_reason}
-            | ({"omitted": source_counts.omitted} if source_counts.omitted else {})
-            for source, source_counts in zip(spec.sources, counts, strict=True)
-        },
-    }
-
-
-def describe_account(spec: StreamSpec, counts: Sequence[Counts]) -> str:
-    lines = []
-    total = sum(counts, Counts())
-    for source, estimate, tally in zip(spec.sources, spec.estimates, counts, strict=True):
-        line = (
-            f"  {source.name}: {tally.rows:,} rows read, {tally.input_tokens:,} tokens; {tally.split_rows:,} split, "
-            f"{tally.truncated_rows:,} truncated ({tally.truncated_tokens:,} tokens), "
-            f"{tally.dropped_rows:,} dropped ({tally.dropped_tokens:,} tokens), {tally.skipped_rows:,} skipped as bad"
-        )
-        if source.images:
-            line += f"; {tally.images:,} images ({tally.image_tokens:,} tokens)"
-        if source.function:
-            line += f", {tally.filtered_rows:,} filtered out"
-        if len(counts) > 1:
-            line += f"; {tally.tokens / max(total.tokens, 1):.1%} of the tokens"
-        if tally.rows > 1.05 * estimate.rows > 0:
-            line += f"; repeated: read about {tally.rows / estimate.rows:.1f} times"
-        lines.append(line)
-        lines += [f"    {count:,} × {reason}" for reason, count in tally.skipped_by_reason.items()]
-        lines += [f"    such as {example}" for example in tally.skipped_examples]
-        lines += [f"    {count:,} × {what} is left out of the row's tokens" for what, count in tally.omitted.items()]
-    if spec.config.cache_dir:
-        folder = TokenCache.at(spec.config.cache_dir).folder
-        lines.append(
-            f"  Token cache: {total.cache_hits:,} hits and {total.cache_misses:,} misses, in rows; "
-            f"{sum(folder.files().values()) / 1e6:,.1f} MB. To clear it, delete {folder}"
-        )
-    return "\n".join(lines)

@@ -1,0 +1,121 @@
+"""A block's tokens, ready for a packer: its segments, grouped into documents, and how much of each is kept."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from packing.config.data import Overlong
+from packing.core.columns import ANSWER_ENDS, ORIGINS
+from packing.core.documents import Documents
+from packing.core.image_spans import Image
+from packing.core.ragged import run_starts
+from packing.stream.pack.fitting import kept_lengths, kept_pair_lengths
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    """A document is what a packer places. It is one example, or several examples of a row that go into one pack.
+
+    Only a document of one segment is ever split across packs.
+    """
+
+    segments: Documents  # with the column ORIGINS
+    bounds: np.ndarray  # [documents + 1]: document i holds the segments bounds[i]:bounds[i + 1]
+    prepacked: np.ndarray  # [documents]: it is a whole pack already
+    is_pair: np.ndarray  # [documents]: it is a preference pair, which is cut as a pair
+    cache_hit: np.ndarray  # [documents]: it is the first of a row that was found in the token cache
+    cache_miss: np.ndarray  # [documents]: it is the first of a row that was tokenized and stored there
+    images: dict[int, Image]  # by key; measured, and not yet decoded
+    seq_len: int
+    overlong: Overlong
+
+    @cached_property
+    def documents(self) -> Documents:
+        """The same tokens with one row and one segment for each document, for the length policies and the counts."""
+        table = self.segments
+        if len(table.lengths) == len(table):
+            return table
+        columns = {column: values for column, values in table.columns.items() if column.level == "token"}
+        columns[ORIGINS] = table.origins[self.bounds[:-1]]
+        if ANSWER_ENDS in columns and (self.segment_counts > 1).any():
+            columns[ANSWER_ENDS] = self._cut_points()
+        first_documents = np.flatnonzero(self.opens_row).tolist()
+        return Documents.from_flat(
+            ids=table.ids,
+            lengths=np.diff(table.offsets[self.bounds]),
+            columns=columns,
+            problems={first_documents[row]: problem for row, problem in table.problems.items()},
+            omitted={first_documents[row]: what for row, what in table.omitted.items()},
+        )
+
+    def _cut_points(self) -> np.ndarray:
+        """Give `ANSWER_ENDS`, but in a document of several segments the segments' ends: it divides only there."""
+        table = self.segments
+        has_neighbours = np.repeat(self.segment_counts > 1, self.segment_counts)
+        cut_points = table.columns[ANSWER_ENDS] & ~np.repeat(has_neighbours, table.lengths)
+        cut_points[table.offsets[1:][has_neighbours] - 1] = True
+        return cut_points
+
+    @property
+    def origins(self) -> np.ndarray:
+        """[documents] of the dtype `ORIGIN`."""
+        return self.documents.origins
+
+    @cached_property
+    def segment_counts(self) -> np.ndarray:
+        """[documents]"""
+        return np.diff(self.bounds)
+
+    @property
+    def segmented(self) -> np.ndarray:  # TEMPORARY: use `segments`
+        return self.segment_counts > 1
+
+    @cached_property
+    def opens_row(self) -> np.ndarray:
+        """[documents]: false for all but a row's first."""
+        return run_starts(self.segments.rows[self.bounds[:-1]])
+
+    @cached_property
+    def is_indivisible(self) -> np.ndarray:
+        """[documents]: it has an example of several segments, which is kept whole or dropped."""
+        examples = self.segments.examples
+        example_counts = examples[self.bounds[1:] - 1] - examples[self.bounds[:-1]] + 1
+        return (example_counts < self.segment_counts) & ~self.prepacked & ~self.is_pair
+
+    @cached_property
+    def kept(self) -> np.ndarray:
+        """[documents]: how many of its tokens are packed."""
+        return self.kept_at(self.seq_len, self.overlong)
+
+    def kept_at(self, capacity: int, policy: Overlong) -> np.ndarray:
+        """Give what `kept` would be under another data.seq_len and data.overlong."""
+        lengths = self.documents.lengths
+        fits = lengths <= capacity
+        whole_or_nothing = np.where(fits, lengths, 0)
+        kept = kept_lengths(self.documents, capacity, policy)
+        kept = np.where(self.is_indivisible | self.prepacked, whole_or_nothing, kept)
+        if self.is_pair.any():
+            kept[self.is_pair] = 0  # this stands for those that lack a side
+            kept[self._full_pairs] = kept_pair_lengths(self.segments, self._sides, capacity).sum(axis=1)
+            if policy not in ("auto", "truncate"):
+                kept[self.is_pair & ~fits] = 0
+        return kept
+
+    def kept_segment_lengths(self) -> np.ndarray:
+        """Give [segments] lengths for the kept documents of several segments. Only a pair's may be less than whole."""
+        if not self.is_pair.any():
+            return self.segments.lengths
+        lengths = self.segments.lengths.copy()
+        lengths[self._sides] = kept_pair_lengths(self.segments, self._sides, self.seq_len)
+        return lengths
+
+    @property
+    def _full_pairs(self) -> np.ndarray:
+        """[documents]: it is a pair that has both its sides. A bad row has neither."""
+        return self.is_pair & (self.segment_counts == 2)
+
+    @property
+    def _sides(self) -> np.ndarray:
+        """[pairs, 2]: the numbers of their segments."""
+        return self.bounds[:-1][self._full_pairs, None] + np.arange(2)
