@@ -13,7 +13,8 @@ from benchmarks.common import DATA, MODEL, alternate, spread
 from benchmarks.corpora import large_text
 from benchmarks.tiny import tiny_model
 from packing.runtime.embedded import EmbeddedRay
-from packing.runtime.pipeline import Pool, ray_blocks
+from packing.runtime.placement import Pool
+from packing.runtime.pipeline import ray_blocks
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import steps_from
 from tests.processes import Command

@@ -40,7 +40,7 @@ def serve(corpus, seq_len, packs_per_step, alone):
 
     from packing.runtime.embedded import EmbeddedRay
     from packing.runtime.feeder import Feed, start_feeder
-    from packing.runtime.pipeline import Pool
+    from packing.runtime.placement import Pool
     from packing.stream.batching.cost import Cost
     from packing.stream.batching.micro_batches import Batching
 
@@ -103,7 +103,7 @@ def read(corpus, sources):
     """The first 200 blocks, serialized, in tokens at the sample's rate."""
     import resource
 
-    from packing.runtime.pipeline import serialize
+    from packing.runtime.envelopes import serialize
     from packing.stream.cursor import Address
 
     spec, began, size = _mixture(corpus, sources, 8192), time.perf_counter(), 0

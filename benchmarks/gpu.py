@@ -27,14 +27,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
 from benchmarks.shapes import TOY, shape
-from packing.core.tokens import IGNORE, Packs, offsets_of, ranges
+from packing.core.tokens import IGNORE
+from packing.core.tokens import Packs
+from packing.core.ragged import offsets_of
+from packing.core.ragged import ranges
 from packing.engine.blueprint import Blueprint
 from packing.engine.build import assemble
 from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.engine.warm_up import warm_up
-from packing.model.attention.backends import autocast, capability, compute_dtype
+from packing.model.devices import autocast
+from packing.model.devices import capability
+from packing.model.devices import compute_dtype
 from packing.model.packed import router_coefficient
 from packing.model.weights.adapter_settings import Adapter
 from packing.objectives.next_token import NextToken

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from benchmarks.common import alternate, fresh, spec_for
 from benchmarks.memory import held_by
 from packing.runtime.embedded import EmbeddedRay
-from packing.runtime.pipeline import Pool, ray_blocks
+from packing.runtime.placement import Pool
+from packing.runtime.pipeline import ray_blocks
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import BlockPacker
 

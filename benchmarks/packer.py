@@ -22,7 +22,8 @@ def _figures(began, tokens, packs):
 
 def ours(buffer, packer):
     """Like the peer, it moves the tokens too."""
-    from packing.core.tokens import gather, offsets_of
+    from packing.core.ragged import gather
+    from packing.core.ragged import offsets_of
     from packing.stream.pack.packers import lay_out
 
     ids, lengths = _documents()

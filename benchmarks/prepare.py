@@ -14,7 +14,8 @@ import pyarrow.parquet as pq
 from benchmarks import corpora, peer
 from benchmarks.common import alternate, fresh, spec_for
 from packing.runtime.embedded import EmbeddedRay
-from packing.runtime.pipeline import Pool, ray_blocks
+from packing.runtime.placement import Pool
+from packing.runtime.pipeline import ray_blocks
 from packing.storage.location import Location
 from packing.stream.cursor import Address
 from packing.stream.pack.output import PartWriter, packs_table

@@ -23,7 +23,7 @@ from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
-from packing.model.isolation.groups import like_lengths
+from packing.model.isolation.groups import group_by_length
 from packing.objectives.next_token import NextToken
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import RankStep, split_step
@@ -164,7 +164,7 @@ def hybrid(runs, _scratch):
 
     with _one_rank():
         step, work = _step(packed), RankStep.made_up([packs])
-        mixed = sum(len(each) * lengths[each].max() for each in like_lengths(lengths.tolist())) / lengths.sum()
+        mixed = sum(len(each) * lengths[each].max() for each in group_by_length(lengths.tolist())) / lengths.sum()
         ways = {
             "packed": lambda: {
                 "loss": step.forward_backward(work, NextToken()).loss,

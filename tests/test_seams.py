@@ -14,7 +14,7 @@ from packing.formats import FORMATS
 from packing.formats.base import RowFormat
 from packing.objectives import OBJECTIVES
 from packing.objectives.base import Objective
-from packing.stream.batching.balance import Cost
+from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import assign_to_ranks
 from packing.stream.pack.output import packs_table
 from packing.training.callbacks import WorkerCallback

@@ -9,19 +9,22 @@ from packing.config.loading import ConfigLike, load_config
 from packing.config.schema import Config
 from packing.core.errors import PackingError
 from packing.core.prefixes import distinct_tokens
-from packing.engine.settings import StepSettings, describe_choices
+from packing.engine.settings import EngineSettings
+from packing.engine.settings import describe_choices
 from packing.model.packed import router_coefficient
 from packing.planner.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
 from packing.planner.process import planner
 from packing.reports.pages import Shown
-from packing.stream.batching.balance import Cost
-from packing.stream.batching.steps import Step, rank_steps
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.steps import GlobalStep
+from packing.stream.batching.steps import split_step
 from packing.stream.pack.block_packer import steps_from
 from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.lora import choose_adapter
-from packing.training.schedule import forecast_run, make_schedule
+from packing.training.run_length import forecast_run
+from packing.training.schedule import make_schedule
 from packing.training.settings import engine_settings, make_blueprint, objective_of
 from packing.training.start import cost_of
 
@@ -61,7 +64,7 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
         return Plan(call(f"{__name__}:_model_the_run", settings, asked, model, card, ranks, sample, steps, cost))
 
 
-def _without_files(step: Step) -> Step:
+def _without_files(step: GlobalStep) -> GlobalStep:
     images = {key: replace(each, file=None) for key, each in step.packs.images.items()}
     return replace(step, packs=replace(step.packs, images=images))
 
@@ -78,7 +81,7 @@ def _ranks(config: Config, gpus: int | None) -> int:
 
 
 def _model_the_run(
-    config: Config, asked: StepSettings, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int, cost: Cost
+    config: Config, asked: EngineSettings, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int, cost: Cost
 ) -> dict[str, Any]:
     """In the planner's process. Memory is that of full packs, and speed that of the sample's median step."""
     from packing.planner.search import Search
@@ -110,7 +113,7 @@ def _model_the_run(
             / max(tokens, 1)
         )
 
-    full = [rank_steps(step, data_ranks, cost, batching) for step in sample if step.info.packs == sample[0].info.packs]
+    full = [split_step(step, data_ranks, cost, batching) for step in sample if step.info.packs == sample[0].info.packs]
     parts = sorted(full, key=lambda each: max(map(work, each)) / each[0].info.tokens)[len(full) // 2]
     part, computed_tokens = max(parts, key=work), sum(map(computed, parts))
     estimate = tracer.estimate(tracer.trace(choice.settings, ranks, part.micro_batches))
@@ -153,5 +156,5 @@ def _model_the_run(
     }
 
 
-def _why_off(asked: StepSettings, unshared: str | None) -> str | None:
+def _why_off(asked: EngineSettings, unshared: str | None) -> str | None:
     return unshared if asked.wants_sharing else "few prefixes repeat" if asked.share_prefixes else "the config says so"

@@ -23,7 +23,7 @@ from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.storage.location import Location
 from packing.storage.lock import exclusive
-from packing.stream.pack.output import describe_account
+from packing.stream.pack.account import describe_account
 from packing.stream.remarks import announce, run_warnings
 from packing.training.job import Job
 from packing.training.run_length import batch_warnings, describe_batch, forecast_run

@@ -14,7 +14,7 @@ from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.stream.read.opening import open_sources
 from packing.training.start import make_job
-from packing.training.verification import compare_with_separate
+from packing.training.verification.compare import compare_with_separate
 
 _WITHOUT_BRANCH = ("run.branch_from=null", "run.skip_steps=0", "train.rewarmup=0")  # no check reads a checkpoint
 _CHECK_WORKER = "packing.training.verification:check_worker"

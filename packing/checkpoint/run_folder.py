@@ -14,9 +14,6 @@ import yaml
 
 import packing
 from packing.checkpoint import metrics_log
-from packing.checkpoint.metrics_log import METRICS  # noqa: F401  # TEMPORARY
-from packing.checkpoint.metrics_log import MetricsLog  # noqa: F401  # TEMPORARY
-from packing.checkpoint.metrics_log import read_metrics  # noqa: F401  # TEMPORARY
 from packing.checkpoint.stamps import read_stamp, refuse_foreign_model
 from packing.core.console import warn
 from packing.core.errors import PackingError

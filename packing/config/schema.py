@@ -6,16 +6,8 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from packing.config.data import (
-    DataConfig,
-    Overlong,  # noqa: F401  # TEMPORARY
-    Packer,  # noqa: F401  # TEMPORARY
-    SourceConfig,  # noqa: F401  # TEMPORARY
-)
-from packing.config.model import (
-    LoraConfig,  # noqa: F401  # TEMPORARY
-    ModelConfig,
-)
+from packing.config.data import DataConfig
+from packing.config.model import ModelConfig
 from packing.config.train import RunConfig, TrainConfig
 from packing.config.values import Section, absolute_path
 from packing.core.stages import stages_of

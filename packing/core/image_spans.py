@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packing.core.columns import IMAGE_KEYS  # noqa: F401  # TEMPORARY
 
 PIXELS = "pixel_values"  # among an image's `inputs`
 

@@ -15,13 +15,6 @@ from packing.core.segments import SegmentTable, join_tables
 
 # TEMPORARY
 # isort: off
-from packing.core.columns import ORIGIN  # noqa: F401  # TEMPORARY
-from packing.core.problems import FILTERED  # noqa: F401  # TEMPORARY
-from packing.core.problems import Problem  # noqa: F401  # TEMPORARY
-from packing.core.ragged import gather  # noqa: F401  # TEMPORARY
-from packing.core.ragged import offsets_of  # noqa: F401  # TEMPORARY
-from packing.core.ragged import ranges  # noqa: F401  # TEMPORARY
-from packing.core.ragged import sums  # noqa: F401  # TEMPORARY
 
 IGNORE = -100  # the label of a token that has no loss
 

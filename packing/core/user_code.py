@@ -12,7 +12,8 @@ import cloudpickle
 
 from packing.core.code_digest import code_digest, is_installed
 from packing.core.errors import PackingError, brief
-from packing.core.tokens import FILTERED, Problem
+from packing.core.problems import FILTERED
+from packing.core.problems import Problem
 
 
 class UserFunction:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from packing.model.structure import matching
+from packing.model.structure import match_parameters
 from packing.model.weights.adapter import add_adapter
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import freeze, new_model
@@ -66,7 +66,7 @@ class Blueprint:
         formats = quantizable_layers(model) if self.quantized is True else self.quantized or {}
         if formats and adapter.dora:
             # DoRA's magnitudes start from the weights as they will be, so those are quantized first.
-            trained_whole = matching(model, adapter.modules_to_save, "model.lora.modules_to_save")
+            trained_whole = match_parameters(model, adapter.modules_to_save, "model.lora.modules_to_save")
             for name, layer_format in formats.items():
                 if f"{name}.weight" not in trained_whole:
                     quantize(model.get_submodule(name).requires_grad_(False), {"": layer_format}, device)

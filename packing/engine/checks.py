@@ -6,15 +6,18 @@ import torch
 
 from packing.engine.parallel import ParallelLayout
 from packing.engine.settings import EngineSettings
-from packing.model.isolation.check import Check, check_sequence_parallel
-from packing.model.isolation.prepare import Prepared, prepare
-from packing.model.isolation.sharing import not_exact, why_not_shared
+from packing.model.isolation.check import IsolationCheck
+from packing.model.isolation.check import check_sequence_parallel
+from packing.model.isolation.prepare import PrepareResult
+from packing.model.isolation.prepare import prepare
+from packing.model.isolation.sharing import inexact_sharing_error
+from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
 
 
 @dataclass(frozen=True)
 class CheckedModel:
-    prepared: Prepared  # the attention back end, and how documents are kept apart
+    prepared: PrepareResult  # the attention back end, and how documents are kept apart
     shares_prefixes: bool = False
     why_not_shared: str | None = None  # if sharing was wanted, and is off
 
@@ -42,8 +45,8 @@ def check_model(
 
     reason = settings.why_router_prevents_sharing(packed.router_coefficient)
     if reason is None:
-        check = Check(packed, dtype, settings.seq_len)
+        check = IsolationCheck(packed, dtype, settings.seq_len)
         reason = why_not_shared(check, prepared.isolation.tolerance, has_other_ranks)
     if reason and settings.share_prefixes is True:
-        raise not_exact(reason)
+        raise inexact_sharing_error(reason)
     return CheckedModel(prepared, shares_prefixes=not reason, why_not_shared=reason)

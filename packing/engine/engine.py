@@ -26,7 +26,7 @@ from packing.engine.reference import Reference
 from packing.engine.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
 from packing.engine.settings import EngineSettings
 from packing.engine.sums import DeviceSums, Totals
-from packing.model.attention.backends import autocast
+from packing.model.devices import autocast
 from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.packed import PackedModel

@@ -5,7 +5,7 @@ import re
 import torch
 
 from packing.core.errors import PackingError
-from packing.model.attention.backends import capability
+from packing.model.devices import capability
 
 
 def refuse_unbuilt_gpu(device: torch.device) -> None:

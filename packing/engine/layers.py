@@ -13,12 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from packing.compat import transformers_layers
 from packing.engine.compiler import Compiler
-from packing.engine.selective import (
-    as_policy,
-    contexts_for,
-    is_numbered,  # noqa: F401  # TEMPORARY
-    matmul_shape,
-)
+from packing.engine.selective import as_policy
+from packing.engine.selective import contexts_for
+from packing.engine.selective import matmul_shape
 from packing.engine.settings import EngineSettings
 from packing.model.isolation.regroup import regrouped
 from packing.model.structure import layer_list
@@ -26,7 +23,6 @@ from packing.model.weights.towers import vision_modules
 
 # A layer's policy is None to save all activations, this to save only its input, or a selective one.
 _RECOMPUTE_WHOLE = "whole"
-product_shape = matmul_shape  # TEMPORARY
 
 # (layer, policy, the names of the outputs to collect, args, kwargs) -> (the layer's output, the collected outputs)
 Runner = Callable[..., tuple[Any, list[list[Tensor]]]]

@@ -13,11 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from packing.compat import torch as torch_compat
-from packing.engine.expert_parallel import (
-    can_split_experts,  # noqa: F401  # TEMPORARY
-    split_experts,
-    splittable_experts,  # noqa: F401  # TEMPORARY
-)
+from packing.engine.expert_parallel import split_experts
 from packing.engine.settings import EngineSettings
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from packing.core.image_spans import ImageSetup
-from packing.core.tokens import IGNORE, Packs, offsets_of
+from packing.core.tokens import IGNORE
+from packing.core.tokens import Packs
+from packing.core.ragged import offsets_of
 from packing.engine.settings import EngineSettings
 from packing.model.attention.kernel_calls import MOST_KEYS_PER_TOKEN, MOST_SEGMENTS
-from packing.model.isolation.vision_check import made_up
+from packing.model.isolation.vision_check import pack_with_images
 
 _SHORT_DOCUMENT = 16
 
@@ -71,4 +73,4 @@ def _filled_with_images(packs: Packs, setup: ImageSetup) -> Packs:
         count = (len(ids) - 1) // (image.tokens + 1)
         parts = [part for number in range(count) for part in (ids[number : number + 1], image)]
         documents.append([*parts, ids[count * (image.tokens + 1) :]])
-    return made_up(documents, setup.token)
+    return pack_with_images(documents, setup.token)

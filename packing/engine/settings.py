@@ -166,4 +166,3 @@ def describe_choices(choices: dict[str, Any]) -> str:
     return " ".join(overrides.values())
 
 
-StepSettings = EngineSettings  # TEMPORARY

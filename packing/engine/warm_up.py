@@ -10,7 +10,7 @@ from packing.core.tokens import Packs
 from packing.engine.compiler import Compiler
 from packing.engine.engine import Engine, StepResult
 from packing.engine.random_packs import crowded_micro_batches, fullest_step, random_packs
-from packing.model.attention.backends import random_states
+from packing.model.devices import random_states
 from packing.model.isolation.regroup import regrouped
 from packing.objectives.base import Objective
 from packing.stream.batching.steps import RankStep

@@ -6,7 +6,9 @@ from packing.formats.cells import as_list, as_text
 from packing.formats.conversation import Chat, add_text, add_turns
 from packing.formats.messages import ChatFormat
 from packing.formats.modifiers import OF_CHATS
-from packing.sources.base import BadRow, Record, is_text
+from packing.sources.records import BadRow
+from packing.sources.records import Record
+from packing.sources.column_types import is_text
 
 
 class Alpaca(ChatFormat):

@@ -13,7 +13,7 @@ from packing.formats.cells import REASONING_KEYS, as_list, as_object, as_text, i
 from packing.formats.modifiers import TURN_FLAGS, TURN_REFUSED, TURN_WEIGHTS, number_of, turn_weight
 from packing.formats.template import Message, json_text
 from packing.formats.tool_calls import call_in_part, parse_call_turn, read_call, read_tool
-from packing.sources.base import BadRow
+from packing.sources.records import BadRow
 
 # From a role as datasets spell it to the role that templates know.
 _ROLES = {

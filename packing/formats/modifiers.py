@@ -111,4 +111,3 @@ def _checked_weight(value: object, name: str) -> float:
     return number
 
 
-REJECTED = REJECTED_ANSWERS  # TEMPORARY (not the column of that name)

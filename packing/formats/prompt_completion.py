@@ -1,11 +1,12 @@
 """A prompt and its completion: two strings, which are joined with no template, or lists of messages."""
 
-from packing.formats.chat import Rendered
+from packing.formats.rendered import Rendered
 from packing.formats.conversation import Chat, add_turns
 from packing.formats.messages import ChatFormat
 from packing.formats.modifiers import IMAGES, is_filled
 from packing.formats.placeholders import REFERENCES
-from packing.sources.base import BadRow, Record
+from packing.sources.records import BadRow
+from packing.sources.records import Record
 
 _PARTS_FOR_A_TEMPLATE = ("system", "tools", "functions", "history")
 

@@ -76,7 +76,3 @@ def restore_reasoning(text: str, span: tuple[int, int], message: Message, style:
     return restored, (start, stop + len(restored) - len(text))
 
 
-parts_of = split_reasoning  # TEMPORARY
-for_template = adapt_reasoning  # TEMPORARY
-is_lost = is_reasoning_lost  # TEMPORARY
-restored = restore_reasoning  # TEMPORARY

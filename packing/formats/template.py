@@ -189,8 +189,3 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-FIRST_MARK = FIRST_IMAGE_MARK  # TEMPORARY
-MARKS = IMAGE_MARKS  # TEMPORARY
-templates_of = make_templates  # TEMPORARY
-message_of = make_message  # TEMPORARY
-refusal = template_refusal  # TEMPORARY

@@ -10,7 +10,8 @@ from typing import Any
 
 from packing.formats.cells import as_object
 from packing.formats.template import Message
-from packing.sources.base import BadRow, parse_json
+from packing.sources.records import BadRow
+from packing.sources.records import parse_json
 
 _TAGGED_TURN = re.compile(
     r"\s*(?:<think>(?P<reasoning>.*?)</think>)?(?P<text>.*?)(?P<calls>(?:<tool_call>.*)?)", re.DOTALL

@@ -4,15 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from packing.model.batch import (
-    Batch,
-    BatchImages,  # noqa: F401  # TEMPORARY
-    Blocks,  # noqa: F401  # TEMPORARY
-    Segments,  # noqa: F401  # TEMPORARY
-    filler_batch,  # noqa: F401  # TEMPORARY
-    make_batch,  # noqa: F401  # TEMPORARY
-    on_device,  # noqa: F401  # TEMPORARY
-)
+from packing.model.batch import Batch
 from packing.model.heads.base import FinalStates, Head, HeadOutput, LogitMap
 from packing.model.heads.cross_entropy import LogProbs
 

@@ -59,7 +59,6 @@ def match_parameters(model: nn.Module, patterns: Sequence[str], key: str) -> lis
     return [name for name in names if name in matched]
 
 
-matching = match_parameters  # TEMPORARY
 
 
 def is_multimodal(config: PreTrainedConfig) -> bool:

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packing.engine.layers import is_numbered, product_shape
-from packing.model.attention.varlen import RUN_TWICE
+from packing.engine.selective import is_numbered
+from packing.engine.selective import matmul_shape
+from packing.model.attention.custom_op import RUN_TWICE
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel, Span
 
@@ -110,7 +111,7 @@ class Meter(TorchDispatchMode):
         return [Kernel("other_kernels", moved)]
 
     def _product(self, operator: Any, args: Any, moved: int, output: Tensor) -> list[Kernel]:
-        name, shape = operator._opname, product_shape(operator, args)
+        name, shape = operator._opname, matmul_shape(operator, args)
         left, right = args[1:3] if name in ("addmm", "baddbmm") else args[:2]
         flops = 2 * left.numel() * right.shape[-1] * (2 if name.endswith("backward") else 1)
         order = 0 if shape and is_numbered(*shape) else None

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from packing.model.isolation.groups import Groups, last_tokens, token_dim
+from packing.model.isolation.groups import DocumentGroups
+from packing.model.isolation.groups import last_tokens
+from packing.model.isolation.groups import token_dim
 from packing.model.isolation.regroup import carrying, regrouped
-from packing.model.packed import Segments
-from packing.model.weights.matmuls import replace_forward
+from packing.model.batch import Segments
+from packing.model.weights.subclassing import replace_forward
 from packing.planner.meter import Meter
 from packing.planner.timeline import Kernel
 
@@ -104,7 +106,7 @@ def _costed(former: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     if tokens <= _LONG:
         return former(module, *args, **kwargs)
     rates = scans.of(module, former, (args, kwargs), tokens)
-    output = _StandIn.apply(rates, meter, Groups.of(segments).shapes, states, *_trained(module, ()))
+    output = _StandIn.apply(rates, meter, DocumentGroups.of(segments).shapes, states, *_trained(module, ()))
     return tree_map(lambda each: output if each is ... else None, rates.output)
 
 

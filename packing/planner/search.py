@@ -9,10 +9,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from packing.engine.build import Blueprint
-from packing.engine.parallel import splittable_experts
+from packing.engine.blueprint import Blueprint
+from packing.engine.expert_parallel import splittable_experts
 from packing.engine.random_packs import fullest_step
-from packing.engine.settings import AUTO, StepSettings
+from packing.engine.settings import AUTO
+from packing.engine.settings import EngineSettings
 from packing.model.isolation.probe import micro_batch_limit
 from packing.objectives.base import Objective
 from packing.planner.gpus import Gpu
@@ -26,7 +27,7 @@ _MOST_GPUS = 4096
 
 @dataclass(frozen=True)
 class Choice:
-    settings: StepSettings  # with no `auto` left
+    settings: EngineSettings  # with no `auto` left
     peak_memory: float  # of a step of full packs
     token_s: float  # for each token of that step, on one rank
     has_lighter: bool = False  # whether other settings that were not ruled out would take less memory
@@ -35,7 +36,7 @@ class Choice:
 
 def choose(
     blueprint: Blueprint,
-    settings: StepSettings,
+    settings: EngineSettings,
     gpu: Gpu,
     dtype: str,
     ranks: int,
@@ -46,7 +47,7 @@ def choose(
 
 
 class Search:
-    def __init__(self, tracer: Tracer, asked: StepSettings, limit: float) -> None:
+    def __init__(self, tracer: Tracer, asked: EngineSettings, limit: float) -> None:
         """`limit` is the most bytes that tensors may take on a GPU."""
         self.tracer, self.limit, self.depth = tracer, limit, len(tracer.layers)
         self.asked = asked.updated(compile=asked.compile is not False, may_run_eager=asked.compile == AUTO)
@@ -131,7 +132,7 @@ class Search:
             choices += [e for e in split if e.peak_memory < lightest.peak_memory and e.token_s < lightest.token_s]
         return choices
 
-    def _splits(self, ranks: int) -> Iterator[StepSettings]:
+    def _splits(self, ranks: int) -> Iterator[EngineSettings]:
         """Last resorts: the experts, or each sequence, spread over as much of a node as divides."""
         layout, model = self._layouts(ranks)[-1], self.tracer.model
         node = math.gcd(ranks, self.tracer.gpu.per_node)
@@ -143,10 +144,10 @@ class Search:
             if sizes[key] > 1 and (layout.sharded or key == "sequence_parallel"):
                 yield layout.updated(**{key: sizes[key]})
 
-    def _state(self, layout: StepSettings, ranks: int) -> float:
+    def _state(self, layout: EngineSettings, ranks: int) -> float:
         return self.state / ((layout.shard_group or ranks) if layout.sharded else 1)
 
-    def _layouts(self, ranks: int) -> list[StepSettings]:
+    def _layouts(self, ranks: int) -> list[EngineSettings]:
         """The last takes the least memory."""
         asked, per_node = self.asked, self.tracer.gpu.per_node
         if asked.sharding != AUTO:
@@ -158,7 +159,7 @@ class Search:
             others.append(asked.updated(sharding="fsdp", shard_group=per_node))
         return [*(each for each in others if self._state(each, ranks) < self.limit), asked.updated(sharding="fsdp")]
 
-    def _sizes(self, asked: StepSettings, ranks: int) -> list[int | None]:
+    def _sizes(self, asked: EngineSettings, ranks: int) -> list[int | None]:
         """Values of `forward_tokens` that divide a rank's packs evenly, smallest first."""
         if asked.forward_tokens != AUTO:
             return [asked.forward_tokens]
@@ -166,7 +167,7 @@ class Search:
         counts = {math.ceil(packs / math.ceil(packs / 2**power)) for power in range(packs.bit_length() + 1)}
         return [each * asked.seq_len for each in sorted(counts) if each == 1 or each * asked.seq_len <= most]
 
-    def _sized(self, layout: StepSettings, ranks: int, limit: float) -> Iterator[Choice]:
+    def _sized(self, layout: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
         """The lightest choice, and the fastest that fits for each size of micro-batch, for as long as growing pays."""
         before = math.inf
         for size in self._sizes(layout, ranks):
@@ -180,7 +181,7 @@ class Search:
                 return
             before = best.token_s
 
-    def _recomputing(self, settings: StepSettings, ranks: int, limit: float) -> Iterator[Choice]:
+    def _recomputing(self, settings: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
         """From no recomputation down to whole layers."""
         wanted = settings.activation_checkpointing
 
@@ -221,7 +222,7 @@ class Search:
             choice.token_s + (every.token_s - choice.token_s) * layers / self.depth,
         )
 
-    def _forecast(self, settings: StepSettings, ranks: int) -> Choice:
+    def _forecast(self, settings: EngineSettings, ranks: int) -> Choice:
         plain = settings.updated(activation_checkpointing=False, kept_products=None, whole_layers=0)
         forecast = self._measured(settings, ranks, self.trace(plain, ranks).recomputing(settings))
         return (
@@ -230,14 +231,14 @@ class Search:
             else forecast
         )
 
-    def _measured(self, settings: StepSettings, ranks: int, timeline: Timeline) -> Choice:
+    def _measured(self, settings: EngineSettings, ranks: int, timeline: Timeline) -> Choice:
         estimate = self.tracer.estimate(timeline)
         tokens = sum(len(each.ids) for each in fullest_step(settings, ranks)) / settings.sequence_parallel
         return Choice(settings, estimate.peak_memory, estimate.step_s / tokens)
 
-    def _trace(self, settings: StepSettings, ranks: int) -> Timeline:
+    def _trace(self, settings: EngineSettings, ranks: int) -> Timeline:
         return self.tracer.trace(self._as_compiled(settings), ranks, fullest_step(settings, ranks))
 
-    def _as_compiled(self, settings: StepSettings) -> StepSettings:
+    def _as_compiled(self, settings: EngineSettings) -> EngineSettings:
         """Once `auto` has met a graph break, there is no use in trying again."""
         return settings.updated(compile=False) if self.tracer.notices and settings.may_run_eager else settings

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
-from packing.engine.settings import StepSettings
+from packing.engine.settings import EngineSettings
 from packing.planner import gpus
 from packing.planner.gpus import Gpu
 
@@ -80,7 +80,7 @@ class Timeline:
         forwards = collections.Counter(each for each in self.micro_batches[0] if each.phase == "forward")
         return _numbered(forwards.most_common(1)[0][0]) if forwards else []
 
-    def recomputing(self, settings: StepSettings) -> "Timeline":
+    def recomputing(self, settings: EngineSettings) -> "Timeline":
         """A forecast from a step that recomputes nothing. It spares compiling each choice only to reject it."""
 
         @cache

@@ -28,20 +28,31 @@ from transformers.integrations import moe
 from packing.core.image_spans import Image
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import Packs
-from packing.engine.build import Blueprint, assemble
+from packing.engine.blueprint import Blueprint
+from packing.engine.build import assemble
 from packing.engine.checks import CheckedModel
 from packing.engine.compiler import Compiler
 from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout, local
 from packing.engine.random_packs import random_packs
-from packing.engine.settings import StepSettings
-from packing.model.attention.backends import PACKAGES, Backend, Needs, first_backend, unsupported
+from packing.engine.settings import EngineSettings
+from packing.model.attention.backends import PACKAGES
+from packing.model.attention.backends import Backend
+from packing.model.attention.backends import AttentionNeeds
+from packing.model.attention.backends import first_backend
+from packing.model.attention.backends import why_unsupported
 from packing.model.heads import cross_entropy as head
-from packing.model.isolation.check import Isolation, refuse_to_slice
-from packing.model.isolation.prepare import Prepared, describe_way, install
-from packing.model.isolation.probe import Findings, probe
+from packing.model.isolation.check import IsolationResult
+from packing.model.isolation.check import require_sliceable
+from packing.model.isolation.prepare import PrepareResult
+from packing.model.isolation.prepare import describe_way
+from packing.model.isolation.search import install_isolation
+from packing.model.isolation.probe import ProbeFindings
+from packing.model.isolation.probe import probe
 from packing.model.isolation.regroup import regrouped
-from packing.model.isolation.sharing import DROPOUT, carries_state, not_exact
+from packing.model.isolation.sharing import DROPOUT_REASON
+from packing.model.isolation.regroup import why_documents_stay_whole
+from packing.model.isolation.sharing import inexact_sharing_error
 from packing.model.packed import PackedModel
 from packing.model.structure import layer_list
 from packing.model.weights.towers import VISION_PARTS, vision_modules, vision_trains
@@ -53,7 +64,7 @@ from packing.planner.meter import Meter
 from packing.planner.process import TraceError
 from packing.planner.scans import Scans
 from packing.planner.timeline import Estimate, Kernel, Span, Timeline, recomputing_tower
-from packing.stream.batching.balance import Tower
+from packing.stream.batching.cost import Tower
 from packing.stream.batching.steps import RankStep
 
 _CPU = torch.device("cpu")  # fake "cuda" tensors do not get through a backward pass
@@ -64,7 +75,7 @@ class Tracer:
     def __init__(
         self,
         blueprint: Blueprint,
-        settings: StepSettings,
+        settings: EngineSettings,
         gpu: Gpu,
         dtype: str = "auto",
         adapt: Callable[[PackedModel], Any] = lambda _: None,
@@ -88,14 +99,14 @@ class Tracer:
         self.way, self.regroups = describe_way(small.model, found, counted=False), bool(regrouped(small.model))
         self.whole = bool(found.opaque)
         if settings.sequence_parallel > 1:
-            refuse_to_slice(small.model)
+            require_sliceable(small.model)
         drops = [each.dropout for each in found.needs.values()]
         drops += [each.p > 0 for each in self.model.modules() if isinstance(each, nn.Dropout)]
-        self.unshared = carries_state(small.model) or (
-            DROPOUT if any(drops) else settings.why_router_prevents_sharing(small.router_coefficient)
+        self.unshared = why_documents_stay_whole(small.model) or (
+            DROPOUT_REASON if any(drops) else settings.why_router_prevents_sharing(small.router_coefficient)
         )
         if self.unshared and settings.share_prefixes is True:
-            raise not_exact(self.unshared)
+            raise inexact_sharing_error(self.unshared)
         self.sharing = settings.wants_sharing and not self.unshared
         self.backend = Backend("sdpa", {})
         if found.windows:
@@ -106,7 +117,7 @@ class Tracer:
         new = self.backend.name in ("flash4", "flash3")
         return timeline.estimate(self.gpu, self.gpu.new_attention if new else self.gpu.attention)
 
-    def trace(self, settings: StepSettings, ranks: int, micro_batches: Sequence[Packs]) -> Timeline:
+    def trace(self, settings: EngineSettings, ranks: int, micro_batches: Sequence[Packs]) -> Timeline:
         settings = settings.updated(share_prefixes=self.sharing)
         stand_ins = self._stand_ins(settings.whole_layers, settings.gathered_layers)
         places = np.linspace(0, len(micro_batches) - 1, min(len(micro_batches), _MOST_MICRO_BATCHES)).round()
@@ -153,7 +164,7 @@ class Tracer:
         passes = [self._with_tower(*each, settings) for each in zip([*middle, *more, last], images, strict=True)]
         return Timeline(resident, passes, finish, reference=bool(step.reference))
 
-    def _with_tower(self, spans: list[Span], images: list[Image], settings: StepSettings) -> list[Span]:
+    def _with_tower(self, spans: list[Span], images: list[Image], settings: EngineSettings) -> list[Span]:
         """Its shapes follow values, so it cannot be traced. It is reckoned as one product, from its config."""
         if not images or not (tower := Tower.of(self.model.config, self.trained_tower)):
             return spans
@@ -164,9 +175,9 @@ class Tracer:
         passes = [forward, *spans, Span("tower", growth=-forward.growth)]
         return recomputing_tower(passes) if settings.activation_checkpointing else passes
 
-    def _obstacle(self, name: str, needs: Needs) -> str | None:
+    def _obstacle(self, name: str, needs: AttentionNeeds) -> str | None:
         """A back end that the config names is taken to be installed where the run will be."""
-        reason = unsupported(name, needs, self.gpu.capability, self.dtype)
+        reason = why_unsupported(name, needs, self.gpu.capability, self.dtype)
         if reason or self.settings.attention != "auto" or name not in PACKAGES:
             return reason
         with suppress(ImportError):
@@ -191,7 +202,7 @@ class Tracer:
             for index in range(depth)
         )
 
-    def _probe(self, stand_ins: tuple[int, ...]) -> tuple[PackedModel, Findings]:
+    def _probe(self, stand_ins: tuple[int, ...]) -> tuple[PackedModel, ProbeFindings]:
         """The model with only the layers that run, and with packed attention."""
         skipped = {id(layer): _skipped(layer) for index, layer in enumerate(self.layers) if stand_ins[index] != index}
         packed = PackedModel(_copied(self.model, lambda each: each.detach().clone(), skipped))
@@ -214,7 +225,7 @@ class Tracer:
                 self.dtype,
                 given if isinstance(given := self.settings.forward_tokens, int) else 0,
             )
-        install(packed.model, found, Backend("flash4", {}))  # every back end has its shapes, and the meter has its cost
+        install_isolation(packed.model, found, Backend("flash4", {}))  # every back end has its shapes, and the meter has its cost
         return packed.train(), found
 
 
@@ -241,10 +252,10 @@ class _CostingCompiler(Compiler):
 
 
 def _unchecked_engine(
-    packed: PackedModel, settings: StepSettings, layout: ParallelLayout, dtype: torch.dtype, log: Callable[[str], Any]
+    packed: PackedModel, settings: EngineSettings, layout: ParallelLayout, dtype: torch.dtype, log: Callable[[str], Any]
 ) -> Engine:
     """Less what needs values or a compiler."""
-    checked = CheckedModel(Prepared(Backend("", {}), Isolation(0, 0, unused_parameters=False)), settings.wants_sharing)
+    checked = CheckedModel(PrepareResult(Backend("", {}), IsolationResult(0, 0, unused_parameters=False)), settings.wants_sharing)
     compiler = _CostingCompiler(settings.may_run_eager, log, backend=costing_backend()) if settings.compile else None
     return Engine(
         packed,
@@ -357,18 +368,18 @@ def _fake_group(ranks: int) -> Any:
 
 
 @functools.cache  # a compiled graph names its process groups
-def _meshes(settings: StepSettings) -> ParallelLayout:
+def _meshes(settings: EngineSettings) -> ParallelLayout:
     return ParallelLayout.of(settings, _CPU)
 
 
-def _layout(settings: StepSettings, ranks: int) -> ParallelLayout:
+def _layout(settings: EngineSettings, ranks: int) -> ParallelLayout:
     _fake_group(ranks)
     keys = ("sharding", "shard_group", "sequence_parallel", "expert_parallel")
-    return _meshes(StepSettings(0, **{key: getattr(settings, key) for key in keys}))
+    return _meshes(EngineSettings(0, **{key: getattr(settings, key) for key in keys}))
 
 
 @contextmanager
-def _as_on_a_gpu(meter: Meter, settings: StepSettings) -> Iterator[None]:
+def _as_on_a_gpu(meter: Meter, settings: EngineSettings) -> Iterator[None]:
     def tolist(tensor: Tensor) -> Any:
         """The step reads its sums, and under expert parallelism a layer reads how many tokens go to each rank."""
         meter.note(Kernel("wait"))

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from packing.engine.build import Blueprint
-from packing.engine.settings import StepSettings, describe_choices
+from packing.engine.blueprint import Blueprint
+from packing.engine.settings import EngineSettings
+from packing.engine.settings import describe_choices
 from packing.objectives.base import Objective
 from packing.planner.gpus import USABLE_MEMORY, Gpu, gpu_like
 from packing.planner.process import TraceError, planner
@@ -21,13 +22,13 @@ _OF_FREE_MEMORY = 0.9  # where another process holds some
 
 @dataclass(frozen=True)
 class Tuning:
-    settings: StepSettings
+    settings: EngineSettings
     lower_limit: float | None = None  # to plan for after running out of memory; None if nothing would take less
 
 
 def tune(
     blueprint: Blueprint,
-    asked: StepSettings,
+    asked: EngineSettings,
     dtype: str,
     device: torch.device,
     log: Callable[[str], Any],
@@ -63,7 +64,7 @@ def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:
 
 def _planned(
     blueprint: Blueprint,
-    asked: StepSettings,
+    asked: EngineSettings,
     dtype: str,
     gpu: Gpu,
     limit: float,

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from packing.core.errors import PackingError
-from packing.core.tokens import offsets_of
+from packing.core.ragged import offsets_of
 
 _ALIGNMENT = 16  # bytes. Each part starts at a multiple, so that arrays can be read in place.
 

@@ -20,7 +20,10 @@ from packing.runtime.envelopes import deserialize, serialize
 from packing.runtime.placement import Pool
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import BlockPacker, Blocks
-from packing.stream.pack.decoding import decoded, in_batches, largest_batch, parts_of
+from packing.stream.pack.decoding import decode_part
+from packing.stream.pack.decoding import in_batches
+from packing.stream.pack.decoding import largest_batch
+from packing.stream.pack.decoding import split_into_parts
 from packing.stream.pack.output import packs_table
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.mixture import ReadTask
@@ -189,7 +192,7 @@ class _Packer:
             for block in deserialize(table):
                 packed = self.packer(block)
                 if self.has_images:  # a whole block's pixels would be too large, so it is decoded in parts
-                    for parts in in_batches(parts_of(packed)):
+                    for parts in in_batches(split_into_parts(packed)):
                         yield serialize(parts)
                 else:
                     yield serialize([packed])
@@ -211,7 +214,7 @@ class _Decoder:
         parts: list[PackedBlock] = []
         try:
             for part in _packed_blocks_in(table):
-                parts.append(decoded(self.spec, part))
+                parts.append(decode_part(self.spec, part))
             yield serialize(parts)
         except PackingError as error:
             yield serialize(parts)  # those before the bad one are still trained on

@@ -15,13 +15,6 @@ import pyarrow as pa
 import xxhash
 
 from packing.core.errors import PackingError
-from packing.sources.column_types import integers  # noqa: F401  # TEMPORARY
-from packing.sources.column_types import is_list  # noqa: F401  # TEMPORARY
-from packing.sources.column_types import is_text  # noqa: F401  # TEMPORARY
-from packing.sources.records import BadRow  # noqa: F401  # TEMPORARY
-from packing.sources.records import Record  # noqa: F401  # TEMPORARY
-from packing.sources.records import parse_json  # noqa: F401  # TEMPORARY
-from packing.sources.records import records_by_row  # noqa: F401  # TEMPORARY
 from packing.storage.location import Location
 from packing.storage.retries import Retries
 

@@ -1,1 +1,0 @@
-from packing.sources.text.lines import LineFile  # noqa: F401  # TEMPORARY

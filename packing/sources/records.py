@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from packing.core.tokens import Problem
+from packing.core.problems import Problem
 from packing.core.user_code import RowFunction
 
 Record = dict[str, Any]

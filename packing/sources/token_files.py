@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from packing.core.errors import PackingError, brief
-from packing.core.tokens import offsets_of
+from packing.core.ragged import offsets_of
 from packing.sources import base
 from packing.sources.base import (
     DataFile,

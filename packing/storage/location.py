@@ -21,7 +21,6 @@ from pyarrow import fs as arrow_fs
 from packing.core.console import printable
 from packing.core.errors import PackingError, brief
 from packing.core.uris import USER_PART, without_secrets
-from packing.storage.credentials import Credentials  # noqa: F401  # TEMPORARY
 from packing.storage.remote_file import RemoteFile
 from packing.storage.retries import call_with_retries, without_retries
 

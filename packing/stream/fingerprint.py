@@ -10,7 +10,9 @@ from typing import Any
 
 from packing.config.data import DataConfig
 from packing.config.train import TrainConfig
-from packing.formats.modifiers import MEDIA, REJECTED, VERDICTS
+from packing.formats.modifiers import MEDIA
+from packing.formats.modifiers import REJECTED_ANSWERS
+from packing.formats.modifiers import VERDICTS
 from packing.sources.base import digest_of
 from packing.stream.read.estimates import TokenRates
 from packing.stream.read.source import Source
@@ -100,7 +102,7 @@ def source_fingerprint(source: Source) -> SourceFingerprint:
 
     honoured = {part for file_format in file_formats for part in file_format.kind.optional + file_format.kind.modifiers}
     # These can only make a row bad. So, as with data.bad_rows, a run that stopped at one may go on by ignoring it.
-    honoured -= {*VERDICTS, *REJECTED, *MEDIA, "history"}
+    honoured -= {*VERDICTS, *REJECTED_ANSWERS, *MEDIA, "history"}
     first_format = source.formats[0]
 
     return SourceFingerprint(

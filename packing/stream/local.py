@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from packing.core.stages import BatchSize, value_at
-from packing.stream.batching.steps import Step, cut_steps
+from packing.stream.batching.steps import GlobalStep
+from packing.stream.batching.steps import cut_steps
 from packing.stream.cursor import Address, Cursor
 from packing.stream.pack.block_packer import BlockPacker, Blocks, in_stages
 from packing.stream.spec import StreamSpec
@@ -23,7 +24,7 @@ def steps_from(
     packs_per_step: BatchSize,
     epochs: int | None,
     packed_from: Callable[[Address], Blocks] | None = None,
-) -> Iterator[Step]:
+) -> Iterator[GlobalStep]:
     """Give the stream's steps from `cursor` on.
 
     `packed_from` gives the packed blocks from an address on. Without it, they are made in this process.

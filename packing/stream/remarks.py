@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice, warn
-from packing.core.tokens import Problem
+from packing.core.problems import Problem
 from packing.formats.modifiers import OF_CHATS
 from packing.formats.reasoning import REASONING
 from packing.formats.settings import ChatSettings
 from packing.formats.style import Style
 from packing.sources.base import DataFile
-from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
+from packing.stream.pack.row_tokenizer import RowTokenizer
+from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
 from packing.stream.read.forecast import Forecast, weight_changes
 from packing.stream.read.source import Source

@@ -4,7 +4,7 @@ import numpy as np
 
 from packing.config.data import Packer
 from packing.stream.pack.packers import lay_out
-from packing.stream.pack.row_tokenizer import Tokenized
+from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.estimates import BIN_COUNT, BIN_EDGES, RATE_UNIT, SourceEstimate, TokenRates, sum_by_size_bin
 from packing.stream.read.sample import Sample
 

@@ -20,7 +20,8 @@ from packing.storage.credentials import Credentials
 from packing.stream.fingerprint import deciding_keys
 from packing.stream.pack.image_sizes import detect_images
 from packing.stream.pack.output import check_packed_with
-from packing.stream.pack.row_tokenizer import RowTokenizer, Tokenized
+from packing.stream.pack.row_tokenizer import RowTokenizer
+from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.mixture import Mixture
 from packing.stream.read.opening import map_in_threads
 from packing.stream.read.sample import Sample, draw_sample
@@ -28,11 +29,8 @@ from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
 from packing.stream.sampling import estimate_source
 from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings
-from packing.stream.spec import (
-    StreamSpec,
-    no_yield_error,
-    with_plan_of,  # noqa: F401  # TEMPORARY
-)
+from packing.stream.spec import StreamSpec
+from packing.stream.spec import no_yield_error
 from packing.tokenization.encoder import Encoder, checked_encoder
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import Processor, load_processor, takes_images

@@ -16,7 +16,7 @@ import numpy as np
 
 from packing.core.console import notice
 from packing.core.errors import PackingError, brief
-from packing.core.tokens import offsets_of
+from packing.core.ragged import offsets_of
 from packing.tokenization.tokenizer import Tokenizer, base_vocabulary, describe_tokenizer
 from packing.tokenization.word_limit import find_long_words
 
@@ -330,5 +330,3 @@ def _sentencepiece_bytes(token: str) -> int:
     return len(token.replace("▁", " ").encode())
 
 
-describe = describe_tokenizer  # TEMPORARY
-long_words = find_long_words  # TEMPORARY

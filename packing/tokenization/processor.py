@@ -255,4 +255,3 @@ def write_options_into(files: dict[str, bytes], processor: Processor) -> dict[st
     return files
 
 
-with_options = write_options_into  # TEMPORARY

@@ -2,7 +2,7 @@
 
 import re
 
-from packing.core.tokens import Problem
+from packing.core.problems import Problem
 
 MAX_WORD_CHARS = 10_000_000  # byte-pair encoding takes seconds on a word of this length, and grows faster than it
 

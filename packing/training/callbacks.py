@@ -8,7 +8,8 @@ from packing.checkpoint.folders import Checkpoint
 from packing.engine.engine import Engine
 from packing.stream.cursor import Cursor
 from packing.training.context import WorkerContext
-from packing.training.job import History, Job
+from packing.checkpoint.record import History
+from packing.training.job import Job
 
 
 class Callback:

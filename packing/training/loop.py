@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.run_folder import MetricsLog
+from packing.checkpoint.metrics_log import MetricsLog
 from packing.checkpoint.tensor_store import training_tensors
 from packing.core.errors import PackingError, StepDown
 from packing.engine.engine import StepResult
@@ -27,12 +27,14 @@ from packing.training.callbacks import (
 )
 from packing.training.context import Finished, Ready, StepDone, WorkerContext
 from packing.training.evaluation import evaluate
-from packing.training.job import History, Job
+from packing.checkpoint.record import History
+from packing.training.job import Job
 from packing.training.metrics import step_metrics
 from packing.training.network import from_all_ranks
 from packing.training.samples import Samples
 from packing.training.saver import Saver
-from packing.training.schedule import has_finished, limit_reached
+from packing.checkpoint.limits import has_finished
+from packing.checkpoint.limits import limit_reached
 from packing.training.setup import ReadyWorker, WorkerSetup, find_intact_checkpoint
 from packing.training.user_callbacks import UserCallbacks
 

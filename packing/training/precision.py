@@ -9,7 +9,7 @@ import torch
 from packing.config.schema import Config
 from packing.core.errors import brief
 from packing.engine.gradient_check import MOST_GRADIENT_ERROR, bfloat16_gradient_error
-from packing.model.attention.backends import compute_dtype
+from packing.model.devices import compute_dtype
 
 
 @dataclass(frozen=True)

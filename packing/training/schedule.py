@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 
-from packing.checkpoint.limits import has_finished, limit_reached  # noqa: F401  # TEMPORARY
 from packing.checkpoint.record import Record, ScheduleRecord
 from packing.config.train import TrainConfig
 from packing.core.stages import value_at
 from packing.stream.cursor import Cursor
 from packing.stream.spec import StreamSpec
-from packing.training.run_length import Pace, batch_warnings, describe_batch, estimate_last_steps, forecast_run  # noqa: F401  # TEMPORARY
+from packing.training.run_length import Pace
+from packing.training.run_length import estimate_last_steps
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,15 @@ import packing
 from benchmarks.shapes import shape
 from packing.cli import app
 from packing.core.errors import PackingError
-from packing.engine.build import Blueprint
+from packing.engine.blueprint import Blueprint
 from packing.model.attention import backends, kernels
-from packing.model.attention.varlen import KERNELS, NAME, LayerSetting
+from packing.model.attention.varlen import KERNELS
+from packing.model.attention.varlen import VARLEN_ATTENTION
+from packing.model.attention.varlen import LayerSetting
 from packing.model.heads import cross_entropy as head
 from packing.model.packed import PackedModel
 from packing.model.structure import set_attention
-from packing.model.weights.adapter import Adapter
+from packing.model.weights.adapter_settings import Adapter
 from packing.planner.gpus import GPUS
 from packing.planner.meter import Meter
 from packing.planner.tracer import _copied
@@ -83,7 +85,7 @@ def test_verifying_an_8b_model_takes_under_30_gb(monkeypatch, adapter):
         packed.logit_map = head.LogitMap()
         for layer in model.model.layers:
             layer.self_attn.packing_setting = LayerSetting("flash4", None)
-        set_attention(model, NAME)
+        set_attention(model, VARLEN_ATTENTION)
         meter.track(*model.parameters())
         runner = verification._Runner(packed, documents, cpu, dtype)
         with meter:

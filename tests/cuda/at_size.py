@@ -23,8 +23,8 @@ from packing.engine.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step, random_packs
 from packing.engine.settings import describe_choices
 from packing.engine.warm_up import try_and_compile
-from packing.model.attention.backends import capability
-from packing.model.isolation.check import Check
+from packing.model.devices import capability
+from packing.model.isolation.check import IsolationCheck
 from packing.planner.gpus import USABLE_MEMORY, gpu_like
 from packing.planner.process import planner
 from packing.training.lora import choose_adapter
@@ -72,7 +72,7 @@ def plan(blueprint, asked, objective, ranks):
 
 def run_the_isolation_checks_passes(engine):
     """Their values mean nothing here, but they must fit: the reference makes a long document's scores whole."""
-    check = Check(engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens)
+    check = IsolationCheck(engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens)
     check._reference_logits()
     check._logits(together=True)
     engine.packed.train()

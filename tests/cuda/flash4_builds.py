@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from packing.model.attention import flash4
 from packing.model.attention.kernel_calls import MOST_SEGMENTS
-from packing.model.attention.kernels import Options
+from packing.model.attention.kernels import AttentionOptions
 from packing.model.batch import Segments
 
 HEADS = {  # query heads, key-value heads, their size, and the options
@@ -38,7 +38,7 @@ def attend(model, lengths, prefix=0):
     with FakeTensorMode(), torch.no_grad():
         states = tuple(torch.empty(*shape, size, dtype=torch.bfloat16, device="cuda") for shape in shapes)
         segments = segments_of(lengths, keys=segments_of(key_lengths) if prefix else None)
-        arguments = (segments, Options(size**-0.5, **options))
+        arguments = (segments, AttentionOptions(size**-0.5, **options))
         output, lse = flash4.flash4_forward(states, *arguments)
         gradients = flash4.flash4_backward(output, states, output, lse, *arguments)
     assert lse.shape == (heads, sum(lengths))

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig
 
 import packing
-from packing.checkpoint.run_folder import read_metrics
+from packing.checkpoint.metrics_log import read_metrics
 from packing.model.weights.load import model_class
 from packing.storage.location import Location
 from tests.processes import Command

@@ -9,10 +9,14 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
 from packing.engine.replication import Replicated, replicate_with_ddp
-from packing.model.attention.backends import PACKAGES, Needs, _unloadable, autocast, choose_backend
-from packing.model.attention.kernels import Options
+from packing.model.attention.backends import PACKAGES
+from packing.model.attention.backends import AttentionNeeds
+from packing.model.attention.backends import why_not_loadable
+from packing.model.devices import autocast
+from packing.model.attention.backends import choose_backend
+from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS
-from packing.model.isolation.check import Check
+from packing.model.isolation.check import IsolationCheck
 from packing.model.isolation.prepare import prepare_model
 from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
@@ -39,7 +43,7 @@ SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initiali
 
 
 def needs(name):
-    if name in PACKAGES and (reason := _unloadable(name)):
+    if name in PACKAGES and (reason := why_not_loadable(name)):
         pytest.skip(f"{name} {reason}")
     if name in ("peft", "torchao") and not importlib.util.find_spec(name):
         pytest.skip(f"{name} is not installed")
@@ -68,7 +72,7 @@ def test_bfloat16_packed_equals_separate(backend, kind):
 def test_shared_prefixes_pass_their_check_and_equal_whole_documents(backend, kind):
     needs(backend)
     packed, _, found = prepared(kind, BF16, backend, GPU, seq_len=1024, **SIZES)
-    assert why_not_shared(Check(packed, BF16, 1024), found.isolation.tolerance) is None
+    assert why_not_shared(IsolationCheck(packed, BF16, 1024), found.isolation.tolerance) is None
     gradients = []
     for share in (False, True):
         packed.zero_grad()
@@ -94,12 +98,12 @@ def test_float32_packed_equals_separate(kind):
 @pytest.mark.parametrize(
     ("backend", "asked", "dtype"),
     [
-        ("torch_varlen", Needs(64, sinks=True, window=True, heads_per_key=8), BF16),
-        ("flash4", Needs(128, softcap=True, sinks=True, window=True, heads_per_key=4), BF16),
-        ("flash3", Needs(256, softcap=True, window=True), BF16),
-        ("flex", Needs(256, softcap=True, window=True, heads_per_key=2), BF16),
-        ("flex", Needs(512, heads_per_key=3), BF16),
-        ("flex", Needs(64, sinks=True), torch.float32),
+        ("torch_varlen", AttentionNeeds(64, sinks=True, window=True, heads_per_key=8), BF16),
+        ("flash4", AttentionNeeds(128, softcap=True, sinks=True, window=True, heads_per_key=4), BF16),
+        ("flash3", AttentionNeeds(256, softcap=True, window=True), BF16),
+        ("flex", AttentionNeeds(256, softcap=True, window=True, heads_per_key=2), BF16),
+        ("flex", AttentionNeeds(512, heads_per_key=3), BF16),
+        ("flex", AttentionNeeds(64, sinks=True), torch.float32),
     ],
 )
 def test_sinks_caps_and_large_heads_pass_the_kernels_check(backend, asked, dtype):
@@ -118,7 +122,7 @@ def test_flex_attention_runs_inside_a_compiled_or_recomputed_layer(alone, settin
 def test_flex_attention_compiles_nothing_after_its_first_pass():
     def attend(batch):
         states = [torch.randn(batch.computed_tokens, heads, 64, device=GPU, dtype=BF16) for heads in (4, 2, 2)]
-        output = KERNELS["flex"](*(tensor.requires_grad_() for tensor in states), batch.segments, Options(0.125))
+        output = KERNELS["flex"](*(tensor.requires_grad_() for tensor in states), batch.segments, AttentionOptions(0.125))
         output.backward(output)
 
     torch.compiler.reset()

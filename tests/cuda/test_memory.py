@@ -10,7 +10,7 @@ from packing.engine.blueprint import Blueprint
 from packing.engine.random_packs import crowded_micro_batches, fullest_step, random_branches, random_packs
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import try_and_compile
-from packing.model.attention.kernels import Options
+from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS
 from packing.model.batch import make_batch
 from packing.planner.process import planner
@@ -46,7 +46,7 @@ def attention_peak(packs, sharing):
     states = [torch.empty(size, dtype=torch.bfloat16, device=GPU, requires_grad=True) for size in shapes]
 
     def attend():
-        output = KERNELS["torch_varlen"](*states, batch.segments, Options())
+        output = KERNELS["torch_varlen"](*states, batch.segments, AttentionOptions())
         output.backward(output)
 
     return peak_of(attend)

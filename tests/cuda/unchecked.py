@@ -7,11 +7,13 @@ from packing.engine.checks import CheckedModel
 from packing.engine.compiler import Compiler
 from packing.engine.engine import Engine
 from packing.engine.parallel import ParallelLayout
-from packing.model.attention.backends import Backend, capability
-from packing.model.attention.varlen import NAME, LayerSetting
+from packing.model.attention.backends import Backend
+from packing.model.devices import capability
+from packing.model.attention.varlen import VARLEN_ATTENTION
+from packing.model.attention.varlen import LayerSetting
 from packing.model.heads.base import LogitMap
-from packing.model.isolation.check import Isolation
-from packing.model.isolation.prepare import Prepared
+from packing.model.isolation.check import IsolationResult
+from packing.model.isolation.prepare import PrepareResult
 from packing.model.structure import layers_of, set_attention
 from packing.stream.batching.steps import RankStep
 
@@ -28,11 +30,11 @@ def unchecked_engine(blueprint, settings):
     backend = Backend("torch_varlen", {})
     for layer in layers_of(packed.model):
         layer.self_attn.packing_setting = LayerSetting(backend.name, window=None)
-    set_attention(packed.model, NAME)
+    set_attention(packed.model, VARLEN_ATTENTION)
     packed.logit_map = LogitMap()
     packed.train()
 
-    checked = CheckedModel(Prepared(backend, Isolation(0, 0, unused_parameters=False)), settings.wants_sharing)
+    checked = CheckedModel(PrepareResult(backend, IsolationResult(0, 0, unused_parameters=False)), settings.wants_sharing)
     compiler = Compiler(settings.may_run_eager, print) if settings.compile else None
     return Engine(packed, settings, layout, GPU, torch.bfloat16, checked=checked, compiler=compiler)
 

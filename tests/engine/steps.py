@@ -14,7 +14,7 @@ from packing.engine.parallel import ParallelLayout
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up
-from packing.model.attention.backends import capability
+from packing.model.devices import capability
 from packing.objectives.next_token import NextToken
 from packing.stream.batching.steps import RankStep
 from tests.model.tiny import CPU, VOCAB, tiny_config

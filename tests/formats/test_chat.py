@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from packing.core.errors import PackingError
-from packing.formats.chat import TurnFinder
+from packing.formats.turn_finder import TurnFinder
 from packing.formats.messages import Messages
 from packing.formats.template import Template
 from tests.formats.chats import (

@@ -7,10 +7,12 @@ import torch
 
 from benchmarks.families import family_config
 from benchmarks.shapes import shape
-from packing.engine.build import Blueprint
-from packing.engine.settings import SPLITS, StepSettings
-from packing.engine.warm_up import fullest_step, random_packs
-from packing.model.weights.adapter import Adapter
+from packing.engine.blueprint import Blueprint
+from packing.engine.settings import SPLITS
+from packing.engine.settings import EngineSettings
+from packing.engine.random_packs import fullest_step
+from packing.engine.random_packs import random_packs
+from packing.model.weights.adapter_settings import Adapter
 from packing.planner import gpus
 from packing.planner import tracer as tracing
 from packing.planner.gpus import GPUS, gpu_like, listed_gpu
@@ -36,7 +38,7 @@ def _leave_no_fake_process_group():
 
 
 def estimate_of(config, ranks=1, dtype="auto", adapter=None, micro_batches=None, **settings):
-    settings = StepSettings(**settings).untuned()
+    settings = EngineSettings(**settings).untuned()
     tracer = Tracer(Blueprint(config, adapter=adapter), settings, H100, dtype)
     return tracer.estimate(tracer.trace(settings, ranks, micro_batches or fullest_step(settings, ranks)))
 
@@ -150,7 +152,7 @@ def test_small_kernels_wait_for_the_host():
 
 @pytest.mark.slow
 def test_auto_recomputes_more_as_memory_shrinks_and_always_fits():
-    asked = StepSettings(8192, 32, compile=False)
+    asked = EngineSettings(8192, 32, compile=False)
     search = Search(Tracer(Blueprint(shape("Llama-3-8B")), asked, H100), asked, 0)
     choices = []
     for search.limit in (120e9, 45e9, 27e9, 10e9):
@@ -164,7 +166,7 @@ def test_auto_recomputes_more_as_memory_shrinks_and_always_fits():
 
 
 def choice_of(model, ranks, gpu=H100, **settings):
-    asked = StepSettings(**{"compile": False, **settings})
+    asked = EngineSettings(**{"compile": False, **settings})
     return Search(Tracer(Blueprint(shape(model)), asked, gpu), asked, 0.8 * gpu.memory).fastest(ranks)
 
 
@@ -197,7 +199,7 @@ def test_a_split_that_the_config_leaves_out_is_taken_only_when_nothing_else_fits
 
 @pytest.mark.slow
 def test_the_fewest_gpus_fit_and_one_fewer_does_not():
-    asked = StepSettings(8192, 32, compile=False)
+    asked = EngineSettings(8192, 32, compile=False)
     search = Search(Tracer(Blueprint(shape("Llama-3-8B")), asked, GPUS["L40S"]), asked, 38e9)
     fewest = search.fewest_gpus()
     assert search.fastest(fewest).peak_memory <= 38e9 < search.fastest(fewest - 1).peak_memory
@@ -228,6 +230,6 @@ def test_an_unlisted_gpu_has_its_own_memory_and_no_peak_for_mfu():
     ("model", "memory"), in_ci([("Llama-3-8B", 24e9), ("Llama-3-70B", 80e9)], ("Llama-3-8B", 24e9))
 )
 def test_qlora_fits_one_gpu_at_4096(model, memory):
-    asked = StepSettings(4096, packs_per_step=2, compile=False, optimizer="adamw_8bit")
+    asked = EngineSettings(4096, packs_per_step=2, compile=False, optimizer="adamw_8bit")
     tracer = Tracer(Blueprint(shape(model), adapter=Adapter(), quantized=True), asked, H100)
     assert Search(tracer, asked, 0.8 * memory).fastest(1).peak_memory <= 0.8 * memory

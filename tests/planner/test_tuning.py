@@ -7,16 +7,17 @@ import pytest
 import torch
 
 import packing
-from packing.checkpoint.run_folder import describe_run, read_metrics
+from packing.checkpoint.run_folder import describe_run
+from packing.checkpoint.metrics_log import read_metrics
 from packing.config.loading import load_config
 from packing.core.errors import PackingError, StepDown
 from packing.engine.engine import TrainStep
-from packing.engine.settings import StepSettings
+from packing.engine.settings import EngineSettings
 from packing.planner import tuning
 from packing.planner.gpus import GPUS
 from packing.planner.process import TraceError
 from packing.runtime.cluster import cluster_placement
-from packing.runtime.supervisor import Supervisor
+from packing.runtime.ray_train.supervisor import Supervisor
 from packing.training import loop
 from tests.pictures import chats, write_chats
 from tests.support import config_of
@@ -112,7 +113,7 @@ def test_on_a_cpu_auto_is_the_plain_step(config, tmp_path):
 
 
 def test_only_a_split_that_is_left_out_may_be_raised(config):
-    settings = StepSettings.of(load_config(load_config(config, ["train.sequence_parallel=1"])))
+    settings = EngineSettings.of(load_config(load_config(config, ["train.sequence_parallel=1"])))
     assert settings.may_split == ("expert_parallel",)
 
 

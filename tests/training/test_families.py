@@ -14,7 +14,7 @@ from packing.core.errors import PackingError
 from packing.engine.blueprint import Blueprint
 from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel
-from packing.training.verification import shallow
+from packing.training.verification.workers import keep_first_layers
 from tests.training.ranks import Run, weights_of
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
@@ -64,7 +64,7 @@ def test_verify_passes_and_says_how_documents_are_kept_apart(family_run_config, 
 
 @pytest.mark.parametrize("name", ["Gemma 4", "Nemotron-H", "Jamba", "DeepSeek V4"])
 def test_a_workers_check_builds_the_first_layers_alone(name):
-    prepare(PackedModel(Blueprint(shallow(family_config(name))).skeleton("cpu")), 64, torch.float32)
+    prepare(PackedModel(Blueprint(keep_first_layers(family_config(name))).skeleton("cpu")), 64, torch.float32)
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 import pytest
 
-from packing.config.schema import TrainConfig
+from packing.config.train import TrainConfig
 from packing.engine.optimizer import make_optimizer
 from packing.stream.cursor import Address, Cursor
-from packing.training.schedule import limit_reached, make_schedule
+from packing.checkpoint.limits import limit_reached
+from packing.training.schedule import make_schedule
 from tests.model.tiny import tiny_model
 from tests.support import config_of, spec_of, steps_of
 

@@ -14,16 +14,10 @@ from packing.model.attention.kernels import AttentionKernel, AttentionOptions
 from packing.model.attention.sdpa import sdpa
 from packing.model.attention.varlen import KERNELS
 from packing.model.batch import make_batch
-from packing.model.devices import (
-    AMPERE,
-    HOPPER,
-    Capability,
-    autocast,  # noqa: F401  # TEMPORARY
-    capability,
-    compute_dtype,  # noqa: F401  # TEMPORARY
-    emulated,  # noqa: F401  # TEMPORARY
-    random_states,  # noqa: F401  # TEMPORARY
-)
+from packing.model.devices import AMPERE
+from packing.model.devices import HOPPER
+from packing.model.devices import Capability
+from packing.model.devices import capability
 from packing.model.failures import is_machine_failure
 
 # For each back end that must be installed, the module that has its `flash_attn_varlen_func`.
@@ -51,7 +45,6 @@ class AttentionNeeds:
     heads_per_key: int = 1
 
 
-Needs = AttentionNeeds  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -124,7 +117,6 @@ def why_unsupported(name: str, needs: AttentionNeeds, gpu: Capability, dtype: to
     return None
 
 
-unsupported = why_unsupported  # TEMPORARY
 
 
 def _why_flash_is_unsupported(name: str, needs: AttentionNeeds, generation: int, dtype: torch.dtype) -> str | None:
@@ -165,7 +157,6 @@ def why_not_loadable(name: str) -> str | None:
     return None if has_kernel else "is not installed"
 
 
-_unloadable = why_not_loadable  # TEMPORARY
 
 
 def _why_check_fails(name: str, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype) -> str | None:

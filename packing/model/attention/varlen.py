@@ -10,10 +10,7 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.errors import PackingError
-from packing.model.attention.custom_op import (
-    RUN_TWICE,  # noqa: F401  # TEMPORARY
-    attend,
-)
+from packing.model.attention.custom_op import attend
 from packing.model.attention.kernels import AttentionKernel, AttentionOptions
 from packing.model.attention.sequence_parallel import attend_across_ranks
 from packing.model.batch import Segments
@@ -21,7 +18,6 @@ from packing.model.batch import Segments
 # The function's name in transformers, which treats a name that holds "flash", "sdpa" or "/" specially. No mask
 # function is registered under this one, so transformers builds no mask.
 VARLEN_ATTENTION = "packing_varlen"
-NAME = VARLEN_ATTENTION  # TEMPORARY
 
 KERNELS: dict[str, AttentionKernel] = {  # by back end, fastest first
     name: functools.partial(attend, name) for name in ("flash4", "flash3", "flash", "torch_varlen", "flex", "sdpa")

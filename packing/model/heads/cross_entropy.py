@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from packing.model.batch import Batch
 from packing.model.heads.base import CHUNK_LOGITS, FinalStates, Head, HeadOutput, LogitMap
 
-_CHUNK_LOGITS = CHUNK_LOGITS  # TEMPORARY
 _FUSED_CHUNK_FACTOR = 4  # a fused chunk is this much larger: with no float32 copy, a logit takes under half the memory
 
 

@@ -67,7 +67,6 @@ class IsolationResult:
         )
 
 
-Isolation = IsolationResult  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -269,7 +268,6 @@ class IsolationCheck:
         return names
 
 
-Check = IsolationCheck  # TEMPORARY
 
 
 def describe_logit_difference(difference: float) -> str:
@@ -319,7 +317,6 @@ def require_sliceable(model: nn.Module) -> None:
         raise PackingError(f"train.sequence_parallel is unsupported for {type(model).__name__}: {reason}.")
 
 
-refuse_to_slice = require_sliceable  # TEMPORARY
 
 
 @torch.no_grad()

@@ -38,7 +38,6 @@ def group_by_length(lengths: Sequence[int], limit: float = math.inf) -> list[lis
     return groups
 
 
-like_lengths = group_by_length  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,6 @@ class DocumentGroups:
         return torch.cat(parts).index_select(0, self.places)
 
 
-Groups = DocumentGroups  # TEMPORARY
 
 
 def _token_grids(lengths: Sequence[int], limit: float) -> list[np.ndarray]:

@@ -27,7 +27,6 @@ from packing.model.isolation.vision_check import prepare_images
 from packing.model.packed import PackedModel
 from packing.model.structure import base_of
 
-install = install_isolation  # TEMPORARY
 
 
 def __getattr__(name: str) -> Any:  # TEMPORARY: import prepare_model from packing.api.prepare_model
@@ -46,7 +45,6 @@ class PrepareResult:
     warnings: tuple[str, ...] = ()
 
 
-Prepared = PrepareResult  # TEMPORARY
 
 
 def prepare(

@@ -67,7 +67,6 @@ class ProbeFindings:
         self.windows = {module: window for module, window in self.windows.items() if module not in modules}
 
 
-Findings = ProbeFindings  # TEMPORARY
 
 
 def probe(packed: PackedModel, seq_len: int, dtype: torch.dtype, forward_tokens: float = 0) -> ProbeFindings:

@@ -17,8 +17,6 @@ from packing.model.isolation.instruments import EmbeddingGradient, noise_in_zero
 from packing.model.isolation.regroup import why_documents_stay_whole
 
 DROPOUT_REASON = "it has dropout or other noise, which each document must draw for itself"
-DROPOUT = DROPOUT_REASON  # TEMPORARY
-carries_state = why_documents_stay_whole  # TEMPORARY
 
 _GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.3}  # over its norm, at the embeddings
 _BYTE_VALUES = 256
@@ -30,7 +28,6 @@ def inexact_sharing_error(reason: str) -> PackingError:
     return PackingError(f"train.share_prefixes=true would not be exact for this model: {reason}. Set it to auto.")
 
 
-not_exact = inexact_sharing_error  # TEMPORARY
 
 
 def why_not_shared(check: IsolationCheck, tolerance: float, agree: bool = False) -> str | None:

@@ -10,7 +10,9 @@ import torch
 from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError, brief
 from packing.core.image_spans import Image, ImageSetup, keys_of
-from packing.core.tokens import IGNORE, Packs, offsets_of
+from packing.core.tokens import IGNORE
+from packing.core.tokens import Packs
+from packing.core.ragged import offsets_of
 from packing.model.agreement import first_reason
 from packing.model.batch import make_batch
 from packing.model.devices import autocast
@@ -58,7 +60,6 @@ def pack_with_images(documents: Sequence[MixedDocument], token: int) -> Packs:
     return Packs.of(ids, labels, np.array(lengths)).with_columns({IMAGE_KEYS: keys}).with_images(images)
 
 
-made_up = pack_with_images  # TEMPORARY
 
 
 def prepare_images(

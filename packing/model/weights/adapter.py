@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from packing.compat.weights import is_parameter_wrapper, keep_input_dtype
 from packing.core.errors import PackingError, brief
-from packing.model.structure import matching
+from packing.model.structure import match_parameters
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.adapter_targets import choose_placement, ends_with_any, vision_modules_set_to
 from packing.model.weights.quantized import dequantize
@@ -16,10 +16,6 @@ from packing.model.weights.saved_adapter import INIT_FROM_KEY
 from packing.model.weights.subclassing import replace_forward
 
 # isort: off
-from packing.model.weights.adapter_targets import idle_targets  # noqa: F401  # TEMPORARY
-from packing.model.weights.adapter_targets import stacked_experts  # noqa: F401  # TEMPORARY
-from packing.model.weights.saved_adapter import earlier_tokens  # noqa: F401  # TEMPORARY
-from packing.model.weights.saved_adapter import load_adapter  # noqa: F401  # TEMPORARY
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -75,9 +71,9 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter, tokens: Sequence[int] 
 
 def _weights_that_train_whole(model: PreTrainedModel, adapter: Adapter) -> list[str]:
     """The names of the weights in `modules_to_save`, and in the vision parts that are set to "full"."""
-    names = matching(model, adapter.modules_to_save, "model.lora.modules_to_save")
+    names = match_parameters(model, adapter.modules_to_save, "model.lora.modules_to_save")
     for prefix, module in vision_modules_set_to(model, adapter, "full").items():
-        frozen = matching(model, adapter.spared, "model.freeze")
+        frozen = match_parameters(model, adapter.spared, "model.freeze")
         names += [name for name, _ in module.named_parameters(prefix) if name not in frozen]
     return names
 

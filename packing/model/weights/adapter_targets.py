@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from packing.model.structure import matching
+from packing.model.structure import match_parameters
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.towers import VISION_PARTS, frozen_towers, vision_modules
 
@@ -80,7 +80,7 @@ def _excluded_pattern(model: PreTrainedModel, adapter: Adapter, whole_weights: S
             if hasattr(module, "A_log") and hasattr(module, "D"):
                 excluded += [f"{name}.out_proj", f"{name}.dt_proj"]
 
-    unadapted_weights = [*whole_weights, *matching(model, adapter.spared, "model.freeze")]
+    unadapted_weights = [*whole_weights, *match_parameters(model, adapter.spared, "model.freeze")]
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in unadapted_weights):
         # Excluding a module that has children would exclude those too.
         if not next(model.get_submodule(owner).children(), None):
@@ -138,4 +138,3 @@ def unmatched_targets(model: PreTrainedModel, adapter: Adapter) -> list[str]:
     ]
 
 
-idle_targets = unmatched_targets  # TEMPORARY

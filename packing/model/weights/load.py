@@ -11,14 +11,12 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from packing.compat.weights import construct_model, forget_quantization, has_quantizer
 from packing.core.errors import PackingError, brief
 from packing.model.failures import is_machine_failure
-from packing.model.structure import is_multimodal, matching
+from packing.model.structure import is_multimodal
+from packing.model.structure import match_parameters
 from packing.model.weights.quantized import adopt_stored_4bit
 from packing.model.weights.towers import towers_of
 
 # isort: off
-from packing.model.weights.vocabulary import grow_vocabulary  # noqa: F401  # TEMPORARY
-from packing.model.weights.vocabulary import set_to_mean  # noqa: F401  # TEMPORARY
-from packing.model.weights.vocabulary import untrained_tokens  # noqa: F401  # TEMPORARY
 
 _DEQUANTIZED_WHILE_LOADING = ("fp8", "mxfp4")
 
@@ -114,7 +112,7 @@ def is_4bit(quantization: dict[str, Any]) -> bool:
 
 def freeze(model: PreTrainedModel, patterns: Sequence[str]) -> None:
     """Stop the weights that match the patterns of `model.freeze` from training."""
-    for name in matching(model, patterns, "model.freeze"):
+    for name in match_parameters(model, patterns, "model.freeze"):
         model.get_parameter(name).requires_grad_(False)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise PackingError("model.freeze leaves no weight to train.")

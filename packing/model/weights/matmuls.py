@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from packing.compat.weights import grouped_experts_forward, is_stacked_experts
 from packing.core.errors import PackingError
-from packing.model.attention.backends import Capability
+from packing.model.devices import Capability
 from packing.model.weights import subclassing
-from packing.model.weights.subclassing import replace_forward  # noqa: F401  # TEMPORARY
 
 # Every dimension of a float8 matmul must divide by this. In a weight's gradient, the token count is one of them.
 FLOAT8_ALIGNMENT = 16
@@ -35,7 +34,6 @@ def use_grouped_matmuls(model: nn.Module, dtype: torch.dtype) -> None:
             subclassing.replace_forward(experts, _casting_grouped_forward())
 
 
-use_grouped_products = use_grouped_matmuls  # TEMPORARY
 
 
 def can_group(experts: nn.Module, dtype: torch.dtype) -> bool:

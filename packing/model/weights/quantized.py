@@ -111,7 +111,6 @@ def quantizable_layers(model: PreTrainedModel) -> dict[str, Format]:
     }
 
 
-quantizable = quantizable_layers  # TEMPORARY
 
 
 def formats_of(model: nn.Module) -> dict[str, Format]:
@@ -196,7 +195,6 @@ def view_quantized_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
         layer.scales = nn.Parameter(layer.scales.data.view(dtype), requires_grad=False)
 
 
-store_as = view_quantized_bytes_as  # TEMPORARY
 
 
 def _quantized_layers(module: nn.Module) -> list[Quantized]:

@@ -62,7 +62,6 @@ def read_trained_tokens(init_from: str, vocab_size: int) -> list[int]:
     return tokens
 
 
-earlier_tokens = read_trained_tokens  # TEMPORARY
 
 
 @torch.no_grad()

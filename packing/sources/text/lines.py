@@ -12,7 +12,7 @@ from typing import ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
-from packing.core.tokens import offsets_of
+from packing.core.ragged import offsets_of
 from packing.sources import base
 from packing.sources.base import DataFile, Rows, number_from_offset, offset_from_number, split_evenly
 from packing.sources.records import JSON_COLUMN

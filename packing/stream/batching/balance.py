@@ -4,7 +4,6 @@ import heapq
 
 import numpy as np
 
-from packing.stream.batching.cost import Cost, Tower  # noqa: F401  # TEMPORARY
 
 _MAX_SWAPS = 32
 _GOOD_ENOUGH = 1.005  # the slowest rank's load over the mean

@@ -90,7 +90,6 @@ def assign_micro_batches(packs: Packs, ranks: int, cost: Cost, batching: Batchin
     return whole_packs
 
 
-assign = assign_micro_batches  # TEMPORARY
 
 
 def _assign_whole_packs(packs: Packs, ranks: int, cost: Cost, forward_tokens: int) -> Assignment:

@@ -51,7 +51,6 @@ class GlobalStep:
     packs: Packs
 
 
-Step = GlobalStep  # TEMPORARY
 
 
 @dataclass(frozen=True)
@@ -225,4 +224,3 @@ def split_step(step: GlobalStep, ranks: int, cost: Cost, batching: Batching = WH
     return [part for sent in assign_to_ranks([step], ranks, cost, batching) for part in sent]
 
 
-rank_steps = split_step  # TEMPORARY

@@ -184,5 +184,3 @@ def _count_tokens(packs: Packs, source_count: int) -> tuple[Counts, ...]:
     )
 
 
-decoded = decode_part  # TEMPORARY
-parts_of = split_into_parts  # TEMPORARY

@@ -22,8 +22,6 @@ from packing.stream.cursor import Counts
 
 # TEMPORARY
 # isort: off
-from packing.stream.pack.account import describe_account  # noqa: F401  # TEMPORARY
-from packing.stream.pack.account import make_manifest  # noqa: F401  # TEMPORARY
 
 # A dictionary of ids, and statistics of them, cost more time than tokenizing and help no reader.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}

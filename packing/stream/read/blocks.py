@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing.core.tokens import offsets_of, sums
+from packing.core.ragged import offsets_of
+from packing.core.ragged import sums
 from packing.formats.modifiers import MEDIA, is_filled, only_shares_name
 from packing.sources import base
 from packing.sources.base import Rows

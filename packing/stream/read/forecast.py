@@ -120,5 +120,3 @@ def _tokens_until(target_passes: np.ndarray, passes: np.ndarray, passes_per_toke
         return np.where(passes_per_token > 0, (target_passes - passes) / passes_per_token, math.inf)
 
 
-forecast = forecast_reading  # TEMPORARY
-turns_of = weight_changes  # TEMPORARY

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from packing.config.data import DataConfig, SourceConfig
 from packing.core.errors import PackingError, brief
-from packing.core.tokens import Problem
+from packing.core.problems import Problem
 from packing.core.user_code import RowFunction, load_row_function
 from packing.formats import check_types, find_format, fitting_formats
 from packing.formats.base import FileFormat

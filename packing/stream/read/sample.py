@@ -15,11 +15,9 @@ import numpy as np
 from packing.core import seeded
 from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks
 from packing.stream.read.estimates import BIN_COUNT, sum_by_size_bin
-from packing.stream.read.estimates import SourceEstimate  # noqa: F401  # TEMPORARY
-from packing.stream.read.estimates import TokenRates  # noqa: F401  # TEMPORARY
+from packing.stream.read.estimates import SourceEstimate
 from packing.stream.read.source import Source
 
-Estimate = SourceEstimate  # TEMPORARY
 
 # The budget of a lone source. Those of a mixture divide twice as much between them, by their shares.
 _GROUPS = 64

@@ -113,5 +113,3 @@ def _thin_out(selection: Selection, rows: int, wanted_rows: int, seed: int) -> S
     return thinned
 
 
-selecting = select_rows  # TEMPORARY
-sliced = slice_rows  # TEMPORARY

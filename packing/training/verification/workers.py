@@ -85,4 +85,3 @@ def keep_first_layers(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-shallow = keep_first_layers  # TEMPORARY

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from packing.stream.pack.output import describe_account
+from packing.stream.pack.account import describe_account
 from packing.tokenization.encoder import Encoder
 from tests.formats.chats import TEMPLATES, chat_config, exchange, jsonl
 from tests.support import config_of, epoch_of, sentences, spec_of, steps_of, write

@@ -13,13 +13,16 @@ import pytest
 
 import packing
 from packing.core.errors import PackingError
-from packing.core.image_spans import IMAGE_KEYS, PIXELS, spans_of
+from packing.core.columns import IMAGE_KEYS
+from packing.core.image_spans import PIXELS
+from packing.core.image_spans import spans_of
 from packing.core.tokens import IGNORE, Packs
 from packing.model.vision import tower_inputs
-from packing.runtime.pipeline import Pool, ray_blocks
+from packing.runtime.placement import Pool
+from packing.runtime.pipeline import ray_blocks
 from packing.sources import image_files as files
-from packing.stream.batching.balance import Cost
-from packing.stream.batching.steps import rank_steps
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.steps import split_step
 from packing.stream.branch import branch_cursor
 from packing.stream.cursor import Address, Cursor
 from packing.stream.pack import decoding
@@ -283,7 +286,7 @@ def test_the_ranks_are_balanced_with_the_towers_work(qwen, tmp_path):
     cost = Cost.of_model(loaded(qwen).config, tower_trains=True)
 
     def images(cost):
-        return [sum(e.image_counts.sum() for e in each.micro_batches) for each in rank_steps(step, 2, cost)]
+        return [sum(e.image_counts.sum() for e in each.micro_batches) for each in split_step(step, 2, cost)]
 
     assert len(set(step.packs.lengths)) == 1 and images(replace(cost, tower=None)) == [0, 2] and images(cost) == [1, 1]
 

@@ -10,7 +10,7 @@ from packing.checkpoint.limits import limit_reached
 from packing.config.train import TrainConfig
 from packing.stream.cursor import Address
 from packing.stream.local import local_blocks
-from packing.stream.pack.output import describe_account
+from packing.stream.pack.account import describe_account
 from packing.stream.read import sample
 from packing.training.run_length import forecast_run
 from packing.training.schedule import make_schedule
