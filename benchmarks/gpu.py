@@ -31,10 +31,10 @@ from packing.core.tokens import IGNORE
 from packing.core.tokens import Packs
 from packing.core.ragged import offsets_of
 from packing.core.ragged import ranges
-from packing.engine.blueprint import Blueprint
-from packing.engine.build import assemble
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.loading.build import assemble
 from packing.engine.engine import Engine
-from packing.engine.parallel import ParallelLayout
+from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.engine.warm_up import warm_up
 from packing.model.devices import autocast

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from benchmarks.common import fresh, spread
 from benchmarks.shapes import shape
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step
 from packing.engine.settings import SPLITS, EngineSettings, describe_choices
 from packing.model.heads.cross_entropy import LogProbs

@@ -18,9 +18,9 @@ from benchmarks import corpora
 from benchmarks.common import DATA, MODEL, alternate, spec_for
 from benchmarks.lengths import draw_lengths
 from packing.core.prefixes import PrefixTree
-from packing.engine.build import assemble
+from packing.engine.loading.build import assemble
 from packing.engine.engine import Engine
-from packing.engine.parallel import ParallelLayout
+from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
 from packing.model.isolation.groups import group_by_length

@@ -17,7 +17,7 @@ from packing.objectives.base import Objective
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import assign_to_ranks
 from packing.stream.pack.output import packs_table
-from packing.training.callbacks import WorkerCallback
+from packing.training.callbacks.builtin import WorkerCallback
 from packing.training.loop import CALLBACKS
 from tests.formats.chats import jsonl
 from tests.support import config_of, epoch_of, segments_of, sentences, spec_of, steps_of

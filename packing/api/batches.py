@@ -33,7 +33,7 @@ from packing.stream.remarks import announce
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
-from packing.training.settings import objective_of
+from packing.training.worker.settings import objective_of
 
 _OPEN_STREAMS: weakref.WeakSet[Generator[RankStep, None, None]] = weakref.WeakSet()
 

@@ -24,8 +24,8 @@ from packing.stream.remarks import describe_remarks, overlap_warnings, run_warni
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained, load_pretrained
-from packing.training.run_length import Pace, batch_warnings, forecast_run
-from packing.training.schedule import make_schedule
+from packing.training.job.run_length import Pace, batch_warnings, forecast_run
+from packing.training.job.schedule import make_schedule
 
 
 class Inspection(Shown):

@@ -22,11 +22,11 @@ from packing.stream.pack.block_packer import steps_from
 from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
-from packing.training.lora import choose_adapter
-from packing.training.run_length import forecast_run
-from packing.training.schedule import make_schedule
-from packing.training.settings import engine_settings, make_blueprint, objective_of
-from packing.training.start import cost_of
+from packing.training.job.lora import choose_adapter
+from packing.training.job.run_length import forecast_run
+from packing.training.job.schedule import make_schedule
+from packing.training.worker.settings import engine_settings, make_blueprint, objective_of
+from packing.training.job.start import cost_of
 
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
 

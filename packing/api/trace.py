@@ -22,8 +22,8 @@ from packing.storage.location import Location
 from packing.stream.cursor import Counts
 from packing.stream.local import steps_from
 from packing.stream.spec import StreamSpec
-from packing.training.run_stream import open_run_stream
-from packing.training.start import open_run_sources
+from packing.training.job.run_stream import open_run_stream
+from packing.training.job.start import open_run_sources
 
 MetricsLine = dict[str, Any]
 

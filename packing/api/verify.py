@@ -13,7 +13,7 @@ from packing.runtime.placement import Demand, place_on_cluster, place_on_this_ma
 from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.stream.read.opening import open_sources
-from packing.training.start import make_job
+from packing.training.job.start import make_job
 from packing.training.verification.compare import compare_with_separate
 
 _WITHOUT_BRANCH = ("run.branch_from=null", "run.skip_steps=0", "train.rewarmup=0")  # no check reads a checkpoint

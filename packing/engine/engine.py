@@ -16,14 +16,14 @@ from torch import Tensor
 
 from packing.core import seeded
 from packing.core.tokens import Packs, StepCounts
-from packing.engine.checks import CheckedModel, check_model
-from packing.engine.compiler import Compiler
-from packing.engine.gradients import Gradients
-from packing.engine.layers import wrap_layers
+from packing.engine.checks.model import CheckedModel, check_model
+from packing.engine.layers.compiler import Compiler
+from packing.engine.distributed.gradients import Gradients
+from packing.engine.layers.wrapping import wrap_layers
 from packing.engine.optimizer import make_optimizer
-from packing.engine.parallel import ParallelLayout
+from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.reference import Reference
-from packing.engine.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
+from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
 from packing.engine.settings import EngineSettings
 from packing.engine.sums import DeviceSums, Totals
 from packing.model.devices import autocast

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from packing.compat import torch as torch_compat
-from packing.engine.parallel import local
+from packing.engine.distributed.layout import local
 from packing.engine.settings import EngineSettings
 from packing.model.weights.adapter_targets import stacked_experts
 from packing.model.weights.quantized import bitsandbytes

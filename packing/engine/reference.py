@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from packing.engine.parallel import local
+from packing.engine.distributed.layout import local
 
 REFERENCE = "reference/"  # the prefix of its tensors' names in a checkpoint
 

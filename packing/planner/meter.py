@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from packing.engine.selective import is_numbered
-from packing.engine.selective import matmul_shape
+from packing.engine.layers.selective import is_numbered
+from packing.engine.layers.selective import matmul_shape
 from packing.model.attention.custom_op import RUN_TWICE
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel, Span

@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from packing.engine.blueprint import Blueprint
-from packing.engine.expert_parallel import splittable_experts
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.distributed.expert_parallel import splittable_experts
 from packing.engine.random_packs import fullest_step
 from packing.engine.settings import AUTO
 from packing.engine.settings import EngineSettings

@@ -28,12 +28,12 @@ from transformers.integrations import moe
 from packing.core.image_spans import Image
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import Packs
-from packing.engine.blueprint import Blueprint
-from packing.engine.build import assemble
-from packing.engine.checks import CheckedModel
-from packing.engine.compiler import Compiler
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.loading.build import assemble
+from packing.engine.checks.model import CheckedModel
+from packing.engine.layers.compiler import Compiler
 from packing.engine.engine import Engine
-from packing.engine.parallel import ParallelLayout, local
+from packing.engine.distributed.layout import ParallelLayout, local
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
 from packing.model.attention.backends import PACKAGES

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings
 from packing.engine.settings import describe_choices
 from packing.objectives.base import Objective

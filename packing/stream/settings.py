@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from packing.config.data import DataConfig, Overlong, Packer
-from packing.formats.settings import ChatSettings
+from packing.formats.chat.settings import ChatSettings
 
 
 @dataclass(frozen=True)

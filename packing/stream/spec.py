@@ -10,7 +10,7 @@ from packing.config.data import DataConfig
 from packing.config.train import TrainConfig
 from packing.core.errors import PackingError
 from packing.core.stages import stages_of, value_at
-from packing.formats.template import Templates
+from packing.formats.chat.template import Templates
 from packing.storage.credentials import Credentials
 from packing.stream.cursor import Counts, Cursor
 from packing.stream.read.estimates import SourceEstimate

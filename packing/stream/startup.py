@@ -11,10 +11,10 @@ from packing.config.data import DataConfig
 from packing.core.errors import PackingError, brief
 from packing.core.prefixes import distinct_tokens
 from packing.core.stages import stages_of
-from packing.formats.chat import RowEncoder
-from packing.formats.settings import ChatSettings
-from packing.formats.style import Style, learn_style
-from packing.formats.template import Templates, make_templates
+from packing.formats.chat.encoder import RowEncoder
+from packing.formats.chat.settings import ChatSettings
+from packing.formats.chat.style import Style, learn_style
+from packing.formats.chat.template import Templates, make_templates
 from packing.sources.token_files import FlatFile
 from packing.storage.credentials import Credentials
 from packing.stream.fingerprint import deciding_keys

@@ -1,4 +1,1 @@
-"""The loop, the step, parallel layouts, optimizers, checkpoints and metrics.
-
-The step and the planner run on a bare GPU host, which has neither Ray nor pydantic.
-"""
+"""A run: the job that the driver makes, and the loop that each worker runs."""

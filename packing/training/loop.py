@@ -18,25 +18,25 @@ from packing.exporting.model_folder import pretrained_files
 from packing.model.failures import is_out_of_gpu_memory
 from packing.storage.retries import report_outages_to, trust_all_stores
 from packing.stream.batching.steps import RankStep, StepInfo
-from packing.training.callbacks import (
+from packing.training.callbacks.builtin import (
     BestEvaluation,
     CompiledGraphs,
     ReportCheckpoints,
     TrainerState,
     WorkerCallback,
 )
-from packing.training.context import Finished, Ready, StepDone, WorkerContext
-from packing.training.evaluation import evaluate
+from packing.training.worker.context import Finished, Ready, StepDone, WorkerContext
+from packing.training.worker.evaluation import evaluate
 from packing.checkpoint.record import History
-from packing.training.job import Job
-from packing.training.metrics import step_metrics
-from packing.training.network import from_all_ranks
-from packing.training.samples import Samples
-from packing.training.saver import Saver
+from packing.training.job.job import Job
+from packing.training.worker.metrics import step_metrics
+from packing.training.worker.network import from_all_ranks
+from packing.training.callbacks.samples import Samples
+from packing.training.worker.saver import Saver
 from packing.checkpoint.limits import has_finished
 from packing.checkpoint.limits import limit_reached
-from packing.training.setup import ReadyWorker, WorkerSetup, find_intact_checkpoint
-from packing.training.user_callbacks import UserCallbacks
+from packing.training.worker.setup import ReadyWorker, WorkerSetup, find_intact_checkpoint
+from packing.training.callbacks.user import UserCallbacks
 
 CALLBACKS: list[type[WorkerCallback]] = [BestEvaluation, Samples, CompiledGraphs, ReportCheckpoints, UserCallbacks]
 

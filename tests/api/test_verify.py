@@ -11,7 +11,7 @@ import packing
 from benchmarks.shapes import shape
 from packing.cli import app
 from packing.core.errors import PackingError
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.model.attention import backends, kernels
 from packing.model.attention.varlen import KERNELS
 from packing.model.attention.varlen import VARLEN_ATTENTION

@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.api.load_config import load_config
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step, random_packs
 from packing.engine.settings import describe_choices
 from packing.engine.warm_up import try_and_compile
@@ -27,8 +27,8 @@ from packing.model.devices import capability
 from packing.model.isolation.check import IsolationCheck
 from packing.planner.gpus import USABLE_MEMORY, gpu_like
 from packing.planner.process import planner
-from packing.training.lora import choose_adapter
-from packing.training.settings import engine_settings, objective_of
+from packing.training.job.lora import choose_adapter
+from packing.training.worker.settings import engine_settings, objective_of
 from tests.cuda import standin
 from tests.cuda.unchecked import GPU, take_step, unchecked_engine
 

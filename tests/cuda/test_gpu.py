@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
-from packing.engine.replication import Replicated, replicate_with_ddp
+from packing.engine.distributed.replication import Replicated, replicate_with_ddp
 from packing.model.attention.backends import PACKAGES
 from packing.model.attention.backends import AttentionNeeds
 from packing.model.attention.backends import why_not_loadable

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.shapes import shape
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import crowded_micro_batches, fullest_step, random_branches, random_packs
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import try_and_compile

@@ -2,11 +2,11 @@
 
 import torch
 
-from packing.engine.build import assemble
-from packing.engine.checks import CheckedModel
-from packing.engine.compiler import Compiler
+from packing.engine.loading.build import assemble
+from packing.engine.checks.model import CheckedModel
+from packing.engine.layers.compiler import Compiler
 from packing.engine.engine import Engine
-from packing.engine.parallel import ParallelLayout
+from packing.engine.distributed.layout import ParallelLayout
 from packing.model.attention.backends import Backend
 from packing.model.devices import capability
 from packing.model.attention.varlen import VARLEN_ATTENTION

@@ -5,9 +5,9 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from packing.engine.build import set_precision
-from packing.engine.initial_weights import InitialWeights
-from packing.training.settings import initial_weights
+from packing.engine.loading.build import set_precision
+from packing.engine.loading.initial_weights import InitialWeights
+from packing.training.worker.settings import initial_weights
 from tests.formats.chats import TOKENS, chat_config, exchange, jsonl
 from tests.model.tiny import tiny_model
 from tests.support import config_of, sentences

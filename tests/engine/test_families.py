@@ -16,7 +16,7 @@ from benchmarks.families import (
     loss_alone,
     way_of,
 )
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_packs
 from packing.model.batch import make_batch
 from packing.model.weights.adapter_settings import Adapter

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.families import FAMILIES, family_model
-from packing.engine.gradient_check import MOST_GRADIENT_ERROR, bfloat16_gradient_error
+from packing.engine.checks.precision import MOST_GRADIENT_ERROR, bfloat16_gradient_error
 from packing.model.weights.load import load_model
 from tests.model.tiny import CPU, tiny_model
 

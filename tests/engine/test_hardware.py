@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from packing.core.errors import PackingError
-from packing.engine import hardware
+from packing.engine.checks import hardware
 from tests.model.tiny import CPU
 
 

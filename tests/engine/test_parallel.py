@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from packing.engine.parallel import local
+from packing.engine.distributed.layout import local
 from tests.engine.steps import SFT, engine_of, figures_of, train_step, work_of
 from tests.model.tiny import tiny_config
 from tests.training.ranks import on_ranks

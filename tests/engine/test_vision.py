@@ -8,15 +8,15 @@ from torch.distributed.tensor import DTensor
 
 import packing
 from packing.core.errors import PackingError
-from packing.engine.build import build
+from packing.engine.loading.build import build
 from packing.engine.engine import Engine, StepResult
-from packing.engine.initial_weights import LazyModel
-from packing.engine.parallel import ParallelLayout
+from packing.engine.loading.initial_weights import LazyModel
+from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.warm_up import warm_up
 from packing.model import vision
 from packing.model.isolation import vision_check
 from packing.stream.batching.steps import split_step
-from packing.training.settings import engine_settings, initial_weights
+from packing.training.worker.settings import engine_settings, initial_weights
 from tests.engine.steps import SFT, without_cpp
 from tests.model.tiny import CPU
 from tests.pictures import (

@@ -7,8 +7,8 @@ import pytest
 from jinja2.exceptions import SecurityError
 
 from packing.core.errors import PackingError
-from packing.formats.settings import ChatSettings
-from packing.formats.template import FIRST_IMAGE_MARK, Template, make_templates
+from packing.formats.chat.settings import ChatSettings
+from packing.formats.chat.template import FIRST_IMAGE_MARK, Template, make_templates
 from tests.formats.chats import say
 
 DATE = datetime.date(2024, 1, 1)

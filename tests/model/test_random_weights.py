@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.families import family_config
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.model.weights.random_weights import RandomWeights
 from tests.model.tiny import tiny_config
 

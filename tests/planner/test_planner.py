@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.families import family_config
 from benchmarks.shapes import shape
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import SPLITS
 from packing.engine.settings import EngineSettings
 from packing.engine.random_packs import fullest_step

@@ -12,7 +12,7 @@ import ray
 import yaml
 
 from packing.api.load_config import load_config
-from packing.training.settings import engine_settings
+from packing.training.worker.settings import engine_settings
 from tests.support import ROOT
 
 LAUNCHER = (ROOT / "cluster.yaml").read_text()

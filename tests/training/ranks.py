@@ -29,8 +29,8 @@ from packing.storage.location import Location
 from packing.stream.batching.steps import split_step
 from packing.stream.local import steps_from
 from packing.training import loop
-from packing.training.context import Log, WorkerContext
-from packing.training.start import make_job, open_run_sources
+from packing.training.worker.context import Log, WorkerContext
+from packing.training.job.start import make_job, open_run_sources
 
 RANKS_TIMEOUT_S = 300  # below pytest's own, so that the error can name the ranks that hang
 

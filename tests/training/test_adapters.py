@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.families import family_config
 from packing.core.errors import PackingError
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.model.weights.adapter_settings import Adapter
 from tests.exporting.test_export import finish, loss_of, reply
 from tests.formats.chats import exchange, jsonl, say

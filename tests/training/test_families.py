@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import packing
 from benchmarks.families import family_config
 from packing.core.errors import PackingError
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel
 from packing.training.verification.workers import keep_first_layers

@@ -4,9 +4,9 @@ import pytest
 import torch.distributed as dist
 
 from benchmarks.shapes import shape
-from packing.engine.blueprint import Blueprint
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings
-from packing.training.network import describe_network, first_on_each_node
+from packing.training.worker.network import describe_network, first_on_each_node
 from tests.training.ranks import on_ranks
 
 

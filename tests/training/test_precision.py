@@ -7,7 +7,7 @@ import torch
 
 import packing
 from packing.api.verify import measure
-from packing.training import precision
+from packing.training.worker import precision
 from tests.model.tiny import CPU, tiny_model
 from tests.support import config_of
 from tests.training.ranks import Run, patch_rank

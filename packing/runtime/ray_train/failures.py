@@ -9,7 +9,7 @@ import ray
 from packing.core.errors import brief
 from packing.runtime import compat
 from packing.storage.location import Location, log_failure
-from packing.training.context import Failed
+from packing.training.worker.context import Failed
 
 _DEATH = re.compile("actor (has )?died|unavailable|is dead")  # in Ray's words
 _CONSEQUENCE = re.compile("gloo|NCCL|ActorDied|ActorUnavailable")  # what a rank raises when another process has failed

@@ -24,8 +24,8 @@ from packing.runtime.ray_train.fit import WorkOrder, start_fit
 from packing.runtime.ray_train.watchdogs import NodeWatchdog, StallWatchdog
 from packing.runtime.visibility import FIRST_CHECK_WAIT_S, SharedPath, VisibilityCheck, list_data_paths, marking_folder
 from packing.storage.location import Location, log_failure
-from packing.training.context import Failed, Finished, Log, Placed, Ready, Saved, StepDone
-from packing.training.job import Job
+from packing.training.worker.context import Failed, Finished, Log, Placed, Ready, Saved, StepDone
+from packing.training.job.job import Job
 
 if TYPE_CHECKING:
     from packing.config.train import RunConfig

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from packing.checkpoint.folders import Checkpoint
 from packing.core.errors import PackingError, brief, whole_traceback
-from packing.engine.hardware import refuse_unbuilt_gpu
+from packing.engine.checks.hardware import refuse_unbuilt_gpu
 from packing.runtime import compat
 from packing.runtime.cluster import this_node
 from packing.runtime.feeder import Feed, feed_train_workers
@@ -23,10 +23,10 @@ from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
 from packing.stream.spec import StreamSpec
-from packing.training.context import Failed, Finished, Placed, Saved, WorkerContext
+from packing.training.worker.context import Failed, Finished, Placed, Saved, WorkerContext
 
 if TYPE_CHECKING:
-    from packing.engine.parallel import ParallelLayout
+    from packing.engine.distributed.layout import ParallelLayout
 
 # One rank that hears of a stop is enough, since the loop tells the others. Those check in mainly to show progress.
 _FIRST_RANK_CHECK_IN_S = 0.2

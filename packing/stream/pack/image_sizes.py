@@ -14,7 +14,7 @@ from packing.core.image_spans import Image
 from packing.core.problems import Problem
 from packing.core.ragged import sums
 from packing.formats.modifiers import IMAGES
-from packing.formats.placeholders import MISMATCH, Measured
+from packing.formats.chat.placeholders import MISMATCH, Measured
 from packing.sources import image_files
 from packing.sources.records import BadRow
 from packing.storage.location import Location

@@ -16,9 +16,9 @@ from packing.core.errors import PackingError
 from packing.core.image_spans import Image
 from packing.core.problems import Problem
 from packing.core.ragged import offsets_of, run_starts, runs_at
-from packing.formats.chat import RowEncoder
-from packing.formats.placeholders import Measured
-from packing.formats.template import Templates
+from packing.formats.chat.encoder import RowEncoder
+from packing.formats.chat.placeholders import Measured
+from packing.formats.chat.template import Templates
 from packing.sources import base
 from packing.sources.base import digest_of
 from packing.sources.column_types import integers

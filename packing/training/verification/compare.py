@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from packing.core.console import notice
 from packing.core.tokens import Packs
-from packing.engine.build import set_precision
-from packing.engine.checks import CheckedModel
+from packing.engine.loading.build import set_precision
+from packing.engine.checks.model import CheckedModel
 from packing.model.devices import emulated
 from packing.model.isolation.check import IsolationCheck
 from packing.model.isolation.prepare import naming_failures, prepare
@@ -20,9 +20,9 @@ from packing.model.isolation.vision_check import prepare_images
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
 from packing.stream.local import steps_from
-from packing.training.job import Job
-from packing.training.precision import choose_precision
-from packing.training.settings import initial_weights
+from packing.training.job.job import Job
+from packing.training.worker.precision import choose_precision
+from packing.training.worker.settings import initial_weights
 from packing.training.verification.passes import PassRunner
 from packing.training.verification.samples import choose_image_sample, choose_text_sample, make_branching_pack
 

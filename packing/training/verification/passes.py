@@ -18,9 +18,9 @@ from packing.core.columns import IMAGE_KEYS
 from packing.core.image_spans import spans_of
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import IGNORE, Packs
-from packing.engine.checks import CheckedModel
+from packing.engine.checks.model import CheckedModel
 from packing.engine.engine import Engine
-from packing.engine.parallel import ParallelLayout
+from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import EngineSettings
 from packing.model.batch import make_batch
 from packing.model.devices import autocast

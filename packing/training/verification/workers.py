@@ -9,16 +9,16 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedConfig
 
-from packing.engine.blueprint import Blueprint
-from packing.engine.hardware import hardware_notices
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.checks.hardware import hardware_notices
 from packing.model.agreement import gather_from_ranks
 from packing.model.devices import compute_dtype
 from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel
 from packing.storage.location import writing_to
-from packing.training.context import Finished, Ready, WorkerContext
-from packing.training.job import Job
-from packing.training.network import bus_bandwidth, host_group
+from packing.training.worker.context import Finished, Ready, WorkerContext
+from packing.training.job.job import Job
+from packing.training.worker.network import bus_bandwidth, host_group
 
 _LEAST_LAYERS = 2
 

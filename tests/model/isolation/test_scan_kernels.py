@@ -11,7 +11,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 from benchmarks.families import family_model
 from packing.compat.transformers import unwrap_kernel_module
-from packing.engine.gradient_check import bfloat16_gradient_error
+from packing.engine.checks.precision import bfloat16_gradient_error
 from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel
 from tests.model.tiny import CPU, assert_same, packed_and_separate

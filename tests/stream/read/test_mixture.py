@@ -12,8 +12,8 @@ from packing.stream.cursor import Address
 from packing.stream.local import local_blocks
 from packing.stream.pack.account import describe_account
 from packing.stream.read import sample
-from packing.training.run_length import forecast_run
-from packing.training.schedule import make_schedule
+from packing.training.job.run_length import forecast_run
+from packing.training.job.schedule import make_schedule
 from tests.support import config_of, sentences, shared_data, spec_of, steps_of, write
 
 

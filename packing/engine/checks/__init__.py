@@ -1,0 +1,1 @@
+"""What is checked before the first step: isolation, precision and the hardware."""

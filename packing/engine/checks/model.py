@@ -1,0 +1,52 @@
+"""The checks that a model passes before it trains: that packing, and sharing prefixes, leave its maths alone."""
+
+from dataclasses import dataclass
+
+import torch
+
+from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.settings import EngineSettings
+from packing.model.isolation.check import IsolationCheck
+from packing.model.isolation.check import check_sequence_parallel
+from packing.model.isolation.prepare import PrepareResult
+from packing.model.isolation.prepare import prepare
+from packing.model.isolation.sharing import inexact_sharing_error
+from packing.model.isolation.sharing import why_not_shared
+from packing.model.packed import PackedModel
+
+
+@dataclass(frozen=True)
+class CheckedModel:
+    prepared: PrepareResult  # the attention back end, and how documents are kept apart
+    shares_prefixes: bool = False
+    why_not_shared: str | None = None  # if sharing was wanted, and is off
+
+
+def check_model(
+    packed: PackedModel, settings: EngineSettings, layout: ParallelLayout, dtype: torch.dtype
+) -> CheckedModel:
+    """Make the model safe for packs, in place, and decide whether it shares prefixes. Every rank calls it."""
+    has_other_ranks = layout.ranks > 1
+    needs_weight_gradients = has_other_ranks or settings.sharded
+    prepared = prepare(
+        packed,
+        settings.seq_len,
+        dtype,
+        settings.attention,
+        settings.micro_batch_tokens,
+        needs_weight_gradients,
+        has_other_ranks,
+        settings.images,
+    )
+    if layout.sequence_group:
+        check_sequence_parallel(packed, dtype, settings.seq_len, layout.sequence_group)
+    if not settings.wants_sharing:
+        return CheckedModel(prepared)
+
+    reason = settings.why_router_prevents_sharing(packed.router_coefficient)
+    if reason is None:
+        check = IsolationCheck(packed, dtype, settings.seq_len)
+        reason = why_not_shared(check, prepared.isolation.tolerance, has_other_ranks)
+    if reason and settings.share_prefixes is True:
+        raise inexact_sharing_error(reason)
+    return CheckedModel(prepared, shares_prefixes=not reason, why_not_shared=reason)

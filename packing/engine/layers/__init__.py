@@ -1,0 +1,1 @@
+"""What is applied to each decoder layer: activation checkpointing and torch.compile."""

@@ -1,0 +1,1 @@
+"""What the loop tells of its steps, evaluations and checkpoints."""

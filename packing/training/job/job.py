@@ -1,0 +1,123 @@
+"""A job: all that the driver sends to a worker. start.py works it out from the config and the run's folder."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.record import History, ModelRecord, Record
+from packing.config.schema import Config
+from packing.core.image_spans import ImageSetup
+from packing.storage.location import Location, files_in
+from packing.storage.lock import Lease
+from packing.stream.batching.cost import Cost
+from packing.stream.branch import find_bookmarks
+from packing.stream.cursor import Cursor
+from packing.stream.evaluation import EvaluationSet
+from packing.stream.fingerprint import Fingerprint, fingerprint
+from packing.stream.spec import StreamSpec
+from packing.tokenization.model_source import ModelSource
+from packing.tokenization.pretrained import Pretrained
+from packing.training.job.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class JobModel:
+    """The model to train, as plain data.
+
+    A custom config or tokenizer cannot be unpickled before its code is loaded, and Ray Train's controller, which the
+    job passes through, loads no torch.
+    """
+
+    source: ModelSource
+    digest: str | None  # of the base model's files, if it is a folder
+    vocab_size: int
+    new_tokens: tuple[int, ...]
+    tokenizer_files: dict[str, bytes]  # by name, for checkpoints and exports
+    processor_files: dict[str, bytes]
+    adapter: dict[str, Any] | None  # under LoRA, the fields of `Adapter`
+
+    @classmethod
+    def of(cls, pretrained: Pretrained, own_template: bool, adapter: dict[str, Any] | None) -> "JobModel":
+        """Describe the loaded model. With `own_template`, the run's chat template replaces the processor's."""
+        source = pretrained.source
+        with tempfile.TemporaryDirectory() as folder:
+            pretrained.tokenizer.save_pretrained(folder)
+            tokenizer_files = files_in(folder)
+        is_multimodal = bool(pretrained.config.sub_configs)
+        return cls(
+            source=source,
+            digest=source.digest(),
+            vocab_size=pretrained.vocab_size,
+            new_tokens=pretrained.new_tokens,
+            tokenizer_files=tokenizer_files,
+            processor_files=source.processor_files(with_template=not own_template) if is_multimodal else {},
+            adapter=adapter,
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    saved_config: dict[str, Any]  # made on the driver, since workers have another working directory
+    model: JobModel
+    spec: StreamSpec
+    evaluation_set: EvaluationSet | None
+    cost: Cost
+    schedule: Schedule
+    folder: Location
+    start: Cursor  # where the run or the branch began
+    parent: Checkpoint | None  # what a branch begins with, as long as it has no checkpoint of its own
+    memory_limit: float | None = None  # the GPU memory for `auto` to plan for, once the run has had an OOM
+    lease: Lease | None = None  # on the folder, if its storage has no locks
+
+    @property
+    def evaluation(self) -> StreamSpec | None:
+        return self.evaluation_set.spec if self.evaluation_set else None
+
+    @property
+    def images(self) -> ImageSetup | None:
+        """How the model takes images, if the training or the evaluation data has any."""
+        for spec in (self.spec, self.evaluation):
+            if spec and spec.processor:
+                return spec.processor.setup
+        return None
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint(self.spec, self.config.train)
+
+    def confirm_lease(self) -> None:
+        """Raise if another command has taken over the run's folder."""
+        if self.lease:
+            self.lease.confirm()
+
+    def cursor_of(self, checkpoint: Checkpoint | None) -> Cursor:
+        """Return where training goes on from: after one of the run's own checkpoints, or else at its start."""
+        if checkpoint is None:
+            return self.start
+        return find_bookmarks(checkpoint.cursor, self.spec)
+
+    def record(
+        self, cursor: Cursor, history: History, fresh_tokens: Sequence[int], bfloat16_usable: bool | None
+    ) -> Record:
+        """Make the record of a checkpoint at this cursor."""
+        model = ModelRecord(
+            source=self.model.source,
+            digest=self.model.digest,
+            new_tokens=tuple(self.model.new_tokens),
+            fresh_tokens=tuple(fresh_tokens),
+            adapter=self.model.adapter,
+            bfloat16_usable=bfloat16_usable,
+        )
+        return Record(
+            cursor=cursor,
+            origin=self.start,
+            stream=self._fingerprint,
+            history=history,
+            schedule=self.schedule.record(cursor),
+            model=model,
+            config=self.saved_config,
+        )

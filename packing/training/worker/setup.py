@@ -1,0 +1,180 @@
+"""What a worker does before its first step: choose the precision and the settings, build the engine, and restore it."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from packing.checkpoint import folders
+from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.tensor_store import TensorStore, restore, restore_reference
+from packing.engine.loading.build import build
+from packing.engine.engine import Engine
+from packing.engine.checks.hardware import hardware_notices
+from packing.engine.loading.initial_weights import LazyModel
+from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.settings import EngineSettings
+from packing.engine.warm_up import warm_up
+from packing.model.packed import router_coefficient
+from packing.objectives.base import Objective
+from packing.planner.tuning import Tuning, tune
+from packing.stream.batching.micro_batches import Batching
+from packing.stream.batching.steps import RankStep
+from packing.training.worker.context import COLLECTIVE_TIMEOUT, WorkerContext
+from packing.training.job.job import Job
+from packing.training.worker.metrics import peak_flops
+from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node, from_all_ranks
+from packing.training.worker.precision import Precision, choose_precision
+from packing.training.worker.settings import engine_settings, initial_weights, objective_of
+
+
+@dataclass(frozen=True)
+class ReadyWorker:
+    """All that the loop needs, at the step where the run goes on."""
+
+    engine: Engine
+    objective: Objective
+    steps: Iterator[RankStep]
+    batching: Batching
+    precision: Precision
+    fresh_tokens: list[int]
+
+
+class WorkerSetup:
+    """Every rank makes one, and calls `start`."""
+
+    def __init__(self, job: Job, context: WorkerContext, device: torch.device, resumed: Checkpoint | None) -> None:
+        """`resumed` is the run's own checkpoint, if it has one."""
+        self.job = job
+        self.context = context
+        self.device = device
+        self.resumed = resumed
+        self.origin = resumed or job.parent
+        # Once the settings are chosen: the memory to plan for if these run out of it. None: nothing would take less.
+        self.lower_memory_limit: float | None = None
+
+    def start(self) -> ReadyWorker:
+        job = self.job
+        log = self.context.log
+        objective = objective_of(job.config.train)
+        lazy_model = LazyModel(initial_weights(job, self.origin), log, self.device)
+        precision = self._agree_on_precision(lazy_model)
+        settings = self._tune(lazy_model, objective, precision).settings
+
+        layout = ParallelLayout.of(settings, self.device)
+        for group in layout.groups():
+            group.set_timeout(COLLECTIVE_TIMEOUT)  # they do not inherit the default group's
+        nodes = from_all_ranks(self.context.node_id)
+        downloading: Callable[[], AbstractContextManager[Any]] = functools.partial(first_on_each_node, nodes)
+        if os.path.isabs(job.model.source.name):
+            downloading = nullcontext
+        with downloading():
+            has_router_loss = bool(router_coefficient(job.model.source.load_config()))
+
+        # The stream starts while the model loads, unless its batching depends on the check of prefix sharing.
+        steps = None
+        if not settings.wants_sharing:
+            steps = self._open_stream(settings.batching(share=False, routed=has_router_loss), layout)
+
+        built = build(lazy_model, settings, layout, self.device, precision.dtype, downloading)
+        self._describe_workers(built.packed.model, settings, nodes, precision)
+        engine = Engine.start(
+            built.packed, settings, layout, self.device, precision.dtype, heartbeat=self.context.heartbeat, log=log
+        )
+        self._describe_checks(engine)
+        batching = settings.batching(share=engine.sharing, routed=has_router_loss)
+        steps = steps or self._open_stream(batching, layout)
+
+        if objective.needs_reference:
+            engine.keep_reference()
+        if self.origin:
+            self._restore(engine, self.origin)
+        warm_up(engine, objective, trial=self.lower_memory_limit is not None)
+        if engine.compiler and not engine.compiler.failure:
+            log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
+        return ReadyWorker(engine, objective, steps, batching, precision, built.fresh_tokens)
+
+    def _agree_on_precision(self, lazy_model: LazyModel) -> Precision:
+        """The first rank checks the model, unless the run has done so before, and tells the others."""
+        config = self.job.config
+        bfloat16_usable = self.origin.record["model"].get("bfloat16_usable") if self.origin else None
+        if dist.get_rank() == 0:
+            chosen = choose_precision(config, self.device, lazy_model.peek, self.context.log, bfloat16_usable)
+            bfloat16_usable = chosen.bfloat16_usable
+            torch.cuda.empty_cache()  # the planner goes by the memory that is free
+        precision = Precision.of(config, self.device, from_all_ranks(bfloat16_usable)[0])
+        for line in hardware_notices(self.device, precision.dtype):
+            self.context.log(line)
+        return precision
+
+    def _tune(self, lazy_model: LazyModel, objective: Objective, precision: Precision) -> Tuning:
+        job = self.job
+        asked = engine_settings(job.config, job.spec.remarks.shared, job.images)
+        blueprint = lazy_model.weights.blueprint
+        tuning = tune(blueprint, asked, precision.name, self.device, self.context.log, job.memory_limit, objective)
+        self.lower_memory_limit = tuning.lower_limit
+        return tuning
+
+    def _open_stream(self, batching: Batching, layout: ParallelLayout) -> Iterator[RankStep]:
+        job = self.job
+        return self.context.steps(job.spec, job.cursor_of(self.resumed), job.config.train.epoch_limit, batching, layout)
+
+    def _restore(self, engine: Engine, origin: Checkpoint) -> None:
+        store = TensorStore(origin.folder, self.context.heartbeat)
+        restore(engine.model, engine.optimizer, store, bool(self.job.config.model.lora))
+        if engine.reference:
+            restore_reference(engine.reference, store if self.resumed else None)
+        self.context.log(f"Resuming after step {self.job.cursor_of(self.resumed).step:,}, from {origin.folder}")
+
+    def _describe_workers(self, model: Any, settings: EngineSettings, nodes: list[str], precision: Precision) -> None:
+        config = self.job.config
+        log = self.context.log
+        log(f"Workers: {len(nodes)} on {self.device.type}, computing in {precision.name}")
+        for line in settings.idle_notices(len(nodes)):
+            log(line)
+        if len(set(nodes)) > 1 and (bandwidth := bus_bandwidth(self.device)):
+            peak = config.train.peak_flops or peak_flops(self.device)
+            token_flops = self.job.cost.step_flops(1, 0, bool(config.model.lora))
+            for line in describe_network(model, settings, nodes, bandwidth, token_flops / peak if peak else None):
+                log(line)
+
+    def _describe_checks(self, engine: Engine) -> None:
+        log = self.context.log
+        prepared = engine.checked.prepared
+        log(f"Attention: {prepared.backend}")
+        log(f"Isolation: {prepared.way}")
+        for line in prepared.warnings:
+            log(line)
+        log(f"Isolation check passed: {prepared.isolation}")
+        if self.job.images:
+            model = self.job.config.model
+            log(f"Images: model.vision_tower={model.vision_tower} model.projector={model.projector}")
+        if engine.sharing:
+            log("Prefix sharing: on.")
+        elif engine.checked.why_not_shared:
+            log(f"Prefix sharing: off, since {engine.checked.why_not_shared}.")
+
+
+def find_intact_checkpoint(job: Job, context: WorkerContext) -> Checkpoint | None:
+    """Return the run's newest checkpoint whose files are intact, and mark any newer ones as damaged.
+
+    Each rank reads a share of a candidate's files.
+    """
+    rank = dist.get_rank()
+    share = slice(rank, None, dist.get_world_size())
+    candidates: list[Any] = [folders.saved(job.folder) if rank == 0 else None]
+    dist.broadcast_object_list(candidates)
+    for checkpoint in candidates[0]:
+        faults = [fault for fault in from_all_ranks(checkpoint.fault(share, context.heartbeat)) if fault]
+        if rank == 0:
+            (checkpoint.folder / folders.DAMAGED).delete()  # it may have been repaired
+        if not faults:
+            return checkpoint
+        if rank == 0:
+            context.log(checkpoint.set_aside(faults[0]))
+    return None
