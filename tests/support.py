@@ -19,7 +19,6 @@ from packing.tokenization.pretrained import load_pretrained
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 NO_SHARED_DATA = f"it reads public datasets from {SHARED}, which this machine does not have"
-public_data = pytest.mark.public_data  # TEMPORARY
 PACKING = [sys.executable, "-m", "packing"]
 WORDS = "the a cat dog bird sat ran flew on over under red green blue mat tree sky and then slowly".split()  # noqa: SIM905
 
@@ -91,10 +90,3 @@ def documents_of(tree):
     packs, _ = epoch_of(tree)
     segments = sorted(segments_of(packs), key=lambda segment: segment[0])
     return [(ids, labels) for _, ids, labels in segments]
-
-
-def in_ci(cases, *chosen):  # TEMPORARY
-    """The other cases are left to `make test-extended`."""
-    assert all(case in cases for case in chosen)
-    values = [(case if isinstance(case, tuple) else (case,), case in chosen) for case in cases]
-    return [pytest.param(*case, marks=() if kept else pytest.mark.extended) for case, kept in values]

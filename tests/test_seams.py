@@ -1,6 +1,11 @@
-"""A new row format, objective and callback: each is one class, and one entry in a table."""
+"""The seams, used from outside the package: an objective with its option, row format and column; a head; a callback."""
+
+import shutil
+import sys
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,10 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import packing
 from packing.core.errors import PackingError
-from packing.core.tokens import Documents
 from packing.formats import FORMATS
-from packing.formats.base import RowFormat
-from packing.objectives import OBJECTIVES
+from packing.model.heads.base import Head
 from packing.objectives.base import Objective
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import assign_to_ranks
@@ -20,40 +23,150 @@ from packing.stream.pack.output import packs_table
 from packing.training.callbacks.builtin import WorkerCallback
 from packing.training.loop import CALLBACKS
 from tests.formats.chats import jsonl
-from tests.support import config_of, epoch_of, segments_of, sentences, spec_of, steps_of
+from tests.support import ROOT, config_of, epoch_of, segments_of, sentences, spec_of, steps_of
 from tests.training.ranks import Run
 from tests.training.reference import summed_losses
 
 
-class Duel(RowFormat):
-    """Two texts as one example, with a column for its tokens and one for the row."""
-
-    name, required, segmented = "duel", ("better", "worse", "margin"), True
-
-    def documents(self, rows, encoder):
-        duels = rows.map(dict)
-        ids, lengths = encoder.text.encode([row[part] for row in duels for part in ("better", "worse")])
-        marks = np.zeros(len(ids), bool)
-        marks[lengths.cumsum() - 1] = True
-        by_token = {"marks": marks, "sign": np.repeat(np.tile(np.int8([1, -1]), len(duels)), lengths)}
-        by_row = {"margin": np.float32([row["margin"] for row in duels])}
-        return Documents(ids, lengths.reshape(-1, 2).sum(1), by_token, by_row)
-
-
-class Ranking(Objective):
-    """Not a weighted sum: a token's gradient depends on its whole example."""
-
-    metrics = ("wins",)
-
-    def loss(self, log_probs, targets, step):
-        zeros = log_probs.new_zeros(targets.num_examples)
-        leads = zeros.index_add(0, targets.example, log_probs * targets.columns["sign"])
-        margins = zeros.index_put((targets.example,), targets.columns["margin"])
-        return -F.logsigmoid(0.1 * leads - margins).sum() / step.examples, {"wins": (leads > 0).sum() / step.examples}
+@pytest.fixture
+def graded(model, tmp_path, monkeypatch):
+    """Rows of two or three graded answers, and a config for them. Only the working directory has the objective."""
+    shutil.copy(ROOT / "tests/outside/ranking.py", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    texts = iter(sentences(150, 1, 5))
+    rows = []
+    for number in range(60):
+        grades = [1 + number / 64, -1, 0.25][: 2 + number % 2]
+        rows.append({"answers": [next(texts) for _ in grades], "grades": grades})
+    train = {"objective": "ranking:Ranking", "sharpness": 0.05, "packs_per_step": 3, "max_steps": 1}
+    built_in_formats = list(FORMATS)
+    yield rows, config_of(model, jsonl(tmp_path / "graded.jsonl", rows), block_bytes=900, train=train)
+    FORMATS[:] = built_in_formats
+    sys.modules.pop("ranking", None)
 
 
-def add_objective():
-    OBJECTIVES["ranking"] = Ranking
+def gradient_norm(model, loss):
+    loss.backward()
+    return torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]).item()
+
+
+def expected_metrics(model, rows, config):
+    """Compute the first step of `Ranking` with plain transformers, one answer at a time."""
+    reference = AutoModelForCausalLM.from_pretrained(model)
+    packs = next(steps_of(spec_of(config), 3)).packs
+    answer_losses = iter(loss for loss, _ in summed_losses(reference, packs))
+    leads = []
+    for row in dict.fromkeys(packs.origins["row"].tolist()):
+        leads.append(sum(-grade * next(answer_losses) for grade in rows[row]["grades"]))
+    leads = torch.stack(leads)
+    loss = -F.logsigmoid(0.05 * leads).mean()
+    wins = (leads > 0).float().mean().item()
+    assert 0 < wins < 1
+    return {"loss": loss.item(), "grad_norm": gradient_norm(reference, loss), "wins": wins}
+
+
+@pytest.mark.parametrize("packer", ["fair", "best_fit", "in_order", "wrap", "none"])
+def test_a_new_formats_examples_stay_whole_and_keep_their_column(graded, tokenizer, tmp_path, packer):
+    rows, config = graded
+    config["data"] |= {"packing": packer, "cache_dir": str(tmp_path / "cache")}
+    cold, _ = epoch_of(config)
+    warm, counts = epoch_of(config)
+    assert counts.cache_hits == 60 and warm.digest() == cold.digest()
+
+    spec = spec_of(config)
+    seen = []
+    for steps in assign_to_ranks(list(steps_of(spec)), 2, Cost(1, 1)):
+        for packs in (packs for step in steps for packs in step.micro_batches):
+            (pack,) = packs_table(packs, spec.sources).to_pylist()
+            texts = [tokenizer.decode(ids, skip_special_tokens=True) for _, ids, _ in segments_of(packs)]
+            for first in np.flatnonzero(~np.array(pack["continues"])):
+                row = rows[pack["rows"][first]]
+                example = slice(first, first + len(row["answers"]))
+                assert texts[example] == row["answers"]
+                assert pack["grade"][example] == row["grades"]
+                seen.append(pack["rows"][first])
+    assert sorted(seen) == list(range(60))
+
+
+def test_an_example_is_never_cut(graded):
+    rows, config = graded
+    config["data"]["seq_len"] = 16
+    with pytest.raises(PackingError, match=r"graded.jsonl, row \d+: .* data.overlong=drop"):
+        epoch_of(config)
+    config["data"]["overlong"] = "drop"
+    packs, counts = epoch_of(config)
+    kept = set(packs.origins["row"].tolist())
+    assert 0 < counts.dropped_rows == 60 - len(kept) < 60
+    assert len(packs.lengths) == sum(len(rows[row]["answers"]) for row in kept)
+
+
+def test_a_new_objectives_option_is_checked(graded):
+    _, config = graded
+    with pytest.raises(PackingError, match=r"train\.sharpness"):
+        packing.load_config(config, ["train.sharpness=0"])
+    with pytest.raises(PackingError, match=r"train\.beta"):
+        packing.load_config(config, ["train.beta=0.1"])
+
+
+def test_a_new_objective_has_the_loss_and_gradient_of_its_examples_alone(graded, model, tmp_path):
+    rows, config = graded
+    run = Run(config, tmp_path / "run", "train.sharding=fsdp", "train.sequence_parallel=2", ranks=4)
+    for name, expected in expected_metrics(model, rows, config).items():
+        assert run[name] == pytest.approx([expected], rel=1e-5)
+
+
+def test_a_new_objective_reaches_ray_workers_that_cannot_import_it(graded, model, tmp_path, cluster):
+    rows, config = graded
+    (metrics,) = packing.train(config, f"run.dir={tmp_path}/run").metrics
+    for name, expected in expected_metrics(model, rows, config).items():
+        assert metrics[name] == pytest.approx(expected, rel=1e-5)
+
+    packing.pack(config, out=tmp_path / "packed")
+    packs = pq.read_table(tmp_path / "packed").to_pylist()
+    grades = [grade for pack in packs for grade in pack["grade"]]
+    assert sorted(grades) == sorted(grade for row in rows for grade in row["grades"])
+
+
+@dataclass(frozen=True)
+class WithEntropy(Head):
+    def values(self, logits, targets):
+        log_probs = logits.log_softmax(-1)
+        entropies = -(log_probs.exp() * log_probs).sum(-1)
+        return torch.stack([log_probs.gather(-1, targets[:, None])[:, 0], entropies], -1)
+
+
+@dataclass(frozen=True)
+class Centred(Objective):
+    """It needs a head of its own, and the mean log-probability of the whole step."""
+
+    head = WithEntropy()
+    mean: float = 0
+
+    def for_step(self, step):
+        local_sum = sum((values.sum() for values in step.log_probs()), torch.zeros(()))
+        return replace(self, mean=step.sum_over_ranks(local_sum).item() / step.counts.target_tokens)
+
+    def loss(self, values, targets, step):
+        log_probs, entropies = values.T
+        return ((log_probs - self.mean).square() + entropies).sum() / step.target_tokens, {}
+
+
+def test_a_new_head_and_a_pass_over_the_whole_step_give_the_plain_loss_and_gradient(model, corpus, tmp_path):
+    config = config_of(model, corpus, train={"objective": Centred, "packs_per_step": 3, "max_steps": 1})
+    run = Run(config, tmp_path, ranks=2)
+
+    reference = AutoModelForCausalLM.from_pretrained(model)
+    log_probs = []
+    entropies = []
+    for _, ids, _ in segments_of(next(steps_of(spec_of(config), 3)).packs):
+        if len(ids) > 1:
+            ids = torch.tensor(ids)
+            tokens = torch.distributions.Categorical(logits=reference(ids[None]).logits[0, :-1])
+            log_probs.append(tokens.log_prob(ids[1:]))
+            entropies.append(tokens.entropy())
+    log_probs = torch.cat(log_probs)
+    loss = (log_probs - log_probs.mean().detach()).square().mean() + torch.cat(entropies).mean()
+    assert run["loss"] + run["grad_norm"] == pytest.approx([loss.item(), gradient_norm(reference, loss)], rel=1e-5)
 
 
 class Watcher(WorkerCallback):
@@ -82,71 +195,6 @@ def add_callback():
     CALLBACKS.append(Watcher)
 
 
-@pytest.fixture
-def duels(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("packing.formats.FORMATS", [*FORMATS, Duel()])
-    texts = zip(sentences(60, 1, 7), sentences(60, 2, 7), strict=True)
-    rows = [{"better": a, "worse": b, "margin": i / 64} for i, (a, b) in enumerate(texts)]
-    return rows, config_of(model, jsonl(tmp_path / "duels.jsonl", rows), block_bytes=900)
-
-
-@pytest.mark.parametrize("packer", ["best_fit", "in_order", "wrap", "none"])
-def test_a_new_formats_examples_stay_whole_and_keep_their_columns(duels, corpus, tokenizer, tmp_path, packer):
-    rows, config = duels
-    config["data"] |= {"packing": packer, "cache_dir": str(tmp_path / "cache")}
-    config["data"]["sources"].append(str(corpus / "0.parquet"))  # whose rows have no such columns
-    (cold, _), (warm, counts) = epoch_of(config), epoch_of(config)
-    assert counts.cache_hits == 160 and warm.digest() == cold.digest()
-
-    spec, seen = spec_of(config), []
-    for sent in assign_to_ranks(list(steps_of(spec)), 2, Cost(1, 1)):
-        for packs in (packs for step in sent for packs in step.micro_batches):
-            (pack,) = packs_table(packs, spec.sources).to_pylist()
-            duel = [i for i, source in enumerate(pack["sources"]) if source == "duels"]
-            for i in duel[::2]:
-                row, (start, middle, stop) = rows[pack["rows"][i]], packs.offsets[i : i + 3]
-                assert [tokenizer.decode(ids) for _, ids, _ in segments_of(packs)[i : i + 2]] == [
-                    row["better"],
-                    row["worse"],
-                ]
-                assert pack["sign"][start:stop] == [1] * (middle - start) + [-1] * (stop - middle)
-                assert pack["margin"][i : i + 2] == [row["margin"]] * 2 and pack["continues"][i : i + 2] == [
-                    False,
-                    True,
-                ]
-                assert pack["labels"][start] == pack["labels"][middle] == -100
-                seen.append(pack["rows"][i])
-    assert sorted(seen) == list(range(60))
-
-
-def test_an_example_is_never_cut(duels):
-    config = duels[1]
-    config["data"]["seq_len"] = 12
-    with pytest.raises(PackingError, match=r"duels.jsonl, row \d+: .* data.overlong=drop"):
-        epoch_of(config)
-    config["data"]["overlong"] = "drop"
-    packs, counts = epoch_of(config)
-    assert 0 < counts.dropped_rows < 60 and len(packs.lengths) == 2 * (60 - counts.dropped_rows)
-
-
-@pytest.mark.parametrize(
-    ("ranks", "settings"), [(1, []), (4, ["train.sharding=fsdp", "train.sequence_parallel=2"])], ids=["alone", "2x2"]
-)
-def test_a_new_objective_has_the_loss_and_gradient_of_its_examples_alone(duels, model, tmp_path, ranks, settings):
-    rows, config = duels
-    config["train"] = {"objective": "ranking", "packs_per_step": 3, "max_steps": 1}
-    run = Run(config, tmp_path / "run", *settings, ranks=ranks, before=add_objective)
-
-    reference, packs = AutoModelForCausalLM.from_pretrained(model), next(steps_of(spec_of(config), 3)).packs
-    better, worse = torch.stack([loss for loss, _ in summed_losses(reference, packs)]).view(-1, 2).T
-    margins = torch.tensor([rows[row]["margin"] for row in packs.origins["row"][::2]])
-    loss = -F.logsigmoid(0.1 * (worse - better) - margins).mean()
-    loss.backward()
-    norm = torch.nn.utils.get_total_norm([each.grad for each in reference.parameters()])
-    assert run["loss"] + run["grad_norm"] == pytest.approx([loss.item(), norm.item()], rel=1e-5)
-    assert run["wins"] == pytest.approx([(worse > better).float().mean().item()]) and 0 < run["wins"][0] < 1
-
-
 def test_a_new_callback_sees_every_event_adds_a_metric_and_stops_all_ranks(model, corpus, tmp_path):
     train = {"packs_per_step": 2, "max_steps": 9, "eval_every": 2, "eval_steps": 1}
     run = Run(config_of(model, corpus, holdout=0.1, train=train), tmp_path, ranks=2, before=add_callback)
@@ -158,7 +206,7 @@ def test_a_new_callback_sees_every_event_adds_a_metric_and_stops_all_ranks(model
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("train.objective=kto", "train.objective should be one of sft"),
+        ("train.objective=ppo", "train.objective should be one of sft"),
         ("data.sources.0.format=csv", "should be auto or one of text"),
     ],
 )

@@ -32,12 +32,9 @@ from packing.storage.location import Location, is_partial, log_failure, writing_
 from packing.storage.lock import LOCK, Lease, exclusive
 from packing.stream.cursor import Cursor, add_counts
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
+from packing.stream.pack.account import describe_account, make_manifest
 from packing.stream.pack.block_packer import in_stages
-from packing.stream.pack.output import PartWriter
-from packing.stream.pack.output import cut_block
-from packing.stream.pack.account import describe_account
-from packing.stream.pack.account import make_manifest
-from packing.stream.pack.output import packs_table
+from packing.stream.pack.output import PartWriter, cut_block, packs_table
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce

@@ -25,11 +25,11 @@ from packing.storage.location import Location
 from packing.storage.lock import exclusive
 from packing.stream.pack.account import describe_account
 from packing.stream.remarks import announce, run_warnings
+from packing.training.callbacks.user import check_callbacks
 from packing.training.job.job import Job
 from packing.training.job.run_length import batch_warnings, describe_batch, forecast_run
 from packing.training.job.start import as_begun, make_job, open_run_sources
 from packing.training.trackers import TrackedRun, Trackers, check_trackers
-from packing.training.callbacks.user import check_callbacks
 
 _TRAINING_LOOP = "packing.training.loop:run"
 _ALL_FILES = slice(None)  # of a checkpoint, to be checked for damage

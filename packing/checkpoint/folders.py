@@ -97,8 +97,6 @@ class Checkpoint:
 
     def commit(self, record: Record, files: dict[str, tuple[int, str]] | None = None) -> None:
         """Write the record, which makes the checkpoint complete. `files` has the size and checksum of every file."""
-        if isinstance(record, dict):  # TEMPORARY
-            return self.commit(Record.model_validate(record), record["files"])
         stored = record.to_stored() | {"files": files}
         stored["checksum"] = _record_checksum(stored)
         (self.folder / RECORD).write(json.dumps(stored), durable=True)

@@ -33,10 +33,6 @@ class History:
     spikes: Spikes = field(default_factory=Spikes)
     stale: int = 0  # evaluations since the best, for train.early_stopping
 
-    @classmethod
-    def from_json(cls, saved: Any) -> "History":  # TEMPORARY
-        return TypeAdapter(cls).validate_python(saved)
-
 
 @dataclass(frozen=True)
 class ScheduleRecord:
@@ -85,9 +81,8 @@ class Record(StoredForm):
     schedule: ScheduleRecord
     model: ModelRecord
     config: dict[str, Any]  # as `Config.saved` gives it
-    files: dict[
-        str, tuple[int, str]
-    ] = {}  # the size and checksum of each file; empty until the checkpoint is committed
+    # The size and checksum of each file. It is empty until the checkpoint is committed.
+    files: dict[str, tuple[int, str]] = {}
 
     @property
     def settings(self) -> Config:
@@ -103,15 +98,6 @@ class Record(StoredForm):
     def revisions(self) -> list[str | None]:
         """The `revision` key of each source."""
         return [source["revision"] for source in self.config["data"]["sources"]]
-
-    def __getitem__(self, key: str) -> Any:  # TEMPORARY
-        return self.model_dump(mode="json", include={key})[key]
-
-    def get(self, key: str) -> Any:  # TEMPORARY
-        return self[key]
-
-    def keys(self) -> list[str]:  # TEMPORARY
-        return [key for key in type(self).model_fields if key != "notices"]
 
 
 class BatchesState(StoredForm):

@@ -121,21 +121,3 @@ def _installed_versions() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions
-
-
-def check_exports(folder: Location, config: Any, begun: bool) -> None:  # TEMPORARY: move this body to api/train.py
-    exports = ["model"]
-    if config.model.lora and config.model.lora.merge:
-        exports.append("adapter")
-    if config.run.keep_best:
-        exports.append("best")
-    inputs = {
-        "model.name": config.model.name,
-        "model.tokenizer": config.model.tokenizer,
-        "data.chat_template": config.data.chat_template,
-    }
-    refuse_overwriting(folder, exports=exports, inputs=inputs, has_checkpoint=begun)
-
-
-def describe_run(folder: Location, config: Any) -> str:  # TEMPORARY: call write_run_files(folder, config.saved())
-    return write_run_files(folder, config.saved())

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, under names that do not depend on how the model is sharded or wrapped.
+"""The files of a checkpoint's tensors. engine/state.py says which tensors those are.
 
 They go through torch.distributed.checkpoint (DCP) straight to their `Location`, with a checksum of each file. Nothing
 is renamed: the checkpoint's record, which is written last, shows that it is complete.
@@ -11,22 +11,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 from packing.compat.torch_checkpoint import storage_reader, storage_writer
-from packing.core.errors import PackingError
-from packing.engine.optimizer import Optimizer
-from packing.engine.reference import Reference
-from packing.model.weights.towers import parked_tensors
 from packing.storage.location import Location
-
-# The prefixes of tensors' names.
-MODEL = "model/"
-OPTIMIZER = "optimizer/"
 
 _READ_BUFFER_BYTES = 1 << 20  # torch.load makes many small reads, and in object storage each would be a request
 
@@ -41,6 +32,9 @@ class TensorStore:
         # The storage's own error, if a write has failed. torch.save and DCP hide it behind errors of theirs.
         self.write_error: OSError | None = None
         self._heartbeat = heartbeat
+
+    def __str__(self) -> str:
+        return str(self.folder)
 
     def shapes(self) -> dict[str, Any]:
         """Return DCP's metadata of each stored tensor, which has its `size` and its `properties.dtype`."""
@@ -126,71 +120,3 @@ def _open_output(file: Location) -> Iterator[IO[bytes]]:
         yield stream
         stream.flush()
         os.fsync(stream.fileno())
-
-
-def model_tensors(model: nn.Module, adapter_only: bool) -> dict[str, Tensor]:
-    """Return the model's tensors by their names in a checkpoint. A tied weight appears once, under its first name."""
-    tensors: dict[str, Tensor]
-    if adapter_only:
-        tensors = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    else:
-        tensors = dict(model.named_parameters())
-        persistent_names = model.state_dict().keys()
-        tensors |= {name: buffer for name, buffer in model.named_buffers() if name in persistent_names}
-        tensors |= parked_tensors(model)
-    return {MODEL + name: tensor.detach() for name, tensor in tensors.items()}
-
-
-def training_tensors(model: nn.Module, optimizer: torch.optim.Optimizer, adapter_only: bool) -> dict[str, Tensor]:
-    """Return this rank's weights and optimizer state, by their names in a checkpoint."""
-    # Under FSDP only the first rank has the towers. On the others they are meta tensors.
-    tensors = {name: tensor for name, tensor in model_tensors(model, adapter_only).items() if not tensor.is_meta}
-    for name, weight in model.named_parameters():
-        for key, value in optimizer.state.get(weight, {}).items():
-            tensors[_optimizer_name(name, key)] = value
-    return tensors
-
-
-def restore(model: nn.Module, optimizer: Optimizer, store: TensorStore, adapter_only: bool) -> None:
-    """Load the weights and the optimizer's state.
-
-    The optimizer's settings come from the config. A weight whose update rule has changed starts with no state.
-    """
-    stored = store.shapes()
-    stored_shapes = {name: metadata.size for name, metadata in stored.items() if name.startswith(MODEL)}
-    expected_shapes = {name: tensor.shape for name, tensor in model_tensors(model, adapter_only).items()}
-    for name in sorted(stored_shapes.keys() | expected_shapes.keys()):
-        if stored_shapes.get(name) != expected_shapes.get(name):
-            raise PackingError(
-                f"The checkpoint {store.folder} is of another model: {name.removeprefix(MODEL)} does not fit."
-            )
-
-    # DCP loads in place, so the optimizer's state has to exist first.
-    for name, weight in model.named_parameters():
-        if not weight.requires_grad:
-            continue
-        state = optimizer.new_state(weight)
-        if state and all(_optimizer_name(name, key) in stored for key in state):
-            optimizer.state[weight] = state
-    store.load(training_tensors(model, optimizer, adapter_only))
-
-
-def restore_reference(reference: Reference, store: TensorStore | None) -> None:
-    """Load the reference model from the run's own checkpoint.
-
-    A branch has no `store`. Its reference becomes the weights that have just been restored from its parent.
-    """
-    if store is None:
-        reference.reset()
-        return
-    tensors = reference.tensors()
-    if not tensors.keys() <= store.shapes().keys():
-        raise PackingError(
-            f"This train.objective needs a reference model, and the run that saved {store.folder} kept none. "
-            "Give another run.dir, and set run.branch_from to this one."
-        )
-    store.load(tensors)
-
-
-def _optimizer_name(weight_name: str, state_key: str) -> str:
-    return f"{OPTIMIZER}{weight_name}/{state_key}"

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PlainValidator, field_validator
 
@@ -143,14 +143,3 @@ class DataConfig(Section):
     def weighted(self) -> bool:
         """Whether there are several sources, which are mixed by weight."""
         return len(self.sources) > 1 and self.sources[0].weight is not None
-
-    @property
-    def version(self) -> int:  # TEMPORARY
-        return 2
-
-    @property
-    def stream_version(self) -> int:  # TEMPORARY
-        return 2
-
-    def begun_with(self, version: int = 2) -> Self:  # TEMPORARY
-        return self.model_copy(update={"packing": self.packer})

@@ -33,12 +33,6 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
-def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:  # TEMPORARY
-    import importlib
-
-    return importlib.import_module("packing.api.load_config").load_config(config, overrides)
-
-
 def read_config(config: ConfigLike, overrides: Iterable[str] = (), option_keys: Sequence[str] = ()) -> Config:
     """Apply each "key=value" and validate the tree, apart from the objective's options.
 

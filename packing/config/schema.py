@@ -14,9 +14,6 @@ from packing.core.stages import stages_of
 from packing.core.uris import without_secrets
 from packing.core.user_code import load_user_function
 
-PREFERENCE = "preference"  # TEMPORARY
-WHOLE_CHATS = "auto, as in an earlier release"  # TEMPORARY
-
 
 class Config(Section):
     model: ModelConfig
@@ -78,9 +75,6 @@ class Config(Section):
                 "data.targets=all cannot be combined with data.reasoning=each_turn: it would train on a prompt twice"
             )
         return self
-
-    def begun_with(self, version: int = 2) -> Self:  # TEMPORARY
-        return self.model_copy(update={"data": self.data.begun_with()})
 
     def with_code_loaded(self) -> Self:
         """Load the objective's and the callbacks' code, so that workers which cannot import it can still run it."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from packing.core.columns import ANSWER_ENDS, LABELS, LOSS_WEIGHTS, Column, Columns
+from packing.core.columns import LABELS, LOSS_WEIGHTS, Column, Columns
 from packing.core.problems import FILTERED, Problem
 from packing.core.ragged import count_equal, ranges, run_starts
 from packing.core.segments import SegmentTable, join_tables
@@ -138,13 +138,6 @@ class Documents(SegmentTable):
                 if old_row in self.omitted:
                     omitted[new_row] = self.omitted[old_row]
         return _with_rows(table, np.repeat(np.arange(len(rows)), segment_counts), problems, omitted)
-
-    targets = count_targets  # TEMPORARY
-    select = select_rows  # TEMPORARY
-
-    @property
-    def ends(self) -> np.ndarray:  # TEMPORARY: use `Tokenized.segments`
-        return np.flatnonzero(self.columns.get(ANSWER_ENDS, ())) + 1
 
     def mark_bad(self, problems: Mapping[int, Problem]) -> "Documents":
         """Make these rows bad, and drop their tokens."""

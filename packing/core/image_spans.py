@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-
 PIXELS = "pixel_values"  # among an image's `inputs`
 
 

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from packing.core.columns import IMAGE_KEYS, INTERNAL_COLUMNS, LABELS, LOSS_WEIGHTS, ORIGINS, Column, Columns, Level
+from packing.core.columns import IMAGE_KEYS, INTERNAL_COLUMNS, LABELS, ORIGINS, Column, Columns, Level
 from packing.core.errors import PackingError
 from packing.core.ragged import gather, offsets_of, run_starts, runs_at, sums
 
@@ -65,11 +65,7 @@ class SegmentTable:
             return len(self.ids)
         return len(self.lengths) if level == "segment" else self.num_examples
 
-    @property
-    def token_columns(self) -> "_ByName":  # TEMPORARY: use `columns`, `column` and `with_columns`
-        return _ByName(self.columns)
-
-    def column(self, column: Column, _dtype: object = None) -> np.ndarray:  # TEMPORARY: callers drop `_dtype`
+    def column(self, column: Column) -> np.ndarray:
         """Give a column's values, or its fill if the table lacks the column."""
         if column in self.columns:
             return self.columns[column]
@@ -163,17 +159,3 @@ def _require_distinct_names(columns: Iterable[Column]) -> None:
                 f"Two columns have the name '{column.name}': {other} and {column}. "
                 "The sources' row formats and data.keep_columns must agree on what a name means."
             )
-
-
-@dataclass
-class _ByName:  # TEMPORARY: goes with `token_columns`
-    columns: Columns
-
-    def __contains__(self, key: Column | str) -> bool:
-        return (LOSS_WEIGHTS if key == "loss_weights" else key) in self.columns
-
-    def __getitem__(self, key: Column | str) -> np.ndarray:
-        return self.columns[key if isinstance(key, Column) else LOSS_WEIGHTS]
-
-    def __setitem__(self, key: Column | str, values: np.ndarray) -> None:
-        self.columns[key if isinstance(key, Column) else LOSS_WEIGHTS] = values

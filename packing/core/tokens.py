@@ -13,9 +13,6 @@ from packing.core.columns import CONTINUES, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, OR
 from packing.core.image_spans import Image, spans_of
 from packing.core.segments import SegmentTable, join_tables
 
-# TEMPORARY
-# isort: off
-
 IGNORE = -100  # the label of a token that has no loss
 
 
@@ -180,6 +177,3 @@ class StepCounts:
             squared_lengths=int(packs.lengths @ packs.lengths),
             **subclass_fields,
         )
-
-
-WEIGHTS = LOSS_WEIGHTS.name  # TEMPORARY: use LOSS_WEIGHTS of packing.core.columns, or its `.name`

@@ -12,8 +12,7 @@ import cloudpickle
 
 from packing.core.code_digest import code_digest, is_installed
 from packing.core.errors import PackingError, brief
-from packing.core.problems import FILTERED
-from packing.core.problems import Problem
+from packing.core.problems import FILTERED, Problem
 
 
 class UserFunction:
@@ -27,10 +26,6 @@ class UserFunction:
         self.path = path  # module:function, as a saved config has it
         self.pickled = pickled
         self.digest = digest  # changes with its code
-
-    @property
-    def digests(self) -> tuple[str]:  # TEMPORARY
-        return (self.digest,)
 
     def __str__(self) -> str:
         return self.path

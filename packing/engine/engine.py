@@ -17,17 +17,18 @@ from torch import Tensor
 from packing.core import seeded
 from packing.core.tokens import Packs, StepCounts
 from packing.engine.checks.model import CheckedModel, check_model
-from packing.engine.layers.compiler import Compiler
 from packing.engine.distributed.gradients import Gradients
+from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
+from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.wrapping import wrap_layers
 from packing.engine.optimizer import make_optimizer
-from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.reference import Reference
-from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
 from packing.engine.settings import EngineSettings
+from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
 from packing.engine.sums import DeviceSums, Totals
-from packing.model.devices import autocast
 from packing.model.batch import Batch, filler_batch, make_batch
+from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.packed import PackedModel
 from packing.model.weights.matmuls import FLOAT8_ALIGNMENT
@@ -134,6 +135,23 @@ class Engine:
         """Copy the weights that train, as the reference model of an objective that needs one."""
         self.parallel.reshard()
         self.reference = Reference(self.model)
+
+    def state_tensors(self, *, adapter_only: bool) -> dict[str, Tensor]:
+        """Return this rank's part of all that a resumed run needs: weights, optimizer state and reference model."""
+        tensors = training_tensors(self.model, self.optimizer, adapter_only)
+        if self.reference:
+            tensors |= self.reference.tensors()
+        return tensors
+
+    def load_state(self, store: StoredTensors, *, adapter_only: bool, new_reference: bool = False) -> None:
+        """Load what `state_tensors` gave, in any layout. `new_reference` makes these weights the reference."""
+        restore(self.model, self.optimizer, store, adapter_only)
+        if not self.reference:
+            return
+        if new_reference:
+            self.reference.reset()
+        else:
+            restore_reference(self.reference, store)
 
     def forward_backward(
         self, work: RankStep, objective: Objective, signals: Callable[[], list[bool]] = list

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from packing.core.image_spans import ImageSetup
-from packing.core.tokens import IGNORE
-from packing.core.tokens import Packs
 from packing.core.ragged import offsets_of
+from packing.core.tokens import IGNORE, Packs
 from packing.engine.settings import EngineSettings
 from packing.model.attention.kernel_calls import MOST_KEYS_PER_TOKEN, MOST_SEGMENTS
 from packing.model.isolation.vision_check import pack_with_images

@@ -164,5 +164,3 @@ def describe_choices(choices: dict[str, Any]) -> str:
             detail += f"; {choices['whole_layers']} layers are recomputed whole"
         overrides["activation_checkpointing"] += f" ({detail})"
     return " ".join(overrides.values())
-
-

@@ -7,8 +7,8 @@ import torch
 
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
-from packing.engine.layers.compiler import Compiler
 from packing.engine.engine import Engine, StepResult
+from packing.engine.layers.compiler import Compiler
 from packing.engine.random_packs import crowded_micro_batches, fullest_step, random_packs
 from packing.model.devices import random_states
 from packing.model.isolation.regroup import regrouped

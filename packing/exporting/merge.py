@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from packing.checkpoint.changes import other_base
 from packing.checkpoint.record import Record
-from packing.checkpoint.tensor_store import MODEL, model_tensors
 from packing.compat.weights import to_published_layout
 from packing.core.errors import PackingError
+from packing.engine.state import MODEL, model_tensors
 from packing.exporting.adapter_files import add_recorded_adapter, fill_parameter
 from packing.exporting.base_weights import BaseWeights
 from packing.exporting.shards import group_by_layer

@@ -11,8 +11,9 @@ from transformers import AutoConfig, PreTrainedModel
 
 from packing.checkpoint.record import Record
 from packing.checkpoint.stamps import LAST_FILES, begin_export, stamp_of
-from packing.checkpoint.tensor_store import MODEL, TensorStore
+from packing.checkpoint.tensor_store import TensorStore
 from packing.compat.weights import save_remote_code, to_published_layout
+from packing.engine.state import MODEL
 from packing.exporting.adapter_files import make_adapter_files
 from packing.exporting.merge import MergedModel
 from packing.exporting.shards import ReadShard, write_shards

@@ -5,10 +5,10 @@ import pyarrow as pa
 from packing.config.data import SourceConfig
 from packing.core.columns import CONTINUES, REJECTED, RESERVED_COLUMN_NAMES
 from packing.core.errors import PackingError, suggestion
-from packing.formats.rows.alpaca import Alpaca
 from packing.formats.base import FileFormat, RowFormat
-from packing.formats.rows.messages import Messages
 from packing.formats.modifiers import REJECTED_ANSWERS
+from packing.formats.rows.alpaca import Alpaca
+from packing.formats.rows.messages import Messages
 from packing.formats.rows.preference import PackedPairs, PreferencePairs, RejectedResponse
 from packing.formats.rows.prompt_completion import PromptCompletion
 from packing.formats.rows.text import LabelledPieces, PlainText

@@ -20,8 +20,8 @@ from packing.core.problems import Problem
 from packing.core.ragged import run_starts
 from packing.core.user_code import RowFunction
 from packing.formats.chat.encoder import RowEncoder
-from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
 from packing.formats.chat.placeholders import REFERENCES, Measured, mark_images
+from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
 from packing.sources.image_files import Reference
 from packing.sources.records import BadRow, Record, records_by_row
 

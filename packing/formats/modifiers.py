@@ -109,5 +109,3 @@ def _checked_weight(value: object, name: str) -> float:
     if number is None or not 0 <= number <= MAX_WEIGHT:
         raise BadRow(f"{name} is not a weight from 0 to {MAX_WEIGHT:,.0f}", repr(value))
     return number
-
-

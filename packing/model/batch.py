@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from packing.core.prefixes import PrefixTree
-from packing.core.tokens import IGNORE
-from packing.core.tokens import Packs
-from packing.core.ragged import offsets_of
-from packing.core.ragged import ranges
+from packing.core.ragged import offsets_of, ranges
+from packing.core.tokens import IGNORE, Packs
 
 
 @dataclass(frozen=True)

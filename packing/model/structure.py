@@ -59,8 +59,6 @@ def match_parameters(model: nn.Module, patterns: Sequence[str], key: str) -> lis
     return [name for name in names if name in matched]
 
 
-
-
 def is_multimodal(config: PreTrainedConfig) -> bool:
     """Whether the language model is one part of this model among others, such as a vision tower."""
     return any(getattr(config, key) is config.get_text_config() for key in config.sub_configs)

@@ -13,8 +13,8 @@ from transformers.utils import ModelOutput
 from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError
 from packing.core.image_spans import PIXELS, Image, ImageSetup, spans_of
-from packing.core.tokens import Packs
 from packing.core.ragged import ranges
+from packing.core.tokens import Packs
 from packing.model.batch import BatchImages, Blocks, Segments, on_device
 
 _CPU = torch.device("cpu")

@@ -120,15 +120,3 @@ class _MeanOfValues(Objective):
 
     def loss(self, log_probs: Tensor, targets: Targets, step: StepCounts) -> tuple[Tensor, Metrics]:
         return -log_probs.sum() / max(step.target_tokens, 1), {}
-
-
-def make_objective(train: Any) -> None:  # TEMPORARY
-    pass
-
-
-def NextToken(train: Any) -> Any:  # TEMPORARY
-    import importlib
-    import types
-
-    objective = importlib.import_module("packing.objectives.next_token").NextToken(**train.objective_options)
-    return types.SimpleNamespace(weights=objective.token_weights)

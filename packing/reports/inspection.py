@@ -16,8 +16,8 @@ from packing.reports.tables import Result
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching, assign_micro_batches
 from packing.stream.cursor import Address
-from packing.stream.pack.block_packer import BlockPacker
 from packing.stream.pack.account import make_manifest
+from packing.stream.pack.block_packer import BlockPacker
 from packing.stream.read.forecast import Forecast
 from packing.stream.read.sample import draw_sample
 from packing.stream.remarks import omission_warnings

@@ -139,15 +139,3 @@ def _read_autoscaler_config() -> dict[str, Any] | None:
     if any(name in os.environ for name in _KUBERAY_VARIABLES):
         return {}
     return None
-
-
-def cluster_pool(actors: Any) -> Any:  # TEMPORARY: packing.runtime.placement.pool_on_cluster
-    from packing.runtime.placement import pool_on_cluster
-
-    return pool_on_cluster(actors)
-
-
-def cluster_placement(config: Any) -> Any:  # TEMPORARY: placement.place_on_cluster(Demand.from_config(config))
-    from packing.runtime.placement import Demand, place_on_cluster
-
-    return place_on_cluster(Demand.from_config(config))

@@ -150,8 +150,6 @@ class _Feeder:
             steps_by_rank = assign_to_ranks(steps, feed.ranks, feed.cost, feed.batching)
         return [_Delivery(rank_steps, is_last, self.error) for rank_steps in steps_by_rank]
 
-    _make = make_delivery  # TEMPORARY
-
 
 def start_feeder(feed: Feed, node: str, readers: int) -> "ray.actor.ActorHandle":
     """Start a feeder on a node. `readers` processes will ask it, and those that give the same rank get the same."""

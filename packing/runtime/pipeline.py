@@ -20,10 +20,7 @@ from packing.runtime.envelopes import deserialize, serialize
 from packing.runtime.placement import Pool
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import BlockPacker, Blocks
-from packing.stream.pack.decoding import decode_part
-from packing.stream.pack.decoding import in_batches
-from packing.stream.pack.decoding import largest_batch
-from packing.stream.pack.decoding import split_into_parts
+from packing.stream.pack.decoding import decode_part, in_batches, largest_batch, split_into_parts
 from packing.stream.pack.output import packs_table
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.mixture import ReadTask

@@ -136,12 +136,6 @@ class Address:
         """The numbers that seed the block's shuffles."""
         return self.epoch, self.stage, self.block
 
-    def mixture_json(self) -> dict[str, Any]:  # TEMPORARY: checkpoint.record.place_for_metrics
-        import importlib
-
-        place = importlib.import_module("packing.checkpoint.record").place_for_metrics(Cursor(self))
-        return {key: value for key, value in place.items() if key == "mixture"}
-
 
 @dataclass(frozen=True)
 class Cursor:
@@ -166,17 +160,3 @@ class Cursor:
     @property
     def tokens(self) -> int:
         return sum(self.source_tokens.values())
-
-    def to_json(self) -> Any:  # TEMPORARY: checkpoint.record.PackProgress; in tests, tests.checkpoint.stored
-        return _temporary_adapter().dump_python((self,), mode="json")[0]
-
-    @classmethod
-    def from_json(cls, saved: Any) -> "Cursor":  # TEMPORARY
-        return _temporary_adapter().validate_python([saved])[0]
-
-
-def _temporary_adapter() -> Any:  # TEMPORARY
-    import importlib
-
-    config = {"ser_json_bytes": "hex", "val_json_bytes": "hex"}
-    return importlib.import_module("pydantic").TypeAdapter(tuple[Cursor], config=config)

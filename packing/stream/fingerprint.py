@@ -10,9 +10,7 @@ from typing import Any
 
 from packing.config.data import DataConfig
 from packing.config.train import TrainConfig
-from packing.formats.modifiers import MEDIA
-from packing.formats.modifiers import REJECTED_ANSWERS
-from packing.formats.modifiers import VERDICTS
+from packing.formats.modifiers import MEDIA, REJECTED_ANSWERS, VERDICTS
 from packing.sources.base import digest_of
 from packing.stream.read.estimates import TokenRates
 from packing.stream.read.source import Source

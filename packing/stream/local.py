@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from packing.core.stages import BatchSize, value_at
-from packing.stream.batching.steps import GlobalStep
-from packing.stream.batching.steps import cut_steps
+from packing.stream.batching.steps import GlobalStep, cut_steps
 from packing.stream.cursor import Address, Cursor
 from packing.stream.pack.block_packer import BlockPacker, Blocks, in_stages
 from packing.stream.spec import StreamSpec
@@ -15,7 +14,7 @@ def local_blocks(spec: StreamSpec, start: Address, epochs: int | None) -> Blocks
     """Read and pack the blocks from `start` on, within its stage. `in_stages` goes on to the next stage."""
     spec.credentials.apply()
     packer = BlockPacker(spec)
-    return (part for block in spec.plan.blocks(start, epochs) for part in packer.finished(packer(block)))
+    return (part for block in spec.mixture.blocks(start, epochs) for part in packer.finished(packer(block)))
 
 
 def steps_from(
@@ -36,7 +35,7 @@ def steps_from(
             # How such a block is packed depends on the blocks before it, so these cannot be made in parallel.
             spec.credentials.apply()
             packer = BlockPacker(spec)
-            for block in spec.plan.blocks(address, epochs):
+            for block in spec.mixture.blocks(address, epochs):
                 packed = packer(block, singles)
                 address = block.following
                 singles = packed.singles_after

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice, warn
 from packing.core.problems import Problem
-from packing.formats.modifiers import OF_CHATS
 from packing.formats.chat.reasoning import REASONING
 from packing.formats.chat.settings import ChatSettings
 from packing.formats.chat.style import Style
+from packing.formats.modifiers import OF_CHATS
 from packing.sources.base import DataFile
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized

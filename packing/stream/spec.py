@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from packing.config.data import DataConfig
 from packing.config.train import TrainConfig
 from packing.core.errors import PackingError
 from packing.core.stages import stages_of, value_at
@@ -34,7 +33,6 @@ class Remarks:
 
 @dataclass(frozen=True)
 class StreamSpec:
-    config: DataConfig  # TEMPORARY
     reading: ReadSettings
     packing: PackSettings
     conventions: Conventions
@@ -50,10 +48,6 @@ class StreamSpec:
     remarks: Remarks
     processor: Processor | None = None  # set if a source has images
     pixels: bool = True  # if false, images are decoded only to find the bad ones, and travel as their files' bytes
-
-    @property
-    def plan(self) -> Mixture:  # TEMPORARY
-        return self.mixture
 
     @cached_property
     def names(self) -> list[str]:
@@ -122,20 +116,3 @@ def no_yield_error(
             f"data.seq_len={packing.seq_len} under data.overlong={packing.overlong}."
         )
     return PackingError(message)
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: these are in packing.stream.fingerprint, and take a `Fingerprint`
-    import importlib
-
-    from pydantic import TypeAdapter
-
-    if name not in ("fingerprint", "differences", "pinned", "with_plan_of"):
-        raise AttributeError(name)
-    new = importlib.import_module("packing.stream.fingerprint")
-    adapter = TypeAdapter(new.Fingerprint)
-    return {
-        "fingerprint": lambda spec: adapter.dump_python(new.fingerprint(spec), mode="json"),
-        "differences": lambda old, spec: new.differences(adapter.validate_python(old), spec),
-        "pinned": lambda data, old, revisions: new.pin_sources(data, adapter.validate_python(old), revisions),
-        "with_plan_of": lambda old, spec: new.keep_rates(adapter.validate_python(old), spec),
-    }[name]

@@ -29,8 +29,7 @@ from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
 from packing.stream.sampling import estimate_source
 from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings
-from packing.stream.spec import StreamSpec
-from packing.stream.spec import no_yield_error
+from packing.stream.spec import StreamSpec, no_yield_error
 from packing.tokenization.encoder import Encoder, checked_encoder
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import Processor, load_processor, takes_images
@@ -94,7 +93,6 @@ def make_spec(
 
     has_prompts = any(source.has_prompts for source in sources)
     return StreamSpec(
-        config=data,  # TEMPORARY
         reading=reading,
         packing=packing,
         conventions=conventions,
@@ -186,7 +184,7 @@ def _check_sampled_rows(
 def _tokenize_sample(tokenize: RowTokenizer, source: Source, sample: Sample) -> Tokenized:
     """Tokenize a source's sample, and refuse the source if that shows it to have no target tokens."""
     rows = tokenize(sample.chunks)
-    if rows.documents.targets(rows.kept).any():
+    if rows.documents.count_targets(rows.kept).any():
         return rows
     # Its other rows may yet have targets. But a share by weight cannot be worked out from a sample that has none.
     if not sample.whole and source.config.weight is None:

@@ -17,8 +17,7 @@ import numpy as np
 from packing.core.console import notice
 from packing.core.errors import PackingError, brief
 from packing.core.ragged import offsets_of
-from packing.tokenization.tokenizer import Tokenizer, base_vocabulary, describe_tokenizer
-from packing.tokenization.word_limit import find_long_words
+from packing.tokenization.tokenizer import Tokenizer, base_vocabulary
 
 Span = tuple[int, int]  # from the first character or token to past the last
 
@@ -198,9 +197,6 @@ class Encoder:
         new_ids = np.broadcast_to(candidates, wanted.shape)[wanted]
         return np.insert(ids, places[wanted], new_ids), lengths + wanted.sum(axis=1)
 
-    framing = find_missing_tokens  # TEMPORARY
-    frame = add_missing_tokens  # TEMPORARY
-
 
 def checked_encoder(tokenizer: Tokenizer, reference: Any, sample: list[str]) -> Encoder:
     """Return the fastest encoder that agrees with the transformers tokenizer `reference`.
@@ -328,5 +324,3 @@ def _sentencepiece_bytes(token: str) -> int:
     if _BYTE_TOKEN.fullmatch(token):
         return 1
     return len(token.replace("▁", " ").encode())
-
-

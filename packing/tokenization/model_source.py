@@ -30,13 +30,6 @@ class ModelSource:
     overrides: dict[str, Any]  # of the model's config
     named_class: bool = True  # a multimodal model is loaded as the class that its config names
 
-    def to_json(self) -> dict[str, Any]:  # TEMPORARY
-        return {key: value for key, value in vars(self).items() if key != "named_class" or value}
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "ModelSource":  # TEMPORARY
-        return cls(**({"named_class": False} | saved))
-
     @property
     def options(self) -> dict[str, Any]:
         """The keyword arguments for `from_pretrained`."""

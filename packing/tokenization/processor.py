@@ -62,10 +62,6 @@ class Processor:
         """The transformers processor."""
         return pickle.loads(self.pickled)
 
-    @property
-    def own(self) -> Any:  # TEMPORARY
-        return self.wrapped
-
     def __getstate__(self) -> dict[str, Any]:
         """Leave the cached properties out of a pickle."""
         return {name: value for name, value in vars(self).items() if name not in ("wrapped", "measure")}
@@ -253,5 +249,3 @@ def write_options_into(files: dict[str, bytes], processor: Processor) -> dict[st
         processor_config["image_processor"] = settings
         files["processor_config.json"] = json.dumps(processor_config, indent=2).encode()
     return files
-
-

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.limits import has_finished, limit_reached
 from packing.checkpoint.metrics_log import MetricsLog
-from packing.checkpoint.tensor_store import training_tensors
+from packing.checkpoint.record import History
 from packing.core.errors import PackingError, StepDown
 from packing.engine.engine import StepResult
 from packing.exporting.model_folder import pretrained_files
+from packing.model.agreement import gather_from_ranks
 from packing.model.failures import is_out_of_gpu_memory
 from packing.storage.retries import report_outages_to, trust_all_stores
 from packing.stream.batching.steps import RankStep, StepInfo
@@ -25,18 +27,14 @@ from packing.training.callbacks.builtin import (
     TrainerState,
     WorkerCallback,
 )
+from packing.training.callbacks.samples import Samples
+from packing.training.callbacks.user import UserCallbacks
+from packing.training.job.job import Job
 from packing.training.worker.context import Finished, Ready, StepDone, WorkerContext
 from packing.training.worker.evaluation import evaluate
-from packing.checkpoint.record import History
-from packing.training.job.job import Job
 from packing.training.worker.metrics import step_metrics
-from packing.training.worker.network import from_all_ranks
-from packing.training.callbacks.samples import Samples
 from packing.training.worker.saver import Saver
-from packing.checkpoint.limits import has_finished
-from packing.checkpoint.limits import limit_reached
 from packing.training.worker.setup import ReadyWorker, WorkerSetup, find_intact_checkpoint
-from packing.training.callbacks.user import UserCallbacks
 
 CALLBACKS: list[type[WorkerCallback]] = [BestEvaluation, Samples, CompiledGraphs, ReportCheckpoints, UserCallbacks]
 
@@ -87,7 +85,7 @@ class Trainer:
         self.worker = worker
         self.engine = worker.engine
         cursor = job.cursor_of(resumed)
-        history = History.from_json(resumed.record["history"]) if resumed else History()
+        history = resumed.record.history if resumed else History()
         self.state = TrainerState(job, context, self.engine, cursor, history)
         self.callbacks = [callback(self.state) for callback in CALLBACKS]
         self.first_step = cursor.step + 1
@@ -173,7 +171,7 @@ class Trainer:
 
         signals = _Signals(*result.signals)
         if signals.recompiled:  # the first rank tells of it, whichever rank it was
-            reason = next(filter(None, from_all_ranks(self.recompile_reason)))
+            reason = next(filter(None, gather_from_ranks(self.recompile_reason)))
             self.context.log(f"Warning: step {step.number:,} had to compile again: {reason}")
         return metrics, signals
 
@@ -208,7 +206,7 @@ class Trainer:
     def _report_skipped(self, work: RankStep, reason: str) -> Metrics:
         """Warn of a skipped step, and return the metrics that name its rows."""
         local_origins = [origin for packs in work.micro_batches for origin in packs.origins.tolist()]
-        all_origins = sorted(set().union(*from_all_ranks(local_origins)))
+        all_origins = sorted(set().union(*gather_from_ranks(local_origins)))
         rows = [self.job.spec.name_origin(*origin) for origin in all_origins]
         shown = "; ".join(f"{row['source']} {row['file']} row {row['row']}" for row in rows[:3])
         self.context.log(f"Warning: step {work.info.number:,} {reason}, and is skipped. Its rows include {shown}.")
@@ -250,10 +248,7 @@ class Trainer:
 
     def _save(self, snapshot: str | None = None) -> None:
         """Start a checkpoint. `snapshot` names a folder to export it to as well."""
-        engine = self.engine
-        tensors = training_tensors(engine.model, engine.optimizer, bool(self.job.config.model.lora))
-        if engine.reference:
-            tensors |= engine.reference.tensors()
+        tensors = self.engine.state_tensors(adapter_only=bool(self.job.config.model.lora))
         record = self.job.record(
             self.state.cursor, self.state.history, self.worker.fresh_tokens, self.worker.precision.bfloat16_usable
         )
@@ -291,7 +286,7 @@ class Trainer:
 
     def _any_callback_stops(self) -> bool:
         """Return whether a callback has asked to stop, or has failed, on any rank. This is a collective."""
-        stops, failures = zip(*from_all_ranks((self.state.stop, self.state.failure)), strict=True)
+        stops, failures = zip(*gather_from_ranks((self.state.stop, self.state.failure)), strict=True)
         self.state.failure = next(filter(None, failures), None)
         return any(stops) or bool(self.state.failure)
 

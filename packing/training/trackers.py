@@ -160,9 +160,7 @@ class Trackers:
     One that fails is dropped with a warning: metrics.jsonl has everything, and training goes on.
     """
 
-    def __init__(self, names: Sequence[str], run: TrackedRun, run_id: str | None = None) -> None:
-        if run_id:  # TEMPORARY: callers pass (config.run.trackers, TrackedRun(folder, run_id, config.saved()))
-            names, run = names.run.trackers, TrackedRun(run, run_id, names.saved())  # type: ignore  # TEMPORARY
+    def __init__(self, names: Sequence[str], run: TrackedRun) -> None:
         self.run = run
         self.working = list(dict.fromkeys(names))  # the names of those that have not failed
         self.opened: dict[str, _Tracker] = {}

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 import packing
 from packing.core.errors import PackingError
-from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.adapter import add_adapter
+from packing.model.weights.adapter_settings import Adapter
 from packing.runtime.ray_train.process_group import make_backend_config
 from tests.formats.chats import jsonl
 from tests.model.tiny import gradient
@@ -118,7 +118,11 @@ def test_its_state_resumes_on_any_size_and_refuses_another_stream(config):
 def test_the_example_job_runs(config, model, tmp_path):
     main = runpy.run_path(str(ROOT / "jobs/own_loop.py"))["main"]
     result = main(
-        config, f"run.dir={tmp_path}", "train.workers=2", "run.checkpoint_every=6", torch_config=make_backend_config(False, 99)
+        config,
+        f"run.dir={tmp_path}",
+        "train.workers=2",
+        "run.checkpoint_every=6",
+        torch_config=make_backend_config(False, 99),
     )
     steps = list(steps_of(spec_of(config), 3))[:6]
     assert result.metrics["digest"] == steps[-1].info.digest

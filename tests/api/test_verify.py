@@ -13,9 +13,7 @@ from packing.cli import app
 from packing.core.errors import PackingError
 from packing.engine.loading.blueprint import Blueprint
 from packing.model.attention import backends, kernels
-from packing.model.attention.varlen import KERNELS
-from packing.model.attention.varlen import VARLEN_ATTENTION
-from packing.model.attention.varlen import LayerSetting
+from packing.model.attention.varlen import KERNELS, VARLEN_ATTENTION, LayerSetting
 from packing.model.heads import cross_entropy as head
 from packing.model.packed import PackedModel
 from packing.model.structure import set_attention

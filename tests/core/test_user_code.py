@@ -86,7 +86,7 @@ def digest_of(tmp_path, text, name="clean", edit=None):
     names = {"__name__": "__main__"}
     exec(compile(text, file, "exec"), names)
     file.write_text(edit or text, "utf-8")
-    return load_row_function(names[name]).digests[0]
+    return load_row_function(names[name]).digest
 
 
 def test_a_digest_is_the_same_in_every_python_and_follows_the_code_alone(tmp_path):

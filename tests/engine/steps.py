@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.engine import Engine
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.loading.build import assemble
-from packing.engine.engine import Engine
-from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up

@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from packing.core.errors import PackingError
+from packing.formats.chat.template import Template
 from packing.formats.chat.turn_finder import TurnFinder
 from packing.formats.rows.messages import Messages
-from packing.formats.chat.template import Template
 from tests.formats.chats import (
     CALLING,
     TEMPLATES,

@@ -7,15 +7,15 @@ from itertools import islice
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packing.stream.version1.branch import origin_at
 
-from packing.config.loading import load_config
+from packing.api.load_config import load_config
 from packing.sources.parquet import ParquetFile
 from packing.stream.branch import branch_cursor
 from packing.stream.cursor import Cursor
 from packing.stream.pack.block_packer import BlockPacker
 from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
-from packing.stream.version1.branch import origin_at
 from packing.tokenization.pretrained import load_pretrained
 from tests.formats.chats import jsonl
 from tests.support import config_of, sentences, spec_of, steps_of, write

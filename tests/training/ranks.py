@@ -22,15 +22,15 @@ import torch.distributed as dist
 from packing.api.load_config import load_config
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.metrics_log import read_metrics
-from packing.checkpoint.run_folder import describe_run
+from packing.checkpoint.run_folder import write_run_files
 from packing.checkpoint.tensor_store import TensorStore
 from packing.core.errors import PackingError
 from packing.storage.location import Location
 from packing.stream.batching.steps import split_step
 from packing.stream.local import steps_from
 from packing.training import loop
-from packing.training.worker.context import Log, WorkerContext
 from packing.training.job.start import make_job, open_run_sources
+from packing.training.worker.context import Log, WorkerContext
 
 RANKS_TIMEOUT_S = 300  # below pytest's own, so that the error can name the ranks that hang
 
@@ -200,7 +200,7 @@ class Run:
 
     def __init__(self, tree, folder, *overrides, ranks=1, stop_at=None, before=lambda: None):
         job = job_of(tree, f"run.dir={folder}", *overrides)
-        describe_run(job.folder, job.config)
+        write_run_files(job.folder, job.saved_config)
 
         def train():
             before()

@@ -69,5 +69,7 @@ def test_a_precision_that_the_config_names_is_obeyed_unchecked(sensitive):
         pytest.fail("the model was loaded for a check")
 
     config = packing.load_config(sensitive, ["model.dtype=bfloat16"])
-    chosen = precision.choose_precision(config, CPU, refuse_to_load, print, bfloat16_usable=False)
+    chosen = precision.choose_precision(
+        "auto", CPU, refuse_to_load, print, seq_len=64, from_scratch=False, bfloat16_usable=False
+    )
     assert chosen.dtype == torch.bfloat16

@@ -1,9 +1,9 @@
 import pytest
 
+from packing.checkpoint.limits import limit_reached
 from packing.config.train import TrainConfig
 from packing.engine.optimizer import make_optimizer
 from packing.stream.cursor import Address, Cursor
-from packing.checkpoint.limits import limit_reached
 from packing.training.job.schedule import make_schedule
 from tests.model.tiny import tiny_model
 from tests.support import config_of, spec_of, steps_of

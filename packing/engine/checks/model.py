@@ -6,12 +6,9 @@ import torch
 
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import EngineSettings
-from packing.model.isolation.check import IsolationCheck
-from packing.model.isolation.check import check_sequence_parallel
-from packing.model.isolation.prepare import PrepareResult
-from packing.model.isolation.prepare import prepare
-from packing.model.isolation.sharing import inexact_sharing_error
-from packing.model.isolation.sharing import why_not_shared
+from packing.model.isolation.check import IsolationCheck, check_sequence_parallel
+from packing.model.isolation.prepare import PrepareResult, prepare
+from packing.model.isolation.sharing import inexact_sharing_error, why_not_shared
 from packing.model.packed import PackedModel
 
 
@@ -32,11 +29,11 @@ def check_model(
         packed,
         settings.seq_len,
         dtype,
-        settings.attention,
-        settings.micro_batch_tokens,
-        needs_weight_gradients,
-        has_other_ranks,
-        settings.images,
+        attention=settings.attention,
+        forward_tokens=settings.micro_batch_tokens,
+        weight_gradients=needs_weight_gradients,
+        agree=has_other_ranks,
+        images=settings.images,
     )
     if layout.sequence_group:
         check_sequence_parallel(packed, dtype, settings.seq_len, layout.sequence_group)

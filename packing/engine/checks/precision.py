@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 
-from packing.model.devices import autocast
-from packing.model.devices import emulated
+from packing.model.devices import autocast, emulated
 from packing.model.isolation.instruments import ordinary_ids
 from packing.model.isolation.scan_kernels import without_kernels
 from packing.model.structure import base_of, layers_of

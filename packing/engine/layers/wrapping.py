@@ -13,9 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from packing.compat import transformers_layers
 from packing.engine.layers.compiler import Compiler
-from packing.engine.layers.selective import as_policy
-from packing.engine.layers.selective import contexts_for
-from packing.engine.layers.selective import matmul_shape
+from packing.engine.layers.selective import as_policy, contexts_for
 from packing.engine.settings import EngineSettings
 from packing.model.isolation.regroup import regrouped
 from packing.model.structure import layer_list

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from packing.engine.loading.initial_weights import InitialWeights, LazyModel, WholeModel
 from packing.engine.distributed.layout import ParallelLayout, fill_shards, named_tensors
+from packing.engine.loading.initial_weights import InitialWeights, LazyModel, WholeModel
 from packing.engine.settings import EngineSettings
-from packing.model.devices import Capability
-from packing.model.devices import capability
+from packing.model.devices import Capability, capability
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
 from packing.model.weights.matmuls import use_float8, use_grouped_matmuls

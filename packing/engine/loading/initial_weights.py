@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from packing.engine.loading.blueprint import Blueprint
 from packing.engine.distributed.layout import named_tensors
+from packing.engine.loading.blueprint import Blueprint
 from packing.model.weights.adapter_targets import stacked_experts, unmatched_targets
 from packing.model.weights.load import load_model, new_model
 from packing.model.weights.quantized import formats_of

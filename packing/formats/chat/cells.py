@@ -7,8 +7,7 @@ import ast
 from typing import Any
 
 from packing.formats.chat.template import json_text
-from packing.sources.records import BadRow
-from packing.sources.records import parse_json
+from packing.sources.records import BadRow, parse_json
 
 # The names that reasoning goes by: as a key of a message, and as the type of a part of its content.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -6,13 +6,12 @@ the chat template.
 """
 
 from dataclasses import dataclass, field
-from enum import IntEnum  # TEMPORARY
 from typing import Any
 
 from packing.formats.chat.cells import REASONING_KEYS, as_list, as_object, as_text, is_list_of_parts, part_text
-from packing.formats.modifiers import TURN_FLAGS, TURN_REFUSED, TURN_WEIGHTS, number_of, turn_weight
 from packing.formats.chat.template import Message, json_text
 from packing.formats.chat.tool_calls import call_in_part, parse_call_turn, read_call, read_tool
+from packing.formats.modifiers import TURN_FLAGS, TURN_REFUSED, TURN_WEIGHTS, number_of, turn_weight
 from packing.sources.records import BadRow
 
 # From a role as datasets spell it to the role that templates know.
@@ -29,12 +28,6 @@ _CONSUMED_KEYS = {"from", "value", "function_call", "tool_calls", *REASONING_KEY
 _EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("query", "response"))
 
 
-class Correction(IntEnum):  # TEMPORARY
-    NONE = 0
-    LOSS = 1
-    TOKENS = 2
-
-
 @dataclass
 class Chat:
     """One conversation. `messages`, `weights` and `asked_for` have one entry for each message."""
@@ -47,7 +40,6 @@ class Chat:
     variables: dict[str, Any] = field(default_factory=dict)  # the row's own chat_template_kwargs
     omitted: tuple[str, ...] = ()  # names of what the row holds and the messages do not, for the counts
     images: list[Any] = field(default_factory=list)  # what the image marks in the messages stand for
-    corrected: Correction = Correction.NONE  # TEMPORARY
 
     def add(self, message: Message, weight: float = 1.0, asked_for: bool = False) -> None:
         self.messages.append(message)

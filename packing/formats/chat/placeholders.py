@@ -17,8 +17,8 @@ from packing.core.problems import Problem
 from packing.core.tokens import IGNORE
 from packing.formats.chat.cells import as_list
 from packing.formats.chat.conversation import Chat
-from packing.formats.modifiers import IMAGES, is_filled, only_shares_name
 from packing.formats.chat.template import FIRST_IMAGE_MARK, IMAGE_MARKS
+from packing.formats.modifiers import IMAGES, is_filled, only_shares_name
 from packing.sources.image_files import Reference
 from packing.sources.records import BadRow, Record
 

@@ -74,5 +74,3 @@ def restore_reasoning(text: str, span: tuple[int, int], message: Message, style:
     elif generation_prompt.endswith(opening.rstrip()):
         start += len(opening.rstrip())
     return restored, (start, stop + len(restored) - len(text))
-
-

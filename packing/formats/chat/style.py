@@ -56,8 +56,6 @@ class Style:
             message = {**message, "tool_calls": calls}
         return message
 
-    adapt = adapt_tool_calls  # TEMPORARY
-
 
 def _with_arguments_as_text(call: Message) -> Message:
     function = call["function"]

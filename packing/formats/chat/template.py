@@ -59,8 +59,6 @@ class Template:
             return messages
         return [message | {"content": self._format_content(message["content"])} for message in messages]
 
-    given = format_messages  # TEMPORARY
-
     def _format_content(self, text: str | None) -> str | list[Message] | None:
         if text is None:
             return None
@@ -187,5 +185,3 @@ def _to_json(
 ) -> str:
     """The `tojson` filter. jinja's own would escape HTML characters and sort the keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-
-

@@ -10,8 +10,7 @@ from typing import Any
 
 from packing.formats.chat.cells import as_object
 from packing.formats.chat.template import Message
-from packing.sources.records import BadRow
-from packing.sources.records import parse_json
+from packing.sources.records import BadRow, parse_json
 
 _TAGGED_TURN = re.compile(
     r"\s*(?:<think>(?P<reasoning>.*?)</think>)?(?P<text>.*?)(?P<calls>(?:<tool_call>.*)?)", re.DOTALL

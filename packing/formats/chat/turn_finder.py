@@ -15,7 +15,14 @@ from packing.formats.chat.conversation import Chat
 from packing.formats.chat.placeholders import MISMATCH
 from packing.formats.chat.rendered import Rendered, Span
 from packing.formats.chat.style import Style, learn_style
-from packing.formats.chat.template import FIRST_IMAGE_MARK, IMAGE_MARKS, Message, Template, make_message, template_refusal
+from packing.formats.chat.template import (
+    FIRST_IMAGE_MARK,
+    IMAGE_MARKS,
+    Message,
+    Template,
+    make_message,
+    template_refusal,
+)
 from packing.sources.image_files import Reference
 from packing.sources.records import BadRow
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from packing.core.documents import Documents
 from packing.core.problems import Problem
-from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.conversation import Chat
+from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import Measured
 from packing.formats.chat.reasoning import REASONING
 from packing.formats.chat.rendered import Rendered

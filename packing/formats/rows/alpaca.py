@@ -4,11 +4,10 @@ import pyarrow as pa
 
 from packing.formats.chat.cells import as_list, as_text
 from packing.formats.chat.conversation import Chat, add_text, add_turns
-from packing.formats.rows.messages import ChatFormat
 from packing.formats.modifiers import OF_CHATS
-from packing.sources.records import BadRow
-from packing.sources.records import Record
+from packing.formats.rows.messages import ChatFormat
 from packing.sources.column_types import is_text
+from packing.sources.records import BadRow, Record
 
 
 class Alpaca(ChatFormat):

@@ -10,12 +10,12 @@ from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat.cells import as_object, as_text
-from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.conversation import Chat, add_tools, add_turns
-from packing.formats.modifiers import OF_CHATS, is_filled, unsupported_column
+from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import REFERENCES, place_images
 from packing.formats.chat.rendered import Rendered
 from packing.formats.chat.turn_segments import segments_of, tokenize_segments
+from packing.formats.modifiers import OF_CHATS, is_filled, unsupported_column
 from packing.sources.column_types import is_list, is_text
 from packing.sources.records import BadRow, Record
 

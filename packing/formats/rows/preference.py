@@ -11,17 +11,17 @@ from packing.core.columns import REJECTED
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts, sums
-from packing.formats.rows.alpaca import Alpaca
 from packing.formats.base import RowBatch
 from packing.formats.chat.cells import as_list
-from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.conversation import Chat, add_turns
-from packing.formats.rows.messages import ChatFormat
-from packing.formats.modifiers import MEDIA, ROW_WEIGHTS, is_filled
-from packing.formats.rows.prompt_completion import PromptCompletion
+from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.rendered import Rendered
-from packing.formats.rows.tokens import Packed
 from packing.formats.chat.turn_segments import tokenize_segments
+from packing.formats.modifiers import MEDIA, ROW_WEIGHTS, is_filled
+from packing.formats.rows.alpaca import Alpaca
+from packing.formats.rows.messages import ChatFormat
+from packing.formats.rows.prompt_completion import PromptCompletion
+from packing.formats.rows.tokens import Packed
 from packing.sources.records import BadRow, Record
 
 PREFERENCE = "preference"  # the name of all formats in this file

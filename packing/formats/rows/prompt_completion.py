@@ -1,12 +1,11 @@
 """A prompt and its completion: two strings, which are joined with no template, or lists of messages."""
 
-from packing.formats.chat.rendered import Rendered
 from packing.formats.chat.conversation import Chat, add_turns
-from packing.formats.rows.messages import ChatFormat
-from packing.formats.modifiers import IMAGES, is_filled
 from packing.formats.chat.placeholders import REFERENCES
-from packing.sources.records import BadRow
-from packing.sources.records import Record
+from packing.formats.chat.rendered import Rendered
+from packing.formats.modifiers import IMAGES, is_filled
+from packing.formats.rows.messages import ChatFormat
+from packing.sources.records import BadRow, Record
 
 _PARTS_FOR_A_TEMPLATE = ("system", "tools", "functions", "history")
 

@@ -9,8 +9,8 @@ from packing.core.problems import Problem
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat.cells import as_list, as_text
 from packing.formats.chat.encoder import RowEncoder
-from packing.formats.modifiers import number_of
 from packing.formats.chat.rendered import Rendered
+from packing.formats.modifiers import number_of
 from packing.sources.column_types import is_text
 from packing.sources.records import BadRow, Record
 from packing.tokenization.word_limit import find_long_words

@@ -8,8 +8,8 @@ from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat.encoder import RowEncoder
-from packing.formats.modifiers import ROW_WEIGHTS
 from packing.formats.chat.placeholders import REFERENCES, Measured, add_image_keys, look_up_images
+from packing.formats.modifiers import ROW_WEIGHTS
 from packing.formats.rows.token_reader import TOKEN_WEIGHTS, TokenReader
 from packing.sources.column_types import integers, is_list
 from packing.sources.records import BadRow, Record, parse_json

@@ -14,10 +14,7 @@ from packing.model.attention.kernels import AttentionKernel, AttentionOptions
 from packing.model.attention.sdpa import sdpa
 from packing.model.attention.varlen import KERNELS
 from packing.model.batch import make_batch
-from packing.model.devices import AMPERE
-from packing.model.devices import HOPPER
-from packing.model.devices import Capability
-from packing.model.devices import capability
+from packing.model.devices import AMPERE, HOPPER, Capability, capability
 from packing.model.failures import is_machine_failure
 
 # For each back end that must be installed, the module that has its `flash_attn_varlen_func`.
@@ -43,8 +40,6 @@ class AttentionNeeds:
     sinks: bool = False
     window: bool = False
     heads_per_key: int = 1
-
-
 
 
 @dataclass(frozen=True)
@@ -117,8 +112,6 @@ def why_unsupported(name: str, needs: AttentionNeeds, gpu: Capability, dtype: to
     return None
 
 
-
-
 def _why_flash_is_unsupported(name: str, needs: AttentionNeeds, generation: int, dtype: torch.dtype) -> str | None:
     if name == "flash4" and generation < HOPPER:
         return "needs a Hopper or newer GPU"
@@ -155,8 +148,6 @@ def why_not_loadable(name: str) -> str | None:
     except Exception as error:  # a binary for another torch, or a kernel compiler that does not start
         return f"does not load ({brief(error)})"
     return None if has_kernel else "is not installed"
-
-
 
 
 def _why_check_fails(name: str, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -25,7 +25,6 @@ class AttentionOptions:
     sinks: Tensor | None = None  # [heads], the score of a key that takes probability and has no value
 
 
-
 AttentionKernel = Callable[[Tensor, Tensor, Tensor, Segments, AttentionOptions], Tensor]
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from packing.model.batch import Batch
-from packing.model.heads.base import CHUNK_LOGITS, FinalStates, Head, HeadOutput, LogitMap
+from packing.model.heads.base import FinalStates, Head, HeadOutput, LogitMap
 
 _FUSED_CHUNK_FACTOR = 4  # a fused chunk is this much larger: with no float32 copy, a logit takes under half the memory
 

@@ -67,8 +67,6 @@ class IsolationResult:
         )
 
 
-
-
 @dataclass(frozen=True)
 class LogitPair:
     """The logits of the same tokens, computed in two ways."""
@@ -169,11 +167,6 @@ class IsolationCheck:
         with reference_attention(self.model, self.dtype):
             return self._separate_logits(seed)
 
-    _reference_logits = reference_logits  # TEMPORARY
-
-    def _logits(self, together: bool) -> Logits:  # TEMPORARY: call packed_logits()
-        return self.packed_logits()
-
     @torch.no_grad()
     def _separate_logits(self, seed: int = 0) -> Logits:
         short_documents = _split_documents(self._with_other_ids(self.short, seed))
@@ -268,8 +261,6 @@ class IsolationCheck:
         return names
 
 
-
-
 def describe_logit_difference(difference: float) -> str:
     return f"a document's logits in a pack differ from its logits alone, by {difference:.1e} of their spread"
 
@@ -315,8 +306,6 @@ def require_sliceable(model: nn.Module) -> None:
     """Raise `PackingError` if a module rules out sequence parallelism, which gives each rank a slice of a document."""
     if reason := why_documents_stay_whole(model):
         raise PackingError(f"train.sequence_parallel is unsupported for {type(model).__name__}: {reason}.")
-
-
 
 
 @torch.no_grad()

@@ -38,8 +38,6 @@ def group_by_length(lengths: Sequence[int], limit: float = math.inf) -> list[lis
     return groups
 
 
-
-
 @dataclass(frozen=True)
 class DocumentGroups:
     """Where each token of a pack lies in the groups. Their places are counted row by row, and group after group."""
@@ -120,8 +118,6 @@ class DocumentGroups:
         if len({part.shape[1:] for part in parts}) > 1:
             return None
         return torch.cat(parts).index_select(0, self.places)
-
-
 
 
 def _token_grids(lengths: Sequence[int], limit: float) -> list[np.ndarray]:

@@ -1,7 +1,6 @@
 """Making a transformers model safe for packed input, in the cheapest way that passes the isolation check."""
 
 import collections
-import importlib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,13 +27,6 @@ from packing.model.packed import PackedModel
 from packing.model.structure import base_of
 
 
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: import prepare_model from packing.api.prepare_model
-    if name == "prepare_model":
-        return importlib.import_module("packing.api.prepare_model").prepare_model
-    raise AttributeError(name)
-
-
 @dataclass(frozen=True)
 class PrepareResult:
     """What `prepare` has chosen and found."""
@@ -43,8 +35,6 @@ class PrepareResult:
     isolation: IsolationResult
     way: str = "varlen attention"  # for the user: how documents are kept apart, and what that costs
     warnings: tuple[str, ...] = ()
-
-
 
 
 def prepare(

@@ -67,8 +67,6 @@ class ProbeFindings:
         self.windows = {module: window for module, window in self.windows.items() if module not in modules}
 
 
-
-
 def probe(packed: PackedModel, seq_len: int, dtype: torch.dtype, forward_tokens: float = 0) -> ProbeFindings:
     """Watch the model run, and return what was seen. `forward_tokens` is the most that one pass will have.
 

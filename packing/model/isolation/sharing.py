@@ -28,8 +28,6 @@ def inexact_sharing_error(reason: str) -> PackingError:
     return PackingError(f"train.share_prefixes=true would not be exact for this model: {reason}. Set it to auto.")
 
 
-
-
 def why_not_shared(check: IsolationCheck, tolerance: float, agree: bool = False) -> str | None:
     """Say why sharing prefixes would change this model's maths. None if it would not.
 

@@ -10,9 +10,8 @@ import torch
 from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError, brief
 from packing.core.image_spans import Image, ImageSetup, keys_of
-from packing.core.tokens import IGNORE
-from packing.core.tokens import Packs
 from packing.core.ragged import offsets_of
+from packing.core.tokens import IGNORE, Packs
 from packing.model.agreement import first_reason
 from packing.model.batch import make_batch
 from packing.model.devices import autocast
@@ -58,8 +57,6 @@ def pack_with_images(documents: Sequence[MixedDocument], token: int) -> Packs:
     labels = np.where(keys > 0, IGNORE, ids)
     labels[offsets_of(np.array(lengths))[:-1]] = IGNORE
     return Packs.of(ids, labels, np.array(lengths)).with_columns({IMAGE_KEYS: keys}).with_images(images)
-
-
 
 
 def prepare_images(

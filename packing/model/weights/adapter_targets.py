@@ -136,5 +136,3 @@ def unmatched_targets(model: PreTrainedModel, adapter: Adapter) -> list[str]:
         for target in adapter.targets
         if target in module_targets and not any(ends_with_any(name, [target]) for name in adapted)
     ]
-
-

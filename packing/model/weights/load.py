@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreT
 from packing.compat.weights import construct_model, forget_quantization, has_quantizer
 from packing.core.errors import PackingError, brief
 from packing.model.failures import is_machine_failure
-from packing.model.structure import is_multimodal
-from packing.model.structure import match_parameters
+from packing.model.structure import is_multimodal, match_parameters
 from packing.model.weights.quantized import adopt_stored_4bit
 from packing.model.weights.towers import towers_of
 

@@ -34,8 +34,6 @@ def use_grouped_matmuls(model: nn.Module, dtype: torch.dtype) -> None:
             subclassing.replace_forward(experts, _casting_grouped_forward())
 
 
-
-
 def can_group(experts: nn.Module, dtype: torch.dtype) -> bool:
     """Whether the grouped matmul kernel accepts the experts' weights. It needs rows that are multiples of 16 bytes."""
     sizes = [size for weight in experts.parameters() for size in weight.shape[1:]]

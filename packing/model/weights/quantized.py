@@ -39,10 +39,6 @@ def import_bitsandbytes(needed_by: str) -> ModuleType:
     return bitsandbytes
 
 
-def bitsandbytes(key: str) -> Any:  # TEMPORARY: call import_bitsandbytes
-    return import_bitsandbytes(key)
-
-
 class Quantized(nn.Module):
     """A 4-bit linear layer. It stays an instance of its former class, which peft and the models look for."""
 
@@ -109,8 +105,6 @@ def quantizable_layers(model: PreTrainedModel) -> dict[str, Format]:
         for name, module in model.named_modules()
         if type(module) in (nn.Linear, Conv1D) and module not in spared
     }
-
-
 
 
 def formats_of(model: nn.Module) -> dict[str, Format]:
@@ -193,8 +187,6 @@ def view_quantized_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
     for layer in _quantized_layers(model):
         layer.codes = nn.Parameter(layer.codes.data.view(dtype), requires_grad=False)
         layer.scales = nn.Parameter(layer.scales.data.view(dtype), requires_grad=False)
-
-
 
 
 def _quantized_layers(module: nn.Module) -> list[Quantized]:

@@ -62,8 +62,6 @@ def read_trained_tokens(init_from: str, vocab_size: int) -> list[int]:
     return tokens
 
 
-
-
 @torch.no_grad()
 def load_adapter(wrapper: "PeftModel", init_from: str) -> None:
     """Load a saved adapter's weights into the one that `add_adapter` made. Every tensor must find its place."""

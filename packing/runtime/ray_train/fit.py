@@ -14,8 +14,8 @@ from packing.runtime.placement import Placement
 from packing.runtime.ray_train.event_queue import EventQueue
 from packing.runtime.ray_train.process_group import make_backend_config
 from packing.storage.location import Location
-from packing.training.worker.context import COLLECTIVE_TIMEOUT
 from packing.training.job.job import Job
+from packing.training.worker.context import COLLECTIVE_TIMEOUT
 
 _RAY_CHECKPOINT_INDEX = "checkpoint_manager_snapshot.json"
 _RESIZE_EVERY_S = 300  # a resize goes back to the last checkpoint, so it should not be frequent

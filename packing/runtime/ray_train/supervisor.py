@@ -24,8 +24,8 @@ from packing.runtime.ray_train.fit import WorkOrder, start_fit
 from packing.runtime.ray_train.watchdogs import NodeWatchdog, StallWatchdog
 from packing.runtime.visibility import FIRST_CHECK_WAIT_S, SharedPath, VisibilityCheck, list_data_paths, marking_folder
 from packing.storage.location import Location, log_failure
-from packing.training.worker.context import Failed, Finished, Log, Placed, Ready, Saved, StepDone
 from packing.training.job.job import Job
+from packing.training.worker.context import Failed, Finished, Log, Placed, Ready, Saved, StepDone
 
 if TYPE_CHECKING:
     from packing.config.train import RunConfig
@@ -76,7 +76,7 @@ class Supervisor:
         job: Job,
         placement: Placement,
         entry: str,
-        patience: Patience | None = None,  # TEMPORARY: the default
+        patience: Patience,
         on_step: Callable[[dict[str, Any]], None] | None = None,
         logs: Location | None = None,
     ) -> None:
@@ -87,7 +87,7 @@ class Supervisor:
         self.job = job
         self.placement = placement
         self.entry = entry
-        self.patience = patience or Patience.from_config(job.config.run)  # TEMPORARY: the `or`
+        self.patience = patience
         self.on_step = on_step
         self.logs = logs or job.folder / LOGS
 

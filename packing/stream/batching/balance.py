@@ -4,7 +4,6 @@ import heapq
 
 import numpy as np
 
-
 _MAX_SWAPS = 32
 _GOOD_ENOUGH = 1.005  # the slowest rank's load over the mean
 

@@ -58,8 +58,6 @@ class Tower:
             trains=trains,
         )
 
-    of = from_model_config  # TEMPORARY
-
     def flops(self, image: Image) -> float:
         """Estimate the tower's work on one image: its forward pass, and backward too if it trains."""
         patches = image.values / self.patch_values
@@ -146,8 +144,3 @@ class Cost:
         `frozen` weights, as under LoRA, need no gradient of their own, which is a third of their work.
         """
         return self.linear * tokens * (2 / 3 if frozen else 1) + self.quadratic * squared_lengths
-
-    of_model = from_model_config  # TEMPORARY
-    of = segment_flops  # TEMPORARY
-    of_images = image_flops  # TEMPORARY
-    of_step = step_flops  # TEMPORARY

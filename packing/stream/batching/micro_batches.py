@@ -90,8 +90,6 @@ def assign_micro_batches(packs: Packs, ranks: int, cost: Cost, batching: Batchin
     return whole_packs
 
 
-
-
 def _assign_whole_packs(packs: Packs, ranks: int, cost: Cost, forward_tokens: int) -> Assignment:
     """Balance the packs over the ranks, and join a rank's packs into micro-batches of up to `forward_tokens`."""
     segment_costs = cost.segment_flops(packs.lengths) + cost.image_flops(packs)

@@ -51,8 +51,6 @@ class GlobalStep:
     packs: Packs
 
 
-
-
 @dataclass(frozen=True)
 class RankStep:
     """One data-parallel rank's part of a step."""
@@ -222,5 +220,3 @@ def assign_to_ranks(
 def split_step(step: GlobalStep, ranks: int, cost: Cost, batching: Batching = WHOLE_PACKS) -> list[RankStep]:
     """Split one step among the ranks, and return each rank's part."""
     return [part for sent in assign_to_ranks([step], ranks, cost, batching) for part in sent]
-
-

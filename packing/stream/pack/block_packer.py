@@ -1,11 +1,9 @@
 """From blocks of rows to blocks of packs. Nothing carries over between blocks, so a retry gives the same bytes."""
 
-import importlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -216,7 +214,7 @@ def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, 
     Only tokenizing shows which block crosses the end of a stage. That block is made again, shorter, and so are all that
     had been prepared after it.
     """
-    stage_ends = spec.plan.turns  # in tokens
+    stage_ends = spec.mixture.turns  # in tokens
     address = cursor.address
     singles = cursor.singles
     tokens = cursor.tokens
@@ -238,9 +236,3 @@ def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, 
                 used_packs = 0
             else:
                 return
-
-
-def __getattr__(name: str) -> Any:  # TEMPORARY: `steps_from` and `local_blocks` are in packing.stream.local
-    if name not in ("steps_from", "local_blocks"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module("packing.stream.local"), name)

@@ -182,5 +182,3 @@ def _count_tokens(packs: Packs, source_count: int) -> tuple[Counts, ...]:
         )
         for source in range(source_count)
     )
-
-

@@ -13,8 +13,8 @@ from packing.core.errors import PackingError
 from packing.core.image_spans import Image
 from packing.core.problems import Problem
 from packing.core.ragged import sums
-from packing.formats.modifiers import IMAGES
 from packing.formats.chat.placeholders import MISMATCH, Measured
+from packing.formats.modifiers import IMAGES
 from packing.sources import image_files
 from packing.sources.records import BadRow
 from packing.storage.location import Location
@@ -128,7 +128,3 @@ def refuse_stray_placeholders(documents: Documents, processor: Processor) -> Doc
     is_stray = (documents.ids == processor.token) & (documents.column(IMAGE_KEYS) == 0)
     rows = np.flatnonzero(sums(is_stray, documents.row_offsets)).tolist()
     return documents.mark_bad(dict.fromkeys(rows, Problem(MISMATCH, "it has a placeholder token, and no image")))
-
-
-def knowing_images(data: object, sources: Sequence[Source], model: object) -> tuple[Source, ...]:  # TEMPORARY
-    return detect_images(sources, model)

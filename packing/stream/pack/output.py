@@ -20,9 +20,6 @@ from packing.sources.parquet import VOCABULARY, ParquetFile
 from packing.storage.location import Location, writing_to
 from packing.stream.cursor import Counts
 
-# TEMPORARY
-# isort: off
-
 # A dictionary of ids, and statistics of them, cost more time than tokenizing and help no reader.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
 _FILE_BYTES = 256 << 20

@@ -57,8 +57,6 @@ class Layout:
         sizes = np.diff(self.bounds)[packs]
         return self._regroup(_Grouping(ranges(self.bounds[packs], sizes), offsets_of(sizes)))
 
-    reorder = take_packs  # TEMPORARY
-
     def _regroup(self, grouping: _Grouping) -> Layout:
         segments = grouping.segments
         return Layout(self.document[segments], self.start[segments], self.length[segments], grouping.bounds)

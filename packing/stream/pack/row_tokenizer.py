@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing.config.data import DataConfig
 from packing.core.columns import ORIGIN, ORIGINS, SOURCE_IDS
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
@@ -46,16 +45,13 @@ class RowTokenizer:
 
     def __init__(
         self,
-        settings: PackSettings | DataConfig,
+        settings: PackSettings,
         sources: Sequence[Source],
         encoder: Encoder,
         templates: Templates,
         cache: TokenCache | None = None,
         processor: Processor | None = None,
     ) -> None:
-        if isinstance(settings, DataConfig):  # TEMPORARY: pass PackSettings, and read `settings` in place of `config`
-            self.config = settings
-            settings = PackSettings.from_config(settings)
         self.settings = settings
         self.sources = sources
         self.encoder = encoder
@@ -185,7 +181,7 @@ class RowTokenizer:
             "ignored": sorted(file_format.ignored),
             "keep_columns": file_format.kept,
             "as_chat": file_format.as_chat,
-            "function": source.function.digests[0] if source.function else None,
+            "function": source.function.digest if source.function else None,
         }
         if row_format.has_prompts:
             recipe["chat"] = self._chat_digest

@@ -67,10 +67,6 @@ class Tokenized:
         """[documents]"""
         return np.diff(self.bounds)
 
-    @property
-    def segmented(self) -> np.ndarray:  # TEMPORARY: use `segments`
-        return self.segment_counts > 1
-
     @cached_property
     def opens_row(self) -> np.ndarray:
         """[documents]: false for all but a row's first."""

@@ -12,8 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing.core.ragged import offsets_of
-from packing.core.ragged import sums
+from packing.core.ragged import offsets_of, sums
 from packing.formats.modifiers import MEDIA, is_filled, only_shares_name
 from packing.sources import base
 from packing.sources.base import Rows
@@ -50,8 +49,6 @@ class Chunk:
     def keep_rows(self, wanted: np.ndarray) -> "Chunk":
         """Narrow the kept rows down to those for which `wanted`, which has a boolean for every row, is true."""
         return replace(self, kept=self.kept[wanted[self.kept]])
-
-    keeping = keep_rows  # TEMPORARY
 
     def compact(self) -> "Chunk":
         """Copy the kept rows into a chunk of their own, to free the others. The token cache would not know it."""

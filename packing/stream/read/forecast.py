@@ -118,5 +118,3 @@ def _tokens_until(target_passes: np.ndarray, passes: np.ndarray, passes_per_toke
     """Return the run's tokens until each source reaches its target: infinity for one that is not being read."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.where(passes_per_token > 0, (target_passes - passes) / passes_per_token, math.inf)
-
-

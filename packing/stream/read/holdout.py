@@ -6,8 +6,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from packing.core import seeded
-from packing.core.ragged import offsets_of
-from packing.core.ragged import ranges
+from packing.core.ragged import offsets_of, ranges
 from packing.sources.base import Rows
 from packing.sources.column_types import integers, is_list, is_text
 from packing.stream.read.source import Source

@@ -8,16 +8,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from packing.core import seeded
 from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks
 from packing.stream.read.estimates import BIN_COUNT, sum_by_size_bin
-from packing.stream.read.estimates import SourceEstimate
 from packing.stream.read.source import Source
-
 
 # The budget of a lone source. Those of a mixture divide twice as much between them, by their shares.
 _GROUPS = 64
@@ -324,10 +321,3 @@ def _choose_rows(
             chunks.append(measurement.kept.keep_rows(chosen))
             weights.append(np.full(chosen.sum(), group.weight * measurement.scale / measurement.keep_chance))
     return chunks, np.concatenate(weights)
-
-
-def estimate(sample: Sample, tokenized: Any, config: Any) -> Any:  # TEMPORARY: call sampling.estimate_source
-    import importlib
-
-    sampling = importlib.import_module("packing.stream.sampling")
-    return sampling.estimate_source(sample, tokenized, seq_len=config.seq_len, packer=config.packer)

@@ -111,5 +111,3 @@ def _thin_out(selection: Selection, rows: int, wanted_rows: int, seed: int) -> S
         if count:
             thinned[key] = Selected(selected.start, selected.stop, count=count, seed=seed)
     return thinned
-
-

@@ -12,8 +12,7 @@ import pyarrow as pa
 from packing.config.data import SourceConfig
 from packing.core import seeded
 from packing.core.errors import PackingError
-from packing.core.ragged import offsets_of
-from packing.core.ragged import ranges
+from packing.core.ragged import offsets_of, ranges
 from packing.core.user_code import RowFunction
 from packing.formats.base import FileFormat, RowBatch
 from packing.formats.modifiers import IMAGES

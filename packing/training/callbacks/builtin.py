@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.record import History
 from packing.engine.engine import Engine
 from packing.stream.cursor import Cursor
-from packing.training.worker.context import WorkerContext
-from packing.checkpoint.record import History
 from packing.training.job.job import Job
+from packing.training.worker.context import WorkerContext
 
 
 class Callback:
@@ -67,9 +67,3 @@ class CompiledGraphs(WorkerCallback):
 class ReportCheckpoints(WorkerCallback):
     def on_save(self, checkpoint: Checkpoint) -> None:
         self.state.context.report(checkpoint)
-
-
-def check_callbacks(callbacks: Any) -> None:  # TEMPORARY
-    import importlib
-
-    importlib.import_module("packing.training.callbacks.user").check_callbacks(callbacks)

@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from packing.core.columns import IMAGE_KEYS
 from packing.core.tokens import IGNORE, Packs
+from packing.model.agreement import gather_from_ranks
 from packing.tokenization.encoder import Encoder
 from packing.training.callbacks.builtin import WorkerCallback
-from packing.training.worker.network import from_all_ranks
 
 _MOST_NEW_TOKENS = 64
 _PLAIN_TEXT_PROMPT_TOKENS = 16
@@ -43,7 +43,7 @@ class Samples(WorkerCallback):
     def on_evaluate(self, metrics: dict[str, Any]) -> None:
         if not self.state.job.config.train.eval_samples:
             return
-        prompts = from_all_ranks(self._find_prompts() if dist.get_rank() == 0 else [])[0]
+        prompts = gather_from_ranks(self._find_prompts() if dist.get_rank() == 0 else [])[0]
         samples = [_Sample(prompt) for prompt in prompts]
         for _ in range(_MOST_NEW_TOKENS):
             self._add_one_token([sample for sample in samples if not self._has_ended(sample)])

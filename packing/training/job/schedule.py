@@ -8,8 +8,7 @@ from packing.config.train import TrainConfig
 from packing.core.stages import value_at
 from packing.stream.cursor import Cursor
 from packing.stream.spec import StreamSpec
-from packing.training.job.run_length import Pace
-from packing.training.job.run_length import estimate_last_steps
+from packing.training.job.run_length import Pace, estimate_last_steps
 
 
 @dataclass(frozen=True)

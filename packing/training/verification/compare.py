@@ -10,8 +10,8 @@ from transformers import PreTrainedModel
 
 from packing.core.console import notice
 from packing.core.tokens import Packs
-from packing.engine.loading.build import set_precision
 from packing.engine.checks.model import CheckedModel
+from packing.engine.loading.build import set_precision
 from packing.model.devices import emulated
 from packing.model.isolation.check import IsolationCheck
 from packing.model.isolation.prepare import naming_failures, prepare
@@ -21,10 +21,10 @@ from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
 from packing.stream.local import steps_from
 from packing.training.job.job import Job
-from packing.training.worker.precision import choose_precision
-from packing.training.worker.settings import initial_weights
 from packing.training.verification.passes import PassRunner
 from packing.training.verification.samples import choose_image_sample, choose_text_sample, make_branching_pack
+from packing.training.worker.precision import choose_precision
+from packing.training.worker.settings import initial_weights
 
 # Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
 TOLERANCES = {
@@ -45,7 +45,15 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
     seq_len = config.data.seq_len
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     model = initial_weights(job).load(notice).model
-    dtype = choose_precision(config, device, lambda: model, notice).dtype
+    precision = choose_precision(
+        config.model.dtype,
+        device,
+        lambda: model,
+        notice,
+        seq_len=config.data.seq_len,
+        from_scratch=config.model.from_scratch,
+    )
+    dtype = precision.dtype
     only_outer_layers = fit_on_one_device(model, dtype)
     packed = PackedModel(model).to(device)
     packs = _read_first_packs(job)

@@ -19,8 +19,8 @@ from packing.core.image_spans import spans_of
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import IGNORE, Packs
 from packing.engine.checks.model import CheckedModel
-from packing.engine.engine import Engine
 from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.engine import Engine
 from packing.engine.settings import EngineSettings
 from packing.model.batch import make_batch
 from packing.model.devices import autocast

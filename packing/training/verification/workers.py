@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedConfig
 
-from packing.engine.loading.blueprint import Blueprint
 from packing.engine.checks.hardware import hardware_notices
+from packing.engine.loading.blueprint import Blueprint
 from packing.model.agreement import gather_from_ranks
 from packing.model.devices import compute_dtype
 from packing.model.isolation.prepare import prepare
 from packing.model.packed import PackedModel
 from packing.storage.location import writing_to
-from packing.training.worker.context import Finished, Ready, WorkerContext
 from packing.training.job.job import Job
+from packing.training.worker.context import Finished, Ready, WorkerContext
 from packing.training.worker.network import bus_bandwidth, host_group
 
 _LEAST_LAYERS = 2
@@ -83,5 +83,3 @@ def keep_first_layers(config: PreTrainedConfig) -> PreTrainedConfig:
             if getattr(text_config, key):
                 setattr(text_config, key, value)
     return config
-
-

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from packing.checkpoint.record import place_for_metrics
 from packing.core.errors import PackingError
 from packing.engine.engine import StepResult
 from packing.planner.gpus import listed_gpu
@@ -64,8 +65,7 @@ def step_metrics(
         "mfu": _mfu(job, work, result, device, step_s),
         "peak_memory_bytes": peak_memory(device),
         "batch_digest": step.digest,
-        "cursor": [*before.address.key, before.pack, before.singles],
-        **before.address.mixture_json(),
+        **place_for_metrics(before),
     }
     for name in result.metrics:
         if name in metrics or name in _OTHER_FIELDS or name.startswith("eval_"):

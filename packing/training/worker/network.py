@@ -11,17 +11,12 @@ import torch.distributed as dist
 
 from packing.core.errors import PackingError, brief
 from packing.engine.settings import EngineSettings
+from packing.model.agreement import gather_from_ranks
 from packing.training.worker.context import COLLECTIVE_TIMEOUT
 
 _REDUCED_BYTES = {"cuda": 512 << 20, "cpu": 16 << 20}
 _REDUCTIONS = 5
 _USUAL_MFU = 0.4
-
-
-def from_all_ranks(value: Any, group: Any = None) -> list[Any]:
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group)
-    return values
 
 
 def host_group() -> Any:
@@ -44,10 +39,10 @@ def first_on_each_node(nodes: list[str]) -> Iterator[None]:
     rank = dist.get_rank()
     goes_first = nodes.index(nodes[rank]) == rank
     if not goes_first:
-        from_all_ranks(None)  # as a barrier
+        gather_from_ranks(None)  # as a barrier
     yield
     if goes_first:
-        from_all_ranks(None)
+        gather_from_ranks(None)
 
 
 def bus_bandwidth(device: torch.device, group: Any = None) -> float | None:

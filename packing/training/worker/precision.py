@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from packing.config.schema import Config
 from packing.core.errors import brief
 from packing.engine.checks.precision import MOST_GRADIENT_ERROR, bfloat16_gradient_error
 from packing.model.devices import compute_dtype
@@ -18,10 +17,11 @@ class Precision:
     bfloat16_usable: bool | None = None  # the verdict of the gradient check, which a checkpoint keeps. None: not run.
 
     @classmethod
-    def of(cls, config: Config, device: torch.device, bfloat16_usable: bool | None) -> "Precision":
-        if config.model.dtype == "auto" and bfloat16_usable is False:
+    def of(cls, asked: str, device: torch.device, bfloat16_usable: bool | None) -> "Precision":
+        """`asked` is model.dtype."""
+        if asked == "auto" and bfloat16_usable is False:
             return cls(torch.float32, bfloat16_usable)
-        return cls(compute_dtype(config.model.dtype, device), bfloat16_usable)
+        return cls(compute_dtype(asked, device), bfloat16_usable)
 
     @property
     def name(self) -> str:
@@ -29,22 +29,28 @@ class Precision:
 
 
 def choose_precision(
-    config: Config,
+    asked: str,
     device: torch.device,
     load_model: Callable[[], Any],
     log: Callable[[str], Any],
+    *,
+    seq_len: int,
+    from_scratch: bool,
     bfloat16_usable: bool | None = None,
 ) -> Precision:
-    """`load_model` gives the whole model on the CPU. It is not called if a checkpoint has `bfloat16_usable` already."""
-    may_take_bfloat16 = config.model.dtype == "auto" and compute_dtype("auto", device) == torch.bfloat16
-    if may_take_bfloat16 and bfloat16_usable is None and not config.model.from_scratch:
-        bfloat16_usable = _check_gradient(load_model(), device, config.data.seq_len, log)
+    """Resolve `asked`, which is model.dtype.
+
+    `load_model` gives the whole model on the CPU. It is not called if a checkpoint has `bfloat16_usable` already.
+    """
+    may_take_bfloat16 = asked == "auto" and compute_dtype("auto", device) == torch.bfloat16
+    if may_take_bfloat16 and bfloat16_usable is None and not from_scratch:
+        bfloat16_usable = _check_gradient(load_model(), device, seq_len, log)
     if may_take_bfloat16 and bfloat16_usable is False:
         log(
             "Warning: this model's gradient is mostly rounding error in bfloat16, so it computes in float32. "
             "That is several times slower on a GPU. model.dtype=bfloat16 overrides this."
         )
-    return Precision.of(config, device, bfloat16_usable)
+    return Precision.of(asked, device, bfloat16_usable)
 
 
 def _check_gradient(model: Any, device: torch.device, seq_len: int, log: Callable[[str], Any]) -> bool | None:

@@ -17,11 +17,12 @@ from packing.checkpoint.tensor_store import TensorStore
 from packing.compat.torch_checkpoint import copy_to_host
 from packing.core.errors import PackingError, brief
 from packing.exporting.model_folder import PRETRAINED, write_model
+from packing.model.agreement import gather_from_ranks
 from packing.storage.location import writing_to
 from packing.storage.retries import Retries, without_retries
-from packing.training.worker.context import WorkerContext
 from packing.training.job.job import Job
-from packing.training.worker.network import from_all_ranks, host_group
+from packing.training.worker.context import WorkerContext
+from packing.training.worker.network import host_group
 
 _EARLIER_ARE_INTACT = "The checkpoints before it are intact."
 
@@ -120,7 +121,7 @@ class Saver:
             if checkpoint.folder.is_local:
                 raise failure
             # The ranks' clocks differ, so they vote: one that went on alone would wait for the others for ever.
-            if not all(from_all_ranks(retries.should_retry(failure), self._group)):
+            if not all(gather_from_ranks(retries.should_retry(failure), self._group)):
                 raise failure
             retries.pause(failure)
 
@@ -131,7 +132,7 @@ class Saver:
             store.save(tensors, self._group)
         except dcp.CheckpointException as error:
             failure = RuntimeError(str(error))  # DCP's is no `Exception`, so it would pass every handler
-        for written, write_error in from_all_ranks((store.written, store.write_error), self._group):
+        for written, write_error in gather_from_ranks((store.written, store.write_error), self._group):
             if write_error is not None:
                 return write_error
             store.written = store.written | written

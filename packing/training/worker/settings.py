@@ -101,5 +101,5 @@ def initial_weights(job: Job, origin: Checkpoint | None = None) -> InitialWeight
         from_scratch=model.from_scratch,
         init_untrained_tokens=model.init_untrained_tokens,
         adapter_folder=model.lora.init_from if model.lora and not origin else None,
-        known_fresh_tokens=tuple(origin.record["model"]["fresh_tokens"]) if origin else None,
+        known_fresh_tokens=origin.record.model.fresh_tokens if origin else None,
     )

@@ -12,23 +12,24 @@ import torch.distributed as dist
 
 from packing.checkpoint import folders
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.tensor_store import TensorStore, restore, restore_reference
-from packing.engine.loading.build import build
-from packing.engine.engine import Engine
+from packing.checkpoint.tensor_store import TensorStore
 from packing.engine.checks.hardware import hardware_notices
-from packing.engine.loading.initial_weights import LazyModel
 from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.engine import Engine
+from packing.engine.loading.build import build
+from packing.engine.loading.initial_weights import LazyModel
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up
+from packing.model.agreement import gather_from_ranks
 from packing.model.packed import router_coefficient
 from packing.objectives.base import Objective
 from packing.planner.tuning import Tuning, tune
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
-from packing.training.worker.context import COLLECTIVE_TIMEOUT, WorkerContext
 from packing.training.job.job import Job
+from packing.training.worker.context import COLLECTIVE_TIMEOUT, WorkerContext
 from packing.training.worker.metrics import peak_flops
-from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node, from_all_ranks
+from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node
 from packing.training.worker.precision import Precision, choose_precision
 from packing.training.worker.settings import engine_settings, initial_weights, objective_of
 
@@ -69,7 +70,7 @@ class WorkerSetup:
         layout = ParallelLayout.of(settings, self.device)
         for group in layout.groups():
             group.set_timeout(COLLECTIVE_TIMEOUT)  # they do not inherit the default group's
-        nodes = from_all_ranks(self.context.node_id)
+        nodes = gather_from_ranks(self.context.node_id)
         downloading: Callable[[], AbstractContextManager[Any]] = functools.partial(first_on_each_node, nodes)
         if os.path.isabs(job.model.source.name):
             downloading = nullcontext
@@ -102,12 +103,20 @@ class WorkerSetup:
     def _agree_on_precision(self, lazy_model: LazyModel) -> Precision:
         """The first rank checks the model, unless the run has done so before, and tells the others."""
         config = self.job.config
-        bfloat16_usable = self.origin.record["model"].get("bfloat16_usable") if self.origin else None
+        bfloat16_usable = self.origin.record.model.bfloat16_usable if self.origin else None
         if dist.get_rank() == 0:
-            chosen = choose_precision(config, self.device, lazy_model.peek, self.context.log, bfloat16_usable)
+            chosen = choose_precision(
+                config.model.dtype,
+                self.device,
+                lazy_model.peek,
+                self.context.log,
+                seq_len=config.data.seq_len,
+                from_scratch=config.model.from_scratch,
+                bfloat16_usable=bfloat16_usable,
+            )
             bfloat16_usable = chosen.bfloat16_usable
             torch.cuda.empty_cache()  # the planner goes by the memory that is free
-        precision = Precision.of(config, self.device, from_all_ranks(bfloat16_usable)[0])
+        precision = Precision.of(config.model.dtype, self.device, gather_from_ranks(bfloat16_usable)[0])
         for line in hardware_notices(self.device, precision.dtype):
             self.context.log(line)
         return precision
@@ -126,9 +135,7 @@ class WorkerSetup:
 
     def _restore(self, engine: Engine, origin: Checkpoint) -> None:
         store = TensorStore(origin.folder, self.context.heartbeat)
-        restore(engine.model, engine.optimizer, store, bool(self.job.config.model.lora))
-        if engine.reference:
-            restore_reference(engine.reference, store if self.resumed else None)
+        engine.load_state(store, adapter_only=bool(self.job.config.model.lora), new_reference=not self.resumed)
         self.context.log(f"Resuming after step {self.job.cursor_of(self.resumed).step:,}, from {origin.folder}")
 
     def _describe_workers(self, model: Any, settings: EngineSettings, nodes: list[str], precision: Precision) -> None:
@@ -170,7 +177,7 @@ def find_intact_checkpoint(job: Job, context: WorkerContext) -> Checkpoint | Non
     candidates: list[Any] = [folders.saved(job.folder) if rank == 0 else None]
     dist.broadcast_object_list(candidates)
     for checkpoint in candidates[0]:
-        faults = [fault for fault in from_all_ranks(checkpoint.fault(share, context.heartbeat)) if fault]
+        faults = [fault for fault in gather_from_ranks(checkpoint.fault(share, context.heartbeat)) if fault]
         if rank == 0:
             (checkpoint.folder / folders.DAMAGED).delete()  # it may have been repaired
         if not faults:

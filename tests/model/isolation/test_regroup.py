@@ -189,5 +189,7 @@ def test_groups_of_chats_are_few_and_hold_at_most_a_tenth_more_tokens(count):
 
 
 def test_the_rank_balance_counts_only_attention_as_quadratic():
-    hybrid, scan, plain = (Cost.of_model(family_model(name).config) for name in ("Qwen3-Next", "Mamba", "Qwen3"))
+    hybrid, scan, plain = (
+        Cost.from_model_config(family_model(name).config) for name in ("Qwen3-Next", "Mamba", "Qwen3")
+    )
     assert (hybrid.quadratic, scan.quadratic) == (plain.quadratic / 2, 0) and scan.linear > 0

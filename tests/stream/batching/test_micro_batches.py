@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packing.core.prefixes import PrefixTree
-from packing.core.tokens import Packs
 from packing.core.ragged import offsets_of
+from packing.core.tokens import Packs
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import GlobalStep, RankStep, split_step

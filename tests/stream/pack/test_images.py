@@ -12,21 +12,20 @@ import pyarrow.parquet as pq
 import pytest
 
 import packing
-from packing.core.errors import PackingError
 from packing.core.columns import IMAGE_KEYS
-from packing.core.image_spans import PIXELS
-from packing.core.image_spans import spans_of
+from packing.core.errors import PackingError
+from packing.core.image_spans import PIXELS, spans_of
 from packing.core.tokens import IGNORE, Packs
 from packing.model.vision import tower_inputs
-from packing.runtime.placement import Pool
 from packing.runtime.pipeline import ray_blocks
+from packing.runtime.placement import Pool
 from packing.sources import image_files as files
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import split_step
 from packing.stream.branch import branch_cursor
 from packing.stream.cursor import Address, Cursor
+from packing.stream.local import local_blocks
 from packing.stream.pack import decoding
-from packing.stream.pack.block_packer import local_blocks
 from tests.model.tiny import CPU
 from tests.pictures import IMAGE, chats, inputs_of, loaded, picture, processor_of, write_chats
 from tests.support import config_of, documents_of, epoch_of, segments_of, spec_of, steps_of, write
@@ -283,7 +282,7 @@ def test_the_ranks_are_balanced_with_the_towers_work(qwen, tmp_path):
     rows = [(turns(text("x" * 17 + "What?")), [])] * 2 + [(parts(), [PNG])] * 2
     (step,) = steps_of(spec_of(config_of(qwen, write_chats(tmp_path / "a.parquet", rows), packing="none")))
     step = replace(step, packs=step.packs.take(np.argsort(step.packs.origins["row"])[[0, 2, 1, 3]]))
-    cost = Cost.of_model(loaded(qwen).config, tower_trains=True)
+    cost = Cost.from_model_config(loaded(qwen).config, tower_trains=True)
 
     def images(cost):
         return [sum(e.image_counts.sum() for e in each.micro_batches) for each in split_step(step, 2, cost)]

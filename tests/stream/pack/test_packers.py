@@ -8,9 +8,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from packing.core import seeded
-from packing.core.ragged import gather
-from packing.core.ragged import offsets_of
-from packing.core.ragged import ranges
+from packing.core.ragged import gather, offsets_of, ranges
 from packing.stream.pack.packers import lay_out
 from tests.support import SHARED, public_data
 

@@ -79,7 +79,7 @@ def test_one_huge_group_is_read_once_and_gives_many_even_blocks(model, tmp_path,
             yield rows
 
     monkeypatch.setattr(ParquetFile, "read", counting)
-    blocks = spec.plan.blocks(Address(), 1)
+    blocks = spec.mixture.blocks(Address(), 1)
     sizes = [sum(chunk.bytes for chunk in next(blocks).chunks)]
     assert rows_read[0] < 10000  # the first block does not wait for the whole group
     sizes += [sum(chunk.bytes for chunk in block.chunks) for block in blocks]

@@ -1,1 +1,0 @@
-# TEMPORARY: delete this folder once api/pack.py no longer imports it

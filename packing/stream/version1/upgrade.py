@@ -1,2 +1,0 @@
-def sample_is_corrected(spec: object) -> bool:  # TEMPORARY
-    return False
