@@ -7,7 +7,6 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,to
 # Further versions to install with the test tools, such as the oldest that pyproject.toml allows.
 PINS ?=
 OLDEST := ray==2.58.0 transformers==5.17.0
-HERE := not multi_node and not public_data and not extended
 PYTEST := $(BIN)/pytest --ignore tests/cuda -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch===2.14.1
@@ -17,7 +16,7 @@ SEES_A_GPU := import torch; assert torch.cuda.is_available(), "torch sees no GPU
 # Where the commands for a real GPU write their results.
 OUT ?= runs
 
-.PHONY: install demo lint test test-all test-cuda test-extended test-cluster test-public-data test-oldest
+.PHONY: install demo lint test test-all test-cuda test-oldest
 .PHONY: benchmark test-gpu benchmark-gpu job-gpu wheels-gpu
 
 install: $(VENV)/.installed
@@ -46,19 +45,10 @@ demo: $(VENV)/.installed
 	$(BIN)/packing train jobs/demo.yaml
 
 test: $(VENV)/.installed-dev
-	$(PYTEST) -m 'not slow and $(HERE)'
+	$(PYTEST) -m 'not slow'
 
 test-all: test
-	$(PYTEST) -m 'slow and $(HERE)'
-
-test-extended: $(VENV)/.installed-dev
-	$(PYTEST) -m extended
-
-test-cluster: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m multi_node
-
-test-public-data: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -m public_data
+	$(PYTEST) -m slow
 
 test-oldest:
 	$(MAKE) test-all VENV=$(VENV)-oldest TORCH=torch==2.11.0 PINS='$(OLDEST)'

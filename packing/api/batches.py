@@ -21,8 +21,9 @@ from packing.core.errors import PackingError, brief
 from packing.core.image_spans import ImageSetup
 from packing.core.tokens import IGNORE
 from packing.model.batch import Batch, filler_batch, make_batch
-from packing.runtime.cluster import cluster_pool, this_node
+from packing.runtime.cluster import this_node
 from packing.runtime.feeder import Feed, feed_train_workers, in_train_worker
+from packing.runtime.placement import pool_on_cluster
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
@@ -163,7 +164,7 @@ class Batches:
         )
         if not in_train_worker():
             return feed.in_this_process(self._rank)
-        feed = replace(feed, pool=cluster_pool(self._config.data.actors))
+        feed = replace(feed, pool=pool_on_cluster(self._config.data.actors))
         return feed_train_workers(feed, this_node(), self._rank)
 
     def _micro_batches(self, rank_step: RankStep) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from packing.compat import torch as torch_compat
 from packing.engine.distributed.layout import local
 from packing.engine.settings import EngineSettings
 from packing.model.weights.adapter_targets import stacked_experts
-from packing.model.weights.quantized import bitsandbytes
+from packing.model.weights.quantized import import_bitsandbytes
 
 # Both as bitsandbytes has them.
 _SMALLEST_8BIT_WEIGHT = 4096
@@ -87,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
             self._owner_of = {weight: number % ranks for number, weight in enumerate(self._whole_weights)}
 
         if any(group["rule"] == "adamw_8bit" for group in self.param_groups):
-            self._kernels = bitsandbytes("train.optimizer=adamw_8bit").functional
+            self._kernels = import_bitsandbytes("train.optimizer=adamw_8bit").functional
             with torch_compat.with_real_tensors():
                 self._code_books = [self._kernels.create_dynamic_map(signed=signed) for signed in (True, False)]
 

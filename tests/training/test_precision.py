@@ -5,7 +5,6 @@ import shutil
 import pytest
 import torch
 
-import packing
 from packing.api.verify import measure
 from packing.training.worker import precision
 from tests.model.tiny import CPU, tiny_model
@@ -64,12 +63,11 @@ def test_verify_takes_the_precision_that_train_would(sensitive, monkeypatch):
     assert measure(sensitive)["dtype"] == "float32"
 
 
-def test_a_precision_that_the_config_names_is_obeyed_unchecked(sensitive):
+def test_a_precision_that_the_config_names_is_obeyed_unchecked():
     def refuse_to_load():
         pytest.fail("the model was loaded for a check")
 
-    config = packing.load_config(sensitive, ["model.dtype=bfloat16"])
     chosen = precision.choose_precision(
-        "auto", CPU, refuse_to_load, print, seq_len=64, from_scratch=False, bfloat16_usable=False
+        "bfloat16", CPU, refuse_to_load, print, seq_len=64, from_scratch=False, bfloat16_usable=False
     )
     assert chosen.dtype == torch.bfloat16

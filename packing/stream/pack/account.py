@@ -28,7 +28,7 @@ def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dic
         "packs": packs,
         "fill": total.tokens / max(packs * seq_len, 1),
         "seq_len": seq_len,
-        "packing": spec.config.packing,
+        "packing": spec.packing.packer,
     }
     if any(source.packed_from for source in spec.sources):
         manifest["packed_from"] = spec.names

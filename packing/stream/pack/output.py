@@ -19,6 +19,10 @@ from packing.formats.base import RowFormat
 from packing.sources.parquet import VOCABULARY, ParquetFile
 from packing.storage.location import Location, writing_to
 from packing.stream.cursor import Counts
+from packing.stream.pack.packed_block import PackedBlock
+from packing.stream.read.source import Source, metered_names
+from packing.stream.spec import StreamSpec
+from packing.tokenization.tokenizer import Tokenizer
 
 # A dictionary of ids, and statistics of them, cost more time than tokenizing and help no reader.
 _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}

@@ -96,7 +96,7 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
     if not _control_differs(control, differences, tolerances):
         failures.append("the control, with no boundaries, did not differ, so the comparison proves nothing")
 
-    page = {
+    page: dict[str, Any] = {
         "model": config.model.name,
         "device": device.type,
         "dtype": str(dtype).removeprefix("torch."),
@@ -109,7 +109,7 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         "tolerances": tolerances,
         "differences": differences,
         "control": control,
-        "shared_prefixes": with_sharing or {"reason": not_shared},
+        "shared_prefixes": {"reason": not_shared} if not_shared else with_sharing,
     }
     if with_images:
         page["images"] = with_images

@@ -104,7 +104,7 @@ class PassRunner:
         return PassResult(torch.cat(logits_by_document).float(), loss, self._take_gradients())
 
     def measure_speeds(self, pack: Packs) -> dict[str, float]:
-        """Return real tokens a second, forward and backward: of the pack, and of its documents padded to the longest."""
+        """Return real tokens a second, forward and backward: of the pack, and of its documents with padding."""
         self.packed.eval()
         # Not through the engine, whose gradient norm and metrics the padded passes would lack.
         batch = make_batch(pack.ids, pack.labels, pack.lengths, self.device)
