@@ -22,7 +22,7 @@ from tests.support import ROOT
 def test_a_part_loads_without_the_libraries_that_it_does_not_need(modules, banned):
     code = f"import sys; sys.modules.update(dict.fromkeys({banned.split()}))\n"  # importing any of these now fails
     subprocess.run(
-        [sys.executable, "-c", code + "\n".join(f"import packing.{each}" for each in modules.split())], check=True
+        [sys.executable, "-c", code + "\n".join(f"import packing.{module}" for module in modules.split())], check=True
     )
 
 

@@ -70,7 +70,7 @@ class BatchImages:
 
     packs: Packs
     tree: PrefixTree | None
-    own: slice  # the computed tokens that this rank holds
+    rank_tokens: slice  # the computed tokens that this rank holds
 
 
 @dataclass(frozen=True)

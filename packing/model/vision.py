@@ -133,7 +133,7 @@ def _images_of_rank(images: BatchImages | None, keys: np.ndarray) -> tuple[list[
     """
     if not images:
         return [], slice(0, 0)
-    rank_tokens = images.own
+    rank_tokens = images.rank_tokens
     spans = spans_of(keys)
     first = int(np.searchsorted(spans.stops, rank_tokens.start, side="right"))
     stop = int(np.searchsorted(spans.starts, rank_tokens.stop))
@@ -167,7 +167,7 @@ def _positions(model: PreTrainedModel, images: BatchImages | None, text_position
     if images.tree:
         shifts = shifts[:, images.tree.tokens]
     shifts = np.pad(shifts, ((0, 0), (0, tokens - shifts.shape[1])))
-    return text_positions + on_device(text_positions.device, shifts[:, None, images.own], np.int64)
+    return text_positions + on_device(text_positions.device, shifts[:, None, images.rank_tokens], np.int64)
 
 
 def _position_shifts(model: PreTrainedModel, packs: Packs) -> np.ndarray:

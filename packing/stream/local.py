@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from packing.core.stages import BatchSize, value_at
-from packing.stream.batching.steps import GlobalStep, cut_steps
+from packing.stream.batching.cutting import cut_steps
+from packing.stream.batching.steps import GlobalStep
 from packing.stream.cursor import Address, Cursor
 from packing.stream.pack.block_packer import BlockPacker, Blocks, in_stages
 from packing.stream.spec import StreamSpec

@@ -183,8 +183,9 @@ def test_export_gives_the_trained_weights_under_their_published_names(config, mo
     tiny_model(kind, vocab_size=320).save_pretrained(tmp_path / "model")
     Run(config, tmp_path / "run", f"model.name={tmp_path / 'model'}", f"model.tokenizer={model}", "train.max_steps=1")
     out = packing.export(tmp_path / "run", out=tmp_path / "out", dtype="bfloat16")
-    loaded, trained = AutoModelForCausalLM.from_pretrained(out), weights_of(tmp_path / "run")
-    assert all(torch.equal(each, trained[f"model/{name}"].bfloat16()) for name, each in loaded.named_parameters())
+    loaded = AutoModelForCausalLM.from_pretrained(out)
+    trained = weights_of(tmp_path / "run")
+    assert all(torch.equal(weight, trained[f"model/{name}"].bfloat16()) for name, weight in loaded.named_parameters())
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())["weight_map"]
     assert (
         set(index) == set(safe_open(tmp_path / "model/model.safetensors", "pt").keys()) and len(set(index.values())) > 2

@@ -34,16 +34,16 @@ def at(step, tokens=0):
     ],
 )
 def test_the_rate_warms_up_and_decays_towards_its_floor(schedule, name, rates):
-    found = schedule(schedule=name, max_steps=6, warmup=2, decay=2, min_lr_ratio=0.2)
-    assert [found.rate(at(step)) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
+    made = schedule(schedule=name, max_steps=6, warmup=2, decay=2, min_lr_ratio=0.2)
+    assert [made.rate(at(step)) for step in range(1, 7)] == pytest.approx([0.5, 1, *rates], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["linear", "cosine", "wsd"])
 def test_steps_past_an_estimate_still_train(spec, schedule, name):
-    found = schedule(schedule=name, epochs=2, min_lr_ratio=0)
+    made = schedule(schedule=name, epochs=2, min_lr_ratio=0)
     steps = len(list(steps_of(spec, 8, 2)))
-    assert f"about {steps} steps (an estimate)" in str(found)
-    assert found.rate(at(500)) == found.rate(at(steps)) > 0
+    assert f"about {steps} steps (an estimate)" in str(made)
+    assert made.rate(at(500)) == made.rate(at(steps)) > 0
 
 
 def test_the_first_limit_decides_the_length(spec, schedule):
@@ -57,10 +57,10 @@ def test_under_max_tokens_the_rate_follows_tokens_whatever_the_batch_size(schedu
     keys = {"schedule": name, "max_tokens": "1e12", "warmup": 0.1, "min_lr_ratio": 0}
     rates = {"linear": [1, 0.5, 0.1 / 0.9], "cosine": [1, 0.5, 0.0302], "wsd": [1, 1, 0.5]}[name]
     for packs in (8, 32, [[0, 1], [5e11, 64]]):
-        found = schedule(packs_per_step=packs, **keys)
+        made = schedule(packs_per_step=packs, **keys)
         marks = (5e10, 1e11, 5.5e11, 9e11)
-        assert [found.rate(at(7, each)) for each in marks] == pytest.approx([0.5, *rates], abs=1e-4)
-        assert found.rate(at(1)) > 0 < found.rate(at(9, 10**12 - 10**5))
+        assert [made.rate(at(7, mark)) for mark in marks] == pytest.approx([0.5, *rates], abs=1e-4)
+        assert made.rate(at(1)) > 0 < made.rate(at(9, 10**12 - 10**5))
 
 
 def test_a_ramp_counts_in_the_length(spec, schedule):

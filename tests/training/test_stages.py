@@ -1,6 +1,5 @@
 """Staged runs, their branches, and what guards a long run."""
 
-import json
 import math
 import shutil
 from collections import Counter
@@ -12,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import packing
 from packing.checkpoint.spikes import Spikes
 from packing.sources.parquet import ParquetFile
+from tests.checkpoint.stored import stored_and_read
 from tests.formats.chats import jsonl
 from tests.support import config_of, segments_of, sentences, spec_of, steps_of, write
 from tests.training.ranks import Run, assert_identical, job_of
@@ -47,7 +47,9 @@ def rows_of(steps, spec):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_branch_may_name_a_source_and_drop_one_whose_files_are_gone(model, tmp_path, version):
-    web, code = (write(tmp_path / f"{e}.parquet", 20, text=sentences(90 + len(e), 0, 12)) for e in ("web", "code"))
+    web, code = (
+        write(tmp_path / f"{name}.parquet", 20, text=sentences(90 + len(name), 0, 12)) for name in ("web", "code")
+    )
     config = config_of(model, web, code, train={"packs_per_step": 3}, stream_version=version)
     parent = Run(config, tmp_path / "parent", stop_at=4)
     before = rows_of(list(steps_of(parent.job.spec, 3))[:4], parent.job.spec)
@@ -76,20 +78,21 @@ def test_a_larger_batch_leaves_the_rate_and_a_branch_may_warm_up_again(model, co
 def test_every_nth_checkpoint_is_kept_for_good(model, corpus, tmp_path):
     config = config_of(model, corpus, train={"max_steps": 9}, run={"checkpoint_every": 1, "keep_checkpoints": 1})
     Run(config, tmp_path, "run.keep_every=3", stop_at=7)
-    assert Run(config, tmp_path).kept() == [f"step-{each:08}" for each in (3, 6, 9)]
+    assert Run(config, tmp_path).kept() == [f"step-{step:08}" for step in (3, 6, 9)]
 
 
 @pytest.mark.parametrize("lora", [[], ["model.lora.targets=[lm_head]"]])
 def test_the_z_loss_is_in_the_gradient_and_is_logged_apart(model, corpus, tmp_path, lora):
     config = config_of(model, corpus, train={"max_steps": 1, "packs_per_step": 3, "z_loss": 0.1})
-    run, plain = Run(config, tmp_path, *lora, ranks=2), AutoModelForCausalLM.from_pretrained(model)
+    run = Run(config, tmp_path, *lora, ranks=2)
+    plain = AutoModelForCausalLM.from_pretrained(model)
     rows = [torch.tensor(ids) for _, ids, _ in segments_of(next(steps_of(spec_of(config), 3)).packs)]
-    logits = torch.cat([plain(each[None]).logits[0, :-1] for each in rows])
-    loss = torch.nn.functional.cross_entropy(logits, torch.cat([each[1:] for each in rows]))
+    logits = torch.cat([plain(ids[None]).logits[0, :-1] for ids in rows])
+    loss = torch.nn.functional.cross_entropy(logits, torch.cat([ids[1:] for ids in rows]))
     z = logits.logsumexp(-1).square().mean()
     (loss + 0.1 * z).backward()
     assert (run["loss"][0], run["z_loss"][0]) == pytest.approx((loss.item(), z.item()), rel=1e-5)
-    norm = torch.nn.utils.get_total_norm([each.grad for each in plain.parameters()]).item()
+    norm = torch.nn.utils.get_total_norm([weight.grad for weight in plain.parameters()]).item()
     assert lora or run["grad_norm"][0] == pytest.approx(norm, rel=1e-4)
 
 
@@ -107,10 +110,11 @@ def test_a_spike_changes_no_weight_also_just_after_a_resume(model, tmp_path):
 
 
 def test_a_new_level_is_accepted_after_a_few_steps():
-    spikes, skipped = Spikes(tuple((2 + i % 2 / 10, 1.0) for i in range(50))), []
+    spikes = Spikes(tuple((2 + i % 2 / 10, 1.0) for i in range(50)))
+    skipped = []
     for _ in range(30):
         skipped.append(spikes.is_spike(9, 1, 6))
-        spikes = Spikes.from_json(json.loads(json.dumps(spikes.after(9, 1, skipped[-1], 5).to_json())))
+        spikes = stored_and_read(spikes.after(9, 1, skipped[-1], 5))
     assert skipped == [True] * 5 + [False] * 25
 
 
@@ -122,7 +126,11 @@ def held_texts(model, source, **data):
 @pytest.mark.parametrize("column", ["text", "input_ids", "segments"])
 def test_the_holdout_follows_the_row_through_renaming_and_resharding(model, tmp_path, monkeypatch, column):
     monkeypatch.chdir(tmp_path)
-    make = {"text": str, "input_ids": lambda e: list(e.encode()), "segments": lambda e: [{"label": True, "text": e}]}
+    make = {
+        "text": str,
+        "input_ids": lambda text: list(text.encode()),
+        "segments": lambda text: [{"label": True, "text": text}],
+    }
     rows = list(map(make[column], sentences(1000)))
     write(tmp_path / "one/a.parquet", **{column: rows})
     for i in range(3):
@@ -136,10 +144,17 @@ def test_the_evaluation_set_costs_what_its_cap_needs_and_only_once(model, tmp_pa
     file = write(tmp_path / "a.parquet", text=[f"the cat {i}" for i in range(1_500_000)])
     train = {"eval_steps": 1, "packs_per_step": 2}
     stored = job_of(config_of(model, file, holdout=0.001, train=train), f"run.dir={tmp_path}").evaluation_set
-    read, counted = ParquetFile.read, []
-    monkeypatch.setattr(ParquetFile, "read", lambda *a: (counted.append(len(e.places)) or e for e in read(*a)))
+    read = ParquetFile.read
+    counted = []
+
+    def read_and_count(*arguments):
+        for rows in read(*arguments):
+            counted.append(len(rows.places))
+            yield rows
+
+    monkeypatch.setattr(ParquetFile, "read", read_and_count)
     first = [step.info for step in stored.steps()]
-    assert [each.packs for each in first] == [2] and 0 < sum(counted) < 200_000
+    assert [step.packs for step in first] == [2] and 0 < sum(counted) < 200_000
     counted.clear()
     assert [step.info for step in stored.steps()] == first and not counted
     next(tmp_path.glob("evaluation/*/*.arrow")).write_bytes(b"damaged")
@@ -147,9 +162,9 @@ def test_the_evaluation_set_costs_what_its_cap_needs_and_only_once(model, tmp_pa
 
 
 def test_bits_per_byte_divide_the_loss_by_the_text_that_the_targets_spell(model, tokenizer, corpus, tmp_path):
-    texts = [f"a {each} naïve" for each in sentences(20, longest=8)]
+    texts = [f"a {text} naïve" for text in sentences(20, longest=8)]
     config = config_of(model, corpus, eval=[write(tmp_path / "held.parquet", text=texts)], train={"max_steps": 1})
     (line,) = Run(config, tmp_path / "run", ranks=2).metrics
-    size = sum(len(tokenizer.decode(tokenizer(each)["input_ids"][1:]).encode()) for each in texts)
+    size = sum(len(tokenizer.decode(tokenizer(text)["input_ids"][1:]).encode()) for text in texts)
     bits = line["eval_loss"] * line["eval_target_tokens"] / math.log(2)
     assert line["eval_bits_per_byte"] == pytest.approx(bits / size) == line["eval_source_bits_per_byte"]["held"]

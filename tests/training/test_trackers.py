@@ -1,6 +1,6 @@
 import packing
 from packing.storage.location import Location
-from packing.training.trackers import Trackers
+from packing.training.trackers import TrackedRun, Trackers
 
 
 def test_trackers_get_each_step_offline(config, tmp_path, monkeypatch, capsys):
@@ -19,7 +19,7 @@ def test_trackers_get_each_step_offline(config, tmp_path, monkeypatch, capsys):
         monkeypatch.setenv(name, value)
     settings = packing.load_config(config, ["run.trackers=[tensorboard, wandb, mlflow]"])
     for steps in ((1, 2, 3), (3, 4)):  # the second has resumed after step 2
-        with Trackers(settings, Location.of(tmp_path), "abc") as trackers:
+        with Trackers(settings.run.trackers, TrackedRun(Location.of(tmp_path), "abc", settings.saved())) as trackers:
             for step in steps:
                 trackers.on_step({"step": step, "loss": 10.0 - step, "mfu": None, "source_loss": {"a<b": 1.0}})
     said = capsys.readouterr().err

@@ -4,7 +4,6 @@ import functools
 import tempfile
 import threading
 from concurrent.futures import Future
-from dataclasses import dataclass
 
 from ray.train import FailureConfig, LoggingConfig, RunConfig, ScalingConfig
 
@@ -13,23 +12,12 @@ from packing.runtime import compat
 from packing.runtime.placement import Placement
 from packing.runtime.ray_train.event_queue import EventQueue
 from packing.runtime.ray_train.process_group import make_backend_config
+from packing.runtime.ray_train.work_order import WorkOrder
 from packing.storage.location import Location
-from packing.training.job.job import Job
 from packing.training.worker.context import COLLECTIVE_TIMEOUT
 
 _RAY_CHECKPOINT_INDEX = "checkpoint_manager_snapshot.json"
 _RESIZE_EVERY_S = 300  # a resize goes back to the last checkpoint, so it should not be frequent
-
-
-@dataclass(frozen=True)
-class WorkOrder:
-    """All that a worker is sent."""
-
-    entry: str  # the "module:function" to call with the job, a `WorkerContext` and the device
-    job: Job
-    placement: Placement
-    driver_node: str  # where the feeders run
-    queue: EventQueue
 
 
 def start_fit(order: WorkOrder, stall_timeout_s: float) -> Future[object]:

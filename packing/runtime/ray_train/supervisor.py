@@ -20,8 +20,9 @@ from packing.runtime.cluster import this_node
 from packing.runtime.placement import Placement
 from packing.runtime.ray_train.event_queue import EventQueue
 from packing.runtime.ray_train.failures import explain_failure
-from packing.runtime.ray_train.fit import WorkOrder, start_fit
+from packing.runtime.ray_train.fit import start_fit
 from packing.runtime.ray_train.watchdogs import NodeWatchdog, StallWatchdog
+from packing.runtime.ray_train.work_order import WorkOrder
 from packing.runtime.visibility import FIRST_CHECK_WAIT_S, SharedPath, VisibilityCheck, list_data_paths, marking_folder
 from packing.storage.location import Location, log_failure
 from packing.training.job.job import Job

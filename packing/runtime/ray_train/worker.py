@@ -18,7 +18,7 @@ from packing.engine.checks.hardware import refuse_unbuilt_gpu
 from packing.runtime import compat
 from packing.runtime.cluster import this_node
 from packing.runtime.feeder import Feed, feed_train_workers
-from packing.runtime.ray_train.fit import WorkOrder
+from packing.runtime.ray_train.work_order import WorkOrder
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor
