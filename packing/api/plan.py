@@ -1,38 +1,58 @@
 """`packing plan`: the memory, speed and settings of a run, modelled with no GPU and no weights."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from packing.config.loading import ConfigLike, load_config
+from packing.api.load_config import load_config
+from packing.config.loading import ConfigLike
 from packing.config.schema import Config
 from packing.core.errors import PackingError
 from packing.core.prefixes import distinct_tokens
-from packing.engine.settings import EngineSettings
-from packing.engine.settings import describe_choices
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.settings import EngineSettings, describe_choices
 from packing.model.packed import router_coefficient
 from packing.planner.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
-from packing.planner.process import planner
+from packing.planner.process import TraceError, planner
+from packing.planner.search import Search
+from packing.planner.tracer import Tracer
 from packing.reports.pages import Shown
 from packing.stream.batching.cost import Cost
-from packing.stream.batching.steps import GlobalStep
-from packing.stream.batching.steps import split_step
-from packing.stream.pack.block_packer import steps_from
+from packing.stream.batching.steps import GlobalStep, RankStep, split_step
+from packing.stream.local import steps_from
 from packing.stream.read.opening import open_sources
+from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.job.lora import choose_adapter
 from packing.training.job.run_length import forecast_run
 from packing.training.job.schedule import make_schedule
-from packing.training.worker.settings import engine_settings, make_blueprint, objective_of
 from packing.training.job.start import cost_of
+from packing.training.worker.settings import engine_settings, make_blueprint, objective_of
 
-_SAMPLED_STEPS, _SAMPLED_TOKENS = 9, 1 << 23
+# The sample from which the timed step is chosen has at most this many steps and tokens.
+_SAMPLED_STEPS = 9
+_SAMPLED_TOKENS = 1 << 23
+_MOST_GPUS = 1 << 14
 
 
 class Plan(Shown):
     page = "plan"
+
+
+@dataclass(frozen=True)
+class _PlanRequest:
+    """What the planner's process needs to know of a run."""
+
+    config: Config
+    asked: EngineSettings
+    blueprint: Blueprint
+    gpu: Gpu
+    ranks: int
+    sample: list[GlobalStep]  # the run's first steps
+    steps: int  # of the whole run
+    cost: Cost
 
 
 def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | None = None) -> Plan:
@@ -40,87 +60,97 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
 
     `gpus` defaults to `train.workers` where that is a number, and else to 1.
     """
-    settings, card = load_config(config, overrides).with_code_loaded(), named_gpu(gpu)
-    ranks = _ranks(settings, gpus)
-    with planner() as call:
-        pretrained, per_step = load_pretrained(settings), settings.train.most_packs
-        spec = replace(make_spec(settings.data, open_sources(settings.data), pretrained), pixels=False)
-        images, cost = spec.processor.setup if spec.processor else None, cost_of(settings, pretrained, spec)
-        count = min(max(_SAMPLED_TOKENS // (per_step * settings.data.seq_len), 1), _SAMPLED_STEPS)
-        sample = list(map(_without_files, islice(steps_from(spec, spec.start(), per_step, 1), count)))
-        model = (
-            pretrained.source,
-            pretrained.vocab_size,
-            pretrained.new_tokens,
-            choose_adapter(settings),
-            bool(images),
-        )
-        steps = make_schedule(settings.train, spec, spec.start(), True).steps
-        if not isinstance(
-            settings.train.packs_per_step, int
-        ):  # the time goes by the tokens, in steps of the most packs
-            steps = math.ceil(forecast_run(settings.train, spec, spec.start()).packs / per_step)
-        asked = engine_settings(settings, spec.remarks.shared, images)
-        return Plan(call(f"{__name__}:_model_the_run", settings, asked, model, card, ranks, sample, steps, cost))
+    loaded = load_config(config, overrides).with_code_loaded()
+    rates = named_gpu(gpu)
+    ranks = _count_ranks(loaded, gpus)
+    with planner() as call:  # its process starts while this one samples the data
+        request = _make_request(loaded, rates, ranks)
+        try:
+            return Plan(call(f"{__name__}:_model_the_run", request))
+        except TraceError as error:
+            raise TraceError(f"{error.explain()} `packing train` does not need the estimate.") from error
 
 
-def _without_files(step: GlobalStep) -> GlobalStep:
-    images = {key: replace(each, file=None) for key, each in step.packs.images.items()}
-    return replace(step, packs=replace(step.packs, images=images))
-
-
-def _ranks(config: Config, gpus: int | None) -> int:
+def _count_ranks(config: Config, gpus: int | None) -> int:
     train = config.train
-    ranks = gpus if gpus is not None else train.workers if isinstance(train.workers, int) else 1
-    if type(ranks) is not int or not 1 <= ranks <= 1 << 14:
-        raise PackingError(f"--gpus should be a number from 1 to 16,384, not {ranks}.")
+    if gpus is None:
+        gpus = train.workers if isinstance(train.workers, int) else 1
+    if type(gpus) is not int or not 1 <= gpus <= _MOST_GPUS:
+        raise PackingError(f"--gpus should be a number from 1 to {_MOST_GPUS:,}, not {gpus}.")
     for key in ("sequence_parallel", "expert_parallel", "shard_group"):
-        if ranks % (getattr(train, key) or 1):
-            raise PackingError(f"train.{key}={getattr(train, key)} needs --gpus to divide by it, and {ranks} does not.")
-    return ranks
+        size = getattr(train, key)
+        if size and gpus % size:
+            raise PackingError(f"train.{key}={size} needs --gpus to divide by it, and {gpus} does not.")
+    return gpus
 
 
-def _model_the_run(
-    config: Config, asked: EngineSettings, model: Any, gpu: Gpu, ranks: int, sample: list[Any], steps: int, cost: Cost
-) -> dict[str, Any]:
-    """In the planner's process. Memory is that of full packs, and speed that of the sample's median step."""
-    from packing.planner.search import Search
-    from packing.planner.tracer import Tracer
-
-    limit = USABLE_MEMORY * gpu.memory
-    tracer = Tracer(
-        make_blueprint(config.model, *model), asked, gpu, config.model.dtype, objective=objective_of(config.train)
+def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
+    pretrained = load_pretrained(config)
+    spec = replace(make_spec(config.data, open_sources(config.data), pretrained), pixels=False)
+    images = spec.processor.setup if spec.processor else None
+    blueprint = make_blueprint(
+        config.model,
+        source=pretrained.source,
+        vocab_size=pretrained.vocab_size,
+        trained_tokens=pretrained.new_tokens,
+        adapter=choose_adapter(config),
+        has_images=bool(images),
     )
-    search = Search(tracer, asked, limit)
+    return _PlanRequest(
+        config=config,
+        asked=engine_settings(config, spec.remarks.shared, images),
+        blueprint=blueprint,
+        gpu=gpu,
+        ranks=ranks,
+        sample=_sample_steps(config, spec),
+        steps=_count_steps(config, spec),
+        cost=cost_of(config, pretrained, spec),
+    )
+
+
+def _sample_steps(config: Config, spec: StreamSpec) -> list[GlobalStep]:
+    """Return the first few steps, with the sizes of any images but not their files."""
+    packs = config.train.most_packs
+    count = min(max(_SAMPLED_TOKENS // (packs * config.data.seq_len), 1), _SAMPLED_STEPS)
+    sample = []
+    for step in islice(steps_from(spec, spec.start(), packs, epochs=1), count):
+        images = {key: replace(image, file=None) for key, image in step.packs.images.items()}
+        sample.append(replace(step, packs=replace(step.packs, images=images)))
+    return sample
+
+
+def _count_steps(config: Config, spec: StreamSpec) -> int:
+    """Return the run's length. If the batch size changes as the run goes, count it in steps of the largest size."""
+    train = config.train
+    if isinstance(train.packs_per_step, int):
+        return make_schedule(train, spec, spec.start()).steps
+    return math.ceil(forecast_run(train, spec, spec.start()).packs / train.most_packs)
+
+
+def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
+    """In the planner's process: make the plan. Memory is that of full packs, and speed that of the median step."""
+    config = request.config
+    gpu = request.gpu
+    ranks = request.ranks
+    limit = USABLE_MEMORY * gpu.memory
+    tracer = Tracer(request.blueprint, request.asked, gpu, config.model.dtype, objective=objective_of(config.train))
+    search = Search(tracer, request.asked, limit)
     choice = search.fastest(ranks)
+    fits = choice.peak_memory <= limit
 
-    data_ranks = ranks // choice.settings.sequence_parallel
+    rank_steps = _median_step(request, choice.settings, tracer)
+    slowest = max(rank_steps, key=lambda rank_step: _flops_of(rank_step, request.cost, tracer.sharing))
+    estimate = tracer.estimate(tracer.trace(choice.settings, ranks, slowest.micro_batches))
+    tokens = slowest.info.tokens  # of all ranks
+    computed_tokens = sum(_computed_tokens(rank_step, tracer.sharing) for rank_step in rank_steps)
+    text_flops = request.cost.step_flops(tokens, slowest.info.squared_lengths, frozen=bool(config.model.lora))
+    flops = (text_flops + slowest.tower_flops) * computed_tokens / tokens
+    speed = tokens / estimate.step_s / ranks
+    hours = request.steps * estimate.step_s / 3600
 
-    batching = choice.settings.batching(tracer.sharing, bool(router_coefficient(tracer.model.config)))
-
-    def computed(part: Any) -> int:
-        counts = (
-            distinct_tokens(e.prefix_ids, e.offsets[:-1], e.lengths) if tracer.sharing else len(e.ids)
-            for e in part.micro_batches
-        )
-        return sum(counts)
-
-    def work(part: Any) -> float:
-        tokens = sum(len(each.ids) for each in part.micro_batches)
-        return (
-            sum((cost.of(e.lengths) + cost.of_images(e)).sum() for e in part.micro_batches)
-            * computed(part)
-            / max(tokens, 1)
-        )
-
-    full = [split_step(step, data_ranks, cost, batching) for step in sample if step.info.packs == sample[0].info.packs]
-    parts = sorted(full, key=lambda each: max(map(work, each)) / each[0].info.tokens)[len(full) // 2]
-    part, computed_tokens = max(parts, key=work), sum(map(computed, parts))
-    estimate = tracer.estimate(tracer.trace(choice.settings, ranks, part.micro_batches))
-    speed = part.info.tokens / estimate.step_s / ranks
-    flops = cost.of_step(part.info.tokens, part.info.squared_lengths, frozen=bool(config.model.lora))
-    flops = (flops + part.tower_flops) * computed_tokens / part.info.tokens
-    fits, fewest = choice.peak_memory <= limit, search.fewest_gpus()
+    fewest_gpus = search.fewest_gpus()
+    if fits:
+        fewest_gpus = min(fewest_gpus or ranks, ranks)
     return {
         "modelled": True,
         "note": "Speeds and times are modelled from a trace of the step, not measured.",
@@ -131,30 +161,62 @@ def _model_the_run(
         "peak_memory_bytes": round(choice.peak_memory),
         "usable_memory_bytes": round(limit),
         "gpu_memory_bytes": round(gpu.memory),
-        "fewest_gpus": min(fewest or ranks, ranks) if fits else fewest,
+        "fewest_gpus": fewest_gpus,
         "tokens_per_s_per_gpu": speed,
-        "tokens_per_s_per_gpu_range": [speed * each for each in SPEED_RANGE],
+        "tokens_per_s_per_gpu_range": [speed * factor for factor in SPEED_RANGE],
         "mfu": flops / estimate.step_s / ranks / (config.train.peak_flops or gpu.peak),
-        "steps": steps,
-        "step_tokens": part.info.tokens,
+        "steps": request.steps,
+        "step_tokens": tokens,
         "computed_tokens": computed_tokens,
-        "prefix_sharing": "on" if tracer.sharing else f"off, since {_why_off(asked, tracer.unshared)}",
+        "prefix_sharing": _describe_sharing(request.asked, tracer),
         "step_s": estimate.step_s,
-        "hours": (hours := steps * estimate.step_s / 3600),
-        "hours_range": [hours / each for each in reversed(SPEED_RANGE)],
+        "hours": hours,
+        "hours_range": [hours / factor for factor in reversed(SPEED_RANGE)],
         "time_s": estimate.seconds,
         "counts": estimate.counts,
         "settings": choice.settings.choices(),
         "settings_summary": describe_choices(choice.settings.choices()),
         "dtype": str(tracer.dtype).removeprefix("torch."),
         "attention": str(tracer.backend),
-        "isolated_by": tracer.way,
+        "isolated_by": tracer.isolated_by,
         "warnings": [
-            *(each.removeprefix("Warning: ") for each in choice.notices),
+            *(notice.removeprefix("Warning: ") for notice in choice.notices),
             *choice.settings.idle_notices(ranks),
         ],
     }
 
 
-def _why_off(asked: EngineSettings, unshared: str | None) -> str | None:
-    return unshared if asked.wants_sharing else "few prefixes repeat" if asked.share_prefixes else "the config says so"
+def _median_step(request: _PlanRequest, settings: EngineSettings, tracer: Tracer) -> list[RankStep]:
+    """Return each rank's part of the sample's median full step, going by the slowest rank's work for a token."""
+    data_ranks = request.ranks // settings.sequence_parallel
+    batching = settings.batching(tracer.sharing, routed=bool(router_coefficient(tracer.model.config)))
+    full_steps = [step for step in request.sample if step.info.packs == request.sample[0].info.packs]
+    split_steps = [split_step(step, data_ranks, request.cost, batching) for step in full_steps]
+
+    def work_per_token(rank_steps: list[RankStep]) -> float:
+        slowest = max(_flops_of(rank_step, request.cost, tracer.sharing) for rank_step in rank_steps)
+        return slowest / rank_steps[0].info.tokens
+
+    return sorted(split_steps, key=work_per_token)[len(split_steps) // 2]
+
+
+def _flops_of(rank_step: RankStep, cost: Cost, sharing: bool) -> float:
+    micro_batches = rank_step.micro_batches
+    flops = sum((cost.segment_flops(packs.lengths) + cost.image_flops(packs)).sum() for packs in micro_batches)
+    return flops * _computed_tokens(rank_step, sharing) / max(_computed_tokens(rank_step, sharing=False), 1)
+
+
+def _computed_tokens(rank_step: RankStep, sharing: bool) -> int:
+    if not sharing:
+        return sum(len(packs.ids) for packs in rank_step.micro_batches)
+    return sum(
+        distinct_tokens(packs.prefix_ids, packs.offsets[:-1], packs.lengths) for packs in rank_step.micro_batches
+    )
+
+
+def _describe_sharing(asked: EngineSettings, tracer: Tracer) -> str:
+    if tracer.sharing:
+        return "on"
+    if asked.wants_sharing:
+        return f"off, since {tracer.why_not_shared}"
+    return "off, since few prefixes repeat" if asked.share_prefixes else "off, since the config says so"

@@ -1,7 +1,7 @@
 """Looking up a library's private name when it is used, so that a rename upstream breaks only the code that needs it."""
 
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +38,13 @@ class PrivateName:
         module, _, attributes = self.path.partition(":")
         owner, _, attribute = attributes.rpartition(".")
         return replaced_attribute(pkgutil.resolve_name(f"{module}:{owner}"), attribute, value)
+
+
+def require_all(values: Iterable[object]) -> None:
+    """Look up each `PrivateName` among `values`, such as a module's globals."""
+    for value in list(values):
+        if isinstance(value, PrivateName):
+            value.get()
 
 
 @contextmanager

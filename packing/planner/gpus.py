@@ -5,7 +5,7 @@ They are set once, from the sources below. Never move one to reach a target.
 - Peaks, memory and bandwidth: NVIDIA's data sheets, dense, as tabled in Stas Bekman's Machine Learning Engineering
   book (compute/accelerator). The H100's, H200's and A100's memory is as the driver reports it. The float32 rates of
   the B200 and the H100 NVL, and the bandwidth of the 40 GB A100, are not in that table, and are unconfirmed.
-- Products: that book's best single products reach 78 to 87% of the peak. A whole step, with other shapes and at the
+- Matmuls: that book's best single matmuls reach 78 to 87% of the peak. A whole step, with other shapes and at the
   power limit, reaches less: 650 TFLOP/s on an H100 is assumed, and the same share elsewhere.
 - Attention: the FlashAttention-3 paper gives version 2 about 35% of an H100's peak, and version 3 1.5 to 2 times
   that. Version 2 is reported at 50 to 73% of an A100's. Each is taken near its low end. The B200's are assumed.
@@ -19,8 +19,8 @@ from dataclasses import dataclass, replace
 from packing.core.errors import PackingError, suggestion
 
 USABLE_MEMORY = 0.8  # the rest is headroom for the CUDA context, NCCL's buffers and the allocator's fragments
-PRODUCTS = 650 / 989  # of the peak
-BANDWIDTH = 0.8  # of the memory's, and of a link's
+MATMUL_EFFICIENCY = 650 / 989  # of the peak
+BANDWIDTH_EFFICIENCY = 0.8  # of the memory's rate, and of a link's
 SHORTEST_KERNEL_S = 4e-6
 SHORTEST_COLLECTIVE_S = 30e-6
 LAUNCH_S = 12e-6
@@ -42,10 +42,12 @@ class Gpu:
     per_node: int = 8
 
 
-_MIB, _T, _G = 2**20, 1e12, 1e9
+_MIB = 2**20
+_T = 1e12
+_G = 1e9
 GPUS = {  # a name comes before any that it begins with
-    each.name: each
-    for each in (
+    gpu.name: gpu
+    for gpu in (
         Gpu("B200", (10, 0), 180 * _G, 2250 * _T, 75 * _T, 1 / 6, 0.5, 8.0 * _T, 900 * _G, 50 * _G),
         Gpu("H200", (9, 0), 143771 * _MIB, 989 * _T, 67 * _T, 330 / 989, 0.5, 4.8 * _T, 450 * _G, 50 * _G),
         Gpu("H100-NVL", (9, 0), 94 * _G, 835 * _T, 60 * _T, 330 / 989, 0.5, 3.9 * _T, 64 * _G, 12.5 * _G),
@@ -60,8 +62,8 @@ GPUS = {  # a name comes before any that it begins with
 
 
 def named_gpu(name: str) -> Gpu:
-    """As the user gives it, in any case."""
-    known = {each.upper(): gpu for each, gpu in GPUS.items()}
+    """Look up the GPU that `--gpu` names, in upper or lower case."""
+    known = {gpu.name.upper(): gpu for gpu in GPUS.values()}
     key = str(name).strip().upper().replace(" ", "-")
     if key not in known:
         raise PackingError(f"--gpu should be one of {', '.join(GPUS)}, not '{name}'.{suggestion(key, GPUS)}")
@@ -69,7 +71,7 @@ def named_gpu(name: str) -> Gpu:
 
 
 def listed_gpu(device_name: str) -> Gpu | None:
-    """As the driver gives it, such as "NVIDIA A100-SXM4-40GB"."""
+    """Look up a GPU by the name that its driver gives, such as "NVIDIA A100-SXM4-40GB"."""
     words = device_name.replace("-", " ").split()
 
     def has(part: str) -> bool:
@@ -79,7 +81,7 @@ def listed_gpu(device_name: str) -> Gpu | None:
 
 
 def gpu_like(device_name: str, capability: tuple[int, int], memory: int, per_node: int) -> Gpu:
-    """A real GPU. One that is not listed is given the rates of the nearest generation."""
-    nearest = min(reversed(GPUS.values()), key=lambda each: abs(each.capability[0] - capability[0]))
+    """Describe a GPU that a run has. One that is not listed is given the rates of the nearest generation."""
+    nearest = min(reversed(GPUS.values()), key=lambda gpu: abs(gpu.capability[0] - capability[0]))
     rates = listed_gpu(device_name) or nearest
     return replace(rates, name=device_name, capability=capability, memory=memory, per_node=per_node)

@@ -1,7 +1,7 @@
-"""The fastest settings that fit, and the fewest GPUs.
+"""Searching for the fastest settings that fit, and for the fewest GPUs.
 
-Compiling a layer takes seconds, so each layout is traced without recomputation, the choices of recomputation are
-forecast from that trace, and only the winner is traced as it will run.
+Compiling a layer takes seconds. So each layout is traced without activation checkpointing, the choices of checkpointing
+are forecast from that trace, and only the winner is traced as it will run.
 """
 
 import functools
@@ -9,27 +9,28 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from packing.engine.loading.blueprint import Blueprint
 from packing.engine.distributed.expert_parallel import splittable_experts
+from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step
-from packing.engine.settings import AUTO
-from packing.engine.settings import EngineSettings
+from packing.engine.settings import AUTO, EngineSettings
 from packing.model.isolation.probe import micro_batch_limit
 from packing.objectives.base import Objective
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Timeline
 from packing.planner.tracer import Tracer
 
-_WORTH_IT = 1.01  # a larger micro-batch, or another layout, must be this much faster
-_SLOWEST_SPLIT = 1.25  # times the time, to gain headroom for a step that would fit without it
+_LEAST_SPEED_UP = 1.01  # a larger micro-batch, or another layout, must be this much faster
+_MOST_SLOWDOWN_OF_A_SPLIT = 1.25  # to gain headroom for a step that would fit without the split
 _MOST_GPUS = 4096
+_TRAINED_WEIGHT_BYTES = 16  # the weight, its gradient and two moments, in float32
+_REFERENCE_WEIGHT_BYTES = 4
 
 
 @dataclass(frozen=True)
 class Choice:
     settings: EngineSettings  # with no `auto` left
     peak_memory: float  # of a step of full packs
-    token_s: float  # for each token of that step, on one rank
+    seconds_per_token: float  # in that step, on one rank
     has_lighter: bool = False  # whether other settings that were not ruled out would take less memory
     notices: tuple[str, ...] = ()
 
@@ -43,202 +44,266 @@ def choose(
     limit: float,
     objective: Objective | None = None,
 ) -> Choice:
-    return Search(Tracer(blueprint, settings, gpu, dtype, objective=objective), settings, limit).fastest(ranks)
+    """Resolve each `auto` of `settings`, so that tensors take at most `limit` bytes of a GPU."""
+    tracer = Tracer(blueprint, settings, gpu, dtype, objective=objective)
+    return Search(tracer, settings, limit).fastest(ranks)
 
 
 class Search:
     def __init__(self, tracer: Tracer, asked: EngineSettings, limit: float) -> None:
         """`limit` is the most bytes that tensors may take on a GPU."""
-        self.tracer, self.limit, self.depth = tracer, limit, len(tracer.layers)
+        self.tracer = tracer
+        self.limit = limit
         self.asked = asked.updated(compile=asked.compile is not False, may_run_eager=asked.compile == AUTO)
-        self.trace = functools.cache(self._trace)
-        # A weight that trains has a gradient and two moments beside it, and perhaps a reference: all float32.
-        trained = 20 if tracer.objective.needs_reference else 16
-        sizes = (
-            each.numel() * (trained if each.requires_grad else tracer.dtype.itemsize)
-            for each in tracer.model.parameters()
+        self._trace = functools.cache(self._trace_fullest_step)
+        # Added to the peak of each forecast that saves matmuls. The compiler drops any that backward does not need.
+        self._forecast_correction = 0.0
+
+        trained_bytes = _TRAINED_WEIGHT_BYTES
+        if tracer.objective.needs_reference:
+            trained_bytes += _REFERENCE_WEIGHT_BYTES
+        self._unsharded_state_bytes = sum(
+            weight.numel() * (trained_bytes if weight.requires_grad else tracer.dtype.itemsize)
+            for weight in tracer.model.parameters()
         )
-        self.state = sum(sizes)
-        self.correction = 0.0  # of forecasts that keep products: the compiler drops any that backward does not need
 
     def fastest(self, ranks: int) -> Choice:
-        """If nothing fits, what takes the least memory."""
-        limit, candidates = self.limit, list[Choice]()
+        """Return the fastest settings that fit or, if none do, those that take the least memory."""
+        forecast_limit = self.limit
+        confirmed: list[Choice] = []
         while True:
-            forecasts = self._forecasts(ranks, limit)
-            lightest = min(forecasts, key=lambda each: each.peak_memory)
-            fitting = [each for each in forecasts if each.peak_memory <= limit]
-            best = functools.reduce(lambda a, b: b if b.token_s * _WORTH_IT < a.token_s else a, fitting or [lightest])
-            traced = self._measured(best.settings, ranks, self.trace(best.settings, ranks))
-            has_lighter, error = best.peak_memory > lightest.peak_memory, traced.peak_memory - best.peak_memory
+            forecasts = self._forecasts(ranks, forecast_limit)
+            lightest = _lightest(forecasts)
+            best = _clearly_fastest(
+                [choice for choice in forecasts if choice.peak_memory <= forecast_limit] or [lightest]
+            )
+            traced = self._choice_from(self._trace(best.settings, ranks), best.settings, ranks)
+            has_lighter = best.peak_memory > lightest.peak_memory
             if traced.peak_memory <= self.limit or not has_lighter:
-                candidates.append(replace(traced, has_lighter=has_lighter))
-            if (
-                len(candidates) == 1
-                and not self.correction
-                and best.settings.kept_products
-                and error < -0.02 * self.limit
-            ):
-                self.correction = error
-            elif candidates:
+                confirmed.append(replace(traced, has_lighter=has_lighter))
+
+            forecast_error = traced.peak_memory - best.peak_memory
+            has_room_to_save_more = best.settings.kept_products and forecast_error < -0.02 * self.limit
+            if len(confirmed) == 1 and has_room_to_save_more and not self._forecast_correction:
+                self._forecast_correction = forecast_error
+            elif confirmed:
                 break
-            else:
-                limit = best.peak_memory - max(traced.peak_memory - self.limit, 0.01 * self.limit)
-        best = min(candidates, key=lambda each: each.token_s)
-        return replace(
-            best, settings=self._as_compiled(best.settings), notices=tuple(dict.fromkeys(self.tracer.notices))
-        )
+            else:  # the forecast was too low, so aim below it
+                forecast_limit = best.peak_memory - max(traced.peak_memory - self.limit, 0.01 * self.limit)
+
+        best = min(confirmed, key=lambda choice: choice.seconds_per_token)
+        notices = tuple(dict.fromkeys(self.tracer.notices))
+        return replace(best, settings=self._eager_after_a_failure(best.settings), notices=notices)
 
     def fewest_gpus(self) -> int | None:
-        """Beyond one node, in whole nodes. None if no number would do."""
-        fewest, rest = self._fewest_unsplit()
-        # Each try of a split compiles, so only where one could matter, and for a few likely numbers.
-        if self.asked.may_split and (rest > self.limit / 2 or splittable_experts(self.tracer.model)):
-            step = math.lcm(self.asked.sequence_parallel, self.asked.expert_parallel, self.asked.shard_group or 1)
-            counts = [each for each in (2**power for power in range(1, 13)) if each < (fewest or math.inf)]
-            counts = [e for e in counts if e % step == 0 and self._state(self._layouts(e)[-1], e) < 0.9 * self.limit]
-            for ranks in counts[:3]:
-                if any(each.peak_memory <= self.limit for each in self._forecasts(ranks, self.limit)):
-                    return ranks
+        """Return the fewest GPUs that fit: beyond one node, in whole nodes. None if no number would do."""
+        fewest, unshardable_bytes = self._fewest_without_splits()
+        split_could_help = unshardable_bytes > self.limit / 2 or splittable_experts(self.tracer.model)
+        if not (self.asked.may_split and split_could_help):
+            return fewest
+        # Each try of a split compiles, so try only a few likely numbers.
+        powers_of_two = [2**power for power in range(1, _MOST_GPUS.bit_length())]
+        likely = [
+            ranks
+            for ranks in powers_of_two
+            if ranks < (fewest or math.inf)
+            and ranks % self._rank_multiple() == 0
+            and self._state_bytes(self._layouts(ranks)[-1], ranks) < 0.9 * self.limit
+        ]
+        for ranks in likely[:3]:
+            if _lightest(self._forecasts(ranks, self.limit)).peak_memory <= self.limit:
+                return ranks
         return fewest
 
-    def _fewest_unsplit(self) -> tuple[int | None, float]:
-        """And the bytes that do not shrink with more GPUs."""
-        asked, per_node = self.asked, self.tracer.gpu.per_node
-        multiple = math.lcm(asked.sequence_parallel, asked.expert_parallel, asked.shard_group or 1)
-        rest = 0.0
+    def _fewest_without_splits(self) -> tuple[int | None, float]:
+        """Return the fewest GPUs with no further split, and the bytes that did not shrink with more GPUs."""
+        per_node = self.tracer.gpu.per_node
+        multiple = self._rank_multiple()
+        unshardable_bytes = 0.0
         for ranks in range(multiple, _MOST_GPUS + 1, multiple):
-            layout = self._layouts(ranks)[-1]
-            if (ranks > per_node and ranks % per_node) or self._state(layout, ranks) + rest > self.limit:
+            if ranks > per_node and ranks % per_node:
                 continue
-            settings = layout.updated(forward_tokens=self._sizes(layout, ranks)[0])
-            peak = [*self._recomputing(settings, ranks, 0)][-1].peak_memory
-            if peak <= self.limit:
-                return ranks, rest
-            if asked.shard_group or asked.sharding == "ddp":  # more would only be replicas
-                return None, peak - self._state(layout, ranks)
-            rest = 0.95 * (peak - self._state(layout, ranks)) if layout.sharded else 0
-        return None, rest
+            layout = self._layouts(ranks)[-1]
+            state_bytes = self._state_bytes(layout, ranks)
+            if state_bytes + unshardable_bytes > self.limit:
+                continue
+            settings = layout.updated(forward_tokens=self._micro_batch_sizes(layout, ranks)[0])
+            *_, lightest = self._checkpointing_choices(settings, ranks, limit=0)
+            if lightest.peak_memory <= self.limit:
+                return ranks, unshardable_bytes
+            if self.asked.shard_group or self.asked.sharding == "ddp":  # more GPUs would only be replicas
+                return None, lightest.peak_memory - state_bytes
+            unshardable_bytes = 0.95 * (lightest.peak_memory - state_bytes) if layout.sharded else 0
+        return None, unshardable_bytes
+
+    def _rank_multiple(self) -> int:
+        return math.lcm(self.asked.sequence_parallel, self.asked.expert_parallel, self.asked.shard_group or 1)
 
     def _forecasts(self, ranks: int, limit: float) -> list[Choice]:
-        choices = [each for layout in self._layouts(ranks) for each in self._sized(layout, ranks, limit)]
-        lightest = min(choices, key=lambda each: each.peak_memory)
+        """Forecast the choices worth comparing. Splits are among them only if nothing else fits."""
+        choices = [choice for layout in self._layouts(ranks) for choice in self._choices_of(layout, ranks, limit)]
+        lightest = _lightest(choices)
+        if lightest.peak_memory <= limit:
+            return choices
         # Where the weights fill the GPU, slicing a sequence frees little, and leaves too few tokens for each rank.
-        slowest = _SLOWEST_SPLIT * lightest.token_s if lightest.peak_memory < 0.9 * self.tracer.gpu.memory else math.inf
-        for layout in self._splits(ranks) if lightest.peak_memory > limit else ():
-            split = list(self._sized(layout, ranks, limit))
-            if any(each.peak_memory <= limit and each.token_s < slowest for each in split):
-                return choices + split
-            choices += [e for e in split if e.peak_memory < lightest.peak_memory and e.token_s < lightest.token_s]
+        slowest = math.inf
+        if lightest.peak_memory < 0.9 * self.tracer.gpu.memory:
+            slowest = _MOST_SLOWDOWN_OF_A_SPLIT * lightest.seconds_per_token
+        for layout in self._split_layouts(ranks):
+            split_choices = list(self._choices_of(layout, ranks, limit))
+            if any(choice.peak_memory <= limit and choice.seconds_per_token < slowest for choice in split_choices):
+                return choices + split_choices
+            choices += [
+                choice
+                for choice in split_choices
+                if choice.peak_memory < lightest.peak_memory and choice.seconds_per_token < lightest.seconds_per_token
+            ]
         return choices
 
-    def _splits(self, ranks: int) -> Iterator[EngineSettings]:
-        """Last resorts: the experts, or each sequence, spread over as much of a node as divides."""
-        layout, model = self._layouts(ranks)[-1], self.tracer.model
-        node = math.gcd(ranks, self.tracer.gpu.per_node)
-        sizes = {
-            "expert_parallel": math.gcd(node, layout.shard_group or ranks, splittable_experts(model) or 1),
-            "sequence_parallel": 1 if self.tracer.regroups else node,
-        }
-        for key in layout.may_split if self._state(layout, ranks) < self.limit else ():
-            if sizes[key] > 1 and (layout.sharded or key == "sequence_parallel"):
-                yield layout.updated(**{key: sizes[key]})
-
-    def _state(self, layout: EngineSettings, ranks: int) -> float:
-        return self.state / ((layout.shard_group or ranks) if layout.sharded else 1)
-
     def _layouts(self, ranks: int) -> list[EngineSettings]:
-        """The last takes the least memory."""
-        asked, per_node = self.asked, self.tracer.gpu.per_node
+        """Return the ways of sharding to try. The last takes the least memory."""
+        asked = self.asked
+        per_node = self.tracer.gpu.per_node
         if asked.sharding != AUTO:
             return [asked]
-        if asked.needs_fsdp or ranks == 1:
-            return [asked.updated(sharding="fsdp" if asked.needs_fsdp else "ddp")]
-        others = [asked.updated(sharding="ddp")]
-        if ranks > per_node > 1 and ranks % per_node == 0:  # only the gradients' all-reduce leaves a node
-            others.append(asked.updated(sharding="fsdp", shard_group=per_node))
-        return [*(each for each in others if self._state(each, ranks) < self.limit), asked.updated(sharding="fsdp")]
+        if asked.needs_fsdp:
+            return [asked.updated(sharding="fsdp")]
+        replicated = [asked.updated(sharding="ddp")]
+        if ranks == 1:
+            return replicated
+        if ranks > per_node > 1 and ranks % per_node == 0:  # only the gradients' all-reduce then leaves a node
+            replicated.append(asked.updated(sharding="fsdp", shard_group=per_node))
+        may_fit = [layout for layout in replicated if self._state_bytes(layout, ranks) < self.limit]
+        return [*may_fit, asked.updated(sharding="fsdp")]
 
-    def _sizes(self, asked: EngineSettings, ranks: int) -> list[int | None]:
-        """Values of `forward_tokens` that divide a rank's packs evenly, smallest first."""
-        if asked.forward_tokens != AUTO:
-            return [asked.forward_tokens]
-        packs, most = asked.packs_per_rank(ranks), micro_batch_limit(self.tracer.model.config.get_text_config())
-        counts = {math.ceil(packs / math.ceil(packs / 2**power)) for power in range(packs.bit_length() + 1)}
-        return [each * asked.seq_len for each in sorted(counts) if each == 1 or each * asked.seq_len <= most]
+    def _split_layouts(self, ranks: int) -> Iterator[EngineSettings]:
+        """Yield the last resorts: the experts, or each sequence, spread over as much of a node as divides."""
+        layout = self._layouts(ranks)[-1]
+        if self._state_bytes(layout, ranks) >= self.limit:
+            return
+        in_node = math.gcd(ranks, self.tracer.gpu.per_node)
+        experts = splittable_experts(self.tracer.model) or 1
+        sizes = {
+            "expert_parallel": math.gcd(in_node, layout.shard_group or ranks, experts) if layout.sharded else 1,
+            "sequence_parallel": 1 if self.tracer.regroups_documents else in_node,
+        }
+        for key in layout.may_split:
+            if sizes[key] > 1:
+                yield layout.updated(**{key: sizes[key]})
 
-    def _sized(self, layout: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
-        """The lightest choice, and the fastest that fits for each size of micro-batch, for as long as growing pays."""
-        before = math.inf
-        for size in self._sizes(layout, ranks):
-            settings = layout.updated(forward_tokens=size)
-            choices = list(self._recomputing(settings, ranks, limit))
-            fitting = [self._gathering(each, ranks, limit) for each in choices if each.peak_memory <= limit]
-            best = min(fitting, key=lambda each: each.token_s, default=None)
-            yield from [best] if best else []
-            yield from choices[-1:] if before == math.inf else []
-            if best is None or best.token_s * _WORTH_IT > before:
+    def _state_bytes(self, layout: EngineSettings, ranks: int) -> float:
+        """Return one rank's weights, gradients and optimizer state, by arithmetic."""
+        shards = (layout.shard_group or ranks) if layout.sharded else 1
+        return self._unsharded_state_bytes / shards
+
+    def _micro_batch_sizes(self, layout: EngineSettings, ranks: int) -> list[int | None]:
+        """Return values of `forward_tokens` that divide a rank's packs evenly, smallest first."""
+        if layout.forward_tokens != AUTO:
+            return [layout.forward_tokens]
+        packs = layout.packs_per_rank(ranks)
+        most_tokens = micro_batch_limit(self.tracer.model.config.get_text_config())
+        micro_batch_counts = {math.ceil(packs / 2**power) for power in range(packs.bit_length() + 1)}
+        sizes = sorted({math.ceil(packs / count) * layout.seq_len for count in micro_batch_counts})
+        return [size for size in sizes if size == layout.seq_len or size <= most_tokens]
+
+    def _choices_of(self, layout: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
+        """Yield a layout's lightest choice, and the fastest that fits at each micro-batch size, while growing pays."""
+        previous_seconds = math.inf
+        for number, size in enumerate(self._micro_batch_sizes(layout, ranks)):
+            choices = list(self._checkpointing_choices(layout.updated(forward_tokens=size), ranks, limit))
+            fitting = [self._gather_layers(choice, ranks, limit) for choice in choices if choice.peak_memory <= limit]
+            best = min(fitting, key=lambda choice: choice.seconds_per_token, default=None)
+            if best:
+                yield best
+            if number == 0:
+                yield choices[-1]
+            if best is None or best.seconds_per_token * _LEAST_SPEED_UP > previous_seconds:
                 return
-            before = best.token_s
+            previous_seconds = best.seconds_per_token
 
-    def _recomputing(self, settings: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
-        """From no recomputation down to whole layers."""
-        wanted = settings.activation_checkpointing
+    def _checkpointing_choices(self, settings: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
+        """Yield forecasts from no activation checkpointing down to full, as far as the settings allow."""
+        asked = settings.activation_checkpointing
+        if asked in (AUTO, False):
+            yield self._forecast(settings.updated(activation_checkpointing=False), ranks)
+        if asked in (AUTO, "selective"):
+            yield from self._selective_choices(settings, ranks, limit)
+        if asked in (AUTO, True):
+            yield self._forecast(settings.updated(activation_checkpointing=True), ranks)
 
-        def forecast(**changes: object) -> Choice:
-            return self._forecast(settings.updated(**changes), ranks)
+    def _selective_choices(self, settings: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
+        """Yield forecasts that save ever fewer matmuls, and then one that recomputes just enough layers whole."""
+        matmuls = self._trace(settings.updated(activation_checkpointing=False), ranks).savable_matmuls()
 
-        if wanted in (AUTO, False):
-            yield forecast(activation_checkpointing=False)
-        if wanted in (AUTO, "selective"):
-            products = self.trace(settings.updated(activation_checkpointing=False), ranks).products()
-            # Those first that save the most work for a byte, and of those the smallest.
-            order = sorted(
-                range(len(products)), key=lambda i: (-products[i].flops / products[i].output, products[i].output)
-            )
-            for count in range(len(order), -1, -1):
-                last = forecast(activation_checkpointing="selective", kept_products=tuple(sorted(order[:count])))
-                yield last
-            excess = last.peak_memory - limit
-            saving = last.peak_memory - forecast(activation_checkpointing=True).peak_memory
-            whole = min(self.depth, math.ceil(self.depth * excess / max(saving, 1)))
-            if whole > 0 and (whole < self.depth or wanted != AUTO):
-                yield self._forecast(last.settings.updated(whole_layers=whole), ranks)
-        if wanted in (AUTO, True):
-            yield forecast(activation_checkpointing=True)
+        def priority(number: int) -> tuple[float, float]:
+            """Sort by the most work saved for a byte, and then by size."""
+            matmul = matmuls[number]
+            return -matmul.flops / matmul.output_bytes, matmul.output_bytes
 
-    def _gathering(self, choice: Choice, ranks: int, limit: float) -> Choice:
-        """The memory that is left keeps layers gathered. Time and memory are taken as linear in their number."""
+        by_priority = sorted(range(len(matmuls)), key=priority)
+        selective = settings.updated(activation_checkpointing="selective")
+        for count in range(len(matmuls), 0, -1):
+            yield self._forecast(selective.updated(kept_products=tuple(sorted(by_priority[:count]))), ranks)
+        attention_only = self._forecast(selective.updated(kept_products=()), ranks)
+        yield attention_only
+
+        depth = self.tracer.depth
+        full = self._forecast(settings.updated(activation_checkpointing=True), ranks)
+        excess = attention_only.peak_memory - limit
+        most_saved = attention_only.peak_memory - full.peak_memory
+        whole_layers = min(depth, math.ceil(depth * excess / max(most_saved, 1)))
+        full_comes_next = whole_layers == depth and settings.activation_checkpointing == AUTO
+        if whole_layers > 0 and not full_comes_next:
+            yield self._forecast(attention_only.settings.updated(whole_layers=whole_layers), ranks)
+
+    def _gather_layers(self, choice: Choice, ranks: int, limit: float) -> Choice:
+        """Spend the memory that is left on keeping layers gathered. Time and memory are linear in their number."""
         if not choice.settings.sharded or ranks == 1:
             return choice
-        every = self._forecast(choice.settings.updated(gathered_layers=self.depth), ranks)
-        growth = every.peak_memory - choice.peak_memory
-        layers = min(self.depth, int(self.depth * (limit - choice.peak_memory) / max(growth, 1)))
+        depth = self.tracer.depth
+        all_gathered = self._forecast(choice.settings.updated(gathered_layers=depth), ranks)
+        added_memory = all_gathered.peak_memory - choice.peak_memory
+        added_seconds = all_gathered.seconds_per_token - choice.seconds_per_token
+        layers = min(depth, int(depth * (limit - choice.peak_memory) / max(added_memory, 1)))
         if not layers:
             return choice
         return Choice(
-            choice.settings.updated(gathered_layers=layers),
-            choice.peak_memory + growth * layers / self.depth,
-            choice.token_s + (every.token_s - choice.token_s) * layers / self.depth,
+            settings=choice.settings.updated(gathered_layers=layers),
+            peak_memory=choice.peak_memory + added_memory * layers / depth,
+            seconds_per_token=choice.seconds_per_token + added_seconds * layers / depth,
         )
 
     def _forecast(self, settings: EngineSettings, ranks: int) -> Choice:
+        """Estimate these settings from their trace without activation checkpointing."""
         plain = settings.updated(activation_checkpointing=False, kept_products=None, whole_layers=0)
-        forecast = self._measured(settings, ranks, self.trace(plain, ranks).recomputing(settings))
-        return (
-            replace(forecast, peak_memory=forecast.peak_memory + self.correction)
-            if settings.kept_products
-            else forecast
-        )
+        forecast = self._choice_from(self._trace(plain, ranks).with_checkpointing(settings), settings, ranks)
+        if settings.kept_products:
+            return replace(forecast, peak_memory=forecast.peak_memory + self._forecast_correction)
+        return forecast
 
-    def _measured(self, settings: EngineSettings, ranks: int, timeline: Timeline) -> Choice:
+    def _choice_from(self, timeline: Timeline, settings: EngineSettings, ranks: int) -> Choice:
         estimate = self.tracer.estimate(timeline)
-        tokens = sum(len(each.ids) for each in fullest_step(settings, ranks)) / settings.sequence_parallel
+        tokens = sum(len(packs.ids) for packs in fullest_step(settings, ranks)) / settings.sequence_parallel
         return Choice(settings, estimate.peak_memory, estimate.step_s / tokens)
 
-    def _trace(self, settings: EngineSettings, ranks: int) -> Timeline:
-        return self.tracer.trace(self._as_compiled(settings), ranks, fullest_step(settings, ranks))
+    def _trace_fullest_step(self, settings: EngineSettings, ranks: int) -> Timeline:
+        return self.tracer.trace(self._eager_after_a_failure(settings), ranks, fullest_step(settings, ranks))
 
-    def _as_compiled(self, settings: EngineSettings) -> EngineSettings:
-        """Once `auto` has met a graph break, there is no use in trying again."""
-        return settings.updated(compile=False) if self.tracer.notices and settings.may_run_eager else settings
+    def _eager_after_a_failure(self, settings: EngineSettings) -> EngineSettings:
+        """Turn `compile=auto` off once it has met a graph break."""
+        if self.tracer.notices and settings.may_run_eager:
+            return settings.updated(compile=False)
+        return settings
+
+
+def _lightest(choices: list[Choice]) -> Choice:
+    return min(choices, key=lambda choice: choice.peak_memory)
+
+
+def _clearly_fastest(choices: list[Choice]) -> Choice:
+    """Return the fastest choice, where a later one wins only by a clear margin."""
+    best = choices[0]
+    for choice in choices[1:]:
+        if choice.seconds_per_token * _LEAST_SPEED_UP < best.seconds_per_token:
+            best = choice
+    return best

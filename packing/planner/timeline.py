@@ -1,199 +1,135 @@
-"""From the kernels and allocations of a traced step to its peak memory and its time. Plain arithmetic."""
+"""The kernels and allocations of a traced step, and how activation checkpointing would change them."""
 
 import collections
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Literal
 
 from packing.engine.settings import EngineSettings
-from packing.planner import gpus
-from packing.planner.gpus import Gpu
 
-PARTS = ("products", "attention", "other_kernels", "communication", "host")
+Phase = Literal["forward", "backward", "root", "tower", "optimizer"]  # "root" is all that lies outside the layers
 
 
 @dataclass(frozen=True)
 class Kernel:
-    kind: str  # "products", "attention", "other_kernels", "wait", or a collective's name
+    kind: str  # "products" (matmuls), "attention", "other_kernels", "wait" (the host's), or a collective's name
     bytes: float = 0  # read and written; for a collective, the size of the whole tensor
     flops: float = 0
     itemsize: int = 2  # of its operands, which decides its rate
-    output: float = 0  # bytes that it takes to keep its result
-    order: int | None = None  # for a product that selective recomputation numbers: its place in the layer's code
-    ranks: tuple[int, ...] = ()  # a collective's
+    output_bytes: float = 0  # what it takes to save its result
+    order: int | None = None  # for a matmul that selective checkpointing may save: its place in the layer's code
+    ranks: tuple[int, ...] = ()  # of a collective
     launches: int = 1
 
 
 @dataclass(eq=False)
 class Span:
-    """A stretch of a step: one layer's forward or backward, or what lies between."""
+    """A stretch of a step: one layer's forward or backward pass, or what lies between. Memory is in bytes."""
 
-    phase: str  # "forward", "backward", "root", "tower" or "optimizer"
+    phase: Phase
     layer: int | None = None
     kernels: list[Kernel] = field(default_factory=list)
-    growth: float = 0  # of memory, from its start to its end
-    peak: float = 0  # above its start
-    # Of a forward: the layer's own kernels, without FSDP's, and the memory that they leave for backward.
-    own_kernels: list[Kernel] = field(default_factory=list)
-    activations: float = 0
-    layer_input: float = 0
+    growth: float = 0  # of memory, from the span's start to its end
+    peak: float = 0  # above the memory at its start
 
+    # Only for a layer's forward pass.
+    layer_kernels: list[Kernel] = field(default_factory=list)  # `kernels` without FSDP's
+    activations: float = 0  # what those save for backward
+    input_bytes: float = 0
 
-@dataclass(frozen=True)
-class Estimate:
-    peak_memory: int
-    seconds: dict[str, float]  # by part, adding up to the step's time
-    counts: dict[str, int]
-
-    @property
-    def step_s(self) -> float:
-        return sum(self.seconds.values())
+    def savable_matmuls(self) -> list[Kernel]:
+        """Return the matmuls that `EngineSettings.kept_products` numbers, in their order."""
+        matmuls = [kernel for kernel in self.layer_kernels if kernel.order is not None]
+        return sorted(matmuls, key=lambda kernel: kernel.order or 0)
 
 
 @dataclass(frozen=True)
 class Timeline:
     """One rank's whole step. Layers of one kind share their spans, and so do repeated micro-batches."""
 
-    resident: float  # bytes between steps
+    resident_bytes: float  # between steps
     micro_batches: list[list[Span]]
     optimizer: Span
-    reference: bool = False  # a forward pass with the reference's weights comes first
+    has_reference: bool = False  # a forward pass with the reference's weights comes first
 
-    def estimate(self, gpu: Gpu, attention: float) -> Estimate:
-        """`attention` is the share of the GPU's peak that the back end reaches."""
-        first = [_forward_only(each) for each in self.micro_batches] if self.reference else []
-        spans = [*(span for each in first + self.micro_batches for span in each), self.optimizer]
-        level = peak = self.resident
-        for span in spans:
-            level, peak = level + span.growth, max(peak, level + span.peak)
-        counts: collections.Counter[str] = collections.Counter(dict.fromkeys(("flops", "bytes", "launches"), 0))
-        for span, times in collections.Counter(spans).items():
-            for kernel in span.kernels:
-                counts["host_waits"] += times * (kernel.kind == "wait")
-                counts["launches"] += times * kernel.launches * (kernel.kind != "wait")
-                counts["flops"] += round(times * kernel.flops)
-                counts["collective_bytes" if kernel.ranks else "bytes"] += round(times * kernel.bytes)
-        return Estimate(round(peak), _simulate(spans, gpu, attention), {"collective_bytes": 0, **counts})
+    def spans(self) -> list[Span]:
+        """Return all spans in the order in which they run."""
+        reference_passes = [_forward_only(spans) for spans in self.micro_batches] if self.has_reference else []
+        return [*(span for spans in reference_passes + self.micro_batches for span in spans), self.optimizer]
 
-    def products(self) -> list[Kernel]:
-        """Those that a layer may keep, in their order, from the commonest kind of layer."""
-        forwards = collections.Counter(each for each in self.micro_batches[0] if each.phase == "forward")
-        return _numbered(forwards.most_common(1)[0][0]) if forwards else []
+    def peak_memory(self) -> int:
+        in_use = self.resident_bytes
+        peak = in_use
+        for span in self.spans():
+            peak = max(peak, in_use + span.peak)
+            in_use += span.growth
+        return round(peak)
 
-    def recomputing(self, settings: EngineSettings) -> "Timeline":
-        """A forecast from a step that recomputes nothing. It spares compiling each choice only to reject it."""
+    def savable_matmuls(self) -> list[Kernel]:
+        """Return those of the commonest kind of layer."""
+        forwards = collections.Counter(span for span in self.micro_batches[0] if span.phase == "forward")
+        if not forwards:
+            return []
+        commonest, _ = forwards.most_common(1)[0]
+        return commonest.savable_matmuls()
 
-        @cache
-        def changed(forward: Span, backward: Span, whole: bool) -> tuple[Span, Span]:
-            numbered = _numbered(forward)
-            kept = [] if whole else [each for number, each in enumerate(numbered) if number in choice]
-            kept += [] if whole else [each for each in forward.own_kernels if each.kind == "attention"]
-            freed = max(0, forward.activations - forward.layer_input - sum(each.output for each in kept))
-            again = [each for each in forward.own_kernels if not any(each is other for other in kept)]
-            return replace(forward, growth=forward.growth - freed), replace(
-                backward, kernels=again + backward.kernels, growth=backward.growth + freed, peak=backward.peak + freed
-            )
+    def with_checkpointing(self, settings: EngineSettings) -> "Timeline":
+        """Forecast the step under these settings, from a trace that recomputes nothing.
 
-        @cache
-        def micro_batch(spans: tuple[Span, ...]) -> list[Span]:
-            forwards, backwards = ([i for i, each in enumerate(spans) if each.phase == p] for p in _PASSES)
-            changed_spans = list(spans)
-            for depth, (a, b) in enumerate(zip(forwards, reversed(backwards), strict=True)):
-                whole = settings.activation_checkpointing is True or depth < settings.whole_layers
-                changed_spans[a], changed_spans[b] = changed(spans[a], spans[b], whole)
-            return recomputing_tower(changed_spans)
-
+        That spares compiling each choice only to reject it.
+        """
         if not settings.activation_checkpointing:
             return self
-        choice = settings.kept_products or ()
-        return replace(self, micro_batches=[micro_batch(tuple(each)) for each in self.micro_batches])
+        checkpoint_layer = cache(_checkpoint_layer)  # layers that shared their spans still do
 
+        @cache
+        def checkpoint_micro_batch(spans: tuple[Span, ...]) -> list[Span]:
+            forwards = [place for place, span in enumerate(spans) if span.phase == "forward"]
+            backwards = [place for place, span in enumerate(spans) if span.phase == "backward"]
+            changed = list(spans)
+            for layer, (forward, backward) in enumerate(zip(forwards, reversed(backwards), strict=True)):
+                is_whole = settings.activation_checkpointing is True or layer < settings.whole_layers
+                saved_matmuls = None if is_whole else settings.kept_products or ()
+                changed[forward], changed[backward] = checkpoint_layer(spans[forward], spans[backward], saved_matmuls)
+            return recomputing_tower(changed)
 
-_PASSES = ("forward", "backward")
+        return replace(self, micro_batches=[checkpoint_micro_batch(tuple(spans)) for spans in self.micro_batches])
 
 
 def recomputing_tower(spans: list[Span]) -> list[Span]:
-    """A pass with images begins and ends with a span of the tower. Its `activations` are what recomputation frees."""
-    first, freed = spans[0], spans[0].activations
-    if first.phase != "tower" or not freed:
+    """Apply activation checkpointing to a micro-batch's vision tower, if it has one.
+
+    The tower has the first span and the last. The first one's `activations` are what recomputation frees.
+    """
+    tower = spans[0]
+    freed = tower.activations
+    if tower.phase != "tower" or not freed:
         return spans
-    kernels = [replace(each, flops=each.flops * 4 / 3) for each in first.kernels]
-    first = replace(first, kernels=kernels, growth=first.growth - freed, peak=first.peak - freed, activations=0)
-    return [first, *spans[1:-1], replace(spans[-1], growth=-first.growth)]
+    kernels = [replace(kernel, flops=kernel.flops * 4 / 3) for kernel in tower.kernels]  # one more forward pass
+    tower = replace(tower, kernels=kernels, growth=tower.growth - freed, peak=tower.peak - freed, activations=0)
+    return [tower, *spans[1:-1], replace(spans[-1], growth=-tower.growth)]
+
+
+def _checkpoint_layer(forward: Span, backward: Span, saved_matmuls: tuple[int, ...] | None) -> tuple[Span, Span]:
+    """Change a layer's spans so that it saves its input, attention and these matmuls. None: only its input."""
+    saved = []
+    if saved_matmuls is not None:
+        saved += [kernel for number, kernel in enumerate(forward.savable_matmuls()) if number in saved_matmuls]
+        saved += [kernel for kernel in forward.layer_kernels if kernel.kind == "attention"]
+    freed = max(0, forward.activations - forward.input_bytes - sum(kernel.output_bytes for kernel in saved))
+    saved_ids = set(map(id, saved))  # two matmuls of one shape are equal
+    recomputed = [kernel for kernel in forward.layer_kernels if id(kernel) not in saved_ids]
+    return (
+        replace(forward, growth=forward.growth - freed),
+        replace(
+            backward, kernels=recomputed + backward.kernels, growth=backward.growth + freed, peak=backward.peak + freed
+        ),
+    )
 
 
 def _forward_only(spans: list[Span]) -> list[Span]:
-    """It keeps nothing. Of the head's four products, it takes one."""
-    at_head = spans[[each.phase for each in spans].index("backward") - 1]
-    products = [each for each in at_head.kernels if each.kind == "products"]
-    layers = [Span("forward", kernels=each.kernels) for each in spans if each.phase in ("forward", "tower")]
-    return [*layers, Span("root", kernels=products[: len(products) // 4])]
-
-
-def _numbered(forward: Span) -> list[Kernel]:
-    return sorted((each for each in forward.own_kernels if each.order is not None), key=lambda each: each.order or 0)
-
-
-@dataclass
-class _Burst:
-    """What the host launches without waiting."""
-
-    host: float = 0
-    link: float = 0  # collectives that run beside the kernels
-    device: collections.Counter[str] = field(default_factory=collections.Counter)
-    waits: bool = False
-
-
-def _simulate(spans: Sequence[Span], gpu: Gpu, attention: float) -> dict[str, float]:
-    """Three clocks. The GPU cannot be ahead of the host, and a collective has until the end of the next span."""
-    bursts = {span: list(_bursts(span, gpu, attention)) for span in set(spans)}
-    seconds = dict.fromkeys(PARTS, 0.0)
-    host = device = link = 0.0
-
-    def stall(part: str, until: float) -> float:
-        seconds[part] += max(0, until - device)
-        return max(device, until)
-
-    for span in spans:
-        due = link
-        if span.phase == "optimizer":
-            device = stall("communication", due)
-        for burst in bursts[span]:
-            host, link = host + burst.host, max(link, device) + burst.link if burst.link else link
-            for part, each in burst.device.items():
-                seconds[part], device = seconds[part] + each, device + each
-            device = stall("host", host)
-            host = device if burst.waits else host
-        device = stall("communication", due)
-    return seconds
-
-
-def _bursts(span: Span, gpu: Gpu, attention: float) -> Iterator[_Burst]:
-    burst = _Burst()
-    for kernel in span.kernels:
-        burst.host += gpus.LAUNCH_S * kernel.launches
-        if kernel.kind == "wait":
-            yield replace(burst, waits=True)
-            burst = _Burst()
-        elif not kernel.ranks:
-            burst.device[kernel.kind] += _kernel_time(kernel, gpu, attention)  # type: ignore[assignment]
-        elif kernel.kind == "all_to_all" or span.phase == "optimizer":  # the next kernel needs its result
-            burst.device["communication"] += _collective_time(kernel, gpu)  # type: ignore[assignment]
-        else:
-            burst.link += _collective_time(kernel, gpu)
-    yield burst
-
-
-def _kernel_time(kernel: Kernel, gpu: Gpu, attention: float) -> float:
-    peak = {1: 2 * gpu.peak, 2: gpu.peak}.get(kernel.itemsize, gpu.peak_float32)
-    rate = peak * (attention if kernel.kind == "attention" else gpus.PRODUCTS)
-    moving = kernel.bytes / (gpus.BANDWIDTH * gpu.bandwidth)
-    return max(kernel.flops / rate, moving, gpus.SHORTEST_KERNEL_S * kernel.launches)
-
-
-def _collective_time(kernel: Kernel, gpu: Gpu) -> float:
-    """Rings leave a node through the network cards of all their ranks there. An all-to-all has only its own."""
-    ranks, near = len(kernel.ranks), sum(rank < gpu.per_node for rank in kernel.ranks)
-    sent = kernel.bytes * (ranks - 1) / ranks * (2 if kernel.kind == "all_reduce" else 1)
-    leaving = kernel.bytes * (ranks - near) / ranks if kernel.kind == "all_to_all" else sent / near * (near < ranks)
-    return gpus.SHORTEST_COLLECTIVE_S + max(sent / gpu.link, leaving / gpu.network) / gpus.BANDWIDTH
+    """Return a micro-batch's pass without gradients. It saves nothing, and runs one in four of the head's matmuls."""
+    first_backward = [span.phase for span in spans].index("backward")
+    head_matmuls = [kernel for kernel in spans[first_backward - 1].kernels if kernel.kind == "products"]
+    layers = [Span("forward", kernels=span.kernels) for span in spans if span.phase in ("forward", "tower")]
+    return [*layers, Span("root", kernels=head_matmuls[: len(head_matmuls) // 4])]

@@ -23,8 +23,8 @@ from packing.model.packed import PackedModel
 from packing.model.structure import set_attention
 from packing.model.weights.adapter_settings import Adapter
 from packing.planner.gpus import GPUS
-from packing.planner.meter import Meter
-from packing.planner.tracer import _copied
+from packing.planner.tracing.meter import Meter
+from packing.planner.tracing.small_model import copy_model
 from packing.training.verification import compare
 from packing.training.verification.passes import PassRunner
 from tests.formats.chats import chat_config, exchange, jsonl
@@ -89,7 +89,7 @@ def test_verifying_an_8b_model_takes_under_30_gb(monkeypatch, adapter):
     prepared = SimpleNamespace(isolation=SimpleNamespace(unused_parameters=False))
     monkeypatch.setattr(FakeTensor, "cpu", lambda logits: logits[:, :1].clone())  # so they leave the device
     with FakeTensorMode(allow_non_fake_inputs=True):
-        model = _copied(skeleton, lambda weight: torch.empty(weight.shape))
+        model = copy_model(skeleton, lambda weight: torch.empty(weight.shape))
         compare.fit_on_one_device(model, dtype)
         packed = PackedModel(model).eval()
         packed.logit_map = LogitMap()
@@ -98,7 +98,7 @@ def test_verifying_an_8b_model_takes_under_30_gb(monkeypatch, adapter):
         set_attention(model, VARLEN_ATTENTION)
         meter.track(*model.parameters())
         runner = PassRunner(packed, CheckedModel(prepared), CPU, dtype)
-        with meter:
+        with meter.recording():
             passes = [runner.run_separately(pack), runner.run_packed(pack)]
     # Each of the other 33 layers adds its weights, its input, and the gradients of three passes.
     layer = sum(weight.nbytes * (1 + 3 * weight.requires_grad) for weight in model.model.layers[1].parameters())

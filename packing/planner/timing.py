@@ -1,0 +1,130 @@
+"""How long a traced step takes at a GPU's rates. Plain arithmetic."""
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from packing.planner import gpus
+from packing.planner.gpus import Gpu
+from packing.planner.timeline import Kernel, Span, Timeline
+
+_PARTS = ("products", "attention", "other_kernels", "communication", "host")
+_COUNTS = ("collective_bytes", "flops", "bytes", "launches", "host_waits")
+
+
+@dataclass(frozen=True)
+class StepEstimate:
+    """What one rank's step is modelled to take."""
+
+    peak_memory: int
+    seconds: dict[str, float]  # by part, adding up to the step's time
+    counts: dict[str, int]  # these depend on no rate
+
+    @property
+    def step_s(self) -> float:
+        return sum(self.seconds.values())
+
+
+def estimate_step(timeline: Timeline, gpu: Gpu, attention_efficiency: float) -> StepEstimate:
+    """`attention_efficiency` is the share of the GPU's peak that the attention back end reaches."""
+    spans = timeline.spans()
+    return StepEstimate(timeline.peak_memory(), _simulate(spans, gpu, attention_efficiency), _count_work(spans))
+
+
+def _count_work(spans: Sequence[Span]) -> dict[str, int]:
+    counts = dict.fromkeys(_COUNTS, 0)
+    for span, repeats in collections.Counter(spans).items():
+        for kernel in span.kernels:
+            if kernel.kind == "wait":
+                counts["host_waits"] += repeats
+            else:
+                counts["launches"] += repeats * kernel.launches
+            counts["flops"] += round(repeats * kernel.flops)
+            counts["collective_bytes" if kernel.ranks else "bytes"] += round(repeats * kernel.bytes)
+    return counts
+
+
+@dataclass
+class _Burst:
+    """The kernels that the host launches without waiting for the GPU."""
+
+    host_s: float = 0
+    link_s: float = 0  # of collectives that run beside the other kernels
+    device_s: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))  # by part
+    ends_in_a_wait: bool = False
+
+
+def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> dict[str, float]:
+    """Advance three clocks, of the host, the GPU and its link, and return where the GPU's time went.
+
+    The GPU cannot be ahead of the host, and a collective must finish by the end of the span after its own.
+    """
+    bursts = {span: list(_bursts(span, gpu, attention_efficiency)) for span in set(spans)}
+    seconds = dict.fromkeys(_PARTS, 0.0)
+    host_clock = 0.0
+    device_clock = 0.0
+    link_clock = 0.0
+
+    def stall_device(part: str, until: float) -> None:
+        nonlocal device_clock
+        seconds[part] += max(0, until - device_clock)
+        device_clock = max(device_clock, until)
+
+    for span in spans:
+        earlier_collectives_end = link_clock
+        if span.phase == "optimizer":
+            stall_device("communication", earlier_collectives_end)
+        for burst in bursts[span]:
+            host_clock += burst.host_s
+            if burst.link_s:
+                link_clock = max(link_clock, device_clock) + burst.link_s
+            for part, duration in burst.device_s.items():
+                seconds[part] += duration
+                device_clock += duration
+            stall_device("host", host_clock)
+            if burst.ends_in_a_wait:
+                host_clock = device_clock
+        stall_device("communication", earlier_collectives_end)
+    return seconds
+
+
+def _bursts(span: Span, gpu: Gpu, attention_efficiency: float) -> Iterator[_Burst]:
+    burst = _Burst()
+    for kernel in span.kernels:
+        burst.host_s += gpus.LAUNCH_S * kernel.launches
+        if kernel.kind == "wait":
+            burst.ends_in_a_wait = True
+            yield burst
+            burst = _Burst()
+        elif not kernel.ranks:
+            burst.device_s[kernel.kind] += _kernel_seconds(kernel, gpu, attention_efficiency)
+        elif kernel.kind == "all_to_all" or span.phase == "optimizer":  # the next kernel needs its result
+            burst.device_s["communication"] += _collective_seconds(kernel, gpu)
+        else:
+            burst.link_s += _collective_seconds(kernel, gpu)
+    yield burst
+
+
+def _kernel_seconds(kernel: Kernel, gpu: Gpu, attention_efficiency: float) -> float:
+    peak = {1: 2 * gpu.peak, 2: gpu.peak}.get(kernel.itemsize, gpu.peak_float32)
+    efficiency = attention_efficiency if kernel.kind == "attention" else gpus.MATMUL_EFFICIENCY
+    computing = kernel.flops / (peak * efficiency)
+    moving = kernel.bytes / (gpus.BANDWIDTH_EFFICIENCY * gpu.bandwidth)
+    return max(computing, moving, gpus.SHORTEST_KERNEL_S * kernel.launches)
+
+
+def _collective_seconds(kernel: Kernel, gpu: Gpu) -> float:
+    """Time a collective by the slower of the link within a node and the network between nodes."""
+    ranks = len(kernel.ranks)
+    ranks_in_node = sum(rank < gpu.per_node for rank in kernel.ranks)
+    sent = kernel.bytes * (ranks - 1) / ranks
+    if kernel.kind == "all_reduce":
+        sent *= 2
+    if kernel.kind == "all_to_all":  # each rank has only its own network card
+        sent_over_network = kernel.bytes * (ranks - ranks_in_node) / ranks
+    elif ranks_in_node < ranks:  # a ring leaves the node through the cards of all its ranks there
+        sent_over_network = sent / ranks_in_node
+    else:
+        sent_over_network = 0
+    at_full_rate = max(sent / gpu.link, sent_over_network / gpu.network)
+    return gpus.SHORTEST_COLLECTIVE_S + at_full_rate / gpus.BANDWIDTH_EFFICIENCY

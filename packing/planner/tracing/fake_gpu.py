@@ -1,0 +1,82 @@
+"""Making one CPU process pass for the first of many GPUs."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from packing.compat import torch_tracing
+from packing.compat.lookup import replaced_attribute
+from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.settings import EngineSettings
+from packing.model.heads.base import CHUNK_LOGITS
+from packing.planner.timeline import Kernel
+from packing.planner.tracing.meter import Meter
+
+DEVICE = torch.device("cpu")  # fake "cuda" tensors do not get through a backward pass
+_ANY_SUM = 4.0  # what the engine reads for its loss and its gradient norm
+
+
+def fake_layout(settings: EngineSettings, ranks: int) -> ParallelLayout:
+    """Return the first rank's layout in a fake process group, which replaces any other group."""
+    if not dist.is_initialized() or dist.get_backend() != "fake" or dist.get_world_size() != ranks:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        _cached_layout.cache_clear()
+        torch_tracing.init_fake_process_group(ranks)
+    mesh_settings = EngineSettings(
+        seq_len=0,
+        sharding=settings.sharding,
+        shard_group=settings.shard_group,
+        sequence_parallel=settings.sequence_parallel,
+        expert_parallel=settings.expert_parallel,
+    )
+    return _cached_layout(mesh_settings)
+
+
+@functools.cache  # a compiled graph names its process groups, so they must be the same in the next trace
+def _cached_layout(settings: EngineSettings) -> ParallelLayout:
+    return ParallelLayout.of(settings, DEVICE)
+
+
+@contextmanager
+def behaving_as_a_gpu(meter: Meter, settings: EngineSettings) -> Iterator[None]:
+    """Take the code paths that a GPU takes, and make up the few values that a step reads back from it."""
+    routed_tokens = 0
+
+    def argsort(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """Note how many tokens an expert-parallel layer sorts by their expert."""
+        nonlocal routed_tokens
+        routed_tokens = len(tensor)
+        return tensor.argsort(*args, **kwargs)
+
+    def tolist(tensor: Tensor) -> Any:
+        """Make up the step's sums, or how many tokens an expert-parallel layer sends to each rank."""
+        meter.record(Kernel("wait"))
+        value = _ANY_SUM if tensor.is_floating_point() else routed_tokens // tensor.shape[-1]
+        return np.full(tensor.shape, value).tolist()
+
+    def bincount(tensor: Tensor, minlength: int) -> Tensor:
+        """Make up a router loss's counts. The real size depends on the values."""
+        meter.record(Kernel("wait"))
+        return tensor.new_zeros(minlength)
+
+    with ExitStack() as stack:
+        stack.callback(CHUNK_LOGITS.update, cpu=CHUNK_LOGITS["cpu"])
+        CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
+        stack.enter_context(torch_tracing.CAN_USE_GROUPED_MM.replaced_by(_has_fake_grouped_mm))
+        stack.enter_context(torch_tracing.FAKE_TOLIST.replaced_by(tolist))
+        stack.enter_context(torch_tracing.hiding_mesh_bookkeeping())
+        stack.enter_context(replaced_attribute(torch, "bincount", bincount))
+        if settings.expert_parallel > 1 and not settings.compile:
+            stack.enter_context(replaced_attribute(torch, "argsort", argsort))
+        yield
+
+
+def _has_fake_grouped_mm(_states: Tensor, weight: Tensor, _offsets: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16
