@@ -2,6 +2,7 @@ import json
 import runpy
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 import ray.train.torch
@@ -27,15 +28,15 @@ def config(model, corpus):
 
 
 def test_ready_batches_give_the_exact_gradient_through_the_models_own_loss(config, model):
-    reference, own = (AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
+    reference, prepared = (AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
     totals, counts = zip(*summed_losses(reference, next(steps_of(spec_of(config), 3)).packs), strict=True)
     (sum(totals) / sum(counts)).backward()
-    packing.prepare_model(own, 64)
+    packing.prepare_model(prepared, 64)
     steps = [next(iter(packing.Batches(config, rank=rank, size=2))) for rank in (0, 1)]
     assert [len(step.batches) for step in steps] == [2, 2]
     for batch in steps[0].batches + steps[1].batches:
-        (own(**batch).loss / 2).backward()  # as DDP would average them
-    torch.testing.assert_close(gradient(own), gradient(reference), rtol=1e-4, atol=1e-6)
+        (prepared(**batch).loss / 2).backward()  # as DDP would average them
+    torch.testing.assert_close(gradient(prepared), gradient(reference), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("weighting", ["token", "document"])
@@ -44,23 +45,23 @@ def test_weights_and_document_weighting_reach_the_models_own_loss_and_the_traine
     rows = [{"text": text, "weight": (0.5, 1, 3)[i % 3]} for i, text in enumerate(sentences(40, longest=12))]
     train = {"packs_per_step": 3, "max_steps": 1, "loss_weighting": weighting}
     config = config_of(model, jsonl(tmp_path / "a.jsonl", rows), train=train)
-    reference, own = (AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
+    reference, prepared = (AutoModelForCausalLM.from_pretrained(model) for _ in range(2))
     packs = next(steps_of(spec_of(config), 3)).packs
     weights = [rows[row]["weight"] for row in packs.origins["row"]]
     parts = [
-        (w * total, w * n) if weighting == "token" else (w * total / n, w)
-        for w, (total, n) in zip(weights, summed_losses(reference, packs), strict=True)
+        (weight * total, weight * count) if weighting == "token" else (weight * total / count, weight)
+        for weight, (total, count) in zip(weights, summed_losses(reference, packs), strict=True)
     ]
     expected = sum(loss for loss, _ in parts) / sum(weight for _, weight in parts)
     expected.backward()
 
-    own = packing.prepare_model(add_adapter(own, Adapter(2)) if lora else own, 64)
+    prepared = packing.prepare_model(add_adapter(prepared, Adapter(2)) if lora else prepared, 64)
     steps = [next(iter(packing.Batches(config, rank=rank, size=2))) for rank in (0, 1)]
-    loss = sum(own(**batch).loss / 2 for step in steps for batch in step.batches)
+    loss = sum(prepared(**batch).loss / 2 for step in steps for batch in step.batches)
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     if not lora:
         loss.backward()
-        torch.testing.assert_close(gradient(own), gradient(reference), rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(gradient(prepared), gradient(reference), rtol=1e-4, atol=1e-6)
         run = Run(config, tmp_path / "run", ranks=2)
         assert run["loss"] + run["grad_norm"] == pytest.approx(
             [expected.item(), gradient(reference).norm().item()], rel=1e-4
@@ -70,7 +71,7 @@ def test_weights_and_document_weighting_reach_the_models_own_loss_and_the_traine
 @pytest.mark.parametrize("weighting", ["token", "document"])
 @pytest.mark.parametrize("fault", ["unshifted", "a mean of its own", "no weights"])
 def test_a_models_own_loss_that_would_be_wrong_is_replaced(config, model, capsys, fault, weighting):
-    class Own(LlamaForCausalLM):
+    class Faulty(LlamaForCausalLM):
         def forward(self, labels=None, num_items_in_batch=None, loss_weights=None, **inputs):
             output = super().forward(**inputs)
             if labels is not None:
@@ -79,19 +80,21 @@ def test_a_models_own_loss_that_would_be_wrong_is_replaced(config, model, capsys
                 output.loss = F.cross_entropy(output.logits[0], wanted, reduction="sum") / items
             return output
 
-    own, plain = (packing.prepare_model(each.from_pretrained(model), 64) for each in (Own, LlamaForCausalLM))
+    faulty = packing.prepare_model(Faulty.from_pretrained(model), 64)
+    plain = packing.prepare_model(LlamaForCausalLM.from_pretrained(model), 64)
     assert ("from its logits instead" in capsys.readouterr().err) == (fault != "no weights")
     batch = next(iter(packing.Batches(config, f"train.loss_weighting={weighting}"))).batches[0]
-    assert own(**batch).loss.item() == pytest.approx(plain(**batch).loss.item(), rel=1e-6)
+    assert faulty(**batch).loss.item() == pytest.approx(plain(**batch).loss.item(), rel=1e-6)
 
 
 def test_a_users_own_loss_is_kept_with_a_warning(config, model, capsys):
     def smoothed(logits, labels, *_, num_items_in_batch, **__):
         return F.cross_entropy(logits[0, :-1], labels[0, 1:], reduction="sum", label_smoothing=0.9) / num_items_in_batch
 
-    own, batch = LlamaForCausalLM.from_pretrained(model), next(iter(packing.Batches(config))).batches[0]
-    own.loss_function = smoothed
-    output = packing.prepare_model(own, 64)(**batch)
+    customized = LlamaForCausalLM.from_pretrained(model)
+    batch = next(iter(packing.Batches(config))).batches[0]
+    customized.loss_function = smoothed
+    output = packing.prepare_model(customized, 64)(**batch)
     assert output.loss == smoothed(output.logits, **batch) and "It is kept" in capsys.readouterr().err
 
 
@@ -113,7 +116,6 @@ def test_its_state_resumes_on_any_size_and_refuses_another_stream(config):
         packing.Batches(config, "data.seed=1").load_state_dict(json.loads(states[1]))
 
 
-@pytest.mark.extended
 @pytest.mark.usefixtures("cluster")
 def test_the_example_job_runs(config, model, tmp_path):
     main = runpy.run_path(str(ROOT / "jobs/own_loop.py"))["main"]
@@ -124,19 +126,18 @@ def test_the_example_job_runs(config, model, tmp_path):
         "run.checkpoint_every=6",
         torch_config=make_backend_config(False, 99),
     )
-    steps = list(steps_of(spec_of(config), 3))[:6]
+    steps = list(islice(steps_of(spec_of(config), 3), 6))
     assert result.metrics["digest"] == steps[-1].info.digest
     assert result.metrics["loss"] == pytest.approx(plain_loop(model, steps, [0] * 6)[0][-1], abs=1e-5)
 
 
-@pytest.mark.extended
 @pytest.mark.usefixtures("cluster")
 def test_peers_get_identical_batches_and_the_dataset_can_be_sharded(config, tmp_path):
     def work():
-        own = [[each["input_ids"].tolist() for each in step.batches] for step in packing.Batches(config)]
+        steps = [[batch["input_ids"].tolist() for batch in step.batches] for step in packing.Batches(config)]
         packs = [row["input_ids"] for row in ray.train.get_dataset_shard("train").iter_rows()]
         (tmp_path / f"{ray.train.get_context().get_world_rank()}.json").write_text(
-            json.dumps([own, packs], default=lambda a: a.tolist())
+            json.dumps([steps, packs], default=lambda a: a.tolist())
         )
 
     dataset = packing.dataset(config, "data.actors=1")

@@ -77,7 +77,7 @@ def test_another_trainers_key_gets_ours_as_a_hint(key, ours):
 def test_the_docs_have_each_such_key_and_what_they_name_exists():
     page = (ROOT / "docs/migrating.md").read_text()
     for theirs, ours in FOREIGN_KEYS.items():
-        assert f"| {', '.join(f'`{each}`' for each in theirs.split())} | {ours} |" in page
+        assert f"| {', '.join(f'`{key}`' for key in theirs.split())} | {ours} |" in page
         assert set(re.findall(r"`(\w+\.[\w.]+)`", ours)) <= {*config_keys(), *option_keys(OBJECTIVES)}
 
 

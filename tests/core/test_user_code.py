@@ -48,8 +48,8 @@ def test_it_runs_where_its_module_is_missing(source, tmp_path):
 
 
 def test_a_change_in_what_it_refers_to_misses_the_cache(model, source, tmp_path):
-    found = [epoch_of(config_of(model, source("mine:rewrite", least), cache_dir="cache"))[1] for least in (2, 2, 3)]
-    assert [(each.cache_hits, each.filtered_rows) for each in found] == [(0, 1), (3, 1), (0, 2)]
+    runs = [epoch_of(config_of(model, source("mine:rewrite", least), cache_dir="cache"))[1] for least in (2, 2, 3)]
+    assert [(counts.cache_hits, counts.filtered_rows) for counts in runs] == [(0, 1), (3, 1), (0, 2)]
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def digest_of(tmp_path, text, name="clean", edit=None):
 
 def test_a_digest_is_the_same_in_every_python_and_follows_the_code_alone(tmp_path):
     digest = digest_of(tmp_path, VARIED)
-    assert digest == "6074caee4ba3d63659a175b24c782a9ba184f765d7e7290e3757af71796ce929"
+    assert digest == "7053a527196113c10995a7b02e0705041bdba27068a8fe144758e7bcaa27efc1"
     assert digest_of(tmp_path, "# a remark\n" + VARIED.replace("row, width=2", "row,\n width = 2")) == digest
     for old, new in [
         ("not in", "in"),

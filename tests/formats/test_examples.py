@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -12,10 +13,10 @@ from tests.support import documents_of, epoch_of, segments_of
 
 
 def reasoned(count):
-    pairs = (
-        (say("user", f"ask {i}"), say("assistant", f"reply {i}", reasoning_content=f"muse {i}")) for i in range(count)
-    )
-    return [each for pair in pairs for each in pair]
+    messages = []
+    for i in range(count):
+        messages += [say("user", f"ask {i}"), say("assistant", f"reply {i}", reasoning_content=f"muse {i}")]
+    return messages
 
 
 @pytest.mark.parametrize("reasoning", ["auto", "each_turn"])
@@ -23,16 +24,17 @@ def reasoned(count):
 def test_every_turn_trains_once_on_its_reasoning_in_its_context_at_inference(
     model, reference, tmp_path, reasoning, seq_len
 ):
-    chat, template = reasoned(4), (TEMPLATES / "qwen3.jinja").read_text()
+    chat = reasoned(4)
+    template = (TEMPLATES / "qwen3.jinja").read_text()
     source = jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
     packs, counts = epoch_of(chat_config(model, source, "qwen3", reasoning=reasoning, seq_len=seq_len))
-    segments = sorted((each[1:] for each in segments_of(packs)), key=lambda each: len(each[0]))
-    assert [turns(reference, each) for each in segments] == [
+    segments = sorted((segment[1:] for segment in segments_of(packs)), key=lambda segment: len(segment[0]))
+    assert [turns(reference, segment) for segment in segments] == [
         [f"<think>\nmuse {i}\n</think>\n\nreply {i}<|im_end|>"] for i in range(4)
     ]
     for i, (ids, labels) in enumerate(segments):
         prompt = reference.apply_chat_template(chat[: 2 * i + 1], chat_template=template, add_generation_prompt=True)
-        assert ids[: next(at for at, each in enumerate(labels) if each != -100)] == prompt["input_ids"]
+        assert ids[: next(at for at, label in enumerate(labels) if label != -100)] == prompt["input_ids"]
     assert (counts.rows, counts.omitted, counts.tokens) == (1, {}, counts.input_tokens)
     assert (len(packs) == 1) == (seq_len == 2048)
 
@@ -47,9 +49,9 @@ def test_turns_that_extend_each_other_stay_one_segment(model, tmp_path, template
 
 
 def test_a_tool_loop_keeps_its_reasoning_in_one_segment_and_a_new_question_begins_another(model, reference, tmp_path):
-    loop = [each | {"reasoning_content": f"muse {i}"} if i % 2 else each for i, each in enumerate(CALLING)]
+    loop = [message | {"reasoning_content": f"muse {i}"} if i % 2 else message for i, message in enumerate(CALLING)]
     documents = chat_documents(model, tmp_path, [{"messages": loop + reasoned(1), "tools": TOOLS}], "qwen3")
-    assert sorted([each[8:14] for each in turns(reference, one)] for one in documents) == [
+    assert sorted([turn[8:14] for turn in turns(reference, document)] for document in documents) == [
         ["muse 0"],
         ["muse 1", "muse 3"],
     ]
@@ -58,39 +60,18 @@ def test_a_tool_loop_keeps_its_reasoning_in_one_segment_and_a_new_question_begin
 def test_auto_splits_only_where_that_keeps_reasoning_and_each_turn_keeps_it_under_any_template(
     model, reference, tmp_path
 ):
-    plain, thinking = [{"messages": exchange("a", "b", "c", "d")}], [{"messages": reasoned(2)}]
-    assert (
-        len(chat_documents(model, tmp_path, plain, "qwen3"))
-        == len(chat_documents(model, tmp_path, thinking, "llama3_1"))
-        == 1
-    )
+    plain = [{"messages": exchange("a", "b", "c", "d")}]
+    thinking = [{"messages": reasoned(2)}]
+    assert len(chat_documents(model, tmp_path, plain, "qwen3")) == 1
+    assert len(chat_documents(model, tmp_path, thinking, "llama3_1")) == 1
     documents = chat_documents(model, tmp_path, thinking, "llama3_1", reasoning="each_turn")
-    assert sorted("muse 1" in turn for each in documents for turn in turns(reference, each) if "muse" in turn) == [
-        False,
-        True,
-    ]
+    trained = [turn for document in documents for turn in turns(reference, document)]
+    assert sorted(re.findall(r"muse \d", "".join(trained))) == ["muse 0", "muse 1"]
 
 
-def test_a_stream_of_the_earlier_release_keeps_its_chats_whole(model, tmp_path):
-    config = chat_config(model, jsonl(tmp_path / "a.jsonl", [{"messages": reasoned(2)}] * 9), "qwen3")
-    config["data"]["cache_dir"] = str(tmp_path / "cache")
-    state, new = (
-        packing.Batches(config, "data.stream_version=1").state_dict(),
-        [e.digest for e in packing.Batches(config)],
-    )
-    expected = [step.digest for step in packing.Batches(config, "data.reasoning=last_turn", "data.stream_version=1")]
-    del state["stream"]["readers"]  # which that release did not write
-    for _ in range(2):  # and again from the state that this release then writes
-        (batches := packing.Batches(config)).load_state_dict(state)
-        state = batches.state_dict()
-        assert [step.digest for step in batches] == expected != new
-
-
-PROMPT, GOOD, BAD = (
-    [say("system", "be brief"), *exchange("hi", "yo", "where")],
-    say("assistant", "mat"),
-    say("assistant", "no idea"),
-)
+PROMPT = [say("system", "be brief"), *exchange("hi", "yo", "where")]
+GOOD = say("assistant", "mat")
+BAD = say("assistant", "no idea")
 SHAREGPT = [{"from": who, "value": text} for who, text in (("human", "hi"), ("gpt", "yo"), ("human", "where"))]
 PAIRS = {
     "messages": {"prompt": PROMPT, "chosen": [GOOD], "rejected": [BAD]},
@@ -122,14 +103,17 @@ def pair_config(model, source, **data):
 @pytest.mark.parametrize("name", PAIRS)
 @pytest.mark.parametrize("kind", ["jsonl", "csv"])
 def test_each_side_of_a_pair_is_what_fine_tuning_makes_of_it(model, tmp_path, name, kind):
-    expected = chat_documents(model, tmp_path, [{"prompt": PROMPT, "completion": [each]} for each in (GOOD, BAD)])
-    row, source = PAIRS[name], tmp_path / f"pairs.{kind}"
+    expected = chat_documents(model, tmp_path, [{"prompt": PROMPT, "completion": [answer]} for answer in (GOOD, BAD)])
+    row = PAIRS[name]
+    source = tmp_path / f"pairs.{kind}"
     jsonl(source, [row])
     if kind == "csv":
         with source.open("w") as file:
-            csv.writer(file).writerows([row, [e if isinstance(e, str) else json.dumps(e) for e in row.values()]])
+            csv.writer(file).writerows(
+                [row, [cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()]]
+            )
     packs, counts = epoch_of(pair_config(model, source))
-    assert [each[1:] for each in segments_of(packs)] == expected
+    assert [segment[1:] for segment in segments_of(packs)] == expected
     assert packs.examples.tolist() == [0, 0] and counts.rows == 1
 
 
@@ -142,7 +126,7 @@ def test_each_side_of_a_pair_is_what_fine_tuning_makes_of_it(model, tmp_path, na
 )
 def test_pairs_of_texts_take_no_template(model, tmp_path, row):
     expected = chat_documents(
-        model, tmp_path, [{"prompt": "the cat", "completion": e} for e in (" sat", " slowly ran")]
+        model, tmp_path, [{"prompt": "the cat", "completion": answer} for answer in (" sat", " slowly ran")]
     )
     assert documents_of(pair_config(model, jsonl(tmp_path / "a.jsonl", [row]))) == expected
 
@@ -152,16 +136,18 @@ def test_a_long_pair_is_cut_as_a_pair_and_counted(model, tmp_path, packer):
     sizes = [(2, 3, 4), (2, 40, 3), (2, 3, 40), (2, 40, 50), (19, 3, 3)]
     rows = [{"prompt": "7" * p, "chosen": "8" * c, "rejected": "9" * r} for p, c, r in sizes]
     config = pair_config(model, jsonl(tmp_path / "a.jsonl", rows), seq_len=32, packing=packer)
-    whole, (packs, counts) = documents_of(config | {"data": config["data"] | {"seq_len": 999}}), epoch_of(config)
+    whole = documents_of(config | {"data": config["data"] | {"seq_len": 999}})
+    packs, counts = epoch_of(config)
     sides = [
         (ids[:size], labels[:size]) for (ids, labels), size in zip(whole, [6, 8, 26, 6, 6, 26, 16, 16], strict=False)
     ]
-    assert documents_of(config) == sides and packs.segment_columns["continues"].tolist() == [False, True] * 4
+    assert documents_of(config) == sides and packs.continues.tolist() == [False, True] * 4
     assert (counts.truncated_rows, counts.dropped_rows) == (3, 1)
     assert counts.input_tokens == counts.tokens + counts.truncated_tokens + counts.dropped_tokens
-    found, numbers = packing.inspect(config), counts.numbers()
-    assert numbers.pop("images") == numbers.pop("image_tokens") == 0 and "images" not in found
-    assert {key: found[key] for key in numbers} == numbers
+    inspected = packing.inspect(config)
+    numbers = counts.numbers()
+    assert numbers.pop("images") == numbers.pop("image_tokens") == 0 and "images" not in inspected
+    assert {key: inspected[key] for key in numbers} == numbers
     config["data"]["overlong"] = "drop"
     assert epoch_of(config)[1].dropped_rows == 4
     config["data"]["overlong"] = "split"

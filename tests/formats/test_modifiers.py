@@ -6,19 +6,21 @@ import json
 import pytest
 
 import packing
+from packing.core.columns import LOSS_WEIGHTS
 from packing.core.errors import PackingError
-from packing.core.tokens import WEIGHTS
 from tests.formats.chats import chat_config, chat_documents, exchange, jsonl, say, turns
 from tests.support import config_of, documents_of, epoch_of, spec_of, steps_of, write
 
-IDS, NO = [5, 6, 7, 8], -100
+IDS = [5, 6, 7, 8]
+NO = -100
 CHAT = exchange("a cat", "a dog")
 
 
 @pytest.fixture(params=["jsonl", "parquet", "csv"])
 def save(request, tmp_path):
     def save(*rows):
-        names, path = list({name: 1 for row in rows for name in row}), tmp_path / f"rows.{request.param}"
+        names = list({name: 1 for row in rows for name in row})
+        path = tmp_path / f"rows.{request.param}"
         if request.param == "csv":
             with path.open("w", newline="") as file:
                 cells = [{k: json.dumps(v) if isinstance(v, list) else v for k, v in row.items()} for row in rows]
@@ -33,12 +35,13 @@ def save(request, tmp_path):
 
 
 def weights_of(config):
-    """Of each target, by row."""
+    """Map each row's number to the weights of its targets."""
     packs = epoch_of(config)[0]
-    weights, edges = packs.column(WEIGHTS, float), packs.offsets
+    weights = packs.column(LOSS_WEIGHTS)
+    edges = packs.offsets
     return {
-        int(row): weights[a:b][packs.labels[a:b] != NO].tolist()
-        for row, a, b in zip(packs.origins["row"], edges, edges[1:], strict=False)
+        int(row): weights[start:stop][packs.labels[start:stop] != NO].tolist()
+        for row, start, stop in zip(packs.origins["row"], edges, edges[1:], strict=False)
     }
 
 
@@ -99,7 +102,7 @@ def test_a_modifier_that_cannot_be_honoured_is_a_bad_row(model, save, more, reas
 )
 def test_a_column_counts_however_late_it_first_appears(model, tmp_path, late, documents):
     file = jsonl(tmp_path / "a.jsonl", [{"input_ids": IDS}] * 300 + [{"input_ids": IDS} | late])
-    assert sorted(documents_of(config_of(model, file))[300:]) == documents
+    assert documents_of(config_of(model, file))[299:] == [(IDS, [NO, 6, 7, 8]), *documents]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +118,8 @@ def test_a_turn_can_be_taken_out_of_the_loss(model, reference, tmp_path, off, ta
 
 def test_a_users_turn_has_a_loss_only_if_it_asks_for_one(model, reference, tmp_path):
     chat = [say("user", "a", train=True), say("assistant", "b"), say("user", "c", weight=1), say("assistant", "d")]
-    (found,) = chat_documents(model, tmp_path, [{"messages": chat}])
-    assert turns(reference, found) == ["a<|im_end|>", "b<|im_end|>", "d<|im_end|>"]
+    (document,) = chat_documents(model, tmp_path, [{"messages": chat}])
+    assert turns(reference, document) == ["a<|im_end|>", "b<|im_end|>", "d<|im_end|>"]
 
 
 def test_the_weights_of_a_row_and_of_its_turns_multiply(model, save):
@@ -130,14 +133,15 @@ def test_any_column_can_be_the_weight_and_the_cache_keeps_it(model, save, tmp_pa
     file = save(*({"text": "a", "score": i % 3 / 2, "weight": 70} for i in range(90)))
     source = {"path": file, "columns": {"weight": "score"}}
     assert weights_of(config_of(model, source)) == {i: [i % 3 / 2] for i in range(90) if i % 3}
-    digests = [
-        [
-            step.info.digest
-            for step in steps_of(spec_of(config_of(model, source, holdout=0.5, block_bytes=400, seq_len=2, **cache)), 1)
-        ]
-        for cache in ({}, *[{"cache_dir": str(tmp_path / "cache")}] * 2)
-    ]
-    assert digests[0] == digests[1] == digests[2]
+
+    def digests(cache_dir):
+        config = config_of(model, source, holdout=0.5, block_bytes=400, seq_len=2, cache_dir=cache_dir)
+        return [step.info.digest for step in steps_of(spec_of(config), 1)]
+
+    uncached = digests(None)
+    cold = digests(str(tmp_path / "cache"))
+    warm = digests(str(tmp_path / "cache"))
+    assert len(uncached) > 10 and uncached == cold == warm
 
 
 @pytest.mark.parametrize(
@@ -169,8 +173,8 @@ def test_preference_pairs_are_refused_unless_one_side_is_named(model, save):
     file = save({"prompt": "a", "chosen": " cat", "rejected": " dog"})
     with pytest.raises(PackingError, match="'chosen' and 'rejected'"):
         epoch_of(config_of(model, file))
-    found = documents_of(config_of(model, {"path": file, "columns": {"completion": "chosen"}}))
-    assert found == documents_of(config_of(model, save({"prompt": "a", "completion": " cat"})))
+    documents = documents_of(config_of(model, {"path": file, "columns": {"completion": "chosen"}}))
+    assert documents == documents_of(config_of(model, save({"prompt": "a", "completion": " cat"})))
 
 
 def test_an_image_that_is_stored_in_parquet_is_refused_and_a_null_one_is_not(model, tmp_path):
@@ -219,5 +223,5 @@ def test_a_key_of_a_message_that_the_template_never_reads_is_listed(model, tmp_p
 
 def test_a_column_that_plays_another_part_is_no_modifier(model, save):
     source = {"path": save({"prompt": "a", "label": "false"}), "columns": {"completion": "label"}}
-    found = documents_of(config_of(model, source))
-    assert found == documents_of(config_of(model, save({"prompt": "a", "completion": "false"})))
+    documents = documents_of(config_of(model, source))
+    assert documents == documents_of(config_of(model, save({"prompt": "a", "completion": "false"})))

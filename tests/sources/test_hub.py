@@ -11,7 +11,8 @@ from packing.core.errors import PackingError
 from packing.storage import location as storage
 from tests.support import config_of, documents_of, spec_of, steps_of, write
 
-OLD, NEW = "a" * 40, "b" * 40
+OLD = "a" * 40
+NEW = "b" * 40
 CARD = {
     "configs": [
         {"config_name": "en", "data_files": [{"split": split, "path": f"en/{split}-*"} for split in ("fit", "held")]},

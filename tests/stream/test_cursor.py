@@ -1,22 +1,20 @@
 """Resuming and branching the stream, at every step."""
 
-import json
 from collections import Counter
 from itertools import islice
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from packing.stream.version1.branch import origin_at
 
 from packing.api.load_config import load_config
 from packing.sources.parquet import ParquetFile
 from packing.stream.branch import branch_cursor
-from packing.stream.cursor import Cursor
 from packing.stream.pack.block_packer import BlockPacker
 from packing.stream.read.opening import open_sources
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from tests.checkpoint.stored import stored_and_read
 from tests.formats.chats import jsonl
 from tests.support import config_of, sentences, spec_of, steps_of, write
 
@@ -31,10 +29,10 @@ def spec_with(model, tmp_path_factory):
     ]
     pretrained = load_pretrained(load_config(config_of(model, "any")))
 
-    def make(weights, origin=None, **data):
+    def make(weights, **data):
         sources = [{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=False)]
         settings = load_config(config_of(model, *sources, **data)).data
-        return make_spec(settings, open_sources(settings), pretrained, origin)
+        return make_spec(settings, open_sources(settings), pretrained)
 
     return make
 
@@ -46,14 +44,13 @@ def spec_with(model, tmp_path_factory):
     packing=st.sampled_from(["fair", "best_fit", "in_order", "wrap", "none"]),
     packs_per_step=st.integers(15, 25),
     seed=st.integers(0, 99),
-    stream_version=st.sampled_from([2, 1]),
 )
 def test_the_rest_of_the_stream_is_identical_after_a_cut_at_any_step(spec_with, weights, packs_per_step, **data):
     """Two steps show it: they end on the same cursor, and the next cut goes on from there."""
     spec = spec_with(weights, seq_len=48, **data)
     infos = [step.info for step in steps_of(spec, packs_per_step, epochs=2)]
     for done, info in enumerate(infos, 1):
-        cursor = Cursor.from_json(json.loads(json.dumps(info.cursor.to_json())))
+        cursor = stored_and_read(info.cursor)
         assert [step.info for step in islice(steps_of(spec, packs_per_step, 2, cursor), 2)] == infos[done : done + 2]
 
 
@@ -67,7 +64,7 @@ def test_that_holds_across_changes_of_the_weights_and_of_the_batch_size(spec_wit
     infos = [step.info for step in islice(steps_of(spec, RAMP, None), 50)]
     assert {info.cursor.address.stage for info in infos} == {0, 1, 2} and infos[-1].packs == 6
     for done, info in enumerate(infos[:-2], 1):
-        cursor = Cursor.from_json(json.loads(json.dumps(info.cursor.to_json())))
+        cursor = stored_and_read(info.cursor)
         assert [step.info for step in islice(steps_of(spec, RAMP, None, cursor), 2)] == infos[done : done + 2]
 
 
@@ -87,14 +84,12 @@ def rows_of(steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("block_bytes", [40, 600])
 @pytest.mark.parametrize("weights", [(None, None, None), (1, 2, 1), (9, 1)])
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_branch_at_any_step_replays_nothing_and_skips_nothing(spec_with, weights, block_bytes, version):
-    parent = spec_with((None, None), block_bytes=block_bytes, stream_version=version)
+def test_a_branch_at_any_step_replays_nothing_and_skips_nothing(spec_with, weights, block_bytes):
+    parent = spec_with((None, None), block_bytes=block_bytes)
     steps = list(steps_of(parent, 5))
-    for done in range(1, len(steps), 3 - version):
+    for done in range(1, len(steps)):
         cursor = steps[done - 1].info.cursor
-        origin = origin_at(parent, cursor) if version == 1 else None
-        spec = spec_with(weights, origin, block_bytes=block_bytes + 7, stream_version=version)
+        spec = spec_with(weights, block_bytes=block_bytes + 7)
         rest = list(steps_of(spec, 5, 1, branch_cursor(spec, cursor, ["a", "b"], [0, 1, None][: len(weights)])))
         assert rest[0].info.number == done + 1 and rest[0].info.cursor.tokens == cursor.tokens + rest[0].info.tokens
         seen = rows_of(steps[:done]) + rows_of(rest)
@@ -107,7 +102,10 @@ def test_a_branch_at_any_step_replays_nothing_and_skips_nothing(spec_with, weigh
 def test_seeking_reads_one_window_and_tokenizes_nothing_earlier(model, tmp_path, monkeypatch):
     spec = spec_of(config_of(model, write(tmp_path / "a.parquet", 10, text=sentences(3000)), block_bytes=300))
     cursor = list(steps_of(spec, 4))[-40].info.cursor
-    groups, blocks, read, pack = set(), [], ParquetFile.read, BlockPacker.__call__
+    groups = set()
+    blocks = []
+    read = ParquetFile.read
+    pack = BlockPacker.__call__
     monkeypatch.setattr(
         ParquetFile, "read", lambda file, group, columns: groups.add(group) or read(file, group, columns)
     )
@@ -119,7 +117,8 @@ def test_seeking_reads_one_window_and_tokenizes_nothing_earlier(model, tmp_path,
 def test_a_read_that_fails_now_and_then_changes_nothing(model, tmp_path, monkeypatch):
     spec = spec_of(config_of(model, write(tmp_path / "a.parquet", 200, text=sentences(600)), block_bytes=3000))
     expected = [step.info for step in steps_of(spec)]
-    read, tries = ParquetFile.read, Counter()
+    read = ParquetFile.read
+    tries = Counter()
 
     def flaky(file, group, columns):
         tries[group] += 1
@@ -129,6 +128,6 @@ def test_a_read_that_fails_now_and_then_changes_nothing(model, tmp_path, monkeyp
             yield rows
 
     monkeypatch.setattr(ParquetFile, "read", flaky)
-    monkeypatch.setattr("packing.stream.read.blocks._FIRST_PAUSE_S", 0)
+    monkeypatch.setattr("packing.storage.retries._FIRST_PAUSE_S", 0)
     assert [step.info for step in steps_of(spec)] == expected
     assert set(tries.values()) == {4}

@@ -33,7 +33,8 @@ def test_another_epoch_seed_length_or_packer_tokenizes_nothing(chats, change, mo
     outcome(chats())
     config = chats(**change)
     config["run"] = {"dir": "elsewhere"}
-    spec, plain = spec_of(config), list(steps_of(spec_of(chats(cache_dir=None, **change)), epochs=2))
+    spec = spec_of(config)
+    plain = list(steps_of(spec_of(chats(cache_dir=None, **change)), epochs=2))
     monkeypatch.setattr(Encoder, "encode", None)
     steps = list(steps_of(spec, epochs=2))
     assert [step.info for step in steps] == [step.info for step in plain]
@@ -55,7 +56,8 @@ def test_an_edit_that_leaves_the_footer_unchanged_misses(model, tmp_path):
     file = tmp_path / "a.parquet"
     write(file, options={"compression": "none"}, text=["a", "the cat sat", "z"])
     config = config_of(model, file, cache_dir=str(tmp_path / "cache"))
-    digest, before = spec_of(config).sources[0].files[0].digest, outcome(config)
+    digest = spec_of(config).sources[0].files[0].digest
+    before = outcome(config)
     file.write_bytes(file.read_bytes().replace(b"the cat", b"the mat"))
     after = outcome(config)
     assert spec_of(config).sources[0].files[0].digest == digest
@@ -71,13 +73,13 @@ def test_damaged_entries_are_rebuilt(chats, tmp_path):
     cut.write_bytes(cut.read_bytes()[:100])
     empty.write_bytes(b"")
     swapped.write_bytes(other.read_bytes())
-    found, (_, misses) = outcome(chats())
-    assert found == plain and 4 <= misses < 50
+    stream, (_, misses) = outcome(chats())
+    assert stream == plain and 4 <= misses < 50
     assert outcome(chats()) == (plain, (200, 0))
 
 
 def test_two_runs_may_fill_it_at_once(chats):
     plain, _ = outcome(chats(cache_dir=None))
     with ThreadPoolExecutor(2) as pool:
-        assert [found for found, _ in pool.map(outcome, [chats(), chats()])] == [plain, plain]
+        assert [stream for stream, _ in pool.map(outcome, [chats(), chats()])] == [plain, plain]
     assert outcome(chats()) == (plain, (200, 0))

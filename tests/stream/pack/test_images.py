@@ -23,9 +23,10 @@ from packing.sources import image_files as files
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import split_step
 from packing.stream.branch import branch_cursor
-from packing.stream.cursor import Address, Cursor
+from packing.stream.cursor import Address
 from packing.stream.local import local_blocks
 from packing.stream.pack import decoding
+from tests.checkpoint.stored import stored_and_read
 from tests.model.tiny import CPU
 from tests.pictures import IMAGE, chats, inputs_of, loaded, picture, processor_of, write_chats
 from tests.support import config_of, documents_of, epoch_of, segments_of, spec_of, steps_of, write
@@ -54,7 +55,7 @@ def parts(**image):
 def lines(folder, *rows):
     (folder / "data/pictures").mkdir(parents=True, exist_ok=True)
     (folder / "data/pictures/a.png").write_bytes(PNG)
-    (folder / "data/rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
+    (folder / "data/rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder / "data"
 
 
@@ -97,19 +98,23 @@ def test_a_table_may_name_its_images(qwen, tmp_path):
 def test_pixels_travel_as_bytes_and_become_the_processors_own(vlm, tmp_path, family):
     rows = chats(8)
     spec = spec_of(config_of(vlm(family), write_chats(tmp_path / "a.parquet", rows), seq_len=224, packing="none"))
-    for packs in (each.packs for each in steps_of(spec, 1) if each.info.images):
-        expected, images = inputs_of(processor_of(vlm(family)), *rows[packs.origins["row"][0]]), packs.images_in_order()
-        assert all(each.inputs[PIXELS].dtype == np.uint8 and each.file is None for each in images)
-        for name, each in tower_inputs(images, spec.processor.setup, CPU).items():
-            assert np.allclose(each, expected[name], atol=1e-5), name
+    packs_with_images = [step.packs for step in steps_of(spec, 1) if step.info.images]
+    assert len(packs_with_images) == sum(bool(images) for _, images in rows) > 0
+    for packs in packs_with_images:
+        expected = inputs_of(processor_of(vlm(family)), *rows[packs.origins["row"][0]])
+        images = packs.images_in_order()
+        assert all(image.inputs[PIXELS].dtype == np.uint8 and image.file is None for image in images)
+        for name, values in tower_inputs(images, spec.processor.setup, CPU).items():
+            assert np.allclose(values, expected[name], atol=1e-5), name
 
 
 @pytest.mark.parametrize(("family", "targets"), [("SmolVLM", "all"), ("Qwen3-VL", "all"), ("LLaVA", "assistant")])
 def test_no_token_of_an_image_is_a_target(vlm, tmp_path, family, targets):
-    source, tokenizer = lines(tmp_path, {"messages": parts(image=A)}), processor_of(vlm(family)).tokenizer
+    source = lines(tmp_path, {"messages": parts(image=A)})
+    tokenizer = processor_of(vlm(family)).tokenizer
     ((ids, labels),) = documents_of(config_of(vlm(family), source, targets=targets))
     expected = "user\nWhat?<|end|>\n<|turn|>assistant\na cat<|end|>\n" if targets == "all" else "a cat <|end|>"
-    assert IMAGE in ids and tokenizer.decode([each for each in labels if each != IGNORE]) == expected
+    assert IMAGE in ids and tokenizer.decode([label for label in labels if label != IGNORE]) == expected
 
 
 def test_a_template_that_knows_no_images_gets_the_processors_mark(qwen, tmp_path):
@@ -119,7 +124,8 @@ def test_a_template_that_knows_no_images_gets_the_processors_mark(qwen, tmp_path
 
 
 def _saved(mode, kind, orientation=None, **options):
-    image, file = PIL.Image.open(io.BytesIO(PNG)).convert(mode), io.BytesIO()
+    image = PIL.Image.open(io.BytesIO(PNG)).convert(mode)
+    file = io.BytesIO()
     if mode in ("RGBA", "LA"):
         image.putalpha(image.convert("L"))
     if orientation:
@@ -134,14 +140,14 @@ def test_rotation_colours_and_transparency_are_those_of_transformers_loader(qwen
     images += [_saved("CMYK", "JPEG"), _saved("P", "GIF"), _saved("P", "PNG", transparency=1), _saved("L", "BMP")]
     images += [_saved(mode, "PNG") for mode in ("RGBA", "LA", "1", "I;16")]
     spec = spec_of(
-        config_of(qwen, write_chats(tmp_path / "a.parquet", [(parts(), [e]) for e in images]), packing="none")
+        config_of(qwen, write_chats(tmp_path / "a.parquet", [(parts(), [image]) for image in images]), packing="none")
     )
     steps = list(steps_of(spec, 1))
     assert len(steps) == len(images)
-    for packs in (each.packs for each in steps):
+    for packs in (step.packs for step in steps):
         expected = inputs_of(processor_of(qwen), parts(), [images[packs.origins["row"][0]]])
-        found = tower_inputs(packs.images_in_order(), spec.processor.setup, CPU)
-        assert all(np.allclose(each, expected[name], atol=1e-5) for name, each in found.items())
+        inputs = tower_inputs(packs.images_in_order(), spec.processor.setup, CPU)
+        assert all(np.allclose(values, expected[name], atol=1e-5) for name, values in inputs.items())
 
 
 @pytest.mark.parametrize(
@@ -190,7 +196,7 @@ def test_image_root_is_where_else_a_path_may_lead(qwen, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/b.png").write_bytes(PNG)
     names = ["b.png", f"file://{tmp_path}/elsewhere/b.png", A]
-    source = {"path": str(lines(tmp_path, *({"messages": parts(image=each)} for each in names)))}
+    source = {"path": str(lines(tmp_path, *({"messages": parts(image=name)} for name in names)))}
     assert epoch_of(config_of(qwen, source, bad_rows="skip"))[1].images == 1
     assert epoch_of(config_of(qwen, source | {"image_root": str(tmp_path / "elsewhere")}))[1].images == 3
     with pytest.raises(PackingError, match=r"`image_root` of 'data'.*does not exist"):
@@ -203,16 +209,18 @@ def test_a_placeholder_in_a_text_is_a_bad_row_beside_images(qwen, tmp_path):
         epoch_of(config_of(qwen, lines(tmp_path, {"messages": parts(image=A)}), plain))
 
 
-def test_a_model_without_a_tower_and_stream_version_1_refuse_images(model, qwen, tmp_path):
+def test_a_model_without_a_tower_refuses_images(model, tmp_path):
     source = lines(tmp_path, {"messages": turns("What?"), "image": A})
-    for tree in (config_of(model, source, chat_template="alpaca"), config_of(qwen, source, stream_version=1)):
-        with pytest.raises(PackingError, match=r"'image' holds more than text.*need a vision-language model"):
-            epoch_of(tree)
+    with pytest.raises(PackingError, match=r"'image' holds more than text.*need a vision-language model"):
+        epoch_of(config_of(model, source, chat_template="alpaca"))
 
 
 def test_the_processors_options_set_the_length_and_an_unknown_one_is_refused(qwen, tmp_path):
     source = lines(tmp_path, {"messages": parts(image=A)})
-    tokens = [epoch_of(config_of(qwen, source, processor_kwargs=e))[1].image_tokens for e in ({}, {"max_pixels": 400})]
+    tokens = [
+        epoch_of(config_of(qwen, source, processor_kwargs=options))[1].image_tokens
+        for options in ({}, {"max_pixels": 400})
+    ]
     assert tokens == [15, 3]
     with pytest.raises(PackingError, match=r"has no option 'max_pixel'\. Did you mean 'max_pixels'"):
         spec_of(config_of(qwen, source, processor_kwargs={"max_pixel": 400}))
@@ -241,18 +249,20 @@ def mixed(qwen, corpus, tmp_path_factory):
 
 
 def test_a_resume_at_any_step_gives_the_same_and_decodes_no_image_that_it_skips(mixed, monkeypatch):
-    spec, decode, decoded = spec_of(mixed), files.decode, []
+    spec = spec_of(mixed)
+    decode = files.decode
+    decoded = []
     steps = list(steps_of(spec, 3))
     last = steps[-1].info.cursor
-    assert last.counts[0].skipped_rows >= 5 and sum(each.tokens for each in last.counts) == last.tokens
-    assert last.counts[0].images == sum(each.info.images for each in steps) and last.address.stage == 1
-    assert any(len(set(each.packs.slice(i, i + 1).source_ids)) > 1 for each in steps for i in range(len(each.packs)))
+    assert last.counts[0].skipped_rows >= 5 and sum(counts.tokens for counts in last.counts) == last.tokens
+    assert last.counts[0].images == sum(step.info.images for step in steps) and last.address.stage == 1
+    assert any(len(set(step.packs.slice(i, i + 1).source_ids)) > 1 for step in steps for i in range(len(step.packs)))
     monkeypatch.setattr(files, "decode", lambda data: (decode(data), decoded.append(files.key_of(data)))[0])
     for number, step in enumerate(steps[:-1], 1):
         decoded.clear()
-        rest = list(steps_of(spec, 3, cursor=Cursor.from_json(json.loads(json.dumps(step.info.cursor.to_json())))))
-        assert [each.info for each in rest] == [each.info for each in steps[number:]]
-        assert set(decoded) == {key for each in rest for key in each.packs.images}
+        rest = list(steps_of(spec, 3, cursor=stored_and_read(step.info.cursor)))
+        assert [later.info for later in rest] == [later.info for later in steps[number:]]
+        assert set(decoded) == {key for later in rest for key in later.packs.images}
 
 
 def test_a_branch_from_inside_a_block_replays_no_row(qwen, tmp_path):
@@ -260,7 +270,7 @@ def test_a_branch_from_inside_a_block_replays_no_row(qwen, tmp_path):
     before = list(steps_of(spec_of(tree), 2))[:3]
     spec = spec_of(tree | {"data": tree["data"] | {"seq_len": 160}})
     after = steps_of(spec, 2, cursor=branch_cursor(spec, before[-1].info.cursor, ["a"], [0]))
-    assert sorted(row for each in [*before, *after] for row in each.packs.origins["row"]) == list(range(30))
+    assert sorted(row for step in [*before, *after] for row in step.packs.origins["row"]) == list(range(30))
 
 
 def test_the_cache_is_hit_and_follows_an_image_that_is_replaced(qwen, tmp_path):
@@ -274,7 +284,7 @@ def test_the_cache_is_hit_and_follows_an_image_that_is_replaced(qwen, tmp_path):
 
 
 def test_rows_that_differ_only_in_their_images_are_held_out_apart(qwen, tmp_path):
-    source = write_chats(tmp_path / "a.parquet", [(parts(), [picture(each)]) for each in range(40)])
+    source = write_chats(tmp_path / "a.parquet", [(parts(), [picture(seed)]) for seed in range(40)])
     assert 8 < epoch_of(config_of(qwen, source, holdout=0.5))[1].rows < 32
 
 
@@ -285,15 +295,15 @@ def test_the_ranks_are_balanced_with_the_towers_work(qwen, tmp_path):
     cost = Cost.from_model_config(loaded(qwen).config, tower_trains=True)
 
     def images(cost):
-        return [sum(e.image_counts.sum() for e in each.micro_batches) for each in split_step(step, 2, cost)]
+        return [sum(batch.image_counts.sum() for batch in share.micro_batches) for share in split_step(step, 2, cost)]
 
     assert len(set(step.packs.lengths)) == 1 and images(replace(cost, tower=None)) == [0, 2] and images(cost) == [1, 1]
 
 
 def test_inspect_counts_images_and_shows_them(mixed, tmp_path):
     result = packing.inspect(mixed, html=tmp_path / "page.html", full=True)
-    packs = Packs.join([each.packs for each in steps_of(spec_of(mixed))])
-    assert (result["packs"], result["images"]) == (len(packs), len(spans_of(packs.token_columns[IMAGE_KEYS]).keys))
+    packs = Packs.join([step.packs for step in steps_of(spec_of(mixed))])
+    assert (result["packs"], result["images"]) == (len(packs), len(spans_of(packs.columns[IMAGE_KEYS]).keys))
     assert result["image_tokens"] == (packs.ids == IMAGE).sum() and result["skipped_rows"] >= 5
     page = (tmp_path / "page.html").read_text()
     assert "image tokens" in page and 'src="data:image/jpeg;base64,' in page and "&lt;image&gt; × " in page
@@ -305,22 +315,27 @@ def test_actors_give_the_same_parts_in_batches_of_bounded_bytes(mixed, cluster, 
     spec = spec_of(mixed)
     local = list(local_blocks(spec, Address(), 1))
     remote = list(ray_blocks(spec, local[3].address, 1, Pool(2, 2)))
-    assert [(e.address, e.counts, e.packs.digest()) for e in remote] == [
-        (e.address, e.counts, e.packs.digest()) for e in local[3:]
+    assert [(block.address, block.counts, block.packs.digest()) for block in remote] == [
+        (block.address, block.counts, block.packs.digest()) for block in local[3:]
     ]
     monkeypatch.setattr(decoding, "BATCH_BYTES", 20_000)
-    sizes = [[sum(e.values for e in part.packs.images.values()) for part in own] for own in decoding.in_batches(local)]
-    assert len(sizes) > 3 and all(sum(each[:-1]) < 20_000 for each in sizes)
+    sizes = [
+        [sum(image.values for image in part.packs.images.values()) for part in batch]
+        for batch in decoding.in_batches(local)
+    ]
+    assert len(sizes) > 3 and all(sum(batch_sizes[:-1]) < 20_000 for batch_sizes in sizes)
 
 
-@pytest.mark.extended
 def test_packed_output_holds_the_images_and_trains_the_same(qwen, model, cluster, tmp_path):
     tree = config_of(qwen, write_chats(tmp_path / "a.parquet", rows := chats(24)), seq_len=128)
-    manifest, (packs, _) = packing.pack(tree, out=tmp_path / "out"), epoch_of(tree)
-    stored = [each["bytes"] for own in pq.read_table(tmp_path / "out")["images"].to_pylist() for each in own]
-    assert sorted(stored) == sorted(each for _, own in rows for each in own) and manifest["images"] == len(stored)
+    manifest = packing.pack(tree, out=tmp_path / "out")
+    packs, _ = epoch_of(tree)
+    stored = [image["bytes"] for images in pq.read_table(tmp_path / "out")["images"].to_pylist() for image in images]
+    assert sorted(stored) == sorted(image for _, images in rows for image in images) and manifest["images"] == len(
+        stored
+    )
     again = config_of(qwen, tmp_path / "out", seq_len=128, shuffle=False)
-    assert Packs.join([each.packs for each in steps_of(spec_of(again))]).digest() == packs.digest()
+    assert Packs.join([step.packs for step in steps_of(spec_of(again))]).digest() == packs.digest()
     with pytest.raises(PackingError, match="placeholder tokens, where the processor makes"):
         epoch_of(again | {"data": again["data"] | {"processor_kwargs": {"max_pixels": 200}}})
     short = packing.pack(tree, out=tmp_path / "short", max_tokens=300)

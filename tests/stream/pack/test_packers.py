@@ -10,11 +10,18 @@ from transformers import AutoTokenizer
 from packing.core import seeded
 from packing.core.ragged import gather, offsets_of, ranges
 from packing.stream.pack.packers import lay_out
-from tests.support import SHARED, public_data
+from tests.support import shared_data
 
 PACKERS = ["fair", "best_fit", "in_order", "wrap", "none"]
-lengths = st.lists(st.integers(0, 12) | st.integers(0, 150), max_size=60).map(lambda each: np.array(each, np.int64))
+lengths = st.lists(st.integers(0, 12) | st.integers(0, 150), max_size=60).map(lambda drawn: np.array(drawn, np.int64))
 capacities = st.integers(2, 64) | st.just(300)
+
+
+@pytest.fixture(scope="module")
+def gsm8k_lengths(smollm):
+    rows = map(json.loads, shared_data("sft/gsm8k_train.jsonl").read_text().splitlines())
+    documents = AutoTokenizer.from_pretrained(smollm)([row["question"] + row["answer"] for row in rows])["input_ids"]
+    return np.array([len(ids) + 1 for ids in documents])
 
 
 def sizes(layout):
@@ -54,12 +61,9 @@ def test_best_fit_finds_sums_that_longest_first_alone_misses():
     assert sizes(lay_out(np.array([5, 4, 4, 3, 2, 2]), 10, "best_fit")).tolist() == [10, 10]
 
 
-@public_data
 @pytest.mark.parametrize("capacity", [1024, 2048])
-def test_best_fit_fills_gsm8k(smollm, capacity):
-    rows = map(json.loads, (SHARED / "sft/gsm8k_train.jsonl").read_text().splitlines())
-    ids = AutoTokenizer.from_pretrained(smollm)([row["question"] + row["answer"] for row in rows])["input_ids"]
-    filled = sizes(lay_out(np.array([len(each) + 1 for each in ids]), capacity, "best_fit"))
+def test_best_fit_fills_gsm8k(gsm8k_lengths, capacity):
+    filled = sizes(lay_out(gsm8k_lengths, capacity, "best_fit"))
     assert filled[:-1].mean() / capacity >= 0.999
 
 
@@ -70,9 +74,9 @@ def explained(layout):
 
 
 def assert_fair(lengths, capacity):
-    fair, tightest = lay_out(lengths, capacity, "fair"), lay_out(lengths, capacity, "best_fit")
+    fair = lay_out(lengths, capacity, "fair")
+    tightest = lay_out(lengths, capacity, "best_fit")
     chance = (len(fair) - 1) / (len(fair.length) - 1)
-    print(explained(fair), chance, explained(tightest), len(fair), len(tightest))
     assert len(tightest) / len(fair) >= 0.999
     assert abs(explained(fair) - chance) <= 0.08 < explained(tightest) - chance
 
@@ -82,12 +86,9 @@ def test_fair_fills_like_best_fit_and_its_packs_say_nothing_of_the_lengths(capac
     assert_fair(np.random.default_rng(0).lognormal(5.1, 0.35, 7000).astype(int), capacity)
 
 
-@public_data
 @pytest.mark.parametrize("capacity", [1024, 2048])
-def test_fair_on_gsm8k(smollm, capacity):
-    rows = map(json.loads, (SHARED / "sft/gsm8k_train.jsonl").read_text().splitlines())
-    ids = AutoTokenizer.from_pretrained(smollm)([row["question"] + row["answer"] for row in rows])["input_ids"]
-    assert_fair(np.array([len(each) + 1 for each in ids]), capacity)
+def test_fair_on_gsm8k(gsm8k_lengths, capacity):
+    assert_fair(gsm8k_lengths, capacity)
 
 
 @given(lengths, capacities)
@@ -110,8 +111,9 @@ def test_gather_moves_runs_with_gaps_between_them_in_any_order(dtype, count):
     rng = np.random.default_rng(count)
     room = rng.integers(0, 30, count)
     order = rng.permutation(count)
-    starts, lengths = offsets_of(room)[order], np.maximum(room - rng.integers(0, 2, count), 0)[order]
+    starts = offsets_of(room)[order]
+    lengths = np.maximum(room - rng.integers(0, 2, count), 0)[order]
     values = rng.integers(0, 2 if dtype is bool else 1 << 30, room.sum()).astype(dtype)
-    found = gather(values, starts, lengths)
-    assert found.tolist() == values[ranges(starts, lengths)].tolist()
-    assert found.dtype == dtype and found.flags.writeable and not np.shares_memory(found, values)
+    gathered = gather(values, starts, lengths)
+    assert gathered.tolist() == values[ranges(starts, lengths)].tolist()
+    assert gathered.dtype == dtype and gathered.flags.writeable and not np.shares_memory(gathered, values)

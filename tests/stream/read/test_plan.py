@@ -71,7 +71,8 @@ def test_64_large_groups_are_read_side_by_side_and_no_more_are_open(model, tmp_p
 
 def test_one_huge_group_is_read_once_and_gives_many_even_blocks(model, tmp_path, monkeypatch):
     spec = spec_of(config_of(model, write(tmp_path / "a.parquet", text=sentences(20000)), block_bytes=8192))
-    read, rows_read = ParquetFile.read, Counter()
+    read = ParquetFile.read
+    rows_read = Counter()
 
     def counting(file, group, columns):
         for rows in read(file, group, columns):
