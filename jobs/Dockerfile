@@ -1,4 +1,4 @@
-# From the checkout: docker build -f jobs/Dockerfile -t YOUR_REGISTRY/packing:0.1.0 .
+# From the checkout: docker build -f jobs/Dockerfile -t YOUR_REGISTRY/packing:0.2.0 .
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 ARG EFA_VERSION=1.50.0
 

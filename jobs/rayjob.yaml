@@ -35,7 +35,7 @@ spec:
           nodeSelector: {karpenter.sh/capacity-type: on-demand}
           containers:
             - name: ray
-              image: REPLACE/packing:0.1.0
+              image: REPLACE/packing:0.2.0
               env:
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: hugging-face, key: token, optional: true}}
@@ -55,7 +55,7 @@ spec:
             nodeSelector: {karpenter.sh/capacity-type: spot}
             containers:
               - name: ray
-                image: REPLACE/packing:0.1.0
+                image: REPLACE/packing:0.2.0
                 resources:
                   limits: {cpu: 15, memory: 28Gi}
       - groupName: gpu
@@ -72,7 +72,7 @@ spec:
             tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
             containers:
               - name: ray
-                image: REPLACE/packing:0.1.0
+                image: REPLACE/packing:0.2.0
                 env: [{name: HF_HOME, value: /scratch/hub}]
                 volumeMounts: [{name: scratch, mountPath: /scratch}, {name: shared-mem, mountPath: /dev/shm}]
                 securityContext: {capabilities: {add: [IPC_LOCK]}}  # EFA pins the memory that it sends from

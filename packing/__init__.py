@@ -12,7 +12,7 @@ _HOMES = {
     "Batches": "packing.api.batches",
     "PackingError": "packing.core.errors",
     "load_config": "packing.api.load_config",
-    "prepare_model": "packing.model.isolation.prepare",
+    "prepare_model": "packing.api.prepare_model",
     **{
         name: f"packing.api.{name}"
         for name in ("dataset", "export", "inspect", "pack", "plan", "report", "trace", "train", "verify")

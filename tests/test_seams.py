@@ -100,6 +100,21 @@ def test_an_example_is_never_cut(graded):
     assert len(packs.lengths) == sum(len(rows[row]["answers"]) for row in kept)
 
 
+def test_an_edit_to_a_new_format_misses_the_cache_and_refuses_a_resume(graded, tmp_path):
+    _, config = graded
+    config["data"] |= {"cache_dir": str(tmp_path / "cache"), "seq_len": 128}
+    before, _ = epoch_of(config)
+    Run(config, tmp_path / "run")
+
+    code = tmp_path / "ranking.py"
+    code.write_text(code.read_text().replace("token_ids(text)", "token_ids(text.upper())"))
+    del sys.modules["ranking"]
+    after, counts = epoch_of(config)
+    assert counts.cache_hits == 0 and len(after.ids) > len(before.ids)
+    with pytest.raises(PackingError, match="the format or columns differ"):
+        Run(config, tmp_path / "run", "train.max_steps=2")
+
+
 def test_a_new_objectives_option_is_checked(graded):
     _, config = graded
     with pytest.raises(PackingError, match=r"train\.sharpness"):

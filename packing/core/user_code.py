@@ -82,17 +82,19 @@ def load_user_function(given: str | Callable[..., Any] | UserFunction, what: str
         name = getattr(function, "__name__", type(function).__name__)
         path = f"{getattr(function, '__module__', '')}:{name}"
     try:
-        pickled = _pickle_with_code(function)
+        pickled = pickle_with_code(function)
     except Exception as error:  # whatever the function refers to may refuse to be pickled
         raise PackingError(f"The {what} {name} cannot be sent to other processes: {brief(error)}") from None
     return UserFunction(name, path, pickled, code_digest(function))
 
 
-def _pickle_with_code(function: Callable[..., Any]) -> bytes:
-    """Pickle a function so that a node which cannot import its module can still run it."""
+def pickle_with_code(function: Callable[..., Any]) -> bytes:
+    """Pickle a function or a class so that a node which cannot import its module can still run it."""
     module = sys.modules.get(getattr(function, "__module__", ""))
     # cloudpickle sends the code of __main__ anyway, and every node has the installed packages.
     if module is None or module.__name__ == "__main__" or is_installed(module):
+        return cloudpickle.dumps(function)
+    if module.__name__ in cloudpickle.list_registry_pickle_by_value():  # such as by a call further up
         return cloudpickle.dumps(function)
     cloudpickle.register_pickle_by_value(module)
     try:

@@ -8,17 +8,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import cloudpickle
 import numpy as np
 import pyarrow as pa
 
+from packing.core.code_digest import code_digest
 from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, Column
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts
-from packing.core.user_code import RowFunction
+from packing.core.user_code import RowFunction, pickle_with_code
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import REFERENCES, Measured, mark_images
 from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
@@ -79,6 +81,19 @@ class RowFormat(ABC):
         """Whether what `pack` writes of it is read back with its columns and examples, and not as plain packs."""
         return self.only_for_objective or bool(self.output_columns)
 
+    @cached_property
+    def digest(self) -> str | None:
+        """For a format from outside the package, a digest of its code. The token cache and a resume compare it."""
+        if type(self).__module__.startswith("packing."):
+            return None
+        return code_digest(self)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Send a format from outside the package with its code, to nodes that cannot import it."""
+        if self.digest is None:
+            return super().__reduce__()
+        return _new_format, (pickle_with_code(type(self)),), vars(self)
+
     @abstractmethod
     def documents(self, rows: "RowBatch", encoder: RowEncoder) -> Documents:
         """Tokenize the rows. The result has a row for each record, and a `Problem` for each bad one."""
@@ -94,6 +109,10 @@ class RowFormat(ABC):
     def ignored_keys(self, rows: "RowBatch", encoder: RowEncoder) -> set[str]:
         """Name the keys inside the rows' values that have no effect, for the notice at start-up."""
         return set()
+
+
+def _new_format(pickled_class: bytes) -> RowFormat:
+    return object.__new__(cloudpickle.loads(pickled_class))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from packing.config.data import DataConfig
 from packing.config.train import TrainConfig
+from packing.formats.base import FileFormat
 from packing.formats.modifiers import MEDIA, REJECTED_ANSWERS, VERDICTS
 from packing.sources.base import digest_of
 from packing.stream.read.estimates import TokenRates
@@ -96,7 +97,7 @@ def source_fingerprint(source: Source) -> SourceFingerprint:
     config = source.config
     # Thousands of shards share one format object, which is described only once.
     file_formats = {id(file_format): file_format for file_format in source.formats}.values()
-    described_formats = {json.dumps([file_format.kind.name, file_format.columns]) for file_format in file_formats}
+    described_formats = {_describe_format(file_format) for file_format in file_formats}
 
     honoured = {part for file_format in file_formats for part in file_format.kind.optional + file_format.kind.modifiers}
     # These can only make a row bad. So, as with data.bad_rows, a run that stopped at one may go on by ignoring it.
@@ -212,3 +213,10 @@ def keep_rates(stored: Fingerprint, spec: StreamSpec) -> StreamSpec:
     if stored.rates is None or len(stored.rates) != len(spec.sources):
         return spec
     return replace(spec, mixture=replace(spec.mixture, rates=stored.rates))
+
+
+def _describe_format(file_format: FileFormat) -> str:
+    description = [file_format.kind.name, file_format.columns]
+    if file_format.kind.digest:
+        description.append(file_format.kind.digest)
+    return json.dumps(description)

@@ -175,6 +175,7 @@ class RowTokenizer:
             "turn_ends": tokenizer.turn_ends,
             "targets": self.settings.chat.targets,
             "format": row_format.name,
+            "format_code": row_format.digest,
             "output_columns": [describe_column(column) for column in row_format.output_columns],
             "columns": file_format.columns,
             "modifiers": file_format.modifiers,
