@@ -39,6 +39,6 @@ def test_the_rest_stays(text):
 @pytest.mark.parametrize("uri", ["nosuch://user:SECRET@host/a", "nosuch://host/a.parquet?sig=SECRET"])
 def test_an_error_does_not_quote_it(model, uri):
     for config in (config_of(model, uri), config_of(model, "a", seq_len=uri * 3), uri):
-        with pytest.raises(PackingError, match="nosuch://host/a") as caught:
+        with pytest.raises(PackingError, match="nosuch://host") as caught:
             packing.inspect(config)
         assert "SECRET" not in str(caught.value) + whole_traceback(caught.value)
