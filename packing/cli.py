@@ -85,11 +85,16 @@ def export(
     out: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URI to write to.")] = None,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     adapter: Annotated[bool, typer.Option("--adapter", help="For a LoRA run: the adapter alone, not merged.")] = False,
+    into_original: Annotated[
+        bool, typer.Option("--into-original", help="For a QLoRA run: merge into the base's unquantized weights.")
+    ] = False,
     push: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Upload it to the hub, with a card.")] = None,
     public: Annotated[bool, typer.Option("--public", help="With --push: let anyone see it.")] = False,
 ) -> None:
     """Turn a checkpoint into a folder for from_pretrained."""
-    packing.export(run_dir, out=out, dtype=dtype, adapter=adapter, push=push, public=public)
+    packing.export(
+        run_dir, out=out, dtype=dtype, adapter=adapter, into_original=into_original, push=push, public=public
+    )
 
 
 @app.command()

@@ -21,13 +21,17 @@ def export(
     out: str | os.PathLike[str] | None = None,
     dtype: str = "float32",
     adapter: bool = False,
+    into_original: bool = False,
     push: str | None = None,
     public: bool = False,
 ) -> str:
     """Write a run's newest checkpoint, or the checkpoint folder given, to the folder `out`.
 
-    A LoRA run is merged into its base model, unless `adapter` is set. `push` is a repository on the hub to upload the
-    export to, which is private unless `public` is set. Returns `out`, or without `out` the repository's name.
+    A LoRA run is merged into its base model, unless `adapter` is set. A QLoRA run is merged into the 4-bit weights
+    that it trained on, or with `into_original` into the base's own, which is the export to quantize again.
+
+    `push` is a repository on the hub to upload the export to, which is private unless `public` is set. Returns `out`,
+    or without `out` the repository's name.
     """
     if dtype not in _DTYPES:
         raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")
@@ -49,7 +53,9 @@ def export(
         # Opened first, so that a bad name or token is reported before a long export.
         repository = Repository.open(push, public) if push else None
 
-        write_model(TensorStore(checkpoint.folder), record, folder, dtype=dtype, adapter=adapter)
+        write_model(
+            TensorStore(checkpoint.folder), record, folder, dtype=dtype, adapter=adapter, into_original=into_original
+        )
         if out is not None:
             notice(f"The model of step {checkpoint.step:,} is in {folder}")
         if repository:

@@ -21,7 +21,28 @@ _TOKENIZER_AND_GENERATION = re.compile(r"(generation_config|tokenizer|tokenizer_
 Stamp = dict[str, Any]
 
 
-def stamp_of(record: Record, adapter: bool) -> Stamp:
+def stamp_of(record: Record, adapter: bool, into_original: bool = False) -> Stamp:
+    """Make the stamp of an export: its identity, and what a run that starts from it must know of its weights."""
+    stamp = _identity_of(record, adapter)
+    lora = record.model.adapter
+    if lora is None:
+        return stamp
+    stamp["adapters"] = list(lora.get("lineage", ()))
+    if not adapter:
+        stamp["adapters"] += lora.get("merged_in_base", ())
+        stamp["merged_into_nf4"] = bool(record.model_settings.quantize) and not into_original
+    return stamp
+
+
+def adapters_in(stamp: Stamp) -> set[str]:
+    """Return the ids of the adapters whose updates an export holds, as an adapter or merged.
+
+    The checkpoint counts as one, since a checkpoint's adapter and its merge hold the same update.
+    """
+    return {stamp["checkpoint"], *stamp.get("adapters", ())}
+
+
+def _identity_of(record: Record, adapter: bool) -> Stamp:
     """Identify the export of a checkpoint, as an adapter or as a whole model."""
     # The step is not enough: an earlier run in the same folder may have ended on it too.
     checksums = json.dumps(record.files, sort_keys=True)
@@ -46,7 +67,7 @@ def is_exported(folder: Location, record: Record, adapter: bool) -> bool:
     last_file = _ADAPTER_CONFIG if adapter else _MODEL_CONFIG
     if not stamp or not (folder / last_file).exists():
         return False
-    return all(stamp.get(key) == value for key, value in stamp_of(record, adapter).items())
+    return all(stamp.get(key) == value for key, value in _identity_of(record, adapter).items())
 
 
 def refuse_foreign_model(folder: Location) -> None:

@@ -17,8 +17,9 @@ from packing.engine.state import MODEL, model_tensors
 from packing.exporting.adapter_files import add_recorded_adapter, fill_parameter
 from packing.exporting.base_weights import BaseWeights
 from packing.exporting.shards import group_by_layer
+from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import is_4bit
-from packing.model.weights.quantized import quantizable_layers, round_to_nf4
+from packing.model.weights.quantized import Format, quantizable_layers, round_to_nf4
 from packing.tokenization.model_source import ModelSource
 
 _BLOCK_VALUES = 1 << 23  # of an embedding or a head that are read at a time
@@ -40,6 +41,7 @@ class MergedModel:
         record: Record,
         trained_names: Collection[str],
         read_trained: Callable[[str], Tensor],
+        into_original: bool = False,
     ) -> None:
         _require_same_base(source, record)
         self._skeleton = skeleton
@@ -54,9 +56,9 @@ class MergedModel:
 
         # Under QLoRA the adapter was trained on rounded weights. A base that is stored in 4 bits is rounded already.
         settings = record.model_settings
-        self._rounded_layers: Collection[str] = ()
-        if settings.quantize and not is_4bit(self._base.quantization):
-            self._rounded_layers = quantizable_layers(skeleton)
+        self._rounded_layers: dict[str, Format] = {}
+        if settings.quantize and not is_4bit(self._base.quantization) and not into_original:
+            self._rounded_layers = quantizable_layers(skeleton, Adapter(**record.model.adapter or {}).nf4_passes)
 
         # The run began these tokens' rows from a mean, which the base's files do not have.
         self._new_tokens = list(record.model.new_tokens)
@@ -106,7 +108,7 @@ class MergedModel:
         else:
             weight = self._base.read(name)
         if module_name in self._rounded_layers and attribute == "weight":
-            weight = round_to_nf4(self._skeleton.get_submodule(module_name), weight)
+            weight = round_to_nf4(self._skeleton.get_submodule(module_name), weight, self._rounded_layers[module_name])
         if lora_layer is not None:
             weight = weight.to(torch.float32, copy=self._base.is_loaded_whole)  # the merge works in place
             weight = self._merge(lora_layer, attribute, weight)

@@ -48,10 +48,12 @@ def write_model(
     dtype: str = "float32",
     adapter: bool = False,
     source: ModelSource | None = None,
+    into_original: bool = False,
 ) -> None:
     """Write the checkpoint in `store` to the folder `out`.
 
     A LoRA run is merged into its base, unless `adapter` is set. `source` says where that base is now, if it has moved.
+    `into_original` merges a QLoRA run into the base's own weights, and not into the rounded ones that it trained on.
     """
     source = source or record.model.source
     torch_dtype = getattr(torch, dtype)
@@ -69,7 +71,7 @@ def write_model(
         # It gets no config.json, with which transformers would look for whole weights.
         files |= make_adapter_files(skeleton, record.model, source, weights.read(list(shapes), torch_dtype))
     elif is_lora:
-        merged = MergedModel(skeleton, source, record, trained_names=set(shapes), read_trained=weights.read_float32)
+        merged = MergedModel(skeleton, source, record, set(shapes), weights.read_float32, into_original=into_original)
         shapes = merged.shapes
         read_shard = functools.partial(merged.read_published, dtype=torch_dtype)
         if merged.breaks_tie:
@@ -82,7 +84,7 @@ def write_model(
         files[_CONFIG] = json.dumps(config, indent=2).encode()
 
     with writing_to(out):
-        begin_export(out, stamp_of(record, adapter), list(files))
+        begin_export(out, stamp_of(record, adapter, into_original), list(files))
         if read_shard:
             write_shards(shapes, read_shard, out, _SHARD_BYTES)
         # The config comes last, so a folder that was cut short does not load.

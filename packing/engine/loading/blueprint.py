@@ -63,7 +63,7 @@ class Blueprint:
         return model
 
     def _add_adapter(self, model: Any, adapter: Adapter, folder: str | None, device: torch.device | None) -> None:
-        formats = quantizable_layers(model) if self.quantized is True else self.quantized or {}
+        formats = quantizable_layers(model, adapter.nf4_passes) if self.quantized is True else self.quantized or {}
         if formats and adapter.dora:
             # DoRA's magnitudes start from the weights as they will be, so those are quantized first.
             trained_whole = match_parameters(model, adapter.modules_to_save, "model.lora.modules_to_save")

@@ -26,6 +26,9 @@ class Adapter:
     placement: dict[str, Any] = field(default_factory=dict)  # peft's own keys, from the adapter in `init_from`
     vision_tower: str = "frozen"  # "frozen", "lora" or "full", as is the next
     projector: str = "frozen"
+    nf4_passes: int = 1  # under QLoRA: 2 if the base holds a fine-tune that rounding it once would erase
+    lineage: Sequence[str] = ()  # ids of this adapter, and of those that it went on from
+    merged_in_base: Sequence[str] = ()  # ids of the adapters that have been merged into its base
 
     @property
     def effective_alpha(self) -> float:

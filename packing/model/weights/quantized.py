@@ -25,6 +25,7 @@ class Format(NamedTuple):
 
     code: str  # "nf4" or "fp4"
     block_size: int  # the number of weights that share a scale
+    passes: int = 1  # each pass after the first quantizes what those before it have rounded away
 
 
 NF4 = Format("nf4", 64)
@@ -42,8 +43,8 @@ def import_bitsandbytes(needed_by: str) -> ModuleType:
 class Quantized(nn.Module):
     """A 4-bit linear layer. It stays an instance of its former class, which peft and the models look for."""
 
-    codes: Tensor  # bytes, [blocks, block_size / 2]
-    scales: Tensor  # the bytes of one float32 for each block, [blocks, 4]
+    codes: Tensor  # bytes, [passes * blocks, block_size / 2]
+    scales: Tensor  # the bytes of one float32 for each block, [passes * blocks, 4]
     bias: Tensor | None
     format: Format
     matrix_shape: tuple[int, int]  # [out, in]
@@ -58,8 +59,7 @@ class Quantized(nn.Module):
         device_type = states.device.type
         if not states.is_meta and torch.is_autocast_enabled(device_type):
             states = states.to(torch.get_autocast_dtype(device_type))
-        code, block_size = self.format
-        output = _QuantizedMatmul.apply(states, self.codes, self.scales, code, block_size, self.matrix_shape)
+        output = _QuantizedMatmul.apply(states, self.codes, self.scales, *self.format, self.matrix_shape)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
@@ -68,40 +68,51 @@ class _QuantizedMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, codes: Tensor, scales: Tensor, code: str, block_size: int, shape: tuple[int, int]
+        ctx: Any,
+        states: Tensor,
+        codes: Tensor,
+        scales: Tensor,
+        code: str,
+        block_size: int,
+        passes: int,
+        shape: tuple[int, int],
     ) -> Tensor:
         ctx.save_for_backward(codes, scales)
-        ctx.code = code
-        ctx.block_size = block_size
+        ctx.format = (code, block_size, passes)
         ctx.shape = shape
-        return F.linear(states, _dequantize_matrix(codes, scales, code, block_size, shape, states.dtype))
+        return F.linear(states, _dequantize_matrix(codes, scales, code, block_size, passes, shape, states.dtype))
 
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> Any:
         codes, scales = ctx.saved_tensors
+        code, block_size, passes = ctx.format
         # In forward's own shape, the compiler would take this for the same computation, and keep forward's result.
         shape = (1, *ctx.shape)
-        matrix = _dequantize_matrix(codes, scales, ctx.code, ctx.block_size, shape, output_gradient.dtype)[0]
-        return output_gradient @ matrix, None, None, None, None, None
+        matrix = _dequantize_matrix(codes, scales, code, block_size, passes, shape, output_gradient.dtype)[0]
+        return output_gradient @ matrix, None, None, None, None, None, None
 
 
 def _dequantize_matrix(
-    codes: Tensor, scales: Tensor, code: str, block_size: int, shape: tuple[int, ...], dtype: torch.dtype
+    codes: Tensor, scales: Tensor, code: str, block_size: int, passes: int, shape: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
     """The matrix that the codes and scales stand for. Both are taken as bytes, whatever dtype they are viewed as."""
-    code_bytes = (math.prod(shape) + 1) // 2  # the rest is padding
-    codes = codes.view(torch.uint8).view(-1, 1)[:code_bytes]
-    scales = scales.view(torch.float32).view(-1)
-    return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, block_size, code, shape, dtype)
+    code_bytes = (math.prod(shape) + 1) // 2  # of a pass. The rest is padding.
+    codes = codes.view(torch.uint8).view(passes, -1, 1)
+    scales = scales.view(torch.float32).view(passes, -1)
+    dequantize_4bit = torch.ops.bitsandbytes.dequantize_4bit
+    matrix = dequantize_4bit(codes[0, :code_bytes], scales[0], block_size, code, shape, dtype)
+    for index in range(1, passes):
+        matrix = matrix + dequantize_4bit(codes[index, :code_bytes], scales[index], block_size, code, shape, dtype)
+    return matrix
 
 
-def quantizable_layers(model: PreTrainedModel) -> dict[str, Format]:
+def quantizable_layers(model: PreTrainedModel, passes: int = 1) -> dict[str, Format]:
     """The layers that transformers would quantize, less the towers', by name. Stacked experts are not among them."""
     spared = {model.get_output_embeddings()}
     for tower in towers_of(model).values():
         spared.update(tower.modules())
     return {
-        name: NF4
+        name: NF4._replace(passes=passes)
         for name, module in model.named_modules()
         if type(module) in (nn.Linear, Conv1D) and module not in spared
     }
@@ -137,12 +148,12 @@ def quantize(model: nn.Module, formats: Mapping[str, Format], device: torch.devi
         )
 
 
-def round_to_nf4(layer: nn.Module, weight: Tensor) -> Tensor:
+def round_to_nf4(layer: nn.Module, weight: Tensor, layer_format: Format = NF4) -> Tensor:
     """What `weight` becomes, in float32, when `layer` is quantized with it."""
     import_bitsandbytes("model.quantize")
     matrix = weight.T if isinstance(layer, Conv1D) else weight
-    codes, scales = _quantize_matrix(matrix, NF4)
-    matrix = _dequantize_matrix(codes, scales, *NF4, tuple(matrix.shape), torch.float32)
+    codes, scales = _quantize_matrix(matrix, layer_format)
+    matrix = _dequantize_matrix(codes, scales, *layer_format, tuple(matrix.shape), torch.float32)
     return matrix.T if isinstance(layer, Conv1D) else matrix
 
 
@@ -194,9 +205,14 @@ def _quantized_layers(module: nn.Module) -> list[Quantized]:
 
 
 def _quantize_matrix(matrix: Tensor, layer_format: Format) -> tuple[Tensor, Tensor]:
-    """The matrix's codes and scales, as bitsandbytes lays them out."""
-    code, block_size = layer_format
-    return torch.ops.bitsandbytes.quantize_4bit(matrix.contiguous(), block_size, code, torch.uint8)
+    """The matrix's codes and scales, as bitsandbytes lays them out, one pass after the other."""
+    code, block_size, passes = layer_format
+    codes, scales = torch.ops.bitsandbytes.quantize_4bit(matrix.contiguous(), block_size, code, torch.uint8)
+    if passes == 1:
+        return codes, scales
+    rounded = _dequantize_matrix(codes, scales, code, block_size, 1, tuple(matrix.shape), torch.float32)
+    later_codes, later_scales = _quantize_matrix(matrix.float() - rounded, layer_format._replace(passes=passes - 1))
+    return torch.cat([codes, later_codes]), torch.cat([scales, later_scales])
 
 
 def _make_quantized(
@@ -207,9 +223,9 @@ def _make_quantized(
     layer.__class__ = _quantized_class(former_class)
     layer.format = layer_format
     layer.matrix_shape = shape
-    blocks = len(scales)
-    padding = blocks * layer_format.block_size // 2 - codes.nbytes  # the last block may be short
-    padded_codes = F.pad(codes.view(torch.uint8).view(-1), (0, padding))
+    blocks = len(scales)  # of all passes
+    padding = blocks * layer_format.block_size // 2 - codes.nbytes  # the last block of each pass may be short
+    padded_codes = F.pad(codes.view(torch.uint8).view(layer_format.passes, -1), (0, padding // layer_format.passes))
     layer.codes = nn.Parameter(padded_codes.view(blocks, -1), requires_grad=False)
     layer.scales = nn.Parameter(scales.float().view(-1, 1).view(torch.uint8), requires_grad=False)
 
