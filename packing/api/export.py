@@ -1,15 +1,19 @@
 """`packing export`: a checkpoint as a `from_pretrained` folder."""
 
+import json
 import os
 import tempfile
 
-from packing.checkpoint.folders import named
+from packing.checkpoint.folders import Checkpoint, named
+from packing.checkpoint.record import Record
 from packing.checkpoint.tensor_store import TensorStore
 from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.exporting.hub import Repository
 from packing.exporting.model_card import make_model_card
-from packing.exporting.model_folder import write_model
+from packing.exporting.model_folder import PRETRAINED, write_model
+from packing.exporting.serving import serving_advice
+from packing.model.weights.load import is_4bit, stored_quantization
 from packing.storage.location import Location
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -37,6 +41,8 @@ def export(
         raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")
     if public and not push:
         raise PackingError("--public needs --push.")
+    if adapter and into_original:
+        raise PackingError("--adapter merges nothing, so it cannot be combined with --into-original.")
     if out is None and not push:
         raise PackingError("Give --out, --push or both.")
 
@@ -50,6 +56,8 @@ def export(
         record = checkpoint.record
         if adapter and record.model.adapter is None:
             raise PackingError(f"--adapter needs a run with model.lora, and {checkpoint.folder} has none.")
+        if into_original and record.model.adapter is not None:
+            _require_original_weights(record)
         # Opened first, so that a bad name or token is reported before a long export.
         repository = Repository.open(push, public) if push else None
 
@@ -58,8 +66,26 @@ def export(
         )
         if out is not None:
             notice(f"The model of step {checkpoint.step:,} is in {folder}")
+        if advice := serving_advice(folder, record):
+            notice(advice)
         if repository:
-            (folder / "README.md").write(make_model_card(record, repository.name, adapter))
+            card = make_model_card(record, repository.name, adapter, takes_images=_takes_images(checkpoint))
+            (folder / "README.md").write(card)
             address = repository.upload(folder, f"Upload step {checkpoint.step}")
             notice(f"The model has been pushed to {address}")
     return str(push if out is None else folder)
+
+
+def _require_original_weights(record: Record) -> None:
+    source = record.model.source
+    if is_4bit(stored_quantization(source.load_config())):
+        raise PackingError(
+            f"--into-original: the base, {source.name}, is stored in 4 bits, so it has no original weights. "
+            "Export the --adapter, and merge that into the unquantized model with peft."
+        )
+
+
+def _takes_images(checkpoint: Checkpoint) -> bool:
+    """Whether the model that trained has a vision tower, even if the data had no images."""
+    config = json.loads((checkpoint.folder / PRETRAINED / "config.json").read())
+    return bool(config.get("vision_config"))

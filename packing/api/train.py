@@ -17,6 +17,7 @@ from packing.config.loading import ConfigLike
 from packing.config.schema import Config
 from packing.core.console import notice, warn
 from packing.exporting.model_folder import write_model
+from packing.exporting.serving import serving_advice
 from packing.runtime.cluster import has_cluster, ray_session
 from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
 from packing.runtime.ray_train.supervisor import Patience, Supervisor
@@ -179,6 +180,8 @@ def _write_exports(job: Job, last: Checkpoint) -> bool:
             write_model(
                 store, export.checkpoint.record, export.folder, adapter=export.as_adapter, source=job.model.source
             )
+            if advice := serving_advice(export.folder, export.checkpoint.record):
+                notice(advice)
     return best is not None
 
 

@@ -7,4 +7,6 @@ merge          a LoRA run's adapter merged into its base, a tensor at a time
 base_weights   reading single tensors of the base model
 hub            uploading a folder
 model_card     the README that goes with an upload
+private_paths  keeping local paths out of an upload
+serving        what an export is not good for, such as an adapter that vLLM cannot load
 """

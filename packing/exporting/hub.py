@@ -2,13 +2,16 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from huggingface_hub import HfApi
 
 from packing.core.errors import PackingError, brief
+from packing.exporting.private_paths import link_without_paths
 from packing.storage.location import Location
 
 # An earlier export's copy of one of these would be loaded in place of the new weights, so an upload removes them.
@@ -38,11 +41,16 @@ class Repository:
         return cls(api, name)
 
     def upload(self, folder: Location, message: str) -> str:
-        """Upload a local folder as one commit, and return the repository's address."""
-        with _explaining_hub_errors(self.name):
-            self.api.upload_folder(
-                repo_id=self.name, folder_path=folder.path, commit_message=message, delete_patterns=_STALE_PATTERNS
-            )
+        """Upload a local folder as one commit, less the paths in its configs, and return the repository's address."""
+        with tempfile.TemporaryDirectory() as public_folder:
+            link_without_paths(Path(folder.path), Path(public_folder))
+            with _explaining_hub_errors(self.name):
+                self.api.upload_folder(
+                    repo_id=self.name,
+                    folder_path=public_folder,
+                    commit_message=message,
+                    delete_patterns=_STALE_PATTERNS,
+                )
         return f"{self.api.endpoint}/{self.name}"
 
 

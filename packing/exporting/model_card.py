@@ -1,25 +1,20 @@
 """The README of a model on the hub: what it was trained from, on which data, and with which config."""
 
-import os
 import re
 from typing import Any
 
 import yaml
 
 from packing.checkpoint.record import Record
-from packing.storage.location import Location
-
-# The config keys whose value may be a path or a URI.
-_PATH_KEYS = ("name", "tokenizer", "path", "chat_template", "cache_dir", "dir", "branch_from", "init_from")
-_PRIVATE_PATH = re.compile(r"[/~.]|(?!hf:)\w+://")  # a local path, or any URI but the hub's
+from packing.exporting.private_paths import hub_id_of, shorten_paths
 
 
-def make_model_card(record: Record, repository: str, adapter: bool) -> str:
+def make_model_card(record: Record, repository: str, adapter: bool, takes_images: bool) -> str:
     """The card's Markdown. `adapter` says that the upload is an adapter, and not a whole model."""
-    config = _shorten_paths(record.config)
+    config = shorten_paths(record.config)
     base_name = config["model"]["name"]
     sections = [
-        f"---\n{_front_matter(record, base_name, adapter)}---",
+        f"---\n{_front_matter(record, adapter, takes_images)}---",
         f"# {_escape_markdown(repository)}",
         _summary(record, base_name, adapter),
         "## Data",
@@ -32,15 +27,15 @@ def make_model_card(record: Record, repository: str, adapter: bool) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def _front_matter(record: Record, base_name: str, adapter: bool) -> str:
-    settings = record.config["model"]
+def _front_matter(record: Record, adapter: bool, takes_images: bool) -> str:
     fields: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "text-generation",
+        "pipeline_tag": "image-text-to-text" if takes_images else "text-generation",
         "tags": ["packing"],
     }
-    if not settings["from_scratch"] and not os.path.isabs(settings["name"]):  # the hub accepts only its own ids here
-        fields["base_model"] = base_name
+    base_id = hub_id_of(record.model.source.name)  # the hub accepts only its own ids here
+    if base_id and not record.config["model"]["from_scratch"]:
+        fields["base_model"] = base_id
     return yaml.safe_dump(fields)
 
 
@@ -66,7 +61,7 @@ def _data_table(record: Record) -> str:
     for source, counts in zip(record.stream.sources, record.cursor.counts, strict=True):
         rows_left_out = counts.dropped_rows + counts.skipped_rows
         numbers = (counts.rows, counts.tokens, counts.target_tokens, counts.truncated_rows, rows_left_out)
-        cells = [_escape_markdown(source.name), *(f"{number:,}" for number in numbers)]
+        cells = [_escape_markdown(shorten_paths(source.name)), *(f"{number:,}" for number in numbers)]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -82,14 +77,3 @@ def _yaml_block(config: dict[str, Any]) -> str:
 def _escape_markdown(text: str) -> str:
     one_line = " ".join(text.split())
     return re.sub(r"[\\`*_\[\]<>|&!#~$]", r"\\\g<0>", one_line)
-
-
-def _shorten_paths(value: Any, key: str = "") -> Any:
-    """Cut the paths in a config tree to their last part. A whole one shows who trained the model, and where."""
-    if isinstance(value, dict):
-        return {name: _shorten_paths(child, name) for name, child in value.items()}
-    if isinstance(value, list):
-        return [_shorten_paths(item, key) for item in value]
-    if key in _PATH_KEYS and isinstance(value, str) and _PRIVATE_PATH.match(value):
-        return Location.of(value).name
-    return value

@@ -4,6 +4,7 @@ import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import packing
 from packing.core.errors import PackingError
+from packing.exporting.private_paths import shorten_paths
 from tests.support import config_of
 from tests.training.ranks import Run
 
@@ -72,6 +74,11 @@ def hub(monkeypatch):
         server.shutdown()
 
 
+def assert_no_paths(files, folder):
+    assert len(files) > 3
+    assert [name for name, data in files.items() if str(folder).encode() in data] == []
+
+
 def test_a_model_is_pushed_in_private_with_a_card(model, corpus, tmp_path, hub, monkeypatch):
     config = config_of(model, {"path": str(corpus), "name": "a|<b>```"}, train={"max_steps": 2, "lr": 0.0123})
     run = Run(config, tmp_path / "run", "model.lora.rank=2")
@@ -82,10 +89,13 @@ def test_a_model_is_pushed_in_private_with_a_card(model, corpus, tmp_path, hub, 
     assert private and AutoModelForCausalLM.from_pretrained(tmp_path)
     card = files["README.md"].decode()
     assert f"{run['consumed_tokens'][-1]:,} tokens" in card and r"| a\|\<b\>\`\`\` | 300 |" in card
-    assert "````yaml" in card and "lr: 0.0123" in card and str(corpus.parent) not in card and str(tmp_path) not in card
+    assert "````yaml" in card and "lr: 0.0123" in card and "pipeline_tag: text-generation" in card
+    assert_no_paths(files, tmp_path.parent)
 
     packing.export(run.folder, push="me/tuned", adapter=True, out=tmp_path / "out")
     assert "adapter_config.json" in files and not {"model.safetensors", "config.json"} & set(files)
+    assert_no_paths(files, tmp_path.parent)
+    assert json.loads((tmp_path / "out/adapter_config.json").read_text())["base_model_name_or_path"] == str(model)
     packing.export(run.folder, push="me/open", public=True)
     assert not hub["me/open"][0]
     with pytest.raises(PackingError, match="me/open exists, and is public"):
@@ -93,3 +103,28 @@ def test_a_model_is_pushed_in_private_with_a_card(model, corpus, tmp_path, hub, 
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     with pytest.raises(PackingError, match=r"Cannot push to me/other: .*401"):
         packing.export(run.folder, push="me/other")
+
+
+def test_the_cards_config_has_no_path_under_any_key():
+    snapshot = f"/home/ann/.cache/huggingface/hub/models--owner--some-model/snapshots/{'a' * 40}"
+    config = {
+        "model": {"name": snapshot, "tokenizer": "owner/other", "add_tokens": ["/think"]},
+        "data": {"sources": [{"path": "hf://datasets/a/b", "image_root": "s3://secret/pictures/"}]},
+        "train": {"an_option_of_my_objective": ["/home/ann/scores.json", "~/more.json"]},
+        "run": {"dir": "clients/acme/run"},
+    }
+    assert shorten_paths(config) == {
+        "model": {"name": "owner/some-model", "tokenizer": "owner/other", "add_tokens": ["/think"]},
+        "data": {"sources": [{"path": "hf://datasets/a/b", "image_root": "pictures"}]},
+        "train": {"an_option_of_my_objective": ["scores.json", "more.json"]},
+        "run": {"dir": "run"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [("vision", "image-text-to-text"), ("vision_llama4", "text-generation")],  # that run kept only the text model
+)
+def test_the_card_says_whether_the_model_takes_images(hub, name, task):
+    packing.export(Path(__file__).parents[1] / "fixtures/released" / name, push="me/sees")
+    assert f"pipeline_tag: {task}" in hub["me/sees"][1]["README.md"].decode()
