@@ -54,7 +54,7 @@ def hardware_of(recipe):
 
 
 def read_recipe(recipe, overrides, layers):
-    config = load_config(recipe, overrides)
+    config = load_config(recipe, [*overrides, f"model.name={recipe.parent}"])  # any folder: the hub is not asked
     changes = {"num_hidden_layers": layers} if layers else {}
     model = shape(SHAPE_OF_HUB_MODEL[yaml.safe_load(recipe.read_text())["model"]["name"]], **changes)
     blueprint = Blueprint(model, adapter=choose_adapter(config, None), quantized=bool(config.model.quantize))
@@ -72,7 +72,9 @@ def plan(blueprint, asked, objective, ranks):
 
 def run_the_isolation_checks_passes(engine):
     """Their values mean nothing here, but they must fit: the reference makes a long document's scores whole."""
-    check = IsolationCheck(engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens)
+    check = IsolationCheck(
+        engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens
+    )
     check._reference_logits()
     check._logits(together=True)
     engine.packed.train()

@@ -68,7 +68,7 @@ def load_adapter(wrapper: "PeftModel", init_from: str) -> None:
     import peft
 
     try:
-        saved = load_file(_find_file(init_from, ADAPTER_WEIGHTS))
+        saved = load_file(find_adapter_file(init_from, ADAPTER_WEIGHTS))
     except SafetensorError as error:
         raise PackingError(
             f"{INIT_FROM_KEY}: the {ADAPTER_WEIGHTS} of {init_from} is damaged: {brief(error)}"
@@ -119,10 +119,11 @@ def _place_saved_rows(model: nn.Module, layer_name: str, saved_rows: Tensor, sav
 
 
 def _read_config(init_from: str) -> dict[str, Any]:
-    return json.loads(_find_file(init_from, ADAPTER_CONFIG).read_bytes())
+    return json.loads(find_adapter_file(init_from, ADAPTER_CONFIG).read_bytes())
 
 
-def _find_file(init_from: str, name: str) -> Path:
+def find_adapter_file(init_from: str, name: str) -> Path:
+    """The local path of one of a saved adapter's files, which is downloaded if it is on the hub."""
     path = Path(init_from).expanduser()
     looks_like_hub_id = init_from.count("/") == 1 and not init_from.startswith(("/", ".", "~"))
     if looks_like_hub_id and not path.exists():

@@ -3,12 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+import xxhash
+
 from packing.config.model import LoraConfig
 from packing.config.schema import Config
+from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.saved_adapter import INIT_FROM_KEY, read_adapter_settings
 from packing.model.weights.towers import VISION_PARTS
+from packing.storage.location import Location
+from packing.training.job.earlier_stage import Base, lineage_of, refuse_applying_twice
 
 _FIXED_BY_INIT_FROM = ("rank", "alpha", "rslora", "dora", "modules_to_save", "targets")
 
@@ -39,8 +44,28 @@ def choose_adapter(config: Config, stored: dict[str, Any] | None = None) -> Adap
         projector=config.model.projector,
     )
     if lora.init_from:
-        return _match_saved_adapter(adapter, lora, lora.init_from)
-    return adapter
+        adapter = _match_saved_adapter(adapter, lora, lora.init_from)
+    return _follow_earlier_stages(adapter, config, lora.init_from)
+
+
+def _follow_earlier_stages(adapter: Adapter, config: Config, init_from: str | None) -> Adapter:
+    """Record which earlier adapters this one builds on, and see that each counts exactly once."""
+    base = Base.of(config.model)
+    lineage = set()
+    if init_from:
+        lineage = lineage_of(init_from)
+        refuse_applying_twice(base, init_from, lineage)
+    own_id = xxhash.xxh3_128_hexdigest(f"{Location.of(config.run.dir).key} {base.name}".encode())
+    adapter = replace(adapter, lineage=sorted({own_id, *lineage}), merged_in_base=sorted(base.merged_adapters))
+
+    if not config.model.quantize or not base.is_erased_by_nf4():
+        return adapter
+    notice(
+        f"{config.model.name} is 4-bit weights plus a fine-tune, which quantizing it again would round away. So what "
+        "NF4 rounds away is kept too, and a weight takes 9 bits in place of 4.5. If that does not fit, set model.name "
+        f"to the first stage's base and {INIT_FROM_KEY} to its run, or start from its `packing export --into-original`."
+    )
+    return replace(adapter, nf4_passes=2)
 
 
 def _match_saved_adapter(adapter: Adapter, lora: LoraConfig, init_from: str) -> Adapter:
