@@ -9,7 +9,7 @@ import pyarrow as pa
 from packing.core.errors import PackingError, brief
 from packing.sources.base import DataFile, Rows, digest_of, read_ends
 from packing.storage.location import Location
-from packing.storage.retries import Outage
+from packing.storage.retries import is_storage_failure
 
 _GROUP_BYTES = 16 << 20
 _FILE_MAGIC = b"ARROW1\0\0"  # Arrow's file format is this, then its stream format, then a footer
@@ -35,10 +35,9 @@ class ArrowFile(DataFile):
     def _read_batch(self, file: pa.NativeFile, columns: list[str]) -> pa.RecordBatch:
         try:
             return pa.ipc.read_record_batch(pa.ipc.read_message(file), self.schema).select(columns)
-        except Outage:
-            raise
-        except (pa.ArrowException, OSError, EOFError):
-            self.check_unchanged()  # a replaced file is the likeliest cause, and has the clearer message
+        except (pa.ArrowException, OSError, EOFError) as error:
+            if not is_storage_failure(error):
+                self.check_unchanged()  # a replaced file is the likeliest cause, and has the clearer message
             raise
 
 
@@ -62,9 +61,9 @@ def open_arrow(location: Location, name: str, size: int) -> ArrowFile:
                 raise PackingError(f"{location} has dictionary-encoded columns. Save it as parquet instead.")
             if file.tell() == batch_offset:  # nothing follows the last batch
                 raise PackingError(f"{location} has no end marker: it is cut off.")
-    except Outage:
-        raise
     except (pa.ArrowException, OSError) as error:
+        if is_storage_failure(error):
+            raise
         raise PackingError(f"{location} is cut off, or is not an Arrow file: {brief(error)}") from None
     return ArrowFile(
         location=location,

@@ -12,9 +12,12 @@ from packing.config.data import SourceConfig
 from packing.core.errors import PackingError, brief
 from packing.sources.splits import Splits
 from packing.storage.location import Location
+from packing.storage.retries import Outage, call_with_retries
 
 # hf://datasets/OWNER/NAME@REVISION/PATH, in which "datasets/", the revision and the path are optional.
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/?(.*)")
+_STORE = "hf://datasets"
+_TIMEOUT_S = 60  # the client has none of its own
 
 Subset = dict[str, Any]  # an entry of `configs` in a dataset's card
 
@@ -37,8 +40,11 @@ def pin_dataset(source: SourceConfig) -> HubDataset:
     revision = source.revision
     if not revision and revision_in_address:
         revision = unquote(revision_in_address)
+    hub = HfApi(os.environ.get("HF_ENDPOINT"))
     try:
-        info = HfApi(os.environ.get("HF_ENDPOINT")).dataset_info(repository, revision=revision)
+        info = call_with_retries(_STORE, lambda: hub.dataset_info(repository, revision=revision, timeout=_TIMEOUT_S))
+    except Outage:
+        raise
     except Exception as error:  # the hub's client raises many kinds
         raise PackingError(f"Cannot find {source.path} on the hub: {brief(error)}") from None
 

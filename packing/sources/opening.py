@@ -31,7 +31,7 @@ from packing.sources.text.lines import open_lines
 from packing.sources.text.parsers import parse_json_lines, parse_json_values, parse_plain_text
 from packing.sources.token_files import open_tokens
 from packing.storage.location import Location
-from packing.storage.retries import Outage
+from packing.storage.retries import is_storage_failure
 
 _KIND_BY_ENDING = {
     "parquet": "parquet",
@@ -170,9 +170,9 @@ def _decompressed_head(location: Location, compression: str) -> bytes:
     try:
         with open_decompressed(location, compression) as stream:
             return stream.read(END_BYTES)
-    except Outage:
-        raise
     except (pa.ArrowException, OSError) as error:
+        if is_storage_failure(error):
+            raise
         raise PackingError(f"{location} is damaged or cut off: {brief(error)}") from None
 
 

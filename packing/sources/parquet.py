@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from packing.core.errors import PackingError, brief
 from packing.sources.base import DataFile, Rows, Undecodable, changed_file_error, digest_of
 from packing.storage.location import Location
-from packing.storage.retries import Outage
+from packing.storage.retries import is_storage_failure
 
 MAGIC = b"PAR1"
 VOCABULARY = b"packing.vocabulary"  # the key of the footer under which `pack` notes its tokenizer
@@ -141,10 +141,7 @@ def _reporting_damage(location: Location, part: str) -> Iterator[None]:
     """Turn Arrow's errors about the file's bytes into `Undecodable`, and let the storage's own errors through."""
     try:
         yield
-    except (MemoryError, Outage):
-        raise
     except (pa.ArrowException, OSError) as error:
-        # Arrow reports bad pages as OSError too. A failed read has an errno, or comes from a remote client.
-        if getattr(error, "errno", None) or "AWS Error" in str(error):
+        if isinstance(error, MemoryError) or is_storage_failure(error):
             raise
         raise Undecodable(f"{location} is damaged in {part}: {brief(error)}") from None

@@ -22,11 +22,12 @@ from packing.core.console import printable
 from packing.core.errors import PackingError, brief
 from packing.core.uris import USER_PART, without_secrets
 from packing.storage.remote_file import RemoteFile
-from packing.storage.retries import call_with_retries, without_retries
+from packing.storage.retries import Outage, StoreError, call_with_retries, is_outage, wait_out_outages, without_retries
 
 _LOCAL_FILESYSTEM = arrow_fs.LocalFileSystem()
 _UPLOAD_BYTES = 64 << 20  # how much of an upload is held in memory at a time
 _PARTIAL_SUFFIX = ".partial"
+_GCS_CLIENT_RETRY_S = 5  # left alone, that client resends a request for 15 minutes, with no warning or heartbeat
 
 Result = TypeVar("Result")
 
@@ -35,14 +36,22 @@ Result = TypeVar("Result")
 def _connect(root: str, query: str) -> tuple[arrow_fs.FileSystem, str]:
     """Return the client for one bucket, and the bucket's path in that client. Each process makes its own."""
     if root.startswith("hf://"):
-        from huggingface_hub import HfFileSystem
+        from packing.storage.hub_filesystem import HubFileSystem
 
         # With the default block size, each small read would fetch 5 MB.
-        hub = HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), block_size=1 << 16, skip_instance_cache=True)
+        hub = HubFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), block_size=1 << 16, skip_instance_cache=True)
         return arrow_fs.PyFileSystem(arrow_fs.FSSpecHandler(hub)), root.removeprefix("hf://")
+
+    if root.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in query:
+        query = f"{query}&retry_limit_seconds={_GCS_CLIENT_RETRY_S}".lstrip("&")
+    uri = f"{root}?{query}" if query else root
+    store = without_secrets(root)
     try:
-        return arrow_fs.FileSystem.from_uri(f"{root}?{query}" if query else root)
+        # This asks S3 for the bucket's region, unless the URI gives one.
+        return wait_out_outages(store, lambda: arrow_fs.FileSystem.from_uri(uri))
     except (pa.ArrowException, OSError) as error:
+        if isinstance(error, Outage) or is_outage(error, store):
+            raise
         raise PackingError(f"Cannot open {root}: {brief(error)}") from None
 
 
@@ -125,8 +134,11 @@ class Location:
         """The name that `fs` knows this location by."""
         if self.is_local:
             return self.key
-        _, bucket_path = _connect(self.root, self.query)
-        return (bucket_path.rstrip("/") + self.key).rstrip("/")
+        filesystem, bucket_path = _connect(self.root, self.query)
+        path = (bucket_path.rstrip("/") + self.key).rstrip("/")
+        if filesystem.type_name == "abfs":  # in abfs://HOST/CONTAINER/..., the root has no path of its own
+            return path.lstrip("/")
+        return path
 
     def info(self) -> arrow_fs.FileInfo:
         return self._request(lambda: self.fs.get_file_info(self.path))
@@ -175,8 +187,7 @@ class Location:
         """Open this file for reading, with random access."""
         if self.is_local:
             return self.fs.open_input_file(self.path)
-        remote_file = RemoteFile(self.store, lambda: self.fs.open_input_file(self.path))
-        return pa.PythonFile(remote_file, "r")
+        return pa.PythonFile(RemoteFile(self.store, self._open_remote_file), "r")
 
     def read(self) -> bytes:
         with self.open() as file:
@@ -192,10 +203,19 @@ class Location:
             return self._create_by_renaming(durable)
         return self._create_by_uploading()
 
-    def write(self, data: bytes | str, durable: bool = False) -> None:
-        """Write the whole file at once, as `create` does."""
-        with self.create(durable) as file:
-            file.write(data.encode() if isinstance(data, str) else data)
+    def write(self, data: bytes | memoryview | str, durable: bool = False) -> None:
+        """Write the whole file at once, so that it appears whole or not at all."""
+        content = data.encode() if isinstance(data, str) else data
+
+        def send() -> None:
+            with self.fs.open_output_stream(self.path, compression=None) as stream:
+                stream.write(content)
+
+        if self.is_local:
+            with self.create(durable) as file:
+                file.write(content)
+        else:
+            self._request(send)
 
     def upload(self, source: IO[bytes]) -> None:
         """Copy all of a local file, which is open for reading, to this location."""
@@ -221,6 +241,14 @@ class Location:
         if self.is_local:
             return request()
         return call_with_retries(self.store, request)
+
+    def _open_remote_file(self) -> pa.NativeFile:
+        file = self.fs.open_input_file(self.path)
+        if not file.closed:
+            return file
+        # On GCS, that question starts the download, and any failure reads as "closed". A stream says what it was.
+        with self.fs.open_input_stream(self.path, compression=None):
+            raise StoreError(f"{self} was UNAVAILABLE for a moment.")  # GCS's word, so that it is tried again
 
     def _list(self, recursive: bool) -> list[arrow_fs.FileInfo]:
         selector = arrow_fs.FileSelector(self.path, recursive=recursive, allow_not_found=True)

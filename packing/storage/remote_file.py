@@ -6,11 +6,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from packing.storage.retries import call_with_retries
+from packing.core.errors import brief
+from packing.storage.retries import StoreError, call_with_retries, is_storage_failure
 
 
 class RemoteFile(io.RawIOBase):
-    """A read-only file. Each read names its own offset, so one that fails is simply made again."""
+    """A read-only file. Each read names its own offset, so one that fails is simply made again.
+
+    A read that fails for good raises an error that `is_storage_failure` knows, whichever client made the request.
+    """
 
     def __init__(self, store: str, open_file: Callable[[], pa.NativeFile]) -> None:
         self._store = store
@@ -35,6 +39,11 @@ class RemoteFile(io.RawIOBase):
             size = remaining
         if size <= 0:
             return b""
-        data = call_with_retries(self._store, partial(self._file.read_at, size, self._position))
+        try:
+            data = call_with_retries(self._store, partial(self._file.read_at, size, self._position))
+        except Exception as error:  # each store's client has errors of its own
+            if isinstance(error, MemoryError) or is_storage_failure(error):
+                raise
+            raise StoreError(f"A read from {self._store} has failed: {brief(error)}") from error
         self._position += len(data)
         return data

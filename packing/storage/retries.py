@@ -2,7 +2,7 @@
 
 | Failure                              | What is repeated                          | Limit              |
 |--------------------------------------|-------------------------------------------|--------------------|
-| The store is busy, or is unreachable | The request, or a checkpoint's uploads    | 6 minutes          |
+| The store is busy, or is unreachable | The request, or the upload of one file    | 6 minutes          |
 | A data file's read fails otherwise   | The read of its row group                 | 8 tries, about 8 s |
 | A data file seems damaged            | The read of its row group                 | 3 tries            |
 
@@ -34,16 +34,26 @@ _WARN_EVERY_S = 60.0
 # pyarrow raises a plain OSError for everything, so only the store's own words tell what went wrong.
 _BUSY = re.compile(
     r"UNAVAILABLE|SLOW_DOWN|THROTTLING|INTERNAL|REQUEST_TIMEOUT|RESOURCE_EXHAUSTED"
-    r"|(HTTP status|[Ee]rror) '?(5\d\d|429|408)\b|Too Many Requests"
+    r"|(HTTP status |[Ee]rror ['(]?|Azure Error: \[\w*\] )(5\d\d|429|408)\b|Too Many Requests"
 )
-_UNREACHABLE = re.compile(r"NETWORK_CONNECTION|DEADLINE_EXCEEDED")
+# In the words of S3, of GCS, of Azure, which then has no status to give, and of the hub's client for large files.
+_UNREACHABLE = re.compile(
+    r"NETWORK_CONNECTION|DEADLINE_EXCEEDED|CURL error|Azure Error: \[\] \D|error (sending request|decoding response)"
+)
+_BUSY_STATUSES = {408, 429, *range(500, 600)}
+# The hub's client lets these out. They are httpx's or httpx2's, depending on its version, and are no `OSError`.
+_HTTPX_UNREACHABLE = {"TimeoutException", "NetworkError", "RemoteProtocolError"}
 
 _RETRIES_ENABLED = ContextVar("retries_enabled", default=True)
 
 Result = TypeVar("Result")
 
 
-class Outage(PackingError, OSError):
+class StoreError(OSError):
+    """A request to a store has failed, which says nothing about the file's content."""
+
+
+class Outage(PackingError, StoreError):
     """A store has not answered for `OUTAGE_LIMIT_S`."""
 
 
@@ -92,13 +102,50 @@ def without_retries() -> Iterator[None]:
         _RETRIES_ENABLED.reset(token)
 
 
-def is_outage(error: BaseException, store: str) -> bool:
-    """Return whether `error` means that `store` is down or busy for the moment."""
-    if not isinstance(error, OSError) or isinstance(error, Outage | FileNotFoundError):
+def is_storage_failure(error: BaseException) -> bool:
+    """Return whether a disk or a store has failed. Arrow raises `OSError` for damaged bytes too, but with no errno."""
+    return isinstance(error, StoreError) or (isinstance(error, OSError) and bool(error.errno))
+
+
+def is_outage(error: BaseException, store: str, trust_driver: bool = True) -> bool:
+    """Return whether `error` means that `store` is down or busy for the moment.
+
+    A store that cannot be reached must be known to exist: it has answered this process, or else the job's driver.
+    """
+    if isinstance(error, Outage):
         return False
-    if isinstance(error, ConnectionError | TimeoutError) or _UNREACHABLE.search(str(error)):
-        return PROCESS.in_job or store in PROCESS.answered_stores
-    return bool(_BUSY.search(str(error)))
+    for cause in _explicit_causes(error):
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status is not None:
+            return status in _BUSY_STATUSES
+        if _is_unreachable(cause):
+            return store in PROCESS.answered_stores or (trust_driver and PROCESS.in_job)
+        if _BUSY.search(_clients_words(cause)):
+            return True
+    return False
+
+
+def _explicit_causes(error: BaseException) -> Iterator[BaseException]:
+    """Yield the error, the one that it was raised from, and so on. The hub's client wraps an outage in "not found"."""
+    cause: BaseException | None = error
+    while cause is not None:
+        yield cause
+        cause = cause.__cause__
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    if isinstance(error, ConnectionError | TimeoutError):
+        return True
+    if any(kind.__name__ in _HTTPX_UNREACHABLE for kind in type(error).__mro__):
+        return True
+    return bool(_UNREACHABLE.search(_clients_words(error)))
+
+
+def _clients_words(error: BaseException) -> str:
+    """Return the error's text, or "" if its class already shows that it is no outage, whatever its file is called."""
+    if isinstance(error, FileNotFoundError | PermissionError) or not isinstance(error, OSError | RuntimeError):
+        return ""
+    return str(error)
 
 
 class Retries:
@@ -108,8 +155,9 @@ class Retries:
     a row group, whose requests have already waited out any outage, and the other failures are retried.
     """
 
-    def __init__(self, store: str | None = None) -> None:
+    def __init__(self, store: str | None = None, trust_driver: bool = True) -> None:
         self._store = store
+        self._trust_driver = trust_driver
         self._failures = 0
         self._first_failed_at = 0.0
         self._next_pause_s = _FIRST_PAUSE_S
@@ -124,7 +172,8 @@ class Retries:
         if isinstance(error, Outage) or not _RETRIES_ENABLED.get():
             return False
         if self._store is not None:
-            return is_outage(error, self._store) and now - self._first_failed_at < OUTAGE_LIMIT_S
+            has_time = now - self._first_failed_at < OUTAGE_LIMIT_S
+            return has_time and is_outage(error, self._store, self._trust_driver)
         if isinstance(error, OSError):
             return self._failures < FAILED_READ_TRIES
         return self._failures < DAMAGED_READ_TRIES
@@ -141,35 +190,46 @@ class Retries:
         PROCESS.heartbeat()
 
 
-def call_with_retries(store: str, request: Callable[[], Result]) -> Result:
-    """Call `request`, and repeat it for as long as `store` has an outage that the policy waits out."""
-    retries = Retries(store)
+def call_with_retries(store: str, request: Callable[[], Result], trust_driver: bool = True) -> Result:
+    """Call `request`, which the store must answer, and wait out any outage. `trust_driver` is as in `is_outage`."""
+    result = wait_out_outages(store, request, trust_driver)
+    PROCESS.answered_stores.add(store)
+    return result
+
+
+def wait_out_outages(store: str, work: Callable[[], Result], trust_driver: bool = True) -> Result:
+    """Call `work`, and repeat it for as long as `store` has an outage that the policy waits out."""
+    retries = Retries(store, trust_driver)
     while True:
         try:
-            result = request()
-        except OSError as error:
+            return work()
+        except Exception as error:  # not every client's errors are an `OSError`
             if retries.should_retry(error):
                 retries.pause(error)
-            elif _RETRIES_ENABLED.get() and is_outage(error, store):
-                raise Outage(f"{store} has not answered for {OUTAGE_LIMIT_S:g} s: {brief(error)}") from error
+            elif _RETRIES_ENABLED.get() and is_outage(error, store, trust_driver):
+                raise Outage(f"{store} has not answered for {OUTAGE_LIMIT_S:g} s: {_describe(error)}") from error
             else:
                 raise
-        else:
-            PROCESS.answered_stores.add(store)
-            return result
+
+
+def _describe(error: BaseException) -> str:
+    """Quote the failure that carries the store's response, if there is one, and not an error that wraps it."""
+    answers = [cause for cause in _explicit_causes(error) if hasattr(cause, "response")]
+    return brief(answers[0] if answers else error)
 
 
 def _warn_of_outage(store: str, error: BaseException) -> None:
     now = PROCESS.clock.monotonic()
     if PROCESS.last_warned_at is None or now - PROCESS.last_warned_at >= _WARN_EVERY_S:
         PROCESS.last_warned_at = now
-        PROCESS.tell(f"{store} does not answer, and is waited for up to {OUTAGE_LIMIT_S:g} s: {brief(error)}")
+        PROCESS.tell(f"{store} does not answer, and is waited for up to {OUTAGE_LIMIT_S:g} s: {_describe(error)}")
 
 
 def _retry_after(error: BaseException) -> float | None:
     """Return the seconds in the Retry-After header of the response that `error` carries, as the hub's errors do."""
-    response = getattr(error, "response", None)
-    header = getattr(response, "headers", {}).get("Retry-After", "")
-    if not header.isdecimal():
-        return None
-    return min(int(header), OUTAGE_LIMIT_S)
+    for cause in _explicit_causes(error):
+        response = getattr(cause, "response", None)
+        header = getattr(response, "headers", {}).get("Retry-After", "")
+        if header.isdecimal() and int(header) > 0:
+            return min(int(header), OUTAGE_LIMIT_S)
+    return None

@@ -11,8 +11,16 @@ import xxhash
 from packing.compat.tokenization import model_file, optional_model_file
 from packing.core.errors import PackingError, brief, suggestion
 from packing.core.user_code import import_from
+from packing.storage.retries import Outage
+from packing.tokenization.downloads import (
+    CONFIG_FILES,
+    PROCESSOR_FILES,
+    TOKENIZER_FILES,
+    download_files,
+    download_weights,
+    load_through_outages,
+)
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 # Reading all the weights would take minutes, so their digest is of about this many slices of each file.
 _DIGEST_SLICES = 256
 _DIGEST_SLICE_BYTES = 16 << 10
@@ -44,14 +52,19 @@ class ModelSource:
 
     def processor_files(self, with_template: bool) -> dict[str, bytes]:
         """Read the files that say how a multimodal model's images, videos and sounds are prepared, by their names."""
-        names = list(_PROCESSOR_FILES)
+        names = list(PROCESSOR_FILES)
         if with_template:
             names.append("chat_template.json")
+        download_files(self.name, self.revision, names)
         files = {}
         for name in names:
             if path := optional_model_file(self.name, name, self.revision):
                 files[name] = Path(path).read_bytes()
         return files
+
+    def download_weights(self) -> None:
+        """Put a hub model's weights into this node's cache, and wait out any outage meanwhile."""
+        download_weights(self.name, self.revision)
 
     def digest(self) -> str | None:
         """Hash a local model's config and slices of its weights. None for a hub model, or if the folder is gone."""
@@ -148,9 +161,13 @@ def locate_model(key: str, name: str) -> str:
 
 def load_with(auto_class: Any, key: str, name: str, **options: Any) -> Any:
     """Call `auto_class.from_pretrained`, and turn a failure into an error that names the config key `key`."""
+    files_by_class = {"AutoTokenizer": TOKENIZER_FILES, "AutoImageProcessor": CONFIG_FILES + PROCESSOR_FILES}
+    download_files(name, options.get("revision"), files_by_class.get(auto_class.__name__, CONFIG_FILES))
     options.setdefault("trust_remote_code", False)  # if it is not set, transformers asks on the terminal
     try:
-        return auto_class.from_pretrained(name, **options)
+        return load_through_outages(name, lambda: auto_class.from_pretrained(name, **options))
+    except Outage:
+        raise
     except Exception as error:  # transformers and the hub client raise many kinds of error
         if "trust_remote_code" in str(error):
             raise PackingError(

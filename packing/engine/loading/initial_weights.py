@@ -63,6 +63,7 @@ class InitialWeights:
         if self.from_scratch:
             model = new_model(config, "cpu", source.trust_remote_code, source.named_class)
         else:
+            source.download_weights()
             model = load_model(source.name, config, "auto", source.named_class, **source.options)
 
         fresh_tokens = self._prepare_embeddings(model, log)

@@ -13,6 +13,7 @@ from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.saved_adapter import INIT_FROM_KEY, read_adapter_settings
 from packing.model.weights.towers import VISION_PARTS
 from packing.storage.location import Location
+from packing.tokenization.downloads import ADAPTER_FILES, download_files
 from packing.training.job.earlier_stage import Base, lineage_of, refuse_applying_twice
 
 _FIXED_BY_INIT_FROM = ("rank", "alpha", "rslora", "dora", "modules_to_save", "targets")
@@ -70,6 +71,7 @@ def _follow_earlier_stages(adapter: Adapter, config: Config, init_from: str | No
 
 def _match_saved_adapter(adapter: Adapter, lora: LoraConfig, init_from: str) -> Adapter:
     """Give `adapter` the shape and place of the saved one. A config that asks for another is refused."""
+    download_files(init_from, revision=None, names=ADAPTER_FILES)
     saved = read_adapter_settings(init_from)
     fixed = {key: getattr(saved, key) for key in _FIXED_BY_INIT_FROM}
     for key, saved_value in fixed.items():

@@ -16,6 +16,7 @@ from packing.model.weights.load import is_4bit, stored_quantization
 from packing.model.weights.towers import VISION_PARTS
 from packing.objectives import make_objective
 from packing.objectives.base import Objective
+from packing.tokenization.downloads import ADAPTER_FILES, download_files
 from packing.training.job.job import Job
 
 
@@ -94,12 +95,15 @@ def initial_weights(job: Job, origin: Checkpoint | None = None) -> InitialWeight
         new=job.model.new_tokens,
         stop=job.spec.stop_tokens,
     )
+    adapter_folder = model.lora.init_from if model.lora and not origin else None
+    if adapter_folder:
+        download_files(adapter_folder, revision=None, names=ADAPTER_FILES)
     return InitialWeights(
         blueprint=blueprint,
         tokens=tokens,
         seed=job.config.data.seed,
         from_scratch=model.from_scratch,
         init_untrained_tokens=model.init_untrained_tokens,
-        adapter_folder=model.lora.init_from if model.lora and not origin else None,
+        adapter_folder=adapter_folder,
         known_fresh_tokens=origin.record.model.fresh_tokens if origin else None,
     )
