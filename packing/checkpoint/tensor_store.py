@@ -1,11 +1,10 @@
 """The files of a checkpoint's tensors. engine/state.py says which tensors those are.
 
-They go through torch.distributed.checkpoint (DCP) straight to their `Location`, with a checksum of each file. Nothing
-is renamed: the checkpoint's record, which is written last, shows that it is complete.
+They go through torch.distributed.checkpoint (DCP) to their `Location`, in files of bounded size, with a checksum of
+each. No folder is renamed: the checkpoint's record, which is written last, shows that it is complete.
 """
 
 import io
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +15,12 @@ import torch.distributed.checkpoint as dcp
 import xxhash
 from torch import Tensor
 
+from packing.checkpoint.pieces import PiecePlanner
 from packing.compat.torch_checkpoint import storage_reader, storage_writer
 from packing.storage.location import Location
 
+# Of tensor data in one file. A file is made in memory, and S3 takes no object of much over 98 GB from pyarrow.
+_FILE_BYTES = 256 << 20
 _READ_BUFFER_BYTES = 1 << 20  # torch.load makes many small reads, and in object storage each would be a request
 
 
@@ -29,7 +31,7 @@ class TensorStore:
         """`heartbeat` is called as the work goes on, so that a long save or load does not look like a hang."""
         self.folder = folder
         self.written: dict[str, tuple[int, str]] = {}  # the size and checksum of each file, by name
-        # The storage's own error, if a write has failed. torch.save and DCP hide it behind errors of theirs.
+        # The storage's own error, if a write has failed. DCP hides it behind an error of its own.
         self.write_error: OSError | None = None
         self._heartbeat = heartbeat
 
@@ -50,12 +52,14 @@ class TensorStore:
 
         Every rank calls it. If any of them fails, all raise `dcp.CheckpointException`.
         """
-        dcp.save(tensors, storage_writer=storage_writer(self._create_file), process_group=group)
+        writer = storage_writer(self._create_file, _FILE_BYTES)
+        dcp.save(tensors, storage_writer=writer, planner=PiecePlanner(_FILE_BYTES), process_group=group)
 
-    def write(self, name: str, data: bytes) -> None:
-        """Add a file that holds no tensors."""
+    def write(self, name: str, data: bytes | memoryview) -> None:
+        """Add a file. In object storage, an outage costs the upload of this file alone."""
         (self.folder / name).write(data, durable=True)
         self.written[name] = (len(data), xxhash.xxh3_128_hexdigest(data))
+        self._heartbeat()
 
     @contextmanager
     def _open_file(self, name: str) -> Iterator[IO[bytes]]:
@@ -65,58 +69,18 @@ class TensorStore:
             yield stream if file.is_local else io.BufferedReader(stream, _READ_BUFFER_BYTES)
 
     @contextmanager
-    def _create_file(self, name: str) -> Iterator["_ChecksumWriter"]:
-        with self._noting_write_error(), _open_output(self.folder / name) as stream:
-
-            def write(data: memoryview) -> None:
-                with self._noting_write_error():
-                    stream.write(data)
-                self._heartbeat()
-
-            writer = _ChecksumWriter(write)
-            yield writer
-        self.written[name] = (writer.tell(), writer.checksum.hexdigest())
-
-    @contextmanager
-    def _noting_write_error(self) -> Iterator[None]:
+    def _create_file(self, name: str) -> Iterator[IO[bytes]]:
+        buffer = _Buffer()
+        yield buffer
         try:
-            yield
+            self.write(name, buffer.getbuffer())
         except OSError as error:
             self.write_error = error
             raise
 
 
-class _ChecksumWriter(io.RawIOBase):
-    """A stream that hands what it is given to `write`, and keeps its size and checksum."""
+class _Buffer(io.BytesIO):
+    """A file in memory that keeps its content when DCP closes it."""
 
-    def __init__(self, write: Callable[[memoryview], None]) -> None:
-        self.checksum = xxhash.xxh3_128()
-        self._write = write
-        self._size = 0
-
-    def writable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._size
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data)
-        self._write(view)
-        self.checksum.update(view)
-        self._size += view.nbytes
-        return view.nbytes
-
-
-@contextmanager
-def _open_output(file: Location) -> Iterator[IO[bytes]]:
-    """Stream to the file's final name, durably. `Location.create` would copy a whole shard to the local disk first."""
-    if not file.is_local:
-        with file.fs.open_output_stream(file.path, compression=None) as upload:
-            yield upload
-        return
-    file.parent.make_folder()
-    with open(file.path, "wb") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
+    def close(self) -> None:
+        pass

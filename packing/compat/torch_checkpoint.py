@@ -1,4 +1,4 @@
-"""The undocumented parts of torch.distributed.checkpoint (DCP): its filesystem hook, and its copy to host memory.
+"""The undocumented parts of torch.distributed.checkpoint (DCP): its hooks for files, and its copy to host memory.
 
 DCP's own remote storage needs fsspec and renames. Its writer and reader do all their I/O through an attribute `fs`,
 so replacing that lets the caller open every file itself.
@@ -6,14 +6,17 @@ so replacing that lets the caller open every file itself.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from queue import Queue
 from typing import Any, TypeVar
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.futures import Future
 
 from packing.compat.lookup import MissingPrivateName, PrivateName
 
 _FILESYSTEM_BASE = PrivateName("torch.distributed.checkpoint.filesystem:FileSystemBase")
+_WRITE_FILES = PrivateName("torch.distributed.checkpoint:FileSystemWriter._write_data")
 _STAGER = PrivateName("torch.distributed.checkpoint.staging:BlockingAsyncStager")
 
 OpenFile = Callable[[str], AbstractContextManager[Any]]  # from a file's name in the checkpoint to a binary stream
@@ -26,11 +29,12 @@ def copy_to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return stager.stage(tensors)
 
 
-def storage_writer(create_file: OpenFile) -> dcp.FileSystemWriter:
-    """Make a writer for `dcp.save` of tensors on the host. `create_file` must make each file durable itself."""
-    # Told to copy ahead, the writer would open a CUDA context even for tensors on the host.
-    writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
-    return _with_filesystem(writer, create_file)
+def storage_writer(create_file: OpenFile, file_bytes: int) -> dcp.FileSystemWriter:
+    """Make a writer for `dcp.save` of tensors on the host. `create_file` must make each file durable itself.
+
+    A rank begins a new file wherever the next tensor would take the last one over `file_bytes`.
+    """
+    return _with_filesystem(_BoundedFileWriter(file_bytes), create_file)
 
 
 def storage_reader(open_file: OpenFile) -> dcp.FileSystemReader:
@@ -48,6 +52,33 @@ def _with_filesystem(storage: Storage, open_file: OpenFile) -> Storage:
     filesystem_class = type("FlatFolder", (_FlatFolder, base), {})
     storage.fs = filesystem_class(open_file)
     return storage
+
+
+class _BoundedFileWriter(dcp.FileSystemWriter):
+    """DCP's own writer makes one file for each rank, or else one for each tensor."""
+
+    def __init__(self, file_bytes: int) -> None:
+        # Told to copy ahead, the writer would open a CUDA context even for tensors on the host.
+        super().__init__(".", sync_files=False, per_thread_copy_ahead=0)
+        self._file_bytes = file_bytes
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[Any]:
+        items_by_file: list[list[dcp.WriteItem]] = [[]]
+        bytes_in_file = 0
+        for item in plan.items:
+            assert item.tensor_data
+            item_bytes = item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+            if items_by_file[-1] and bytes_in_file + item_bytes > self._file_bytes:
+                items_by_file.append([])
+                bytes_in_file = 0
+            items_by_file[-1].append(item)
+            bytes_in_file += item_bytes
+
+        files: Queue[tuple[str, str, list[dcp.WriteItem]]] = Queue()
+        for number, items in enumerate(items_by_file):
+            name = f"{plan.storage_data.prefix}{number}.distcp"  # the prefix has the rank
+            files.put((name, name, items))
+        return _WRITE_FILES.get()(self, planner, files)
 
 
 class _FlatFolder:

@@ -19,7 +19,7 @@ from packing.core.errors import PackingError, brief
 from packing.exporting.model_folder import PRETRAINED, write_model
 from packing.model.agreement import gather_from_ranks
 from packing.storage.location import writing_to
-from packing.storage.retries import Retries, without_retries
+from packing.storage.retries import without_retries
 from packing.training.job.job import Job
 from packing.training.worker.context import WorkerContext
 from packing.training.worker.network import host_group
@@ -110,23 +110,9 @@ class Saver:
     def _write_tensors(self, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> TensorStore:
         """Write every rank's tensors, and return a store that knows the files of all of them.
 
-        An upload cannot go on where it broke off, so after an outage all ranks write their files again.
+        If any rank fails, every rank raises: the storage's own error, where there is one.
         """
-        retries = Retries(checkpoint.folder.store)
-        while True:
-            store = TensorStore(checkpoint.folder, self._context.heartbeat)
-            failure = self._try_to_write(tensors, store)
-            if failure is None:
-                return store
-            if checkpoint.folder.is_local:
-                raise failure
-            # The ranks' clocks differ, so they vote: one that went on alone would wait for the others for ever.
-            if not all(gather_from_ranks(retries.should_retry(failure), self._group)):
-                raise failure
-            retries.pause(failure)
-
-    def _try_to_write(self, tensors: dict[str, Tensor], store: TensorStore) -> Exception | None:
-        """Return a failure on every rank if any has failed: the storage's own error, where there is one."""
+        store = TensorStore(checkpoint.folder, self._context.heartbeat)
         failure = None
         try:
             store.save(tensors, self._group)
@@ -134,9 +120,11 @@ class Saver:
             failure = RuntimeError(str(error))  # DCP's is no `Exception`, so it would pass every handler
         for written, write_error in gather_from_ranks((store.written, store.write_error), self._group):
             if write_error is not None:
-                return write_error
+                raise write_error
             store.written = store.written | written
-        return failure
+        if failure is not None:
+            raise failure
+        return store
 
     def _commit(self, checkpoint: Checkpoint, store: TensorStore, record: Record, snapshot: str | None) -> None:
         job = self._job
