@@ -34,6 +34,7 @@ from packing.stream.cursor import Cursor, add_counts
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.pack.account import describe_account, make_manifest
 from packing.stream.pack.block_packer import in_stages
+from packing.stream.pack.journal import Journal
 from packing.stream.pack.output import PartWriter, cut_block, packs_table
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.opening import open_sources
@@ -43,7 +44,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 
-_SAVE_PROGRESS_EVERY_S = 0.5
+_SAVE_JOURNAL_EVERY_S = 10.0  # the most work that a killed command loses
 _POLL_NODES_EVERY_S = 0.5
 _LOGS = "_logs"  # readers of parquet skip a name that begins with an underscore
 _BLOCKS_PER_INITIAL_ACTOR = 8
@@ -134,7 +135,9 @@ def _name_part(number: int) -> str:
 class _Output:
     """The folder that is being filled. Its progress is saved as it goes, so that the same command can finish it.
 
-    `cursor` and `part_count` move on only when a part file is complete. Later blocks are made again after a failure.
+    `cursor` and `part_count` move on only when a part file is complete. The open file's packs are in the journal, up to
+    `journal_cursor`, and that file is written again from there after a failure. So where a file ends does not depend
+    on timing or on restarts.
     """
 
     def __init__(
@@ -155,18 +158,22 @@ class _Output:
         self.part_count = 0
         self.column_sets: list[list[str]] = []  # each distinct set of columns among the files
         self.writer = PartWriter(folder, spec)
+        self.journal = Journal(folder)
+        self.journal_cursor: Cursor | None = None
 
         earlier = _read_progress(folder)  # again, now that no other command can be writing here
-        if earlier and self._list_parts():  # with no part there is nothing to keep, so the config may have changed
+        if earlier and (earlier.journal or self._list_parts()):
             self._resume(earlier)
         self.stream = fingerprint(self.spec)
         self._save_progress()
 
     def _resume(self, earlier: PackProgress) -> None:
-        self.spec = keep_rates(earlier.stream, self.spec)
-        changes = differences(earlier.stream, self.spec)
+        spec = keep_rates(earlier.stream, self.spec)
+        changes = differences(earlier.stream, spec)
         if earlier.max_tokens != self.max_tokens:
             changes.append(f"--max-tokens was {earlier.max_tokens} and is now {self.max_tokens}")
+        if changes and not self._list_parts():  # there is little to lose, so the config may change
+            return
         if changes:
             raise PackingError(
                 f"{self.folder} holds an unfinished output of another stream: {'; '.join(changes)}. "
@@ -175,6 +182,7 @@ class _Output:
         for text in earlier.notices:
             notice(text)
 
+        self.spec = spec
         self.cursor = earlier.cursor
         self.part_count = earlier.parts
         self.column_sets = list(earlier.columns)
@@ -182,7 +190,16 @@ class _Output:
         for name in self._list_parts():
             if name not in counted:  # its rows lie after the cursor
                 (self.folder / name).delete()
-        notice(f"Resuming after {self.cursor.packs:,} packs.")
+        journal = Journal(self.folder, earlier.journal)
+        if journal.is_intact():
+            self.journal = journal
+            self.journal_cursor = earlier.journal_cursor
+        notice(f"Resuming after {self._saved_cursor.packs:,} packs.")
+
+    @property
+    def _saved_cursor(self) -> Cursor:
+        """The place after the last pack that is saved, in a part file or in the journal."""
+        return self.journal_cursor or self.cursor
 
     def _list_parts(self) -> list[str]:
         return [name for name in self.folder.children() if PACKED_PART.match(name)]
@@ -199,6 +216,8 @@ class _Output:
             parts=self.part_count,
             columns=self.column_sets,
             max_tokens=self.max_tokens,
+            journal=self.journal.digests,
+            journal_cursor=self.journal_cursor,
         )
         with writing_to(self.folder):
             if self.lease:
@@ -213,11 +232,11 @@ class _Output:
             visibility = VisibilityCheck(markers + list_data_paths(self.spec))
             visibility.poll(FIRST_CHECK_WAIT_S)
             while not self._is_end(self.cursor):
-                start = self.cursor.address
+                start = self._saved_cursor.address
                 try:
                     self._run_pipeline(pool, progress, visibility)
                 except PIPELINE_ERRORS as error:
-                    failures = 1 if self.cursor.address > start else failures + 1
+                    failures = 1 if self._saved_cursor.address > start else failures + 1
                     log_hint = log_failure(self.folder / _LOGS, whole_traceback(error))
                     cause = brief(getattr(error, "cause", None) or error) + log_hint  # a task's own error, if any
                     if failures > max_failures:
@@ -230,13 +249,15 @@ class _Output:
     def _run_pipeline(self, pool: Pool, progress: Progress, visibility: VisibilityCheck) -> None:
         """Start a pipeline at the cursor, and write its blocks until the end or until it fails."""
         spec = self.spec
-        cursor = self.cursor  # this one follows every block
+        cursor = self._saved_cursor  # this one follows every block
         expected_tokens = max(min(spec.epoch.tokens, self.max_tokens or math.inf), 1)
         polled_at = time.monotonic()
         blocks = in_stages(spec, cursor, lambda address, _singles: ray_blocks(spec, address, epochs=1, pool=pool))
         self.writer = PartWriter(self.folder, spec)
         try:
             with closing(blocks), self.writer.open:  # an error discards the file that is open
+                for table in self.journal.saved_tables():
+                    self.writer.write(table, _name_part(self.part_count))
                 for block in blocks:
                     if self.max_tokens and cursor.tokens + len(block.packs.ids) > self.max_tokens:
                         block = cut_block(block, self.max_tokens - cursor.tokens)
@@ -248,7 +269,7 @@ class _Output:
                     if self._is_end(cursor):
                         return
         finally:
-            self._save_progress()
+            self.journal.discard_unsaved()
 
     def _write_block(self, block: PackedBlock, before: Cursor) -> Cursor:
         """Add a block's packs to the open file, and return the cursor after the block."""
@@ -259,6 +280,7 @@ class _Output:
             if table.column_names not in self.column_sets:
                 self.column_sets.append(table.column_names)
             self.writer.write(table, _name_part(self.part_count))
+            self.journal.add(table)
 
         counts = add_counts(before.counts, block.counts)
         after = replace(
@@ -270,6 +292,10 @@ class _Output:
         )
         if self.writer.full or self._is_end(after):
             self._close_part(after)
+        elif time.monotonic() - self.saved_at >= _SAVE_JOURNAL_EVERY_S:
+            self.journal.save()
+            self.journal_cursor = after
+            self._save_progress()
         return after
 
     def _close_part(self, cursor: Cursor) -> None:
@@ -279,8 +305,13 @@ class _Output:
         if was_open:
             self.part_count += 1
         self.cursor = cursor
-        if time.monotonic() - self.saved_at > _SAVE_PROGRESS_EVERY_S:
-            self._save_progress()
+        finished_journal = self.journal
+        finished_journal.discard_unsaved()
+        self.journal = Journal(self.folder)
+        self.journal_cursor = None
+        self._save_progress()
+        if finished_journal.digests:
+            finished_journal.delete()
 
     def finish(self) -> dict[str, Any]:
         """Give all files the same columns, write the manifest in place of the progress, and return the manifest."""
@@ -290,6 +321,7 @@ class _Output:
         for name in self.folder.children():
             if is_partial(name):  # left by a command that was killed
                 (self.folder / name).delete()
+        self.journal.delete()
         if len(self.column_sets) > 1:
             for name in self._list_parts():
                 self.writer.complete(name, self._has_weights)

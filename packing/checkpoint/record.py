@@ -113,6 +113,8 @@ class PackProgress(StoredForm):
     parts: int = 0  # complete part files
     columns: list[list[str]] = []  # each distinct set of columns among those files
     max_tokens: int | None = None
+    journal: list[str] = []  # the digest of each saved entry of the next part file's journal
+    journal_cursor: Cursor | None = None  # the place after those entries, if there are any
 
 
 def place_for_metrics(cursor: Cursor) -> dict[str, Any]:

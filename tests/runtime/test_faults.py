@@ -32,7 +32,7 @@ from packing.runtime.ray_train import watchdogs
 watchdogs.time = types.SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * os.path.getsize("hours"))
 main()
 """
-# `pack` records its progress only after a whole file.
+# So that `pack` has whole files after a moment.
 WITH_SMALL_FILES = """
 from packing.cli import main
 from packing.stream.pack import output
