@@ -95,11 +95,12 @@ setup_commands:
   - grep -q env/bin/activate ~/.bashrc || echo 'source ~/env/bin/activate' >> ~/.bashrc
   - ~/env/bin/pip install -r ~/requirements.txt -c ~/constraints.txt 'ray[default]' boto3
 
+# Ray runs each command in a subshell, whose limits are the ones to raise: $$ would be its parent.
 # The dashboard listens on the head's loopback. `ray dashboard cluster.yaml` reaches it through SSH.
 head_start_ray_commands:
   - ray stop
   - >-
-    sudo prlimit --pid $$ --nofile=1048576;
+    sudo prlimit --pid $BASHPID --nofile=1048576;
     RAY_enable_autoscaler_v2=1 ray start --head --port=6379 --dashboard-host=127.0.0.1
     --autoscaling-config=~/ray_bootstrap_config.yaml
 
@@ -107,7 +108,7 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - >-
-    sudo prlimit --pid $$ --nofile=1048576 --memlock=unlimited;
+    sudo prlimit --pid $BASHPID --nofile=1048576 --memlock=unlimited;
     export LD_LIBRARY_PATH=/opt/amazon/ofi-nccl/lib:/opt/amazon/efa/lib:$LD_LIBRARY_PATH;
     DISK=$(test -d /opt/dlami/nvme && echo /opt/dlami/nvme || echo /tmp); mkdir -p $DISK/hub $DISK/spill;
     HF_HOME=$DISK/hub FI_PROVIDER=efa ray start --address=$RAY_HEAD_IP:6379 --object-spilling-directory=$DISK/spill

@@ -20,6 +20,18 @@ spec:
     env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "300"}
   backoffLimit: 3  # Ray does not retry a driver; a new one resumes
   shutdownAfterJobFinishes: true
+  submitterPodTemplate:  # it follows the log, and the job fails once it has been evicted three times
+    metadata:
+      annotations: {karpenter.sh/do-not-disrupt: "true"}
+    spec:
+      restartPolicy: Never
+      nodeSelector: {karpenter.sh/capacity-type: on-demand}
+      containers:
+        - name: ray-job-submitter
+          image: REPLACE/packing:0.2.0
+          resources:
+            requests: {cpu: 1, memory: 1Gi, ephemeral-storage: 30Gi}  # so that its node has room for the image
+            limits: {cpu: 1, memory: 1Gi}
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions: {mode: token}  # this Ray starts no head without a token
@@ -29,9 +41,11 @@ spec:
       serviceType: ClusterIP  # reach the dashboard with kubectl port-forward
       rayStartParams: {num-cpus: "0"}
       template:
+        metadata:
+          annotations: {karpenter.sh/do-not-disrupt: "true"}  # or Karpenter evicts it to save money
         spec:
           serviceAccountName: packing
-          terminationGracePeriodSeconds: 360  # longer than RAY_JOB_STOP_WAIT_TIME_S
+          terminationGracePeriodSeconds: 360  # for the run to finish its step and save
           nodeSelector: {karpenter.sh/capacity-type: on-demand}
           containers:
             - name: ray
@@ -39,9 +53,20 @@ spec:
               env:
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: hugging-face, key: token, optional: true}}
-              lifecycle:  # Kubernetes signals only Ray, so this has the run save
-                preStop: {exec: {command: [ray, job, stop, packing, "--address=http://127.0.0.1:8265"]}}
+                - {name: DRIVER_PID_FILE, value: /tmp/driver.pid}  # jobs/train.py writes it
+              # Kubernetes signals only Ray, so this signals the driver. It saves and exits with 143, and KubeRay, which
+              # is given time to see that the job has FAILED, retries. After `ray job stop` it would count as complete.
+              lifecycle:
+                preStop:
+                  exec:
+                    command:
+                      - sh
+                      - -c
+                      - >-
+                        driver=$(cat "$DRIVER_PID_FILE") && kill -TERM "$driver" || exit 0;
+                        while kill -0 "$driver"; do sleep 1; done; sleep 15
               resources:
+                requests: {ephemeral-storage: 100Gi}  # for logs, converted data, and a LoRA run's base in the export
                 limits: {cpu: 4, memory: 24Gi}
     workerGroupSpecs:
       - groupName: cpu
@@ -57,6 +82,7 @@ spec:
               - name: ray
                 image: REPLACE/packing:0.2.0
                 resources:
+                  requests: {ephemeral-storage: 50Gi}
                   limits: {cpu: 15, memory: 28Gi}
       - groupName: gpu
         replicas: 0
@@ -64,6 +90,8 @@ spec:
         maxReplicas: 4
         rayStartParams: {object-spilling-directory: /scratch}
         template:
+          metadata:
+            annotations: {karpenter.sh/do-not-disrupt: "true"}
           spec:
             restartPolicy: Never
             serviceAccountName: packing
@@ -73,7 +101,9 @@ spec:
             containers:
               - name: ray
                 image: REPLACE/packing:0.2.0
-                env: [{name: HF_HOME, value: /scratch/hub}]
+                env:
+                  - {name: HF_HOME, value: /scratch/hub}
+                  - {name: FI_EFA_USE_HUGE_PAGE, value: "0"}  # Karpenter finds no node for a pod that asks for any
                 volumeMounts: [{name: scratch, mountPath: /scratch}, {name: shared-mem, mountPath: /dev/shm}]
                 securityContext: {capabilities: {add: [IPC_LOCK]}}  # EFA pins the memory that it sends from
                 lifecycle:  # a node that drains makes the run save at once, and its workers stay for that
@@ -86,7 +116,8 @@ spec:
                           ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message eviction
                           --deadline-remaining-seconds 340; while pgrep -f '[r]ay::RayTrainWorker'; do sleep 2; done
                 resources:
-                  limits: {cpu: 180, memory: 1800Gi, nvidia.com/gpu: 8, vpc.amazonaws.com/efa: 32, hugepages-2Mi: 5Gi}
+                  requests: {ephemeral-storage: 1000Gi}  # for /scratch, on the instance's own disks
+                  limits: {cpu: 180, memory: 1800Gi, nvidia.com/gpu: 8, vpc.amazonaws.com/efa: 32}
             volumes:
               - {name: scratch, emptyDir: {}}
               - {name: shared-mem, emptyDir: {medium: Memory}}  # for NCCL and Ray's object store; the default is 64 MB

@@ -3,13 +3,19 @@
 import fnmatch
 import json
 import re
+import signal
 import subprocess
+import sys
 import tomllib
+from contextlib import suppress
 from pathlib import Path
 
 import jsonschema
+import psutil
+import pytest
 import ray
 import yaml
+from ray.autoscaler._private.command_runner import _with_interactive
 
 from packing.api.load_config import load_config
 from packing.training.worker.settings import engine_settings
@@ -29,6 +35,22 @@ def test_cluster_yaml_is_valid_and_keeps_the_dashboard_private():
         subprocess.run(["bash", "-n", "-c", command], check=True)
     groups = settings["available_node_types"]
     assert [name for name, group in groups.items() if "InstanceMarketOptions" in group["node_config"]] == ["cpu"]
+
+
+@pytest.mark.parametrize("key", ["head_start_ray_commands", "worker_start_ray_commands"])
+def test_the_limits_reach_ray_when_its_launcher_runs_the_command(key, tmp_path):
+    # Only root may raise a limit, so this sudo sets a low one on the same process.
+    (tmp_path / ".bashrc").write_text(
+        'sudo() { [ "$1 $2" = "prlimit --pid" ] && prlimit --pid "$3" --nofile=777; }\n'
+        'ray() { sh -c "ulimit -n"; }\n'
+        "mkdir() { :; }\n"
+    )
+    command = " ".join(_with_interactive(yaml.safe_load(LAUNCHER)[key][-1]))
+    environment = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    output = subprocess.check_output(
+        command, shell=True, env=environment, stdin=subprocess.DEVNULL, start_new_session=True, text=True
+    )
+    assert output.split()[-1] == "777"
 
 
 def test_rays_launcher_asks_a_mock_of_aws_for_every_network_card(tmp_path, monkeypatch):
@@ -75,12 +97,65 @@ def test_the_ray_job_has_a_token_an_account_time_to_save_and_no_idle_gpu():
     assert [(group["groupName"], group["minReplicas"]) for group in groups[1:]] == [("cpu", 0), ("gpu", 0)]
     stopping = int(yaml.safe_load(spec["runtimeEnvYAML"])["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"])
     assert min(pod["terminationGracePeriodSeconds"] for pod in (head, gpu)) > stopping
-    assert spec["jobId"] in head["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
     (shared,) = (mount["name"] for mount in gpu["containers"][0]["volumeMounts"] if mount["mountPath"] == "/dev/shm")
     assert {"name": shared, "emptyDir": {"medium": "Memory"}} in gpu["volumes"]
     _, script, recipe, *overrides = spec["entrypoint"].replace("/app/", f"{ROOT}/").split()
     config = load_config(recipe, overrides)
     assert Path(script).exists() and not engine_settings(config).idle_notices(config.train.workers)
+
+
+def test_karpenter_knows_every_resource_and_leaves_the_run_alone():
+    cluster = RAY_JOB["spec"]["rayClusterSpec"]
+    cpu, gpu = (group["template"] for group in cluster["workerGroupSpecs"])
+    needed_pods = [RAY_JOB["spec"]["submitterPodTemplate"], cluster["headGroupSpec"]["template"], gpu]
+    assert all(pod["metadata"]["annotations"]["karpenter.sh/do-not-disrupt"] == "true" for pod in needed_pods)
+    known = {"cpu", "memory", "ephemeral-storage", "nvidia.com/gpu", "vpc.amazonaws.com/efa"}
+    for pod in [*needed_pods, cpu]:
+        resources = pod["spec"]["containers"][0]["resources"]
+        assert {*resources["requests"], *resources["limits"]} <= known
+        assert "ephemeral-storage" in resources["requests"]
+    assert {"name": "FI_EFA_USE_HUGE_PAGE", "value": "0"} in gpu["spec"]["containers"][0]["env"]
+
+
+# jobs/train.py, around a command that takes a moment to save when it is told to stop.
+DRIVER = """
+import runpy, signal, sys, time, types
+
+def main(_):
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    print("training", flush=True)
+    number = signal.sigwait([signal.SIGTERM])
+    time.sleep(0.2)
+    print("saved", flush=True)
+    sys.exit(128 + number)
+
+sys.modules["packing.cli"] = types.SimpleNamespace(main=main)
+runpy.run_path("jobs/train.py", run_name="__main__")
+"""
+
+
+def test_an_evicted_head_lets_the_driver_save_and_fail_so_that_kuberay_retries(tmp_path):
+    (head,) = RAY_JOB["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    hook = head["lifecycle"]["preStop"]["exec"]["command"]
+    assert "DRIVER_PID_FILE" in [variable["name"] for variable in head["env"]]
+    (tmp_path / "sleep").write_text("#!/bin/sh\n/bin/sleep 0.01\n")
+    (tmp_path / "sleep").chmod(0o755)
+    environment = {"DRIVER_PID_FILE": str(tmp_path / "pid"), "PATH": f"{tmp_path}:/usr/bin:/bin"}  # it has no `ray`
+    subprocess.run(hook, env=environment, check=True, timeout=60)  # no job has started yet
+
+    # As under Ray, the driver's parent is a shell.
+    job_command = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-c", DRIVER]
+    with subprocess.Popen(job_command, env=environment, cwd=ROOT, stdout=subprocess.PIPE, text=True) as job:
+        assert job.stdout.readline() == "training\n"
+        try:
+            subprocess.run(hook, env=environment, check=True, timeout=60)
+            assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for driver in psutil.Process(job.pid).children():
+                    driver.kill()
+        assert job.stdout.read() == "saved\n"
+    assert job.returncode == 128 + signal.SIGTERM
 
 
 def test_all_nodes_install_one_list_which_is_the_projects_with_the_tuned_path():
