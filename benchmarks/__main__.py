@@ -20,8 +20,9 @@ from benchmarks import (
     steps,
     training,
 )
-from benchmarks.common import machine, show
+from benchmarks.common import describe_machine, print_results
 
+# Each is called with the number of runs and a scratch folder.
 CASES = {
     "text": prepare.text,
     "text-once": prepare.text_once,
@@ -60,12 +61,12 @@ def main():
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
 
-    results = {"machine": machine()}
+    results = {"machine": describe_machine()}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:  # cases share the corpora that they make there
         for case in options.cases or CASES:
             results[case] = CASES[case](options.runs, Path(scratch))
-            show(case, results[case])
+            print_results(case, results[case])
             options.out.write_text(json.dumps(results, indent=2) + "\n")
 
 

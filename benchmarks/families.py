@@ -1,4 +1,4 @@
-"""Model families, built tiny. `python -m benchmarks.families` makes the table in docs/models.md."""
+"""A tiny model of each family. `python -m benchmarks.families` rewrites their table in docs/models.md."""
 
 import collections
 import copy
@@ -17,10 +17,11 @@ from packing.model.isolation.regroup import regrouped
 from packing.model.packed import PackedModel
 from packing.model.weights.load import new_model
 
-VOCAB, SEQ_LEN = 320, 64
+VOCAB = 320
+SEQ_LEN = 64
 LENGTHS = [29, 1, 14, 13, 5, 2]  # 14 and 13 share a group, and no document begins on the edge of a block
 # A config's field gets the value of the first pattern that it matches, unless its family says otherwise.
-_BY_FIELD = {
+_TINY_VALUES = {
     r"(ngram_)?vocab_size.*": VOCAB,
     r"(bos|eos)_token_id": 0,
     r"pad_token_id": VOCAB - 1,
@@ -46,7 +47,8 @@ _INDEXED = {"layer_types": ["linear_attention", "indexed_attention"]}
 _LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 _GEMMA4 = {"layer_types": _SLIDING["layer_types"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
-FAMILIES = {  # by its name in the table: the model type, and its own settings
+# By a family's name in the table: its model type in transformers, and the settings that only it needs.
+FAMILIES = {
     "Llama": ("llama", {}),
     "Mistral": ("mistral", {}),
     "Qwen3": ("qwen3", {}),
@@ -100,79 +102,116 @@ FAMILIES = {  # by its name in the table: the model type, and its own settings
 }
 
 
-def shrunk(kind, settings):
-    default, own = kind(), {}
-    for name in (each.name for each in dataclasses.fields(kind)):
-        if name in kind.sub_configs and (name in settings or getattr(default, name) is not None):
-            part = kind.sub_configs[name] if getattr(default, name) is None else type(getattr(default, name))
-            own[name] = shrunk(part, settings.get(name, {}))
-        elif pattern := next((each for each in _BY_FIELD if re.fullmatch(each, name)), None):
-            own[name] = _BY_FIELD[pattern]
-    return kind(**own | {key: copy.deepcopy(each) for key, each in settings.items() if key not in kind.sub_configs})
+def shrunk(config_class, settings):
+    """Make a config of this class with tiny sizes, in its sub-configs too. `settings` take precedence."""
+    default = config_class()
+    values = {}
+    for field in dataclasses.fields(config_class):
+        name = field.name
+        if name in config_class.sub_configs and (name in settings or getattr(default, name) is not None):
+            default_part = getattr(default, name)
+            part_class = config_class.sub_configs[name] if default_part is None else type(default_part)
+            values[name] = shrunk(part_class, settings.get(name, {}))
+            continue
+        for pattern, tiny_value in _TINY_VALUES.items():
+            if re.fullmatch(pattern, name):
+                values[name] = tiny_value
+                break
+    for name, value in settings.items():
+        if name not in config_class.sub_configs:
+            values[name] = copy.deepcopy(value)
+    return config_class(**values)
 
 
 def family_config(name, **changes):
-    kind, settings = FAMILIES[name]
-    return shrunk(CONFIG_MAPPING[kind], settings | changes)
+    model_type, settings = FAMILIES[name]
+    return shrunk(CONFIG_MAPPING[model_type], settings | changes)
 
 
 @torch.no_grad()
 def family_model(name, **changes):
-    """With weights under which every layer matters and a scan remembers, so that a leak would show."""
+    """Make a family's model, with weights under which every layer matters and a scan remembers. A leak then shows."""
     torch.manual_seed(0)
     model = new_model(family_config(name, **changes))
-    for key, weight in model.named_parameters():
-        if re.search("A_log|dt_(proj.)?bias", key):
-            weight.fill_(-1.5)
+    for weight_name, weight in model.named_parameters():
+        if re.search("A_log|dt_(proj.)?bias", weight_name):
+            weight.fill_(-1.5)  # a slow decay
         else:
-            weight += torch.randn_like(weight) * (0.4 if "conv" in key else 0.1)
+            noise = 0.4 if "conv" in weight_name else 0.1
+            weight += torch.randn_like(weight) * noise
     model.set_attn_implementation("eager")
     return model
 
 
 def loss_alone(model, ids, lengths):
-    """Summed, from plain transformers on one document at a time."""
-    documents = torch.as_tensor(ids).long().split(list(lengths))
-    logits = (model(input_ids=each[None], use_cache=False).logits[0, :-1] for each in documents)
-    return sum(F.cross_entropy(own, each[1:], reduction="sum") for own, each in zip(logits, documents, strict=True))
+    """Return the summed loss that plain transformers gives, on one document at a time."""
+    total = 0
+    for document in torch.as_tensor(ids).long().split(list(lengths)):
+        logits = model(input_ids=document[None], use_cache=False).logits[0, :-1]
+        total = total + F.cross_entropy(logits, document[1:], reduction="sum")
+    return total
 
 
 def gradient_error(model, reference):
-    """The worst tensor's. One whose gradient is next to nothing is measured against the others."""
+    """Return the largest relative error of any weight's gradient.
+
+    A gradient that is nearly zero is measured against a thousandth of the largest one.
+    """
     pairs = [
-        [torch.zeros_like(each) if each.grad is None else each.grad for each in (own, reference.get_parameter(name))]
-        for name, own in model.named_parameters()
+        (_gradient_of(weight), _gradient_of(reference.get_parameter(name))) for name, weight in model.named_parameters()
     ]
-    least = 1e-3 * max(right.norm() for _, right in pairs)
-    return torch.stack([(found - right).norm() / max(right.norm(), least) for found, right in pairs]).max().item()
+    least_norm = 1e-3 * max(expected.norm() for _, expected in pairs)
+    errors = [(actual - expected).norm() / max(expected.norm(), least_norm) for actual, expected in pairs]
+    return torch.stack(errors).max().item()  # unlike Python's `max`, it keeps a NaN
+
+
+def _gradient_of(weight):
+    return torch.zeros_like(weight) if weight.grad is None else weight.grad
 
 
 def way_of(model):
-    ways = regrouped(model)
-    if any(each.whole for each in ways.values()):
+    """Say how a prepared model keeps its documents apart, in the words of the table's first column."""
+    regroupings = regrouped(model).values()
+    if not regroupings:
+        return "Varlen attention alone"
+    if any(regrouping.whole for regrouping in regroupings):
         return "The whole decoder on groups"
-    kinds = {"rotary embedding" if way.limit < np.inf else "attention" if way.attends else "" for way in ways.values()}
-    named = sorted(each or "scans and convolutions" for each in kinds)
-    return f"On groups: {'; '.join(named)}" if ways else "Varlen attention alone"
+    parts = set()
+    for regrouping in regroupings:
+        if regrouping.limit < np.inf:
+            parts.add("rotary embedding")
+        elif regrouping.attends:
+            parts.add("attention")
+        else:
+            parts.add("scans and convolutions")
+    return f"On groups: {'; '.join(sorted(parts))}"
 
 
-def table():
-    rows, ids = collections.defaultdict(list), np.random.default_rng(0).integers(1, VOCAB - 1, sum(LENGTHS))
+def make_table():
+    """Compare each family's packed gradient with that of its documents alone, and return the Markdown table."""
+    ids = np.random.default_rng(0).integers(1, VOCAB - 1, sum(LENGTHS))
+    errors_by_way = collections.defaultdict(dict)
     for name in FAMILIES:
         model = family_model(name)
-        reference, packed = copy.deepcopy(model), PackedModel(model)
+        reference = copy.deepcopy(model)
+        packed = PackedModel(model)
         prepare(packed, SEQ_LEN, torch.float32)
         packed(make_batch(ids, ids, np.array(LENGTHS), torch.device("cpu"))).total.backward()
         loss_alone(reference, ids, LENGTHS).backward()
-        rows[way_of(model)].append((name, gradient_error(model, reference)))
-    lines = [
-        f"| {way} | {', '.join(name for name, _ in each)} | {max(error for _, error in each):.0e} |"
-        for way, each in rows.items()
-    ]
-    return "\n".join(["| Isolated by | Families | Largest error of a gradient |", "|---|---|---|", *lines])
+        errors_by_way[way_of(model)][name] = gradient_error(model, reference)
+
+    lines = ["| Isolated by | Families | Largest error of a gradient |", "|---|---|---|"]
+    for way, errors in errors_by_way.items():
+        lines.append(f"| {way} | {', '.join(errors)} | {max(errors.values()):.0e} |")
+    return "\n".join(lines)
+
+
+def main():
+    table = make_table()
+    page = ROOT / "docs/models.md"
+    page.write_text(re.sub(r"\| Isolated by \|.*?(?=\n\n)", lambda _: table, page.read_text(), flags=re.DOTALL))
+    print(table)
 
 
 if __name__ == "__main__":
-    page, made = ROOT / "docs/models.md", table()
-    page.write_text(re.sub(r"\| Isolated by \|.*?(?=\n\n)", lambda _: made, page.read_text(), flags=re.DOTALL))
-    print(made)
+    main()

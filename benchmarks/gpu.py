@@ -4,6 +4,8 @@ The training step on one GPU: measured beside planned, and beside padded batches
 It needs torch, transformers, numpy, pyarrow and xxhash, and neither Ray nor a network; peft and torchao each add a
 row. Every contender has the same random float32 weights, computes in bfloat16, clips the gradient and takes a fused
 AdamW step, on the same documents. The learning rate is 0, so all must find the same loss.
+
+Here, a step's data is a list of `Packs`, with one pack in each.
 """
 
 import argparse
@@ -27,19 +29,15 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
 from benchmarks.shapes import TOY, shape
-from packing.core.tokens import IGNORE
-from packing.core.tokens import Packs
-from packing.core.ragged import offsets_of
-from packing.core.ragged import ranges
+from packing.core.ragged import offsets_of, ranges
+from packing.core.tokens import IGNORE, Packs
+from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.engine import Engine
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.loading.build import assemble
-from packing.engine.engine import Engine
-from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.engine.warm_up import warm_up
-from packing.model.devices import autocast
-from packing.model.devices import capability
-from packing.model.devices import compute_dtype
+from packing.model.devices import autocast, capability, compute_dtype
 from packing.model.packed import router_coefficient
 from packing.model.weights.adapter_settings import Adapter
 from packing.objectives.next_token import NextToken
@@ -51,99 +49,170 @@ from packing.stream.batching.micro_batches import assign_micro_batches
 from packing.stream.batching.steps import RankStep
 from packing.stream.pack.packers import lay_out
 
-_LAST_START_S = 390  # so that the whole ends within 8 minutes
-_EAGER = {"compile": False, "activation_checkpointing": False, "forward_tokens": None}
+_LAST_START_S = 390  # no contender starts later, so that the whole ends within 8 minutes
+_ANSWERS_PER_PROMPT = 8  # in the case "shared"
+_TOY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
 
 
 @dataclass(frozen=True)
 class Case:
-    model: str
-    data: str
+    model: str  # a name in shapes.py
+    data: str  # "text", "chats" or "answers"
     seq_len: int
-    packs: int  # in a step
-    ours: dict  # each contender's settings
-    peers: bool = False
-    changes: dict = field(default_factory=dict)
+    packs_per_step: int
+    ours: dict  # the engine's settings, for each of the product's contenders
+    has_peers: bool = False
+    model_changes: dict = field(default_factory=dict)
     adapter: Adapter | None = None
 
 
-_BOTH = {"auto": {}, "eager": _EAGER}
-_MORE = {"selective": {"activation_checkpointing": "selective", "forward_tokens": 32768}, "float8": {"float8": True}}
-_RECOMPUTING = {"activation_checkpointing": True}
-_ANSWERS = 8  # to each prompt, in the case "shared"
-CASES = {  # the most informative first, since the time may run out
-    "lora": Case("Llama-3-8B", "text", 4096, 4, _BOTH | {"eager": _EAGER | _RECOMPUTING}, adapter=Adapter()),
-    "mixture": Case("Qwen3-30B-A3B", "text", 4096, 4, _BOTH, changes={"num_hidden_layers": 3}),
-    "shared": Case("Llama-3.2-1B", "answers", 8192, 8, {"auto": {"share_prefixes": True}, "unshared": {}}),
-    "chats": Case("Llama-3.2-1B", "chats", 8192, 4, _BOTH, peers=True),
-    "text": Case("Llama-3.2-1B", "text", 8192, 4, _BOTH | _MORE, peers=True),
-    "small": Case("SmolLM2-135M", "text", 2048, 8, _BOTH),
+_EAGER = {"compile": False, "activation_checkpointing": False, "forward_tokens": None}
+_SELECTIVE = {"activation_checkpointing": "selective", "forward_tokens": 32768}
+_AUTO_AND_EAGER = {"auto": {}, "eager": _EAGER}
+# The most informative come first, since the time may run out.
+CASES = {
+    "lora": Case(
+        "Llama-3-8B",
+        "text",
+        seq_len=4096,
+        packs_per_step=4,
+        ours={"auto": {}, "eager": _EAGER | {"activation_checkpointing": True}},
+        adapter=Adapter(),
+    ),
+    "mixture": Case(
+        "Qwen3-30B-A3B",
+        "text",
+        seq_len=4096,
+        packs_per_step=4,
+        ours=_AUTO_AND_EAGER,
+        model_changes={"num_hidden_layers": 3},
+    ),
+    "shared": Case(
+        "Llama-3.2-1B",
+        "answers",
+        seq_len=8192,
+        packs_per_step=8,
+        ours={"auto": {"share_prefixes": True}, "unshared": {}},
+    ),
+    "chats": Case("Llama-3.2-1B", "chats", seq_len=8192, packs_per_step=4, ours=_AUTO_AND_EAGER, has_peers=True),
+    "text": Case(
+        "Llama-3.2-1B",
+        "text",
+        seq_len=8192,
+        packs_per_step=4,
+        ours=_AUTO_AND_EAGER | {"selective": _SELECTIVE, "float8": {"float8": True}},
+        has_peers=True,
+    ),
+    "small": Case("SmolLM2-135M", "text", seq_len=2048, packs_per_step=8, ours=_AUTO_AND_EAGER),
 }
 
 
+# The data
+
+
 def answers_to_a_prompt(seq_len, vocab_size, rng):
-    """One pack: a prompt, followed by each of its answers in turn. The prompt is three quarters of a document."""
-    length = seq_len // _ANSWERS
-    prompt = 3 * length // 4
-    ids = rng.integers(0, vocab_size, (_ANSWERS, length), np.int32)
-    ids[:, :prompt] = ids[0, :prompt]
-    labels = np.where(np.arange(length) < prompt, IGNORE, ids)
-    return Packs.of(ids.flatten(), labels.flatten(), np.full(_ANSWERS, length))
+    """Make one pack of documents that begin with the same prompt. The prompt is three quarters of a document."""
+    length = seq_len // _ANSWERS_PER_PROMPT
+    prompt_length = 3 * length // 4
+    ids = rng.integers(0, vocab_size, (_ANSWERS_PER_PROMPT, length), np.int32)
+    ids[:, :prompt_length] = ids[0, :prompt_length]
+    labels = np.where(np.arange(length) < prompt_length, IGNORE, ids)
+    return Packs.of(ids.flatten(), labels.flatten(), np.full(_ANSWERS_PER_PROMPT, length))
+
+
+def draw_packs(kind, count, seq_len, vocab_size, rng):
+    """Pack a block of a realistic size, draw `count` of its packs, and fill them with random tokens."""
+    documents_in_block = 7000 if kind == "chats" else 400
+    layout = lay_out(draw_lengths(kind, documents_in_block), seq_len, "best_fit")
+    layout = layout.take_packs(rng.permutation(len(layout))[:count])
+    lengths = layout.length
+    ids = rng.integers(0, vocab_size, lengths.sum(), np.int32)
+    prompt_lengths = np.maximum(lengths * PROMPT_SHARE[kind], 1).astype(np.int64)
+    labels = ids.copy()
+    labels[ranges(offsets_of(lengths)[:-1], prompt_lengths)] = IGNORE
+    packs = Packs.of(ids, labels, lengths, layout.bounds)
+    return [packs.slice(number, number + 1) for number in range(len(packs))]
 
 
 def make_steps(kind, steps, packs_per_step, seq_len, vocab_size):
-    """Lists of packs, drawn from a block of a realistic size."""
     rng = np.random.default_rng(0)
+    count = steps * packs_per_step
     if kind == "answers":
-        return [[answers_to_a_prompt(seq_len, vocab_size, rng) for _ in range(packs_per_step)] for _ in range(steps)]
-    layout = lay_out(draw_lengths(kind, 7000 if kind == "chats" else 400), seq_len, "best_fit")
-    layout = layout.reorder(rng.permutation(len(layout))[: steps * packs_per_step])
-    lengths = layout.length
-    ids = rng.integers(0, vocab_size, lengths.sum(), np.int32)
-    labels = ids.copy()
-    labels[ranges(offsets_of(lengths)[:-1], np.maximum(lengths * PROMPT_SHARE[kind], 1).astype(np.int64))] = IGNORE
-    packs = Packs.of(ids, labels, lengths, layout.bounds)
-    each = [packs.slice(i, i + 1) for i in range(len(packs))]
-    return [each[i : i + packs_per_step] for i in range(0, len(each), packs_per_step)]
+        packs = [answers_to_a_prompt(seq_len, vocab_size, rng) for _ in range(count)]
+    else:
+        packs = draw_packs(kind, count, seq_len, vocab_size, rng)
+    return [packs[start : start + packs_per_step] for start in range(0, len(packs), packs_per_step)]
 
 
-def micro_batches(config, settings, step):
-    """As the feeder would make them for one rank."""
+def count_tokens(step):
+    return sum(len(pack.ids) for pack in step)
+
+
+def measure(step_functions, steps, device):
+    """Call each step's function, which returns its loss. The first warms up, and the speed is the others' median."""
+    device_module = torch.get_device_module(device)
+    step_functions[0]()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    speeds = []
+    losses = []
+    for take_step, step in zip(step_functions[1:], steps[1:], strict=True):
+        device_module.synchronize()
+        began = time.perf_counter()
+        losses.append(take_step())
+        device_module.synchronize()
+        speeds.append(count_tokens(step) / (time.perf_counter() - began))
+    figures = {"tokens_per_s": statistics.median(speeds), "loss": statistics.mean(losses)}
+    if device.type == "cuda":
+        figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        figures["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
+    return figures
+
+
+# The product
+
+
+def make_micro_batches(config, settings, step):
+    """Cut a step into micro-batches, as the feeder would for one rank."""
     packs = Packs.join(step)
     batching = settings.batching(settings.wants_sharing, routed=bool(router_coefficient(config)))
-    assignment = assign_micro_batches(packs, 1, Cost.of_model(config), batching)
+    assignment = assign_micro_batches(packs, ranks=1, cost=Cost.from_model_config(config), batching=batching)
     units = replace(packs, bounds=assignment.bounds)
     return [units.take(np.array(chosen)) for chosen in assignment.units[0]]
 
 
 def plan_steps(blueprint, asked, gpu, dtype, steps):
-    """In the planner's process: the settings, and the peak and median speed that it expects of these steps."""
+    """Choose the settings, and estimate these steps' peak memory and median speed. It runs in the planner's process."""
     from packing.planner.search import Search
     from packing.planner.tracer import Tracer
 
     tracer = Tracer(blueprint, asked, gpu, dtype)
     settings = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(1).settings
-    timelines = [tracer.trace(settings, 1, micro_batches(blueprint.source, settings, step)) for step in steps]
-    estimates = list(map(tracer.estimate, timelines))
-    speeds = [_tokens(step) / each.step_s for step, each in zip(steps, estimates, strict=True)]
-    peak = max(each.peak_memory for each in estimates)
-    return settings, {"planned_tokens_per_s": statistics.median(speeds), "planned_gb": peak / 1e9}
+    speeds = []
+    peaks = []
+    for step in steps:
+        estimate = tracer.estimate(tracer.trace(settings, 1, make_micro_batches(blueprint.source, settings, step)))
+        speeds.append(count_tokens(step) / estimate.step_s)
+        peaks.append(estimate.peak_memory)
+    return settings, {"planned_tokens_per_s": statistics.median(speeds), "planned_gb": max(peaks) / 1e9}
 
 
-def _plan(*arguments):
+def _plan_in_planner_process(*arguments):
     with planner() as call:
         return call("benchmarks.gpu:plan_steps", *arguments)
 
 
 def make_engine(blueprint, settings, device):
-    """The product's own engine, on seeded random weights."""
+    """Start the product's own engine, on seeded random weights."""
     torch.manual_seed(0)
-    dtype, layout = compute_dtype("auto", device), ParallelLayout.of(settings, device)
+    dtype = compute_dtype("auto", device)
+    layout = ParallelLayout.of(settings, device)
     packed = assemble(blueprint.skeleton(str(device)), settings, layout, dtype, capability(device)).to(device)
-    return Engine.start(settings, packed, layout, device, dtype)
+    return Engine.start(packed, settings, layout, device, dtype)
 
 
-def ours(blueprint, planning, device, steps):
+def measure_ours(blueprint, planning, device, steps):
+    """Measure the product's step. `planning` is the future result of `plan_steps`."""
     settings, planned = planning.result()
     engine = make_engine(blueprint, settings, device)
     objective = NextToken()
@@ -151,163 +220,200 @@ def ours(blueprint, planning, device, steps):
 
     def train(work):
         result = engine.forward_backward(work, objective)
-        engine.optim_step(0.0)
+        engine.optim_step(lr=0.0)
         return result
 
-    works = [RankStep.made_up(micro_batches(blueprint.source, settings, step)) for step in steps]
-    measured = measure([partial(lambda work: train(work).loss, work) for work in works], steps, device)
-    notes = f"{describe_choices(settings.choices())}; {engine.checked.prepared.backend.name}"
+    def take_step(work):
+        return train(work).loss
+
+    works = [RankStep.made_up(make_micro_batches(blueprint.source, settings, step)) for step in steps]
+    measured = measure([partial(take_step, work) for work in works], steps, device)
+
+    notes = [describe_choices(settings.choices()), engine.checked.prepared.backend.name]
     if settings.wants_sharing:
-        notes += f"; computes {train(works[0]).computed_tokens:,} of {_tokens(steps[0]):,} tokens"
+        notes.append(f"computes {train(works[0]).computed_tokens:,} of {count_tokens(steps[0]):,} tokens")
     if engine.compiler:
-        notes += f"; {engine.compiler.graphs} graphs; recompiled: {engine.compiler.recompiled()}"
-    return measured | planned | {"notes": notes}
+        notes += [f"{engine.compiler.graphs} graphs", f"recompiled: {engine.compiler.recompiled()}"]
+    return measured | planned | {"notes": "; ".join(notes)}
 
 
-def _tokens(step):
-    return sum(len(pack.ids) for pack in step)
+# The peers
 
 
-def _documents(pack):
-    ids, labels = (np.split(each, pack.offsets[1:-1]) for each in (pack.ids, pack.labels))
-    return [{"input_ids": a.tolist(), "labels": b.tolist()} for a, b in zip(ids, labels, strict=True)]
+def _split_into_documents(pack):
+    cuts = pack.offsets[1:-1]
+    return [
+        {"input_ids": ids.tolist(), "labels": labels.tolist()}
+        for ids, labels in zip(np.split(pack.ids, cuts), np.split(pack.labels, cuts), strict=True)
+    ]
 
 
-def padded(pack):
-    """Two batches, each padded to its longest: with the padding, each is about as large as the pack."""
-    documents, batches = _documents(pack), []
+def collate_padded(pack):
+    """Make two batches, each padded to its longest document. With the padding, each is about as large as the pack."""
+    documents = _split_into_documents(pack)
     np.random.default_rng(0).shuffle(documents)  # the packer sorted them
-    for half in filter(None, (documents[::2], documents[1::2])):
-        ids, labels = ([torch.tensor(each[key]) for each in half] for key in ("input_ids", "labels"))
-        mask = pad_sequence([torch.ones_like(each) for each in ids], True)
-        batches.append(
-            {"input_ids": pad_sequence(ids, True), "labels": pad_sequence(labels, True, IGNORE), "attention_mask": mask}
-        )
+    batches = []
+    for half in (documents[::2], documents[1::2]):
+        if not half:
+            continue
+        ids = [torch.tensor(document["input_ids"]) for document in half]
+        labels = [torch.tensor(document["labels"]) for document in half]
+        batch = {
+            "input_ids": pad_sequence(ids, batch_first=True),
+            "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORE),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], batch_first=True),
+        }
+        batches.append(batch)
     return batches
 
 
-def flattened(pack, flash=False):
-    return [transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash)(_documents(pack))]
+def collate_flattened(pack, flash=False):
+    """Make one batch with transformers' own collator for packed rows."""
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=flash)
+    return [collator(_split_into_documents(pack))]
 
 
-def peer(blueprint, implementation, collate, device, steps):
-    """Plain transformers. Collating is not timed."""
+def _move_batch(batch, device):
+    return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
+
+
+def measure_peer(blueprint, attention, collate, device, steps):
+    """Measure the step of plain transformers. Collating is not timed."""
     torch.manual_seed(0)
-    model, dtype = blueprint.skeleton(str(device)).train(), compute_dtype("auto", device)
-    model.set_attn_implementation(implementation)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.0, fused=True)
+    model = blueprint.skeleton(str(device)).train()
+    model.set_attn_implementation(attention)
+    dtype = compute_dtype("auto", device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
-    def take(batches, targets):
+    def take_step(batches, target_tokens):
         total = 0
         for batch in batches:
             with autocast(device, dtype):
-                loss = model(**batch, use_cache=False, num_items_in_batch=targets).loss
+                loss = model(**batch, use_cache=False, num_items_in_batch=target_tokens).loss
             loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
         optimizer.step()
         optimizer.zero_grad()
         return total.item()
 
-    def collated(step):
-        batches = [batch for pack in step for batch in collate(pack)]
-        moved = [{key: each.to(device) if torch.is_tensor(each) else each for key, each in b.items()} for b in batches]
-        return partial(take, moved, sum(int(pack.segment_targets.sum()) for pack in step))
+    step_functions = []
+    for step in steps:
+        batches = [_move_batch(batch, device) for pack in step for batch in collate(pack)]
+        target_tokens = sum(int(pack.segment_targets.sum()) for pack in step)
+        step_functions.append(partial(take_step, batches, target_tokens))
+    return measure(step_functions, steps, device)
 
-    return measure([collated(step) for step in steps], steps, device)
 
-
-def _peers(case, device):
-    if device.type == "cuda" and transformers.utils.is_flash_attn_2_available():
-        paths = {"flash_attention_2": partial(flattened, flash=True)}
+def choose_peers(case, device):
+    """Return, by each peer's label, its attention implementation in transformers and its collator."""
+    if not case.has_peers:
+        return {}
+    if device.type != "cuda":
+        collators = {"sdpa": collate_flattened}
+    elif transformers.utils.is_flash_attn_2_available():
+        collators = {"flash_attention_2": partial(collate_flattened, flash=True)}
     else:
-        paths = dict.fromkeys(["sdpa", "flex_attention"] if device.type == "cuda" else ["sdpa"], flattened)
-    found = {f"transformers, {name}": (name, collate) for name, collate in paths.items()}
-    return (found | ({"padded": ("sdpa", padded)} if case.data == "chats" else {})) if case.peers else {}
+        collators = {"sdpa": collate_flattened, "flex_attention": collate_flattened}
+    peers = {f"transformers, {attention}": (attention, collate) for attention, collate in collators.items()}
+    if case.data == "chats":
+        peers["padded"] = ("sdpa", collate_padded)
+    return peers
 
 
-def measure(takes, steps, device):
-    """The first step warms up. The speed is the median of the others'."""
-    module, speeds, losses = torch.get_device_module(device), [], []
-    takes[0]()
-    if device.type == "cuda":
-        module.reset_peak_memory_stats()
-    for take, step in zip(takes[1:], steps[1:], strict=True):
-        module.synchronize()
-        began = time.perf_counter()
-        losses.append(take())
-        module.synchronize()
-        speeds.append(_tokens(step) / (time.perf_counter() - began))
-    found = {"tokens_per_s": statistics.median(speeds), "loss": statistics.mean(losses)}
-    if device.type == "cuda":
-        found |= {"peak_gb": module.max_memory_allocated() / 1e9, "reserved_gb": module.max_memory_reserved() / 1e9}
-    return found
+# The command
 
 
-def _toy_sizes(case):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "head_dim": 16}
-    return TOY | (experts if case.model == "Qwen3-30B-A3B" else {})
+def _model_config(case, toy):
+    changes = dict(case.model_changes)
+    if toy:
+        changes |= TOY
+        if case.model == "Qwen3-30B-A3B":
+            changes |= _TOY_EXPERTS
+    return shape(case.model, **changes)
 
 
-def contenders(names, device, toy, pool):
-    """Each as a function that measures it. All the plans start at once, on the host's cores."""
-    gpu, found = (gpu_of_the_ranks(device) or [GPUS["H100"]])[0], {}
+def _missing_package(case, settings):
+    """Name the optional package that a contender needs, if it is not installed."""
+    if case.adapter and not importlib.util.find_spec("peft"):
+        return "peft"
+    if settings.get("float8") and not importlib.util.find_spec("torchao"):
+        return "torchao"
+    return None
+
+
+def make_contenders(case_names, device, toy, threads):
+    """Return, by case and label, the function that measures a contender. All plans start now, on the host's cores."""
+    gpus = gpu_of_the_ranks(device)
+    gpu = gpus[0] if gpus else GPUS["H100"]
     dtype = str(compute_dtype("auto", device)).removeprefix("torch.")
-    for name in names:
+    contenders = {}
+    for name in case_names:
         case = CASES[name]
         seq_len = 1024 if toy else case.seq_len
-        config = shape(case.model, **case.changes | (_toy_sizes(case) if toy else {}))
+        config = _model_config(case, toy)
         blueprint = Blueprint(config, adapter=case.adapter)
-        steps = make_steps(case.data, 2 if toy else 6, case.packs, seq_len, config.vocab_size)
-        for label, changes in case.ours.items():
-            needs = "peft" if case.adapter else "torchao" if changes.get("float8") else "torch"
-            if not importlib.util.find_spec(needs):
-                print(f"{name}, {label}: left out, since {needs} is not installed", flush=True)
+        steps = make_steps(case.data, 2 if toy else 6, case.packs_per_step, seq_len, config.vocab_size)
+        for label, settings in case.ours.items():
+            if package := _missing_package(case, settings):
+                print(f"{name}, {label}: left out, since {package} is not installed", flush=True)
                 continue
-            asked = EngineSettings(
-                seq_len, case.packs, **changes | ({"compile": False} if device.type == "cpu" else {})
-            )
-            planning = pool.submit(_plan, blueprint, asked, gpu, dtype, steps[1:])
-            found[name, label] = partial(ours, blueprint, planning, device, steps)
-        for label, (implementation, collate) in _peers(case, device).items():
-            found[name, label] = partial(peer, blueprint, implementation, collate, device, steps)
-    return found
+            asked = EngineSettings(seq_len, case.packs_per_step, **settings)
+            if device.type == "cpu":
+                asked = asked.updated(compile=False)
+            planning = threads.submit(_plan_in_planner_process, blueprint, asked, gpu, dtype, steps[1:])
+            contenders[name, label] = partial(measure_ours, blueprint, planning, device, steps)
+        for label, (attention, collate) in choose_peers(case, device).items():
+            contenders[name, label] = partial(measure_peer, blueprint, attention, collate, device, steps)
+    return contenders
 
 
-def benchmark(names, device, toy, out):
-    """`out` is written again after each result, so a command that is cut off loses only the one under way."""
-    began, results = time.monotonic(), {name: {} for name in names}
+def _measure_or_say_why_not(contender, elapsed_s):
+    if elapsed_s > _LAST_START_S:
+        return {"notes": "left out, for lack of time"}
+    try:
+        return contender()
+    except Exception as error:  # one failure should not cost the other figures
+        return {"failed": True, "notes": f"FAILED: {error!r:.400}"}
+
+
+def benchmark(case_names, device, toy, out):
+    """Measure every contender. `out` is rewritten after each, so a command that is cut off keeps what it has."""
+    began = time.monotonic()
+    results = {name: {} for name in case_names}
     machine = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "torch": torch.__version__,
         "transformers": transformers.__version__,
     }
     out.parent.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
-        for (name, label), run in contenders(names, device, toy, pool).items():
-            try:
-                late = time.monotonic() - began > _LAST_START_S
-                results[name][label] = {"notes": "left out, for lack of time"} if late else run()
-            except Exception as error:  # which should not cost the other figures
-                results[name][label] = {"failed": True, "notes": f"FAILED: {error!r:.400}"}
-            print(f"{time.monotonic() - began:4.0f} s  {name}, {label}: {results[name][label]}", flush=True)
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as threads:
+        for (name, label), contender in make_contenders(case_names, device, toy, threads).items():
+            row = _measure_or_say_why_not(contender, time.monotonic() - began)
+            results[name][label] = row
+            print(f"{time.monotonic() - began:4.0f} s  {name}, {label}: {row}", flush=True)
             out.write_text(json.dumps(results | {"machine": machine}, indent=2) + "\n")
             torch.compiler.reset()
             gc.collect()
             torch.cuda.empty_cache()
-        pool.shutdown(cancel_futures=True)  # the plans of what was left out
+        threads.shutdown(cancel_futures=True)  # the plans of what was left out
     return results
 
 
-def show(results):
+def _format_cell(row, column):
+    if column not in row:
+        return " " * 20
+    decimals = 0 if "tokens" in column else 3
+    return f"{row[column]:20,.{decimals}f}"
+
+
+def print_table(results):
     columns = ("tokens_per_s", "planned_tokens_per_s", "peak_gb", "planned_gb", "reserved_gb", "loss")
-    print(f"\n{'measured, unless planned':40}", *(f"{each:>20}" for each in columns))
+    print(f"\n{'measured, unless planned':40}", *(f"{column:>20}" for column in columns))
     for name, rows in results.items():
         for label, row in rows.items():
-            cells = (
-                f"{row[each]:20,.{0 if 'tokens' in each else 3}f}" if each in row else " " * 20 for each in columns
-            )
-            print(f"{f'{name}, {label}':40}", *cells, row.get("notes", "") if "loss" not in row else "")
+            why_not_measured = "" if "loss" in row else row["notes"]
+            print(f"{name}, {label}".ljust(40), *(_format_cell(row, column) for column in columns), why_not_measured)
 
 
 def main():
@@ -320,6 +426,7 @@ def main():
         parser.error(f"unknown case: {', '.join(unknown)}")
     if not (torch.cuda.is_available() or options.toy):
         parser.error("torch sees no GPU. With --toy, it runs on the CPU.")
+
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as folder:
@@ -327,9 +434,11 @@ def main():
         dist.init_process_group(backend, f"file://{folder}/store", world_size=1, rank=0)
         results = benchmark(options.cases or list(CASES), device, options.toy, options.out)
         dist.destroy_process_group()
-    show(results)
-    if any(row.get("failed") for name in results for label, row in results[name].items() if label in CASES[name].ours):
-        raise SystemExit(1)
+    print_table(results)
+    for name, rows in results.items():
+        for label, row in rows.items():
+            if row.get("failed") and label in CASES[name].ours:  # a peer's failure is only reported
+                raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Rows with images: pixels made a second, memory as the corpus grows tenfold, and tokens against padded batches."""
+"""Rows with images: images made a second, memory as the corpus grows tenfold, and tokens against padded batches."""
 
 import io
 import threading
@@ -10,83 +10,116 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.common import alternate, fresh, spec_for
-from benchmarks.memory import held_by
+from benchmarks.common import in_new_process, spec_for, take_turns
+from benchmarks.memory import memory_of_process_tree
 from packing.runtime.embedded import EmbeddedRay
-from packing.runtime.placement import Pool
 from packing.runtime.pipeline import ray_blocks
+from packing.runtime.placement import Pool
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import BlockPacker
 
 VLM = {"name": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 TILES = {"default": {}, "one tile": {"do_image_splitting": False, "size": {"longest_edge": 512}}}
-SEQ_LEN, BATCH = 4096, 8
+SEQ_LEN = 4096
+PADDED_BATCH_SIZE = 8
+ROWS_PER_GROUP = 100
 
 
-def corpus(scratch, rows):
-    """JPEGs of 240 to 640 pixels a side, in row groups of 100. A fifth of the rows have none, and a fifth two."""
-    file, rng = scratch / f"images-{rows}.parquet", np.random.default_rng(0)
+def _random_jpeg(scene, rng):
+    """Crop a picture of 240 to 640 pixels a side from the scene."""
+    left, top = rng.integers(0, 1700, 2)
+    width, height = rng.integers(240, 641, 2)
+    encoded = io.BytesIO()
+    scene.crop((left, top, left + width, top + height)).save(encoded, "JPEG")
+    return {"bytes": encoded.getvalue()}
+
+
+def _random_row(scene, rng):
+    """Make a chat. A fifth of them have no image, and a fifth have two."""
+    image_count = rng.choice([0, 1, 1, 1, 2])
+    words = int(rng.lognormal(4, 0.8))
+    return {
+        "messages": [
+            {"role": "user", "content": "<image>" * image_count + "What is this?"},
+            {"role": "assistant", "content": "It is a picture. " * (words // 4 + 1)},
+        ],
+        "images": [_random_jpeg(scene, rng) for _ in range(image_count)],
+    }
+
+
+def write_corpus(scratch, rows):
+    """Write a parquet file of chats about JPEGs, unless it is there, and return its path."""
+    file = scratch / f"images-{rows}.parquet"
+    if file.exists():
+        return str(file)
+    rng = np.random.default_rng(0)
     scene = PIL.Image.fromarray(rng.integers(0, 256, (400, 400, 3), np.uint8)).resize((2400, 2400))
 
-    def picture():
-        (x, y), (width, height), saved = rng.integers(0, 1700, 2), rng.integers(240, 641, 2), io.BytesIO()
-        scene.crop((x, y, x + width, y + height)).save(saved, "JPEG")
-        return {"bytes": saved.getvalue()}
+    def make_row_group(schema=None):
+        return pa.Table.from_pylist([_random_row(scene, rng) for _ in range(ROWS_PER_GROUP)], schema)
 
-    def row():
-        count, words = rng.choice([0, 1, 1, 1, 2]), int(rng.lognormal(4, 0.8))
-        turns = {"user": "<image>" * count + "What is this?", "assistant": "It is a picture. " * (words // 4 + 1)}
-        return {
-            "messages": [{"role": k, "content": e} for k, e in turns.items()],
-            "images": [picture() for _ in range(count)],
-        }
-
-    if not file.exists():
-        first = pa.Table.from_pylist([row() for _ in range(100)])
-        with pq.ParquetWriter(file, first.schema) as writer:
-            writer.write_table(first)
-            for _ in range(rows // 100 - 1):
-                writer.write_table(pa.Table.from_pylist([row() for _ in range(100)], first.schema))
+    first_group = make_row_group()
+    with pq.ParquetWriter(file, first_group.schema) as writer:
+        writer.write_table(first_group)
+        for _ in range(rows // ROWS_PER_GROUP - 1):
+            writer.write_table(make_row_group(first_group.schema))
     return str(file)
 
 
 def through_actors(source, tiles, actors):
-    """The rate is from the first pixels on."""
+    """Measure the pipeline's rate from its first block on, and its memory every two seconds."""
     spec = spec_for(source, model=VLM, seq_len=SEQ_LEN, processor_kwargs=TILES[tiles])
-    held, done = [], threading.Event()
+    readings_mb = []
+    finished = threading.Event()
 
-    def watch():
-        while not done.wait(2):
-            held.append(held_by(psutil.Process()) / 1e6)
+    def watch_memory():
+        while not finished.wait(2):
+            readings_mb.append(memory_of_process_tree(psutil.Process()) / 1e6)
 
-    with EmbeddedRay() as ray:
-        ray.start(actors)
-        threading.Thread(target=watch, daemon=True).start()
-        blocks = ray_blocks(spec, Address(), 1, Pool(actors, actors, restart=False))
+    image_count = 0
+    readings_by_block = []  # how many readings there were when each block came
+    with EmbeddedRay() as embedded:
+        embedded.start(cpus=actors)
+        threading.Thread(target=watch_memory, daemon=True).start()
+        blocks = ray_blocks(spec, Address(), epochs=1, pool=Pool(actors, actors, restart=False))
         next(blocks)
-        began, parts = time.perf_counter(), [(each.counts[0].images, len(held)) for each in blocks]
+        began = time.perf_counter()
+        for block in blocks:
+            image_count += block.counts[0].images
+            readings_by_block.append(len(readings_mb))
         seconds = time.perf_counter() - began
-        done.set()
+        finished.set()
+    readings_in_first_tenth = readings_by_block[len(readings_by_block) // 10]
     return {
-        "images_per_s": sum(images for images, _ in parts) / seconds,
-        "peak_mb": max(held),
-        "peak_in_first_tenth_mb": max(held[: parts[len(parts) // 10][1]]),
+        "images_per_s": image_count / seconds,
+        "peak_mb": max(readings_mb),
+        "peak_in_first_tenth_mb": max(readings_mb[:readings_in_first_tenth]),
     }
 
 
 def against_padding(source):
+    """Measure how full the packs are, and what share of padded batches of the same rows would be padding."""
     spec = spec_for(source, model=VLM, seq_len=SEQ_LEN)
-    blocks = [each.packs for each in map(BlockPacker(spec), spec.plan.blocks(Address(), 1))]
-    lengths = np.random.default_rng(0).permutation(np.concatenate([each.lengths for each in blocks]))
-    batches = lengths[: len(lengths) // BATCH * BATCH].reshape(-1, BATCH)
-    fill = lengths.sum() / sum(map(len, blocks)) / SEQ_LEN
-    return {"fill": fill, "tokens_saved": 1 - batches.sum() / (BATCH * batches.max(axis=1).sum())}
+    pack_block = BlockPacker(spec)
+    packs_by_block = [pack_block(block).packs for block in spec.mixture.blocks(Address(), epochs=1)]
+    pack_count = sum(len(packs) for packs in packs_by_block)
+    lengths = np.random.default_rng(0).permutation(np.concatenate([packs.lengths for packs in packs_by_block]))
+
+    batch_count = len(lengths) // PADDED_BATCH_SIZE
+    batches = lengths[: batch_count * PADDED_BATCH_SIZE].reshape(batch_count, PADDED_BATCH_SIZE)
+    padded_tokens = PADDED_BATCH_SIZE * batches.max(axis=1).sum()
+    return {"fill": lengths.sum() / pack_count / SEQ_LEN, "tokens_saved": 1 - batches.sum() / padded_tokens}
 
 
 def images(runs, scratch):
-    def actors(rows, tiles, count):
-        return lambda: fresh(through_actors, corpus(scratch, rows), tiles, count)
+    def contender(rows, tiles, actors):
+        return lambda: in_new_process(through_actors, write_corpus(scratch, rows), tiles, actors)
 
-    contenders = {"default tiles, 1 actor": actors(200, "default", 1), "one tile, 1 actor": actors(2000, "one tile", 1)}
-    contenders |= {f"{rows:,} images, 2 actors": actors(rows, "one tile", 2) for rows in (3000, 30_000)}
-    return alternate(contenders, runs) | alternate({"padded": lambda: against_padding(corpus(scratch, 2000))}, 1)
+    pipelines = {
+        "default tiles, 1 actor": contender(200, "default", actors=1),
+        "one tile, 1 actor": contender(2000, "one tile", actors=1),
+        "3,000 images, 2 actors": contender(3000, "one tile", actors=2),
+        "30,000 images, 2 actors": contender(30_000, "one tile", actors=2),
+    }
+    padding = {"padded": lambda: against_padding(write_corpus(scratch, 2000))}
+    return take_turns(pipelines, runs) | take_turns(padding, runs=1)

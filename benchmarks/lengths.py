@@ -11,9 +11,11 @@ _QUANTILES = {
              15404, 25066, 126071],
 }
 # fmt: on
-PROMPT_SHARE = {"chats": 0.42, "text": 0.0}
+PROMPT_SHARE = {"chats": 0.42, "text": 0.0}  # of a document's tokens. They have no loss.
 
 
 def draw_lengths(kind, count):
+    """Draw the lengths of `count` documents. `kind` is "chats" or "text"."""
     shares = np.random.default_rng(0).random(count)
-    return np.exp(np.interp(shares, _SHARES, np.log(_QUANTILES[kind]))).round().astype(np.int64)
+    log_lengths = np.interp(shares, _SHARES, np.log(_QUANTILES[kind]))
+    return np.exp(log_lengths).round().astype(np.int64)

@@ -1,35 +1,41 @@
 """The peak memory of merging an adapter into Llama 3.2 1B's shape, stored in bfloat16 and exported in float32."""
 
+import re
 import shutil
 import time
+from functools import partial
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import packing
 from benchmarks import corpora
-from benchmarks.common import MODEL, alternate, command, fresh, run
+from benchmarks.common import MODEL, in_new_process, packing_command, run_command, take_turns
 from benchmarks.shapes import shape
 
 
-def export(folder, out):
-    import packing
-
+def measure_export(run_folder, out):
     began = time.perf_counter()
-    packing.export(folder, out=out)
+    packing.export(run_folder, out=out)
     shutil.rmtree(out)
-    peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))  # noqa: SIM115
-    return {"peak_mb": peak / 1e3, "seconds": time.perf_counter() - began}
+    peak_kb = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()).group(1))
+    return {"peak_mb": peak_kb / 1e3, "seconds": time.perf_counter() - began}
 
 
 def merge(runs, scratch):
-    AutoModelForCausalLM.from_config(shape("Llama-3.2-1B"), dtype=torch.bfloat16).save_pretrained(scratch / "1b")
-    AutoTokenizer.from_pretrained(MODEL).save_pretrained(scratch / "1b")
+    base = scratch / "1b"
+    run_folder = scratch / "1b-run"
+    AutoModelForCausalLM.from_config(shape("Llama-3.2-1B"), dtype=torch.bfloat16).save_pretrained(base)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(base)
     config = {
-        "model": {"name": scratch / "1b", "lora": {"merge": False}, "add_tokens": ["<new>"], "dtype": "float32"},
+        "model": {"name": base, "lora": {"merge": False}, "add_tokens": ["<new>"], "dtype": "float32"},
         "data": {"sources": [corpora.TEXT], "seq_len": 16},
         "train": {"packs_per_step": 1, "max_steps": 1},
-        "run": {"dir": scratch / "1b-run"},
+        "run": {"dir": run_folder},
     }
-    run(command("train", config, scratch))
-    size = sum(each.stat().st_size for each in (scratch / "1b").glob("*.safetensors")) / 1e6
-    return alternate({f"a base of {size:,.0f} MB": lambda: fresh(export, scratch / "1b-run", scratch / "merged")}, runs)
+    run_command(packing_command("train", config, scratch))
+
+    base_mb = sum(file.stat().st_size for file in base.glob("*.safetensors")) / 1e6
+    contender = partial(in_new_process, measure_export, run_folder, scratch / "merged")
+    return take_turns({f"a base of {base_mb:,.0f} MB": contender}, runs)

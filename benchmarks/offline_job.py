@@ -28,6 +28,7 @@ PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc i
 
 
 def download_wheels(python_version):
+    """Fill build/wheels with what a GPU host lacks."""
     shutil.rmtree(WHEELS, ignore_errors=True)
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:", f"--dest={WHEELS}"]
     download += [f"--python-version={python_version}", *(f"--platform={name}" for name in PLATFORMS)]
@@ -40,6 +41,7 @@ def download_wheels(python_version):
 
 
 def drop_from_wheel(wheel, folders):
+    """Rewrite a wheel without these folders."""
     smaller = wheel.with_suffix(".tmp")
     with zipfile.ZipFile(wheel) as before, zipfile.ZipFile(smaller, "w") as after:
         for member in before.infolist():
@@ -49,7 +51,7 @@ def drop_from_wheel(wheel, folders):
 
 
 def install_wheels(folder):
-    """Returns the environment in which Python finds them, and this project."""
+    """Install the wheels into `folder`, and return the environment in which Python finds them and this project."""
     wheels = sorted(WHEELS.glob("*.whl"))
     if not wheels:
         sys.exit(f"{WHEELS} has no wheels. Run `make wheels-gpu` on a machine with a network, and copy them here.")
@@ -60,14 +62,15 @@ def install_wheels(folder):
 
 
 def save_random_model(folder, text_file, toy):
-    """With a tokenizer that is trained on the text."""
+    """Save a model with random weights, and a tokenizer that is trained on the text."""
     import pyarrow.parquet as pq
     from tokenizers import ByteLevelBPETokenizer
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
     from benchmarks.shapes import TOY, shape
 
-    config = shape("SmolLM2-135M", **(TOY | {"vocab_size": 1024} if toy else {}), bos_token_id=0, eos_token_id=0)
+    sizes = TOY | {"vocab_size": 1024} if toy else {}
+    config = shape("SmolLM2-135M", **sizes, bos_token_id=0, eos_token_id=0)
     tokenizer = ByteLevelBPETokenizer()
     texts = pq.read_table(text_file)["text"].to_pylist()
     tokenizer.train_from_iterator(texts, config.vocab_size, special_tokens=["</s>"], show_progress=False)
@@ -76,6 +79,7 @@ def save_random_model(folder, text_file, toy):
 
 
 def run_job(overrides, toy, out):
+    """Train, resume, and copy the metrics and logs to `out`."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         env = install_wheels(scratch / "site")
@@ -86,28 +90,37 @@ def run_job(overrides, toy, out):
         train = [sys.executable, "-m", "packing", "train", ROOT / "jobs/demo.yaml", f"model.name={scratch / 'base'}"]
         train += [f"data.sources=[{text_file}]", f"run.dir={scratch / 'run'}", "run.max_failures=0"]
         train += ["train.use_gpu=true", "train.lr=1e-3", "train.schedule=constant", "train.warmup=0"]
-        train += [] if toy else ["data.seq_len=2048", "train.packs_per_step=16"]
+        if not toy:
+            train += ["data.seq_len=2048", "train.packs_per_step=16"]
+        step_limits = (3, 6) if toy else (20, 40)
         try:
-            for steps in (3, 6) if toy else (20, 40):
+            for steps in step_limits:
                 subprocess.run([*train, f"train.max_steps={steps}", *overrides], env=env, check=True)
         finally:
             out.mkdir(parents=True, exist_ok=True)
             for file in [*scratch.glob("run/metrics.jsonl"), *scratch.glob("run/logs/*.log")]:
                 shutil.copy(file, out)
         exported = [file.name for file in scratch.glob("run/model/*.safetensors")]
+    report(out, exported)
 
+
+def report(out, exported):
+    """Print the job's speed and losses. Exit with an error unless it learned and exported its weights."""
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     speed = statistics.median(line["tokens_per_s"] for line in lines)
+    first_loss = lines[0]["loss"]
+    last_loss = lines[-1]["loss"]
     print(
-        f"{len(lines)} steps at a median of {speed:,.0f} tokens/s. The loss fell from {lines[0]['loss']:.3f} to",
-        end=" ",
+        f"{len(lines)} steps at a median of {speed:,.0f} tokens/s. "
+        f"The loss fell from {first_loss:.3f} to {last_loss:.3f}. "
+        f"The export has {', '.join(exported)}. The metrics are in {out}."
     )
-    print(f"{lines[-1]['loss']:.3f}. The export has {', '.join(exported)}. The metrics are in {out}.")
-    if not exported or not lines[-1]["loss"] < lines[0]["loss"]:
+    learned = last_loss < first_loss  # false for a NaN too
+    if not (exported and learned):
         sys.exit("The job did not learn, or exported nothing.")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=["wheels", "run"])
     parser.add_argument("overrides", nargs="*", metavar="key=value")
@@ -119,3 +132,7 @@ if __name__ == "__main__":
         download_wheels(options.python_version)
     else:
         run_job(options.overrides, options.toy, options.out)
+
+
+if __name__ == "__main__":
+    main()

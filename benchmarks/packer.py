@@ -1,56 +1,65 @@
 """The packer alone: a million tokenized documents to packs of 2,048, beside `trl.pack_dataset`."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.common import alternate, fresh
+from benchmarks.common import in_new_process, take_turns
 from benchmarks.lengths import draw_lengths
+from packing.core.ragged import gather, offsets_of
+from packing.stream.pack.packers import lay_out
 
-DOCUMENTS, CAPACITY = 1_000_000, 2048
+DOCUMENTS = 1_000_000
+SEQ_LEN = 2048
+# A block of 4 MiB holds about this many. TRL does better with this batch size than with its default.
+DOCUMENTS_PER_BLOCK = 7000
 
 
-def _documents():
+def _make_documents():
     lengths = draw_lengths("chats", DOCUMENTS)
-    return np.random.default_rng(0).integers(0, 49152, lengths.sum(), np.int32), lengths
+    ids = np.random.default_rng(0).integers(0, 49152, lengths.sum(), np.int32)
+    return ids, lengths
 
 
-def _figures(began, tokens, packs):
-    return {"rows_per_s": DOCUMENTS / (time.perf_counter() - began), "fill": tokens / packs / CAPACITY}
+def _figures(seconds, tokens, packs):
+    return {"rows_per_s": DOCUMENTS / seconds, "fill": tokens / packs / SEQ_LEN}
 
 
-def ours(buffer, packer):
-    """Like the peer, it moves the tokens too."""
-    from packing.core.ragged import gather
-    from packing.core.ragged import offsets_of
-    from packing.stream.pack.packers import lay_out
-
-    ids, lengths = _documents()
-    began, tokens, packs = time.perf_counter(), 0, 0
+def measure_ours(packer_name):
+    """Time the layout, and moving the tokens into it, since TRL moves them too."""
+    ids, lengths = _make_documents()
+    tokens = 0
+    packs = 0
+    began = time.perf_counter()
     offsets = offsets_of(lengths)
-    for first in range(0, DOCUMENTS, buffer):
-        layout = lay_out(lengths[first : first + buffer], CAPACITY, packer)
-        tokens += len(gather(ids, offsets[first + layout.document] + layout.start, layout.length))
+    for first in range(0, DOCUMENTS, DOCUMENTS_PER_BLOCK):
+        layout = lay_out(lengths[first : first + DOCUMENTS_PER_BLOCK], SEQ_LEN, packer_name)
+        segment_starts = offsets[first + layout.document] + layout.start
+        tokens += len(gather(ids, segment_starts, layout.length))
         packs += len(layout)
+    seconds = time.perf_counter() - began
     assert tokens == len(ids)
-    return _figures(began, tokens, packs)
+    return _figures(seconds, tokens, packs)
 
 
-def trl(buffer):
+def measure_trl():
     from datasets import Dataset
     from trl import pack_dataset
 
-    ids, lengths = _documents()
-    rows = Dataset(
-        pa.table({"input_ids": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), ids)}), fingerprint="0"
-    )
+    ids, lengths = _make_documents()
+    input_ids = pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), ids)
+    rows = Dataset(pa.table({"input_ids": input_ids}), fingerprint="0")
     began = time.perf_counter()
-    return _figures(began, len(ids), len(pack_dataset(rows, CAPACITY, "bfd", {"batch_size": buffer})))
+    packs = pack_dataset(rows, SEQ_LEN, "bfd", {"batch_size": DOCUMENTS_PER_BLOCK})
+    return _figures(time.perf_counter() - began, len(ids), len(packs))
 
 
 def packer(runs, _scratch):
-    """A block of 4 MiB holds about 7,000 of these documents, and TRL does better with that than with its default."""
-    return alternate(
-        {**{e: lambda e=e: fresh(ours, 7000, e) for e in ("fair", "best_fit")}, "TRL": lambda: fresh(trl, 7000)}, runs
-    )
+    contenders = {
+        "fair": partial(in_new_process, measure_ours, "fair"),
+        "best_fit": partial(in_new_process, measure_ours, "best_fit"),
+        "TRL": partial(in_new_process, measure_trl),
+    }
+    return take_turns(contenders, runs)

@@ -6,21 +6,22 @@ from pathlib import Path
 from benchmarks.common import MODEL
 
 
-def rows_of(corpus, out):
+def read_rows(corpus, cache_folder):
     from datasets import Dataset
 
-    return Dataset.from_parquet([str(file) for file in sorted(Path(corpus).glob("*.parquet"))], cache_dir=str(out))
+    files = [str(file) for file in sorted(Path(corpus).glob("*.parquet"))]
+    return Dataset.from_parquet(files, cache_dir=str(cache_folder))
 
 
-def trainer(model, tokenizer, rows, out, **options):
+def make_trainer(model, tokenizer, rows, out, **options):
     from trl import SFTConfig, SFTTrainer
 
     settings = SFTConfig(str(out), use_cpu=True, bf16=False, report_to=[], save_strategy="no", **options)
     return SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
 
 
-def weightless():
-    """A model too small to cost anything, and the real tokenizer."""
+def tiny_model_and_tokenizer():
+    """Return a model too small to cost anything, and the real tokenizer."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
     config = LlamaConfig(
@@ -29,15 +30,16 @@ def weightless():
     return AutoModelForCausalLM.from_config(config), AutoTokenizer.from_pretrained(MODEL)
 
 
-def pack(corpus, out, parts):
-    """The rows read and the tokens kept. `bfd_split` is the strategy that loses no token."""
+def pack(corpus, out, model, tokenizer):
+    """Pack a corpus, and count the rows read and the tokens kept."""
     import pyarrow.compute as pc
 
-    rows = rows_of(corpus, out)
+    rows = read_rows(corpus, out)
+    # `bfd_split` is the strategy that loses no token.
     options = {"packing": True, "packing_strategy": "bfd_split", "max_length": 2048, "dataset_num_proc": 2}
-    packs = trainer(*parts, rows, out, **options).train_dataset.data.table
+    packs = make_trainer(model, tokenizer, rows, out, **options).train_dataset.data.table
     return {"rows": len(rows), "tokens": pc.sum(pc.list_value_length(packs["input_ids"])).as_py()}
 
 
 if __name__ == "__main__":
-    print(pack(sys.argv[1], sys.argv[2], weightless())["tokens"])
+    print(pack(sys.argv[1], sys.argv[2], *tiny_model_and_tokenizer())["tokens"])

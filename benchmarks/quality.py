@@ -10,63 +10,68 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 import packing
-from benchmarks.common import DATA, spread
+from benchmarks.common import DATA, read_json_lines, summarize
 from tests.support import config_of, epoch_of
 from tests.training.ranks import Run
 
 COLUMNS = {"prompt": "question", "completion": "answer"}
+VOCAB_SIZE = 2048  # a real vocabulary would be most of the model's cost
+PACKS_PER_STEP = 2
 
 
-def _base_model(scratch, rows):
-    """Pre-trained as plain text on rows that the fine-tunes do not see. A real vocabulary would be most of its cost."""
-    texts = [f"{row['question']}\n{row['answer']}" for row in rows]
-    backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    backend.train_from_iterator(
-        texts, trainers.BpeTrainer(vocab_size=2048, special_tokens=["</s>"], initial_alphabet=alphabet)
-    )
-    PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(scratch / "new")
-    torch.manual_seed(0)
-    shape = LlamaConfig(
-        vocab_size=2048, hidden_size=64, intermediate_size=192, num_hidden_layers=2, num_attention_heads=2
-    )
-    AutoModelForCausalLM.from_config(shape).save_pretrained(scratch / "new")
-    source = _write(scratch / "text.jsonl", [{"text": text} for text in texts])
-    Run(
-        config_of(scratch / "new", source, seq_len=512, train={"packs_per_step": 4, "lr": 3e-3}),
-        scratch / "base-run",
-        ranks=2,
-    )
-    return packing.export(scratch / "base-run", out=scratch / "base")
-
-
-def _write(file, rows):
+def _write_rows(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(file)
+
+
+def _train_tokenizer(texts):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCAB_SIZE, special_tokens=["</s>"], initial_alphabet=alphabet)
+    backend.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+def _pretrain_base_model(scratch, rows):
+    """Train a new tokenizer and model on these rows as plain text, and return the model's folder."""
+    texts = [f"{row['question']}\n{row['answer']}" for row in rows]
+    untrained = scratch / "new"
+    _train_tokenizer(texts).save_pretrained(untrained)
+    torch.manual_seed(0)
+    model_config = LlamaConfig(
+        vocab_size=VOCAB_SIZE, hidden_size=64, intermediate_size=192, num_hidden_layers=2, num_attention_heads=2
+    )
+    AutoModelForCausalLM.from_config(model_config).save_pretrained(untrained)
+
+    source = _write_rows(scratch / "text.jsonl", [{"text": text} for text in texts])
+    config = config_of(untrained, source, seq_len=512, train={"packs_per_step": 4, "lr": 3e-3})
+    run = Run(config, scratch / "base-run", ranks=2)
+    return packing.export(run.folder, out=scratch / "base")
+
+
+def _fine_tune(config, folder, packer, packs_per_step, seed):
+    overrides = (f"data.packing={packer}", f"train.packs_per_step={packs_per_step}", f"data.seed={seed}")
+    run = Run(config, folder, *overrides, ranks=2)
+    return {"held_out_loss": run["eval_loss"][-1], "tokens_per_step": run["consumed_tokens"][-1] / len(run.metrics)}
 
 
 def quality(runs, scratch):
     scratch /= "quality"
     scratch.mkdir()
-    rows, held = (
-        [json.loads(line) for line in (DATA / f"sft/gsm8k_{name}.jsonl").open()] for name in ("train", "test")
-    )
-    base = _base_model(scratch, rows[2000:5000])
-    sources = [
-        {"path": _write(scratch / f"{i}.jsonl", some), "columns": COLUMNS}
-        for i, some in enumerate((rows[:2000], held[:500]))
-    ]
-    config = config_of(base, sources[0], seq_len=1024, eval=sources[1:], train={"lr": 2e-3})
+    train_rows = read_json_lines(DATA / "sft/gsm8k_train.jsonl")
+    test_rows = read_json_lines(DATA / "sft/gsm8k_test.jsonl")
+    base = _pretrain_base_model(scratch, train_rows[2000:5000])  # rows that the fine-tunes do not see
+    source = {"path": _write_rows(scratch / "0.jsonl", train_rows[:2000]), "columns": COLUMNS}
+    held_out = {"path": _write_rows(scratch / "1.jsonl", test_rows[:500]), "columns": COLUMNS}
+    config = config_of(base, source, seq_len=1024, eval=[held_out], train={"lr": 2e-3})
+
     packs, _ = epoch_of(config)
-    layouts = {"packed": ("best_fit", 2), "unpacked": ("none", round(2 * len(packs.lengths) / len(packs)))}
+    rows_per_step = round(PACKS_PER_STEP * len(packs.lengths) / len(packs))
+    contenders = {"packed": ("best_fit", PACKS_PER_STEP), "unpacked": ("none", rows_per_step)}
     results = {}
-    for name, (packer, per_step) in layouts.items():
-        found = {}
-        for seed in range(runs):
-            settings = (f"data.packing={packer}", f"train.packs_per_step={per_step}", f"data.seed={seed}")
-            run = Run(config, scratch / f"{name}-{seed}", *settings, ranks=2)
-            found[seed] = (run["eval_loss"][-1], run["consumed_tokens"][-1] / len(run.metrics))
-        losses, tokens = zip(*found.values(), strict=True)
-        results[name] = {"held_out_loss": spread(losses), "tokens_per_step": spread(tokens)}
+    for name, (packer, packs_per_step) in contenders.items():
+        by_seed = [_fine_tune(config, scratch / f"{name}-{seed}", packer, packs_per_step, seed) for seed in range(runs)]
+        results[name] = summarize(by_seed)
     return results

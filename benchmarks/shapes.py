@@ -11,6 +11,7 @@ _KEYS = (
     "num_attention_heads",
     "num_key_value_heads",
 )
+# For each model: the values of _KEYS, and its other settings.
 _SHAPES = {
     "SmolLM2-135M": (("llama", 49152, 576, 1536, 30, 9, 3), {"tie_word_embeddings": True}),
     "Llama-3.2-1B": (("llama", 128256, 2048, 8192, 16, 32, 8), {"tie_word_embeddings": True}),
@@ -38,6 +39,8 @@ TOY = {
 
 
 def shape(name, **changes):
-    sizes, more = _SHAPES[name]
-    common = {"max_position_embeddings": 131072, "tie_word_embeddings": False}
-    return AutoConfig.for_model(**dict(zip(_KEYS, sizes, strict=True)) | common | more | changes)
+    """Return the transformers config of a public model, with `changes` made to it."""
+    sizes, other_settings = _SHAPES[name]
+    settings = dict(zip(_KEYS, sizes, strict=True))
+    settings |= {"max_position_embeddings": 131072, "tie_word_embeddings": False}
+    return AutoConfig.for_model(**settings | other_settings | changes)

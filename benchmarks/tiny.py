@@ -6,7 +6,7 @@ from benchmarks.common import MODEL
 
 
 def tiny_model(folder, width=8, layers=1):
-    """Random weights, with the real tokenizer."""
+    """Save a model with random weights and the real tokenizer, and return its folder."""
     config = LlamaConfig(
         vocab_size=49152,
         hidden_size=width,

@@ -1,13 +1,12 @@
 """Training SmolLM2-135M, in float32 on the CPU."""
 
-import json
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 from benchmarks import corpora, peer
-from benchmarks.common import DATA, MODEL, alternate, command, fresh, run
+from benchmarks.common import MODEL, in_new_process, packing_command, read_json_lines, run_command, take_turns
 
 ROWS = 13  # three steps: of a pack of 1,024, or of five rows
 TRL_MODES = {  # padded batches are slower than either
@@ -16,67 +15,86 @@ TRL_MODES = {  # padded batches are slower than either
 }
 
 
-def _config(corpus, folder, seq_len, **train):
-    model = {"name": MODEL, "dtype": "float32"}
-    return {"model": model, "data": {"sources": [corpus], "seq_len": seq_len}, "train": train, "run": {"dir": folder}}
-
-
-def ours(corpus, scratch):
+def _train(corpus, scratch, seq_len, **train):
+    """Run `packing train` with one pack a step, and return the metrics of each step."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        run(command("train", _config(corpus, folder, 1024, packs_per_step=1), scratch))
-        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-    tokens = sum(line["tokens"] for line in lines[1:])
-    seconds = sum(line["step_s"] for line in lines[1:])
-    wait = sum(line["data_wait_s"] for line in lines[1:]) / seconds
-    return {"tokens": lines[-1]["consumed_tokens"], "tokens_per_s": tokens / seconds, "data_wait_share": wait}
+        config = {
+            "model": {"name": MODEL, "dtype": "float32"},
+            "data": {"sources": [corpus], "seq_len": seq_len},
+            "train": {"packs_per_step": 1, **train},
+            "run": {"dir": folder},
+        }
+        run_command(packing_command("train", config, scratch))
+        return read_json_lines(Path(folder, "metrics.jsonl"))
 
 
-def trl(corpus, options):
+def _total(steps, metric):
+    return sum(step[metric] for step in steps)
+
+
+def measure_ours(corpus, scratch):
+    steps = _train(corpus, scratch, seq_len=1024)
+    timed_steps = steps[1:]
+    seconds = _total(timed_steps, "step_s")
+    return {
+        "tokens": steps[-1]["consumed_tokens"],
+        "tokens_per_s": _total(timed_steps, "tokens") / seconds,
+        "data_wait_share": _total(timed_steps, "data_wait_s") / seconds,
+    }
+
+
+def measure_trl(corpus, options):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
-    ends = []
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    end_times = []  # of each step
+    tokens_so_far = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_, **__):
-            ends.append((time.perf_counter(), trainer._total_train_tokens))
+            end_times.append(time.perf_counter())
+            tokens_so_far.append(trainer._total_train_tokens)
 
     with tempfile.TemporaryDirectory() as out:
         # By default TRL recomputes activations, to save memory that is not short here.
         options |= {"num_train_epochs": 1, "activation_checkpointing": False}
-        trainer = peer.trainer(model, tokenizer, peer.rows_of(corpus, out), out, **options)
+        trainer = peer.make_trainer(model, tokenizer, peer.read_rows(corpus, out), out, **options)
         trainer.add_callback(Clock())
         trainer.train()
-    (began, before), (ended, tokens) = ends[0], ends[-1]
-    return {"tokens": tokens, "tokens_per_s": (tokens - before) / (ended - began)}
+    timed_tokens = tokens_so_far[-1] - tokens_so_far[0]
+    return {"tokens": tokens_so_far[-1], "tokens_per_s": timed_tokens / (end_times[-1] - end_times[0])}
 
 
 def training(runs, scratch):
-    """One epoch of the same rows. The first step is left out."""
+    """Compare one epoch of the same rows. The first step is left out of the speed."""
     corpus = corpora.gsm8k(scratch, ROWS)
-    peers = {name: partial(fresh, trl, corpus, options) for name, options in TRL_MODES.items()}
-    return alternate({"packing": lambda: ours(corpus, scratch), **peers}, runs)
+    contenders = {"packing": partial(measure_ours, corpus, scratch)}
+    for name, options in TRL_MODES.items():
+        contenders[name] = partial(in_new_process, measure_trl, corpus, options)
+    return take_turns(contenders, runs)
 
 
 def tuned(runs, scratch):
-    """The main job on the text, eager and on the tuned path. The first two of 12 steps are left out of the speed."""
-    losses = []
+    """Compare the eager and the tuned path on text. The first two of 12 steps are left out of the speed."""
+    losses_by_run = []
 
     def measure(**train):
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            run(command("train", _config(DATA / "text", folder, 512, packs_per_step=1, max_steps=12, **train), scratch))
-            lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-        losses.append([line["loss"] for line in lines])
+        steps = _train(corpora.TEXT, scratch, seq_len=512, max_steps=12, **train)
+        losses = [step["loss"] for step in steps]
+        losses_by_run.append(losses)
+        differences = [abs(loss - eager_loss) for loss, eager_loss in zip(losses, losses_by_run[0], strict=True)]
+        timed_steps = steps[2:]
         return {
-            "tokens_per_s": sum(line["tokens"] for line in lines[2:]) / sum(line["step_s"] for line in lines[2:]),
-            "largest_loss_difference": max(abs(a - b) for a, b in zip(losses[0], losses[-1], strict=True)),
-            "graphs": lines[-1].get("compiled_graphs", 0),
-            "peak_memory_gb": lines[-1]["peak_memory_bytes"] / 1e9,
+            "tokens_per_s": _total(timed_steps, "tokens") / _total(timed_steps, "step_s"),
+            "largest_loss_difference": max(differences),
+            "graphs": steps[-1].get("compiled_graphs", 0),
+            "peak_memory_gb": steps[-1]["peak_memory_bytes"] / 1e9,
         }
 
-    ways = {"eager": {}, "compiled, selective": {"compile": True, "activation_checkpointing": "selective"}}
-    return alternate({name: partial(measure, **train) for name, train in ways.items()}, runs)
+    contenders = {
+        "eager": measure,
+        "compiled, selective": partial(measure, compile=True, activation_checkpointing="selective"),
+    }
+    return take_turns(contenders, runs)

@@ -9,8 +9,11 @@ from torch import Tensor
 
 
 def weighted(log_probs: Tensor, targets: Any, step: Any) -> tuple[Tensor, dict[str, Tensor]]:
-    """It sees one micro-batch, and the results are summed over the step. So it divides by the step's counts."""
-    advantages = targets.columns["advantage"]
+    """Return one micro-batch's part of the loss, and its part of the metric `advantage`.
+
+    The parts are summed over the step, so each is divided by a count of the whole step.
+    """
+    advantages = targets.columns["advantage"]  # one for each target, like log_probs
     loss = -(advantages * log_probs).sum() / max(step.target_tokens, 1)
     by_example = advantages.new_zeros(targets.num_examples).index_put((targets.example,), advantages)
     return loss, {"advantage": by_example.sum() / step.examples}

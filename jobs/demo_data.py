@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 
-def functions() -> Iterator[str]:
+def documented_functions() -> Iterator[str]:
+    """Yield the source of each function with a docstring, in the library's top-level modules."""
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         source = file.read_text(encoding="utf-8", errors="replace")
         lines = source.split("\n")
@@ -23,6 +24,6 @@ def functions() -> Iterator[str]:
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     out.parent.mkdir(parents=True, exist_ok=True)
-    table = pa.table({"text": list(functions())})
+    table = pa.table({"text": list(documented_functions())})
     pq.write_table(table, out, row_group_size=256)
     print(f"Wrote {len(table):,} functions to {out}")

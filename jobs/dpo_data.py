@@ -1,4 +1,4 @@
-"""Writes made-up preference pairs for jobs/dpo.yaml: python jobs/dpo_data.py FILE
+"""Write made-up preference pairs for jobs/dpo.yaml: python jobs/dpo_data.py FILE
 
 The chosen answer does as the system prompt asks. The rejected one has the right number too, in another form.
 """
@@ -17,17 +17,21 @@ GOODS = ("apples", "candles", "pencils", "stamps", "spoons", "buttons", "nails",
 REJECTED = ("The shop has {total} {goods}.", "There are {total} {goods} in all.", "Hello! That makes {total} {goods}.")
 
 
-def pair(rng: random.Random) -> dict[str, Any]:
-    a, b, goods = rng.randint(2, 60), rng.randint(2, 39), rng.choice(GOODS)
-    question = f"The shop has {a} {goods}, and {b} more arrive. How many does it have now?"
+def make_pair(rng: random.Random) -> dict[str, Any]:
+    in_stock = rng.randint(2, 60)
+    delivered = rng.randint(2, 39)
+    goods = rng.choice(GOODS)
+    total = in_stock + delivered
+    question = f"The shop has {in_stock} {goods}, and {delivered} more arrive. How many does it have now?"
     return {
         "prompt": [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}],
-        "chosen": f"{a} + {b} = {a + b}",
-        "rejected": rng.choice(REJECTED).format(total=a + b, goods=goods),
+        "chosen": f"{in_stock} + {delivered} = {total}",
+        "rejected": rng.choice(REJECTED).format(total=total, goods=goods),
     }
 
 
 if __name__ == "__main__":
-    file, rng = Path(sys.argv[1]), random.Random(0)
+    file = Path(sys.argv[1])
+    rng = random.Random(0)
     file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text("".join(json.dumps(pair(rng)) + "\n" for _ in range(400)))
+    file.write_text("".join(json.dumps(make_pair(rng)) + "\n" for _ in range(400)))
