@@ -19,5 +19,7 @@ runpy.run_module("benchmarks.gpu", run_name="__main__")
     subprocess.run([sys.executable, "-c", code, *options], cwd=ROOT, check=True)
     results = json.loads((tmp_path / "out.json").read_text())
     rows = results["chats"]
-    assert rows.keys() == {"auto", "eager", "padded", "transformers, sdpa"} and rows["auto"]["planned_gb"] > 0
-    assert [each["loss"] for each in rows.values()] == pytest.approx([rows["auto"]["loss"]] * len(rows), abs=1e-3)
+    assert rows.keys() == {"auto", "eager", "padded", "transformers, sdpa"}
+    assert rows["auto"]["planned_gb"] > 0
+    losses = {label: row["loss"] for label, row in rows.items()}
+    assert losses == pytest.approx(dict.fromkeys(rows, losses["padded"]), abs=1e-3)

@@ -48,21 +48,24 @@ class Measurement:
 
 
 def hardware_of(recipe):
-    """The card and the number of them, from the recipe's comment."""
+    """Read the card and the number of them from the recipe's comment."""
     card, count = re.search(r"packing plan \S+ --gpu (\S+) --gpus (\d+)", recipe.read_text()).groups()
     return card, int(count)
 
 
 def read_recipe(recipe, overrides, layers):
+    """Return the recipe's model, the engine's settings that it asks for, and its objective."""
     config = load_config(recipe, overrides)
     changes = {"num_hidden_layers": layers} if layers else {}
-    model = shape(SHAPE_OF_HUB_MODEL[yaml.safe_load(recipe.read_text())["model"]["name"]], **changes)
+    hub_name = yaml.safe_load(recipe.read_text())["model"]["name"]
+    model = shape(SHAPE_OF_HUB_MODEL[hub_name], **changes)
     blueprint = Blueprint(model, adapter=choose_adapter(config, None), quantized=bool(config.model.quantize))
     shared = 0.5 if config.train.objective == "dpo" else 0  # a pair's sides have the same prompt
     return blueprint, engine_settings(config, shared), objective_of(config.train)
 
 
 def plan(blueprint, asked, objective, ranks):
+    """Let the planner choose the `auto` settings for the stand-in's card."""
     memory = torch.cuda.mem_get_info()[1]
     gpu = gpu_like(torch.cuda.get_device_name(), capability(GPU), memory, per_node=min(ranks, 8))
     with planner() as call:
@@ -71,27 +74,32 @@ def plan(blueprint, asked, objective, ranks):
 
 
 def run_the_isolation_checks_passes(engine):
-    """Their values mean nothing here, but they must fit: the reference makes a long document's scores whole."""
-    check = IsolationCheck(engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens)
-    check._reference_logits()
-    check._logits(together=True)
+    """Check that these passes fit in memory, though their values mean nothing. Eager attention makes every score."""
+    check = IsolationCheck(
+        engine.packed.eval(), engine.dtype, engine.settings.seq_len, engine.settings.micro_batch_tokens
+    )
+    check.reference_logits()
+    check.packed_logits()
     engine.packed.train()
     engine.parallel.reshard()
     torch.cuda.reset_peak_memory_stats()
 
 
 def uneven_micro_batches(settings):
-    """Documents of many lengths, in micro-batches from two tokens to nearly the most."""
+    """Yield documents of many lengths, in micro-batches from two tokens to nearly the most."""
     rng = np.random.default_rng(0)
     most = settings.micro_batch_tokens
     for tokens in sorted({2, 64, 1000, 4500, most // 2 + 1, most - 22}):
-        for longest in (40, settings.seq_len) if tokens <= most else ():
-            lengths = rng.integers(1, longest + 1, tokens)
-            lengths = np.diff(np.unique(np.minimum(np.append(0, lengths.cumsum()), tokens)))
-            yield random_packs(lengths, 99)
+        if tokens > most:
+            continue
+        for longest in (40, settings.seq_len):
+            ends = rng.integers(1, longest + 1, tokens).cumsum()
+            offsets = [0, *ends[ends < tokens], tokens]  # the last document is cut short
+            yield random_packs(np.diff(offsets), vocab_size=99)
 
 
 def measure(blueprint, asked, objective, ranks):
+    """Plan, warm up as a run does, and then measure two steps of full packs and a dozen uneven ones."""
     choice = plan(blueprint, asked, objective, ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     engine = unchecked_engine(blueprint, choice.settings)
@@ -99,9 +107,11 @@ def measure(blueprint, asked, objective, ranks):
         engine.keep_reference()
     run_the_isolation_checks_passes(engine)
     try_and_compile(engine, objective, trial=choice.has_lighter)
-    engine.compiler.recompiled()
+    engine.compiler.recompiled()  # from here on, it reports only later graphs
     graphs = engine.compiler.graphs
-    waits, recompiles, peaks = [], [], [torch.cuda.max_memory_allocated()]
+    waits = []
+    recompiles = []
+    peaks = [torch.cuda.max_memory_allocated()]
     reserved = [torch.cuda.max_memory_reserved()]
 
     def measure_step(micro_batches):
@@ -145,4 +155,5 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quicker look")
     options = parser.parse_intermixed_args()
     blueprint, asked, objective = read_recipe(options.recipe, options.overrides, options.layers)
-    print(json.dumps(asdict(measure(blueprint, asked, objective, hardware_of(options.recipe)[1]))))
+    _, ranks = hardware_of(options.recipe)
+    print(json.dumps(asdict(measure(blueprint, asked, objective, ranks))))

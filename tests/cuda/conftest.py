@@ -1,8 +1,16 @@
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.cuda import standin
 from tests.engine.steps import one_rank
+
+
+def pytest_collection_modifyitems(items):
+    """Start the whole training jobs first. Begun last, one would leave the other core idle until it ends."""
+    jobs = Path(__file__).with_name("test_train.py")
+    items.sort(key=lambda item: item.path != jobs)
 
 
 def pytest_runtest_setup(item):

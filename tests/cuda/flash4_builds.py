@@ -32,6 +32,7 @@ def segments_of(lengths, **more):
 
 
 def attend(model, lengths, prefix=0):
+    """Run forward and backward on fake tensors. Each segment has `prefix` more keys than queries."""
     heads, key_heads, size, options = HEADS[model]
     key_lengths = [prefix + length for length in lengths]
     shapes = [(sum(lengths), heads), (sum(key_lengths), key_heads), (sum(key_lengths), key_heads)]
@@ -46,7 +47,7 @@ def attend(model, lengths, prefix=0):
 
 
 def later_calls():
-    """The lengths and the shared prefix of calls that kernel_calls.py may make, from a filler to a long document."""
+    """Yield the lengths and shared prefix of calls that kernel_calls.py may make, from a filler to a long document."""
     rng = np.random.default_rng(0)
     for count in (1, 2, 7, 40, MOST_SEGMENTS):
         for longest in (1, 20, 100, 700, 4000, 32768):
@@ -67,7 +68,8 @@ def main(count_only):
         return (lambda *_: None) if count_only else build(kernel, *args, **kwargs)
 
     cute.compile = build_and_count
-    first_builds, later_builds = 0, []
+    first_builds = 0
+    later_builds = []
     for model in HEADS if count_only else ["Llama 3 8B"]:
         attend(model, [11, 1, 17, 6, 16])  # the isolation check's
         first_builds += len(built)

@@ -30,7 +30,7 @@ FALLBACKS = (
 
 
 def command(verb, config, folder, *arguments, gpus=1, **standin):
-    """What `packing VERB` prints, with the hub offline. Other keywords are the stand-in's: `mib` is STANDIN_MIB."""
+    """Run `packing VERB` with the hub offline, and return its output. A keyword such as `mib` sets STANDIN_MIB."""
     env = os.environ | {"HF_HUB_OFFLINE": "1", "STANDIN_COUNT": str(gpus)}
     env |= {f"STANDIN_{name.upper()}": str(value) for name, value in standin.items()}
     with Command(folder, verb, config, *arguments, env=env, program=INSTALLED) as running:
@@ -46,11 +46,14 @@ class GpuRun:
     output: str
 
     def __getitem__(self, key):
-        return [line[key] for line in read_metrics(Location.of(str(self.folder)))]
+        """Return a metric's value at each step."""
+        values = [line[key] for line in read_metrics(Location.of(str(self.folder)))]
+        assert values, f"the run in {self.folder} logged no step"
+        return values
 
 
 def train_on_gpus(config, folder, *overrides, gpus=1, **standin):
-    """No failure is retried, so none can hide."""
+    """Train, and check that the run kept to its fast path. No failure is retried, so none can hide."""
     settings = (f"run.dir={folder / 'gpu'}", "run.max_failures=0", *overrides)
     output = command("train", config, folder, *settings, gpus=gpus, **standin)
     assert f"Workers: {gpus} on cuda" in output
@@ -59,7 +62,7 @@ def train_on_gpus(config, folder, *overrides, gpus=1, **standin):
 
 
 def assert_like_the_cpu(run, config, *overrides):
-    """Beside one CPU worker in float32, eager and with no sharing: the same batches, losses and trained model."""
+    """Check the batches, losses and trained model against one CPU worker in float32, eager and with no sharing."""
     plain = ("model.dtype=float32", "train.share_prefixes=false", *overrides)
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         on_cpu = Run(config, run.folder.with_name("cpu"), *plain)
@@ -77,7 +80,7 @@ def assert_like_the_cpu(run, config, *overrides):
 
 @torch.no_grad()
 def log_probs_of(name):
-    """Of some text's ids, by plain transformers."""
-    kind = model_class(AutoConfig.from_pretrained(name), named_class=True)
-    model = kind.from_pretrained(name, dtype=torch.float32)
+    """Return the log-probabilities that plain transformers gives a saved model on some fixed ids."""
+    named_class = model_class(AutoConfig.from_pretrained(name), named_class=True)
+    model = named_class.from_pretrained(name, dtype=torch.float32)
     return model(input_ids=torch.arange(200, 264)[None]).logits.log_softmax(-1)

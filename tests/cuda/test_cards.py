@@ -12,12 +12,14 @@ pytestmark = [pytest.mark.standin, pytest.mark.no_values]
 SCRIPT = """
 import sys, torch
 from packing.model.attention.varlen import KERNELS
-from packing.model.attention.kernels import Options
+from packing.model.attention.kernels import AttentionOptions
 from tests.model.tiny import random_batch
 
-size, dtype, device = int(sys.argv[1]), getattr(torch, sys.argv[2]), torch.device("cuda", 0)
+size = int(sys.argv[1])
+dtype = getattr(torch, sys.argv[2])
+device = torch.device("cuda", 0)
 states = [torch.empty(300, heads, size, dtype=dtype, device=device, requires_grad=True) for heads in (4, 2, 2)]
-output = KERNELS["flex"](*states, random_batch([300], device).segments, Options(softcap=50.0))
+output = KERNELS["flex"](*states, random_batch([300], device).segments, AttentionOptions(softcap=50.0))
 output.backward(output)
 """
 
@@ -25,4 +27,4 @@ output.backward(output)
 @pytest.mark.parametrize(("card", "head_size", "dtype"), [("T4", 128, "float32"), ("L4", 256, "bfloat16")])
 def test_flex_attention_builds_for_wide_heads(card, head_size, dtype):
     env = os.environ | {"STANDIN_GPU": card}
-    assert subprocess.run([sys.executable, "-c", SCRIPT, str(head_size), dtype], cwd=ROOT, env=env).returncode == 0
+    subprocess.run([sys.executable, "-c", SCRIPT, str(head_size), dtype], cwd=ROOT, env=env, check=True)

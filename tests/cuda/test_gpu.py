@@ -1,6 +1,8 @@
 """The kernels and the step, on one GPU, real or a stand-in. These need no Ray, no pydantic and no network."""
 
+import functools
 import importlib.util
+from contextlib import contextmanager
 
 import huggingface_hub
 import pytest
@@ -8,16 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
+from packing.api.prepare_model import prepare_model
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
-from packing.model.attention.backends import PACKAGES
-from packing.model.attention.backends import AttentionNeeds
-from packing.model.attention.backends import why_not_loadable
-from packing.model.devices import autocast
-from packing.model.attention.backends import choose_backend
+from packing.model.attention.backends import PACKAGES, AttentionNeeds, choose_backend, why_not_loadable
 from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS
+from packing.model.devices import autocast
 from packing.model.isolation.check import IsolationCheck
-from packing.model.isolation.prepare import prepare_model
 from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
 from packing.model.weights.adapter_settings import Adapter
@@ -36,13 +35,16 @@ from tests.model.tiny import (
 )
 
 pytestmark = pytest.mark.gpu
-GPU, BF16 = torch.device("cuda", 0), torch.bfloat16
+GPU = torch.device("cuda", 0)
+BF16 = torch.bfloat16
 FLASH = [*PACKAGES, "torch_varlen"]
 # Large enough for every kernel, with weights as small as real ones, so that rounding is not magnified.
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.02}
+TUNED_SHAPES = [*AWKWARD, [700, 300], [1000] * 5]
 
 
 def needs(name):
+    """Skip the test if `name` is an optional package, or a back end that needs one, and that is missing."""
     if name in PACKAGES and (reason := why_not_loadable(name)):
         pytest.skip(f"{name} {reason}")
     if name in ("peft", "torchao") and not importlib.util.find_spec(name):
@@ -67,20 +69,56 @@ def test_bfloat16_packed_equals_separate(backend, kind):
     assert_same(*packed_and_separate(packed, reference, [300, 3, 1, 515, 64], BF16), 5e-2)
 
 
-@pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_shared_prefixes_pass_their_check_and_equal_whole_documents(backend, kind):
-    needs(backend)
-    packed, _, found = prepared(kind, BF16, backend, GPU, seq_len=1024, **SIZES)
-    assert why_not_shared(IsolationCheck(packed, BF16, 1024), found.isolation.tolerance) is None
+def assert_sharing_equals_whole_documents(packed, tolerance):
+    assert why_not_shared(IsolationCheck(packed, BF16, 1024), tolerance) is None
+    documents = random_tree(20, longest=700)
+    whole_batch = tree_batch(documents, GPU, share=False)
+    shared_batch = tree_batch(documents, GPU, share=True)
+    assert shared_batch.computed_tokens < whole_batch.computed_tokens
     gradients = []
-    for share in (False, True):
+    for batch in (whole_batch, shared_batch):
         packed.zero_grad()
-        with autocast(GPU, BF16):
-            loss = packed(tree_batch(random_tree(20, longest=700), GPU, share=share)).total
-        loss.backward()
+        run_forward_and_backward(packed, batch)
         gradients.append(gradient(packed))
-    assert (gradients[0] - gradients[1]).norm() < 5e-2 * gradients[0].norm()
+    expected, actual = gradients
+    assert (actual - expected).norm() < 5e-2 * expected.norm()
+
+
+def run_forward_and_backward(packed, batch):
+    with autocast(GPU, BF16):
+        loss = packed(batch).total
+    loss.backward()
+    return loss
+
+
+@contextmanager
+def on_waiting_for_the_gpu(action):
+    """Have torch "warn" or raise an "error" whenever the host waits for the GPU."""
+    torch.cuda.set_sync_debug_mode(action)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
+def test_a_back_end_shares_prefixes_and_never_waits_for_the_device(backend):
+    """These are one test, so that FlexAttention is compiled once for both."""
+    needs(backend)
+    packed, _, result = prepared("llama", BF16, backend, GPU, seq_len=1024, **SIZES)
+    assert_sharing_equals_whole_documents(packed, result.isolation.tolerance)
+
+    run_forward_and_backward(packed, random_batch([30, 20, 7], GPU))  # the first pass of a shape may compile
+    with on_waiting_for_the_gpu("error"):
+        loss = run_forward_and_backward(packed, random_batch([30, 20, 7], GPU))
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
+def test_a_back_end_shares_prefixes_under_a_sliding_window(backend):
+    needs(backend)
+    packed, _, result = prepared("mistral", BF16, backend, GPU, seq_len=1024, **SIZES)
+    assert_sharing_equals_whole_documents(packed, result.isolation.tolerance)
 
 
 @pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
@@ -92,7 +130,8 @@ def test_an_image_sees_itself_both_ways(backend, window):
 
 @pytest.mark.parametrize("kind", ACCEPTED)
 def test_float32_packed_equals_separate(kind):
-    assert_same(*packed_and_separate(*prepared(kind, device=GPU)[:2], [10, 3, 1, 23]), 1e-4)
+    packed, reference, _ = prepared(kind, device=GPU)
+    assert_same(*packed_and_separate(packed, reference, [10, 3, 1, 23]), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -113,16 +152,19 @@ def test_sinks_caps_and_large_heads_pass_the_kernels_check(backend, asked, dtype
 
 @pytest.mark.parametrize("settings", [{"compile": True}, {"activation_checkpointing": "selective"}], ids=str)
 def test_flex_attention_runs_inside_a_compiled_or_recomputed_layer(alone, settings):
-    common = (tiny_config("llama", **SIZES), GPU, BF16)
-    expected = figures_of(engine_of(*common), [[30, 2]])
-    engine = engine_of(*common, attention="flex", **settings)
+    config = tiny_config("llama", **SIZES)
+    expected = figures_of(engine_of(config, GPU, BF16), [[30, 2]])
+    engine = engine_of(config, GPU, BF16, attention="flex", **settings)
+    assert engine.checked.prepared.backend.name == "flex"
     assert figures_of(engine, [[30, 2]]) == pytest.approx(expected, rel=1e-2)
 
 
 def test_flex_attention_compiles_nothing_after_its_first_pass():
     def attend(batch):
         states = [torch.randn(batch.computed_tokens, heads, 64, device=GPU, dtype=BF16) for heads in (4, 2, 2)]
-        output = KERNELS["flex"](*(tensor.requires_grad_() for tensor in states), batch.segments, AttentionOptions(0.125))
+        output = KERNELS["flex"](
+            *(tensor.requires_grad_() for tensor in states), batch.segments, AttentionOptions(0.125)
+        )
         output.backward(output)
 
     torch.compiler.reset()
@@ -133,19 +175,10 @@ def test_flex_attention_compiles_nothing_after_its_first_pass():
         attend(tree_batch(random_tree(20, longest=300), GPU, share=True))
 
 
-@pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])
-def test_a_micro_batch_never_waits_for_the_device(backend):
-    needs(backend)
-    packed, _, _ = prepared("llama", BF16, backend, GPU, **SIZES)
-    for mode in ("default", "error"):  # the first pass may compile
-        torch.cuda.set_sync_debug_mode(mode)
-        try:
-            with autocast(GPU, BF16):
-                loss, *_ = packed(random_batch([30, 20, 7], GPU))
-            loss.backward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+@functools.cache
+def eager_figures(kind, adapter):
+    """Return the eager step's losses and gradient norms on TUNED_SHAPES. Several cases are held to the same ones."""
+    return figures_of(engine_of(tiny_config(kind, **SIZES), GPU, BF16, adapter, seq_len=1024), TUNED_SHAPES)
 
 
 @pytest.mark.parametrize(
@@ -162,24 +195,23 @@ def test_a_micro_batch_never_waits_for_the_device(backend):
 )
 def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone, kind, extra, graphs, settings):
     needs(extra)
-    common = (tiny_config(kind, **SIZES), GPU, BF16, Adapter(16) if extra == "peft" else None)
-    shapes = [*AWKWARD, [700, 300], [1000] * 5]
-    eager = figures_of(engine_of(*common, seq_len=1024), shapes)
-    engine = engine_of(*common, seq_len=1024, compile=True, **settings)
+    adapter = Adapter(16) if extra == "peft" else None
+    eager = eager_figures(kind, adapter)
+    engine = engine_of(tiny_config(kind, **SIZES), GPU, BF16, adapter, seq_len=1024, compile=True, **settings)
     assert engine.compiler.graphs == graphs
-    assert figures_of(engine, shapes) == pytest.approx(eager, rel=5e-2)
+    assert figures_of(engine, TUNED_SHAPES) == pytest.approx(eager, rel=5e-2)
     assert engine.compiler.recompiled() is None
-    repeats_attention = settings.get("activation_checkpointing") is True
-    if engine.checked.prepared.backend.name in ("flash4", "torch_varlen"):
+
+    backend = engine.checked.prepared.backend.name
+    assert backend in FLASH
+    if backend in ("flash4", "torch_varlen"):  # the others call operators of their own
+        repeats_attention = settings.get("activation_checkpointing") is True
         assert operators_of(engine, work_of([9, 7])).count("attention") == (4 if repeats_attention else 2)
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with pytest.warns(UserWarning, match="synchroniz") as waits:
-            train_step(engine, work_of([30, 20], [64]), 1e-5)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+
+    with on_waiting_for_the_gpu("warn"), pytest.warns(UserWarning, match="synchroniz") as waits:
+        train_step(engine, work_of([30, 20], [64]), 1e-5)
     if kind != "mixtral":  # whose router's loss may wait too
-        assert sum("called a synchronizing" in str(each.message) for each in waits) == 1
+        assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
 
 
 def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):

@@ -24,7 +24,7 @@ VOCAB = 1024
 
 
 def peak_of(function):
-    """The most bytes that tensors take while it runs, beyond those that they took before."""
+    """Return the most bytes that tensors take while a function runs, beyond those that they took before."""
     gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -33,14 +33,14 @@ def peak_of(function):
 
 
 def hard_micro_batches(sharing):
-    """Each computes at most TOKENS. The trees have eight keys for each, which is the most that a micro-batch gets."""
+    """Make micro-batches that compute at most TOKENS. The trees have eight keys a token, the most that is allowed."""
     documents = [random_packs([length] * (TOKENS // length), VOCAB) for length in (2, 16, 63, 150, 8192)]
     trees = [random_branches(*sizes, VOCAB) for sizes in ((4096, 438, 28), (112, 16, 1016), (7680, 512, 16))]
     return documents + trees if sharing else documents
 
 
 def attention_peak(packs, sharing):
-    """Forward and backward, with the heads of an 8B model."""
+    """Return the peak memory of attention's forward and backward, with the heads of an 8B model."""
     batch = make_batch(packs.ids, packs.labels, packs.lengths, GPU, share=sharing)
     shapes = [(batch.computed_tokens, heads, 128) for heads in (32, 8, 8)]
     states = [torch.empty(size, dtype=torch.bfloat16, device=GPU, requires_grad=True) for size in shapes]

@@ -4,6 +4,7 @@ A run is given only the keys that ask for its features. The precision, the atten
 other `auto` settings are left to their defaults.
 """
 
+import ast
 import json
 import re
 import shutil
@@ -29,7 +30,7 @@ STEPS = {"packs_per_step": 4, "max_steps": 4, "lr": 3e-3, "warmup": 0}
 
 @pytest.fixture
 def saved(model, tmp_path):
-    """From a model to the folder of its checkpoint, in bfloat16 as the hub's are, with a tokenizer."""
+    """A function that saves a model with a tokenizer, in bfloat16 as the hub's are, and returns the folder."""
 
     def save(weights):
         folder = shutil.copytree(model, tmp_path / "base")
@@ -41,7 +42,23 @@ def saved(model, tmp_path):
 
 def assert_compiled_in_bfloat16(run):
     assert "computing in bfloat16" in run.output and "Attention: torch_varlen" in run.output
-    assert re.search(r"Compiled graphs: \d+", run.output) and len(set(run["compiled_graphs"])) == 1
+    graphs = run["compiled_graphs"]
+    assert "Compiled graphs: " in run.output and graphs[0] > 0
+    assert set(graphs) == {graphs[0]}, "a step had to compile again"
+
+
+def adapter_weights(run_folder):
+    """Join the adapters' B matrices, of a run's newest checkpoint, into one vector."""
+    weights = weights_of(run_folder)
+    return torch.cat([weights[name].flatten() for name in sorted(weights) if re.search(LORA_B, name)])
+
+
+def strings_in_code(file):
+    """List a Python file's strings and parts of f-strings, without its docstrings."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    constants = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    return [value for value in constants if isinstance(value, str)]
 
 
 def test_the_demo_trains_a_real_model_on_real_text(tmp_path):
@@ -71,10 +88,8 @@ def test_dpo_with_sharing_qlora_8_bit_adamw_and_sequence_parallelism_on_two_gpus
     assert "Prefix sharing: on" in run.output and sum(run["computed_tokens"]) < 0.8 * sum(run["tokens"])
     assert_like_the_cpu(run, config)
     # The exports differ from the base mostly by its quantization, so the adapters are compared too.
-    on_gpus, on_cpu = (
-        torch.cat([tensor.flatten() for name, tensor in sorted(weights_of(folder).items()) if re.search(LORA_B, name)])
-        for folder in (run.folder, tmp_path / "cpu")
-    )
+    on_gpus = adapter_weights(run.folder)
+    on_cpu = adapter_weights(tmp_path / "cpu")
     assert (on_gpus - on_cpu).norm() < 0.2 * on_cpu.norm()
 
 
@@ -115,5 +130,5 @@ def test_muon_on_two_gpus_resumes_on_a_small_one_that_runs_out_of_memory(saved, 
 
 
 def test_the_words_that_give_away_a_fallback_are_those_that_the_package_uses():
-    source = "".join(file.read_text() for file in ROOT.glob("packing/**/*.py"))
-    assert [words for words in FALLBACKS if words not in source] == []
+    messages = "\n".join(text for file in ROOT.glob("packing/**/*.py") for text in strings_in_code(file))
+    assert [words for words in FALLBACKS if words not in messages] == []

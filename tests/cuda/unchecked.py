@@ -2,15 +2,14 @@
 
 import torch
 
-from packing.engine.loading.build import assemble
 from packing.engine.checks.model import CheckedModel
-from packing.engine.layers.compiler import Compiler
-from packing.engine.engine import Engine
 from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.engine import Engine
+from packing.engine.layers.compiler import Compiler
+from packing.engine.loading.build import assemble
 from packing.model.attention.backends import Backend
+from packing.model.attention.varlen import VARLEN_ATTENTION, LayerSetting
 from packing.model.devices import capability
-from packing.model.attention.varlen import VARLEN_ATTENTION
-from packing.model.attention.varlen import LayerSetting
 from packing.model.heads.base import LogitMap
 from packing.model.isolation.check import IsolationResult
 from packing.model.isolation.prepare import PrepareResult
@@ -21,7 +20,7 @@ GPU = torch.device("cuda", 0)
 
 
 def unchecked_engine(blueprint, settings):
-    """In bfloat16, on weights that are never initialized, with no check. It takes the model to be like Llama."""
+    """Make a bfloat16 engine with uninitialized weights, and skip its checks. The model must be like Llama."""
     layout = ParallelLayout.of(settings, GPU)
     packed = assemble(blueprint.skeleton(), settings, layout, torch.bfloat16, capability(GPU)).to_empty(device=GPU)
     if not settings.sharded:
@@ -34,13 +33,14 @@ def unchecked_engine(blueprint, settings):
     packed.logit_map = LogitMap()
     packed.train()
 
-    checked = CheckedModel(PrepareResult(backend, IsolationResult(0, 0, unused_parameters=False)), settings.wants_sharing)
+    prepared = PrepareResult(backend, IsolationResult(0, 0, unused_parameters=False))
+    checked = CheckedModel(prepared, settings.wants_sharing)
     compiler = Compiler(settings.may_run_eager, print) if settings.compile else None
     return Engine(packed, settings, layout, GPU, torch.bfloat16, checked=checked, compiler=compiler)
 
 
 def take_step(engine, objective, micro_batches):
-    """With no clipping, since the gradient's norm has no value either."""
+    """Take a step with no clipping, since the gradient's norm has no value either."""
     engine.forward_backward(RankStep.made_up(micro_batches), objective.for_random_tokens())
     engine.optimizer.step()
     engine.zero_grad()

@@ -98,7 +98,7 @@ def varlen(query, key, value, query_bounds, key_bounds, longest_query, longest_k
     rule = _varlen_rule(causal, **options)
     queries = _segments(query_bounds, longest_query, query)
     keys = _segments(key_bounds, longest_key, key, value)
-    results = [attend(*own, *seen, rule) for own, seen in zip(queries, keys, strict=True)]
+    results = [attend(*query_side, *key_side, rule) for query_side, key_side in zip(queries, keys, strict=True)]
     outputs, sums = zip(*results, strict=True)
     return torch.cat(outputs, 1).transpose(0, 1), torch.cat(sums, 1)
 
@@ -108,7 +108,10 @@ def varlen_backward(d_output, query, key, value, output, lse, *arguments, **opti
     rule = _varlen_rule(causal, **options)
     queries = _segments(query_bounds, longest_query, d_output, query, output, lse.T)
     keys = _segments(key_bounds, longest_key, key, value)
-    gradients = [attend_backward(*own[:2], *seen, *own[2:], rule) for own, seen in zip(queries, keys, strict=True)]
+    gradients = [
+        attend_backward(d_output_part, query_part, *key_side, output_part, lse_part, rule)
+        for (d_output_part, query_part, output_part, lse_part), key_side in zip(queries, keys, strict=True)
+    ]
     return [torch.cat(parts, 1).transpose(0, 1) for parts in zip(*gradients, strict=True)]
 
 

@@ -52,7 +52,8 @@ def write_values(results, values):
                 source = on_host(value).reshape(result.shape)
                 if 0 in target.stride():  # an expanded tensor holds each value once
                     once = tuple(slice(1 if stride == 0 else None) for stride in target.stride())
-                    target, source = target[once], source[once]
+                    target = target[once]
+                    source = source[once]
                 target.copy_(source)
 
 
