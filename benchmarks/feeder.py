@@ -16,8 +16,8 @@ from packing.runtime.embedded import EmbeddedRay
 from packing.runtime.envelopes import serialize
 from packing.runtime.feeder import Feed, _Feeder, start_feeder, steps_from_feeder
 from packing.runtime.placement import Pool
+from packing.stream.batching.cutting import cut_steps
 from packing.stream.batching.micro_batches import Batching
-from packing.stream.batching.steps import cut_steps
 from packing.stream.cursor import Address
 from packing.stream.local import local_blocks
 
