@@ -175,10 +175,16 @@ def test_flex_attention_compiles_nothing_after_its_first_pass():
         attend(tree_batch(random_tree(20, longest=300), GPU, share=True))
 
 
+def long_engine(kind, lora, **settings):
+    """Make an engine whose packs are long enough for TUNED_SHAPES."""
+    adapter = Adapter(16) if lora else None
+    return engine_of(tiny_config(kind, **SIZES), GPU, BF16, adapter, seq_len=1024, **settings)
+
+
 @functools.cache
-def eager_figures(kind, adapter):
+def eager_figures(kind, lora):
     """Return the eager step's losses and gradient norms on TUNED_SHAPES. Several cases are held to the same ones."""
-    return figures_of(engine_of(tiny_config(kind, **SIZES), GPU, BF16, adapter, seq_len=1024), TUNED_SHAPES)
+    return figures_of(long_engine(kind, lora), TUNED_SHAPES)
 
 
 @pytest.mark.parametrize(
@@ -195,9 +201,9 @@ def eager_figures(kind, adapter):
 )
 def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone, kind, extra, graphs, settings):
     needs(extra)
-    adapter = Adapter(16) if extra == "peft" else None
-    eager = eager_figures(kind, adapter)
-    engine = engine_of(tiny_config(kind, **SIZES), GPU, BF16, adapter, seq_len=1024, compile=True, **settings)
+    lora = extra == "peft"
+    eager = eager_figures(kind, lora)
+    engine = long_engine(kind, lora, compile=True, **settings)
     assert engine.compiler.graphs == graphs
     assert figures_of(engine, TUNED_SHAPES) == pytest.approx(eager, rel=5e-2)
     assert engine.compiler.recompiled() is None
