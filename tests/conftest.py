@@ -24,7 +24,7 @@ LONGEST_FILES = (
     "test_faults",
     "test_compiled",
     "test_train",
-    "test_planner",
+    "test_tracer",
     "test_families",
     "test_embedded",
     "test_storage",
