@@ -59,8 +59,8 @@ def planner() -> Iterator[Callable[..., Any]]:
 
 def serve(result_file: Path) -> None:
     """In the planner's process: run the request on stdin, and write its result or its error."""
-    function, arguments = pickle.load(sys.stdin.buffer)
     try:
+        function, arguments = pickle.load(sys.stdin.buffer)
         result = pkgutil.resolve_name(function)(*arguments)
     except MissingPrivateName as error:
         result = TraceError(str(error))
