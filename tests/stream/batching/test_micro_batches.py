@@ -44,9 +44,9 @@ def step_of(examples, seq_len):
     segments = [document for example in examples for document in example]
     ids = np.concatenate(segments).astype(np.int32)
     bounds = offsets_of(np.array(list(map(len, examples))))
-    packs = Packs.of(ids, ids, np.array(list(map(len, segments))), bounds[layout.bounds])
-    packs.origins["row"] = np.repeat(range(len(examples)), np.diff(bounds))
-    packs.segment_columns["continues"] = np.diff(packs.origins["row"], prepend=-1) == 0
+    example_numbers = np.repeat(np.arange(len(examples)), np.diff(bounds))
+    packs = Packs.of(ids, ids, np.array(list(map(len, segments))), bounds[layout.bounds], example_numbers)
+    packs.origins["row"] = example_numbers
     return GlobalStep(RankStep.made_up([packs]).info, packs)
 
 

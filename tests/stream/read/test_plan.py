@@ -18,8 +18,7 @@ def origins(steps):
 
 @pytest.mark.parametrize("shuffle", [True, False])
 @pytest.mark.parametrize("block_bytes", [100, 700, 1 << 20])
-@pytest.mark.parametrize("version", [1, 2])
-def test_every_row_comes_once_in_every_epoch(model, tmp_path, corpus, shuffle, block_bytes, version):
+def test_every_row_comes_once_in_every_epoch(model, tmp_path, corpus, shuffle, block_bytes):
     small = write(tmp_path / "small.parquet", text=sentences(37))
     spec = spec_of(
         config_of(
@@ -30,7 +29,6 @@ def test_every_row_comes_once_in_every_epoch(model, tmp_path, corpus, shuffle, b
             block_bytes=block_bytes,
             shuffle=shuffle,
             packing="in_order",
-            stream_version=version,
         )
     )
     steps = list(steps_of(spec, epochs=2))
