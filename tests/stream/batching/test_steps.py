@@ -6,7 +6,7 @@ import pytest
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import assign_to_ranks, split_step
-from tests.support import config_of, segments_of, spec_of, steps_of, write
+from tests.support import config_of, segments_of, shared_data, spec_of, steps_of, write
 
 
 @pytest.mark.parametrize(("packs", "sizes"), [(8, [4, 4]), (9, [4, 4, 1]), (1, [1])])
@@ -64,6 +64,7 @@ def test_the_cost_of_an_8b_model():
 def test_ranks_are_balanced_on_long_and_short_documents(smollm):
     from benchmarks.balance import measure
 
+    shared_data("text")  # the benchmark reads it
     imbalance = measure()
     assert imbalance["by cost"] <= 1.03 < imbalance["round-robin"]
 
