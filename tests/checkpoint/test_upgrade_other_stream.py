@@ -314,7 +314,9 @@ def test_trace_says_which_release_can_replay_an_old_step_and_replays_the_new_one
 
 @pytest.mark.parametrize("name", ["windows", "continued_dpo", "text"])
 def test_a_report_is_made_of_an_old_run(upgraded, name):
-    assert "<svg" in packing.report(name)._repr_html_()
+    report = packing.report(name)
+    assert report["steps"] == len((upgraded / name / "metrics.jsonl").read_text().splitlines())
+    assert "data:image/png" in report._repr_html_()
 
 
 @pytest.mark.parametrize(

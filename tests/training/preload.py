@@ -42,6 +42,7 @@ def _compile_a_function():
 torch.set_num_threads(1)
 _import_modules()
 get_checkpoint_conversion_mapping("llama")  # the first `from_pretrained` compiles a thousand regular expressions
-_compile_a_function()
+if not torch.version.cuda:  # in a CUDA build, autograd would start a thread for each device
+    _compile_a_function()
 gc.collect()
 gc.freeze()  # or a rank's first full collection would touch, and so copy, every page of the server

@@ -45,27 +45,24 @@ def rows_of(steps, spec):
     return Counter((spec.sources[s].files[f].name, row) for step in steps for s, f, row in step.packs.origins.tolist())
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_branch_may_name_a_source_and_drop_one_whose_files_are_gone(model, tmp_path, version):
+def test_a_branch_may_name_a_source_and_drop_one_whose_files_are_gone(model, tmp_path):
     web, code = (
         write(tmp_path / f"{name}.parquet", 20, text=sentences(90 + len(name), 0, 12)) for name in ("web", "code")
     )
-    config = config_of(model, web, code, train={"packs_per_step": 3}, stream_version=version)
+    config = config_of(model, web, code, train={"packs_per_step": 3})
     parent = Run(config, tmp_path / "parent", stop_at=4)
     before = rows_of(list(steps_of(parent.job.spec, 3))[:4], parent.job.spec)
     branch = config_of(model, {"path": web, "name": "prose"}, run={"dir": "none", "branch_from": str(parent.folder)})
-    if version == 2:
-        (tmp_path / "code.parquet").unlink()
+    (tmp_path / "code.parquet").unlink()
     job = job_of(branch, f"run.dir={tmp_path / 'branch'}")
     seen = before + rows_of(steps_of(job.spec, 8, 1, job.start), job.spec)
     assert [seen["web.parquet", row] for row in range(93)] == [1] * 93
     assert job.start.source_tokens == dict(zip(("prose", "code"), parent["source_tokens"][-1].values(), strict=True))
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_larger_batch_leaves_the_rate_and_a_branch_may_warm_up_again(model, corpus, tmp_path, version):
+def test_a_larger_batch_leaves_the_rate_and_a_branch_may_warm_up_again(model, corpus, tmp_path):
     train = {"packs_per_step": 2, "max_tokens": 3000, "lr": 1e-3, "schedule": "linear"}
-    config = config_of(model, corpus, train=train, stream_version=version)
+    config = config_of(model, corpus, train=train)
     parent = Run(config, tmp_path / "parent", stop_at=12)
     keys = (f"run.branch_from={parent.folder}", "train.packs_per_step=8")
     larger = Run(config, tmp_path / "larger", *keys)["lr"][12:]

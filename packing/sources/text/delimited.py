@@ -6,14 +6,11 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from packing.sources import base
 from packing.sources.records import bad_row_marker
 from packing.sources.text.parsers import Malformed
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_ROWS = 30  # how far down the header may be
@@ -29,7 +26,7 @@ class Dialect:
     header_row: int = 0  # the rows above it are titles
     quoting_is_guessed: bool = False  # neither the config nor the file shows that `quoted` is right
 
-    def reader(self, text: TextIO) -> "Reader":
+    def reader(self, text: TextIO) -> Any:
         csv.field_size_limit(base.MAX_ROW_BYTES)
         return csv.reader(
             text,
