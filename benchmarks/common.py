@@ -63,7 +63,7 @@ def spec_for(*sources, model=None, objective="sft", **data):
 
     tree = {
         "model": {"name": MODEL, **(model or {})},
-        "data": {"sources": list(sources), **data},
+        "data": {"sources": list(sources), "seq_len": 2048, **data},
         "train": {"objective": objective},
     }
     config = load_config(tree)

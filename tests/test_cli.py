@@ -29,7 +29,7 @@ def test_init_writes_a_config_that_loads_and_never_overwrites_one(tmp_path):
     first = run_command(tmp_path, "init", "a.yaml")
     assert first.returncode == 0
     assert first.stderr.startswith("Wrote a.yaml.")
-    assert packing.load_config(tmp_path / "a.yaml").data.seq_len == 2048
+    assert packing.load_config(tmp_path / "a.yaml").data.seq_len == "auto"
     again = run_command(tmp_path, "init", "a.yaml")
     assert again.returncode == 1
     assert again.stderr == "Error: Cannot write a.yaml: it already exists.\n"

@@ -30,10 +30,11 @@ from packing.stream.batching.steps import RankStep
 from packing.stream.branch import find_bookmarks
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.read.opening import open_sources
-from packing.stream.remarks import announce
+from packing.stream.remarks import refuse_losses, show_remarks
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from packing.training.job.auto_values import with_step_size
 from packing.training.worker.settings import objective_of
 
 _OPEN_STREAMS: weakref.WeakSet[Generator[RankStep, None, None]] = weakref.WeakSet()
@@ -76,19 +77,20 @@ class Batches:
     ) -> None:
         if not 0 <= rank < size:
             raise PackingError(f"rank={rank} should be from 0 to size - 1, which is {size - 1}.")
-        self._config = load_config(config, overrides)
-        if self._config.train.objective != "sft":
+        self._asked = load_config(config, overrides)
+        if self._asked.train.objective != "sft":
             raise PackingError("Batches gives labels for the model's own loss, so train.objective must be sft.")
-        if self._config.train.share_prefixes is True:
+        if self._asked.train.share_prefixes is True:
             raise PackingError("Batches gives labels for the model's own loss, so train.share_prefixes cannot be true.")
         self._rank = rank
         self._size = size
         self._device = torch.device(device)
-        self._pretrained = load_pretrained(self._config)
-        self._spec = make_spec(self._config.data, open_sources(self._config.data), self._pretrained)
+        self._pretrained = load_pretrained(self._asked)
+        self._spec = make_spec(self._asked.data, open_sources(self._asked.data), self._pretrained)
+        self._config = with_step_size(self._asked, self._spec)
         self._cursor = self._spec.start(self._config.train)
         if rank == 0:
-            announce(self._spec)
+            show_remarks(self._spec)
 
     @property
     def images(self) -> ImageSetup | None:
@@ -111,9 +113,11 @@ class Batches:
         except ValueError as error:
             raise PackingError(f"This state cannot be read: {brief(error)}") from None
         spec = keep_rates(stored.stream, self._spec_as_begun(stored))
-        if changes := differences(stored.stream, spec, self._config.train):
+        config = with_step_size(self._asked, spec, stored.stream)
+        if changes := differences(stored.stream, spec, config.train):
             raise PackingError(f"This state is of another stream: {'; '.join(changes)}.")
-        self._spec = spec
+        self._spec = replace(spec, is_new=False)
+        self._config = config
         self._cursor = find_bookmarks(stored.cursor, spec)
         if self._rank == 0:
             for text in stored.notices:
@@ -126,10 +130,13 @@ class Batches:
         sources_now = [(source.name, source.commit) for source in self._spec.sources]
         if sources_then == sources_now and conventions == self._spec.conventions:
             return self._spec
-        data = pin_sources(self._config.data, stored.stream, stored.revisions)
+        data = pin_sources(self._asked.data, stored.stream, stored.revisions)
         return make_spec(data, open_sources(data, conventions=conventions), self._pretrained, conventions)
 
     def __iter__(self) -> Iterator[Step]:
+        # Only now is it known that no state will be loaded, which would bring its own length.
+        refuse_losses(self._spec)
+        self._config.check_against_seq_len()
         if limit_reached(self._config.train, self._cursor):
             return
         with closing(self._rank_steps()) as rank_steps:

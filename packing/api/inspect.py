@@ -21,9 +21,11 @@ from packing.reports.survey import take_survey
 from packing.stream.read.opening import evaluation_sources, open_sources
 from packing.stream.read.source import Source
 from packing.stream.remarks import describe_remarks, overlap_warnings, run_warnings
+from packing.stream.settings import NEW_STREAM, Conventions
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained, load_pretrained
+from packing.training.job.auto_values import with_step_size
 from packing.training.job.run_length import Pace, batch_warnings, forecast_run
 from packing.training.job.schedule import make_schedule
 
@@ -73,12 +75,15 @@ def _inspect_row(data: DataConfig, training: Sequence[Source], pretrained: Pretr
     if data.overlong == "error":
         changes["overlong"] = "auto"
     lenient = data.model_copy(update=changes)
+    conventions = NEW_STREAM
+    if data.seq_len == "auto":  # it depends on all the sources
+        conventions = make_spec(lenient, tuple(training), pretrained).conventions
     evaluation = [replace(source, holdout=None) for source in open_sources(data, data.eval)]
     description = describe_row(
         name,
         training=training,
         evaluation=evaluation,
-        make_spec=lambda source: _make_spec_without_pixels(lenient, (source,), pretrained),
+        make_spec=lambda source: _make_spec_without_pixels(lenient, (source,), pretrained, conventions),
         tokenizer=pretrained.tokenizer,
     )
     return Row(description)
@@ -86,6 +91,7 @@ def _inspect_row(data: DataConfig, training: Sequence[Source], pretrained: Pretr
 
 def _inspect_epoch(config: Config, sources: tuple[Source, ...], pretrained: Pretrained, full: bool) -> Inspection:
     spec = _make_spec_without_pixels(config.data, sources, pretrained)
+    config = with_step_size(config, spec)
     survey = take_survey(spec, full)
     result = Inspection(inspection.describe_epoch(spec, survey, pretrained.tokenizer, config.train.most_packs))
     _add_steps(result, spec, config.train)
@@ -110,8 +116,10 @@ def _inspect_epoch(config: Config, sources: tuple[Source, ...], pretrained: Pret
     return result
 
 
-def _make_spec_without_pixels(data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained) -> StreamSpec:
-    return replace(make_spec(data, sources, pretrained), pixels=False)
+def _make_spec_without_pixels(
+    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions = NEW_STREAM
+) -> StreamSpec:
+    return replace(make_spec(data, sources, pretrained, conventions), pixels=False)
 
 
 def _add_steps(result: Inspection, spec: StreamSpec, train: TrainConfig) -> None:

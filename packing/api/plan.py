@@ -22,9 +22,11 @@ from packing.stream.batching.cost import Cost
 from packing.stream.batching.steps import GlobalStep, RankStep, split_step
 from packing.stream.local import steps_from
 from packing.stream.read.opening import open_sources
+from packing.stream.remarks import loss_warnings
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from packing.training.job.auto_values import resolve_auto
 from packing.training.job.lora import choose_adapter
 from packing.training.job.run_length import forecast_run
 from packing.training.job.schedule import make_schedule
@@ -53,6 +55,7 @@ class _PlanRequest:
     sample: list[GlobalStep]  # the run's first steps
     steps: int  # of the whole run
     cost: Cost
+    data_warnings: list[str]
 
 
 def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | None = None) -> Plan:
@@ -87,6 +90,7 @@ def _count_ranks(config: Config, gpus: int | None) -> int:
 def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
     pretrained = load_pretrained(config)
     spec = replace(make_spec(config.data, open_sources(config.data), pretrained), pixels=False)
+    config = resolve_auto(config, spec)
     images = spec.processor.setup if spec.processor else None
     blueprint = make_blueprint(
         config.model,
@@ -105,6 +109,7 @@ def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
         sample=_sample_steps(config, spec),
         steps=_count_steps(config, spec),
         cost=cost_of(config, pretrained, spec),
+        data_warnings=loss_warnings(spec),
     )
 
 
@@ -166,6 +171,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         "tokens_per_s_per_gpu_range": [speed * factor for factor in SPEED_RANGE],
         "mfu": flops / estimate.step_s / ranks / (config.train.peak_flops or gpu.peak),
         "steps": request.steps,
+        "seq_len": config.data.seq_len,
         "step_tokens": tokens,
         "computed_tokens": computed_tokens,
         "prefix_sharing": _describe_sharing(request.asked, tracer),
@@ -180,6 +186,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         "attention": str(tracer.backend),
         "isolated_by": tracer.isolated_by,
         "warnings": [
+            *request.data_warnings,
             *(notice.removeprefix("Warning: ") for notice in choice.notices),
             *choice.settings.idle_notices(ranks),
         ],

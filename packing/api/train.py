@@ -72,12 +72,12 @@ def train(config: ConfigLike, *overrides: str) -> Result:
         with ray_session() as connect:
             job = replace(make_job(settings, sources, latest), lease=lease)
             if origin := latest or job.parent:
-                announce_changes(settings, origin, branch=not latest)
+                announce_changes(job.config, origin, branch=not latest)
             if latest and has_finished(settings.train, latest) and _can_export(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, stopped_by=None)
-            run_id = write_run_files(folder, settings.saved())
-            _announce_job(job)
+            _announce_job(job, asked=settings)
+            run_id = write_run_files(folder, job.saved_config)
 
             connect(local_placement.total_cpus if local_placement else 0)
             placement = local_placement or place_on_cluster(Demand.from_config(settings))
@@ -113,10 +113,14 @@ def _check_exports(settings: Config, folder: Location, has_checkpoint: bool) -> 
     refuse_overwriting(folder, exports=exports, inputs=inputs, has_checkpoint=has_checkpoint)
 
 
-def _announce_job(job: Job) -> None:
+def _announce_job(job: Job, asked: Config) -> None:
     """Describe the data, the schedule and the batch size, and warn of what looks like a mistake."""
     train_settings = job.config.train
     announce(job.spec, job.evaluation)
+    if asked.data.seq_len == "auto":
+        notice(f"Sequence length: data.seq_len=auto is {job.config.data.seq_len}.")
+    if asked.train.lr == "auto":
+        notice(f"Learning rate: train.lr=auto is {train_settings.lr:g}.")
     notice(f"Schedule: {job.schedule}")
     examples, tokens = describe_batch(train_settings, job.spec)
     notice(f"Batch size: about {examples:,.0f} examples and {tokens:,.0f} tokens a step.")

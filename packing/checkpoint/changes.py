@@ -198,6 +198,13 @@ def _changed_keys(config: Config, record: Record) -> dict[str, str]:
     # An option that only one side has comes or goes with its objective, and is no change of its own.
     one_sided_options = settings.train.objective_options.keys() ^ config.train.objective_options.keys()
     ignored_keys = {"run.dir", *(f"train.{option}" for option in one_sided_options)}
+    # Left to its default, each of these keeps the value that the run has.
+    if config.data.seq_len == "auto":
+        ignored_keys.add("data.seq_len")
+    if config.train.lr == "auto":
+        ignored_keys.add("train.lr")
+    if "checkpoint_every_s" not in config.run.model_fields_set:
+        ignored_keys.add("run.checkpoint_every_s")
     return {
         key: f"{key} was {_show(old_value)} and is now {_show(new_value)}"
         for key, old_value, new_value in _differing_values("", before, now)

@@ -186,12 +186,13 @@ def _upgrade_fingerprint(old: Json) -> Json:
             source["mapped_modifiers"], source["ignored_modifiers"] = readers["modifiers"][index]
         sources.append(source)
 
+    conventions = _STREAM_1_CONVENTIONS if is_stream_1 else NEW_STREAM
     rates = None
     if not is_stream_1:
         rates = [{"place_bytes": place_bytes, "per_byte": per_byte} for place_bytes, per_byte in old["plan"]]
     return {
         "keys": keys,
-        "conventions": asdict(_STREAM_1_CONVENTIONS if is_stream_1 else NEW_STREAM),
+        "conventions": asdict(conventions) | {"auto_seq_len": keys["data.seq_len"]},
         "tokenizer": old["tokenizer"],
         "template": old["template"],
         "processor": old.get("processor"),

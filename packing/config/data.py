@@ -17,6 +17,7 @@ from packing.config.values import (
     Text,
     Whole,
     value_or_schedule,
+    value_or_word,
 )
 from packing.core.columns import RESERVED_COLUMN_NAMES
 from packing.core.stages import stages_of, value_at
@@ -24,6 +25,8 @@ from packing.core.user_code import load_row_function
 
 Packer = Literal["fair", "best_fit", "in_order", "wrap", "none"]
 Overlong = Literal["auto", "split", "truncate", "drop", "error"]
+
+USUAL_SEQ_LEN = 2048  # what `seq_len: auto` is, unless the data needs more or the model takes less
 
 _SLICED_SPLIT = re.compile(r"(?P<name>[^\[\]]*)\[\s*(?P<start>(?:-?\d+%?)?)\s*:\s*(?P<stop>(?:-?\d+%?)?)\s*\]")
 
@@ -95,7 +98,7 @@ class DataConfig(Section):
     sources: list[SourceConfig] = Field(min_length=1)
     eval: list[SourceConfig] = []
     holdout: BelowOne = 0.0
-    seq_len: Annotated[Count, Field(ge=2)] = 2048
+    seq_len: Annotated[Any, value_or_word(Annotated[Count, Field(ge=2)], "a number from 2", "auto")] = "auto"
     packing: Literal["auto", Packer] = "auto"
     overlong: Overlong = "auto"
     bad_rows: Literal["error", "skip"] = "error"

@@ -10,6 +10,7 @@ from packing.config.data import DataConfig
 from packing.config.model import ModelConfig
 from packing.config.train import RunConfig, TrainConfig
 from packing.config.values import Section, absolute_path
+from packing.core.errors import PackingError
 from packing.core.stages import stages_of
 from packing.core.uris import without_secrets
 from packing.core.user_code import load_user_function
@@ -54,19 +55,33 @@ class Config(Section):
             raise ValueError("train.expert_parallel should divide train.shard_group")
         if train.float8 and self.model.quantize:
             raise ValueError("train.float8 cannot be combined with model.quantize")
-        if isinstance(train.forward_tokens, int) and train.forward_tokens < self.data.seq_len:
-            raise ValueError("train.forward_tokens is below data.seq_len, and a pack is never split between passes")
         return self
 
     @model_validator(mode="after")
     def _schedule_fits(self) -> Self:
-        train = self.train
-        (_, first_packs), *later_stages = stages_of(train.packs_per_step)
-        if later_stages and train.unpacked_steps * first_packs * self.data.seq_len > later_stages[0][0]:
-            raise ValueError("train.packs_per_step may change before train.unpacked_steps have ended")
-        if train.rewarmup and not self.run.branch_from:
+        if self.train.rewarmup and not self.run.branch_from:
             raise ValueError("train.rewarmup needs run.branch_from")
         return self
+
+    @model_validator(mode="after")
+    def _seq_len_fits(self) -> Self:
+        if self.data.seq_len != "auto" and (conflict := self._conflict_with_seq_len()):
+            raise ValueError(conflict)
+        return self
+
+    def check_against_seq_len(self) -> None:
+        """Raise if another key does not fit the length that has taken the place of `data.seq_len: auto`."""
+        if conflict := self._conflict_with_seq_len():
+            raise PackingError(f"{conflict}. For this data, data.seq_len=auto is {self.data.seq_len}.")
+
+    def _conflict_with_seq_len(self) -> str | None:
+        train = self.train
+        if isinstance(train.forward_tokens, int) and train.forward_tokens < self.data.seq_len:
+            return "train.forward_tokens is below data.seq_len, and a pack is never split between passes"
+        (_, first_packs), *later_stages = stages_of(train.packs_per_step)
+        if later_stages and train.unpacked_steps * first_packs * self.data.seq_len > later_stages[0][0]:
+            return "train.packs_per_step may change before train.unpacked_steps have ended"
+        return None
 
     @model_validator(mode="after")
     def _targets_fit(self) -> Self:

@@ -9,14 +9,14 @@ data:
     - path: data/  # a file, folder, glob or URI: text, chats, or prompts and completions
       # columns: {prompt: question, completion: answer}
       # weight: 0.7  # its fraction of the tokens; give one to every source or to none
-  seq_len: 2048  # the most tokens in a pack
+  seq_len: auto  # the most tokens in a pack: 2,048, or what long chats and pairs need
   # holdout: 0.01  # rows set aside for evaluation
   # cache_dir: cache/  # keeps tokens for later epochs and runs
 train:
   workers: auto  # one for each GPU, else 1
-  packs_per_step: 8  # the global batch size; gradient accumulation is automatic
+  # packs_per_step: 8  # the global batch size; gradient accumulation is automatic
   epochs: 1  # or max_steps, or max_tokens
-  lr: 2.0e-5
+  lr: auto  # by what trains and by the objective
 run:
   dir: runs/example  # on a cluster: a URI, or a folder that every node can see
-  checkpoint_every: 500
+  checkpoint_every: 500  # in steps; a checkpoint is also saved every 30 minutes

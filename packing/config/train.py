@@ -57,7 +57,7 @@ class TrainConfig(Section):
     max_steps: Count | None = None
     max_tokens: Count | None = None
     optimizer: Literal["adamw", "adamw_8bit", "muon"] = "adamw"
-    lr: Amount = 2e-5
+    lr: Annotated[Any, value_or_word(Amount, "a finite number from 0", "auto")] = "auto"
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
     warmup: Amount = 0.03
     rewarmup: Whole = 0
@@ -109,7 +109,7 @@ class TrainConfig(Section):
 class RunConfig(Section):
     dir: Text = "runs/example"
     checkpoint_every: Count = 500
-    checkpoint_every_s: Positive | None = None
+    checkpoint_every_s: Positive | None = 1800.0
     keep_checkpoints: Count = 3
     keep_every: Count | None = None
     keep_best: bool = False

@@ -31,7 +31,7 @@ from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.packed import PackedModel
-from packing.model.weights.matmuls import FLOAT8_ALIGNMENT
+from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
 from packing.stream.batching.steps import RankStep
 
@@ -132,7 +132,11 @@ class Engine:
         return self.packed.model
 
     def keep_reference(self) -> None:
-        """Copy the weights that train, as the reference model of an objective that needs one."""
+        """Copy the weights that train, as the reference model of an objective that needs one.
+
+        The reference has no dropout, so from now on the model has none either.
+        """
+        self.packed.switch_off_dropout()
         self.parallel.reshard()
         self.reference = Reference(self.model)
 
@@ -165,7 +169,8 @@ class Engine:
         ranks = self.layout.ranks
         torch.manual_seed(seeded.number(self.settings.seed, "dropout", step.number, self.layout.rank))
         sums = DeviceSums(self.device, loss=1, router_loss=1, z_loss=1, correct=1, sources=len(step.source_targets))
-        objective, targets_of_each = self._prepare_objective(work, objective)
+        with float8_as_in_training(self.model) if self.settings.float8 else nullcontext():
+            objective, targets_of_each = self._prepare_objective(work, objective)
         head = self._compiled(objective.head)
         computed_tokens = 0
 

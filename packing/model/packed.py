@@ -1,10 +1,11 @@
 """A transformers model that takes a packed batch, and hands its last hidden states to a head."""
 
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 
 from packing.model.batch import Batch
+from packing.model.dropout import noisy_modules
 from packing.model.heads.base import FinalStates, Head, HeadOutput, LogitMap
 from packing.model.heads.cross_entropy import LogProbs
 
@@ -28,6 +29,18 @@ class PackedModel(nn.Module):
         # What the model does to its output layer's result. None: not known, so the model makes all logits itself.
         self.logit_map: LogitMap | None = None
         self.router_coefficient = router_coefficient(model.config)
+        self._kept_out_of_training: list[nn.Module] = []
+
+    def switch_off_dropout(self) -> None:
+        """From now on, train without dropout or other noise. The model's config, and so its export, keeps the rates."""
+        self._kept_out_of_training = noisy_modules(self.model)
+        self.train(self.training)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self._kept_out_of_training:
+            module.training = False  # its children keep their mode, since some have kernels that only training uses
+        return self
 
     def forward(self, batch: Batch | None = None, head: Head = _LOG_PROBS, predict: bool = False, **inputs: Any) -> Any:
         """Return the head's `HeadOutput` for a batch. Without a batch, return the model's own output for `inputs`.

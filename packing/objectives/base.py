@@ -22,6 +22,15 @@ def option(default: Any, **limits: float) -> Any:
 
 
 @dataclass(frozen=True)
+class LearningRates:
+    """What `train.lr: auto` stands for, by what trains."""
+
+    full: float = 2e-5
+    lora: float = 2e-4
+    scratch: float = 3e-4
+
+
+@dataclass(frozen=True)
 class Targets:
     """What an objective is told of one micro-batch. Each tensor has an entry for each target."""
 
@@ -72,10 +81,14 @@ class Objective:
     metrics: ClassVar[tuple[str, ...] | None] = ()
     may_train_on_prompts: ClassVar[bool] = True  # whether data.targets=all is allowed
     is_cross_entropy: ClassVar[bool] = False  # if so, `eval_loss` is the plain mean over all targets
+    learning_rates: ClassVar[LearningRates] = LearningRates()
 
     @property
     def needs_reference(self) -> bool:
-        """Whether `loss` reads `targets.reference`, from a frozen copy of the model as the run began."""
+        """Whether `loss` reads `targets.reference`, from a frozen copy of the model as the run began.
+
+        The model then trains without dropout, so that the two agree for as long as their weights do.
+        """
         return False
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.tokens import StepCounts
-from packing.objectives.base import Metrics, Objective, Targets, option
+from packing.objectives.base import LearningRates, Metrics, Objective, Targets, option
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class PairObjective(Objective):
     row_format = "preference"
     metrics = ("reward_accuracy", "reward_margin", "reward_chosen", "reward_rejected")
     may_train_on_prompts = False
+    learning_rates = LearningRates(full=1e-6, lora=1e-5)
 
     beta: float = option(0.1, gt=0)
 

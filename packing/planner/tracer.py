@@ -78,7 +78,11 @@ class Tracer:
         self._has_frozen_layers = bool(blueprint.frozen)
         self._fake_mode = torch_tracing.fake_tensor_mode()
         self._scans = Scans(self._fake_mode, gpu)
-        self._small_model = functools.cache(functools.partial(make_small_model, self.model, settings, self.dtype))
+        self._small_model = functools.cache(
+            functools.partial(
+                make_small_model, self.model, settings, self.dtype, dropout=not self.objective.needs_reference
+            )
+        )
 
         small = self._small_model(choose_stand_ins(self.model))
         self.isolated_by = describe_way(small.packed.model, small.findings, counted=False)
@@ -173,7 +177,8 @@ class Tracer:
         if reason := why_documents_stay_whole(small.packed.model):
             return reason
         in_attention = any(needs.dropout for needs in small.findings.needs.values())
-        if in_attention or any(isinstance(module, nn.Dropout) and module.p > 0 for module in self.model.modules()):
+        in_layers = any(isinstance(module, nn.Dropout) and module.p > 0 for module in self.model.modules())
+        if (in_attention or in_layers) and not self.objective.needs_reference:
             return DROPOUT_REASON
         return settings.why_router_prevents_sharing(small.packed.router_coefficient)
 

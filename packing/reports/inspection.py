@@ -20,7 +20,7 @@ from packing.stream.pack.account import make_manifest
 from packing.stream.pack.block_packer import BlockPacker
 from packing.stream.read.forecast import Forecast
 from packing.stream.read.sample import draw_sample
-from packing.stream.remarks import omission_warnings
+from packing.stream.remarks import loss_warnings, omission_warnings
 from packing.stream.spec import StreamSpec
 
 _PICTURED_PACKS = 32
@@ -192,7 +192,7 @@ def measure_prefix_sharing(step: Packs, micro_batch_tokens: int) -> dict[str, in
 
 def source_warnings(spec: StreamSpec, result: Result) -> list[str]:
     """Warn of what the sources lose. `result` is that of training, or its `eval` key."""
-    warnings = list(spec.remarks.warnings)
+    warnings = loss_warnings(spec) + spec.remarks.warnings
     for name, details in result["details"]["sources"].items():
         counts = result["sources"][name]
         warnings += omission_warnings(spec.packing.chat, name, counts.get("omitted", {}), "rows")

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice, warn
+from packing.core.errors import PackingError
 from packing.core.problems import Problem
 from packing.formats.chat.reasoning import REASONING
 from packing.formats.chat.settings import ChatSettings
@@ -44,12 +45,30 @@ def remarks_on(
         if LOSS_WEIGHTS in documents.columns:
             weighted.append(source.name)
         omissions = Counter(what for row_omissions in documents.omitted.values() for what in row_omissions)
-        omitted[source.name] = (omissions, len(documents))
+        omitted[source.name] = (omissions, int(sample.opens_row.sum()))
     warnings = _chat_warnings(tokenize, styles)
     return Remarks(ignored=ignored, weighted=weighted, omitted=omitted, warnings=warnings, shared=shared)
 
 
 def announce(spec: StreamSpec, evaluation: StreamSpec | None = None) -> None:
+    """Do what every command does before it uses a stream: refuse it if it loses too much, or else show its remarks."""
+    refuse_losses(spec, evaluation)
+    show_remarks(spec, evaluation)
+
+
+def refuse_losses(spec: StreamSpec, evaluation: StreamSpec | None = None) -> None:
+    """Raise if a new stream would lose too many of a source's targets. One that has begun goes on as it began."""
+    losses = spec.remarks.losses + (evaluation.remarks.losses if evaluation else ())
+    if spec.is_new and losses:
+        raise PackingError(str(max(losses, key=lambda loss: loss.fitting_seq_len)))  # its length does for them all
+
+
+def loss_warnings(spec: StreamSpec) -> list[str]:
+    """Say what `refuse_losses` would, for a command that only looks at the stream."""
+    return [f"{loss} Until then, a new run does not start." for loss in spec.remarks.losses]
+
+
+def show_remarks(spec: StreamSpec, evaluation: StreamSpec | None = None) -> None:
     """Show the remarks of the training stream and the evaluation stream, each line once."""
     streams = [spec, evaluation] if evaluation else [spec]
     notes = []

@@ -15,6 +15,7 @@ class Conventions:
     """
 
     auto_packer: Packer = "fair"  # what `data.packing: auto` stands for
+    auto_seq_len: int | None = None  # what `data.seq_len: auto` stands for. None until the stream has been sampled.
     auto_splits_chats: bool = True  # `data.reasoning: auto` may split a chat into segments to keep its reasoning
     holdout_by: Literal["content", "place"] = "content"  # what identifies a row: see read/holdout.py
     # Compressed shards of lines are read in place, and of many alike shards only a few are opened. If false, every
@@ -73,11 +74,16 @@ class PackSettings:
 
     @classmethod
     def from_config(cls, data: DataConfig) -> Self:
-        chat = ChatSettings(
-            chat_template=data.chat_template,
-            chat_template_kwargs=data.chat_template_kwargs,
-            date=data.date,
-            targets=data.targets,
-            reasoning=data.reasoning,
-        )
+        """`data` has no `auto` for its length or its packer."""
+        chat = chat_settings(data)
         return cls(seq_len=data.seq_len, packer=data.packer, overlong=data.overlong, bad_rows=data.bad_rows, chat=chat)
+
+
+def chat_settings(data: DataConfig) -> ChatSettings:
+    return ChatSettings(
+        chat_template=data.chat_template,
+        chat_template_kwargs=data.chat_template_kwargs,
+        date=data.date,
+        targets=data.targets,
+        reasoning=data.reasoning,
+    )

@@ -21,6 +21,34 @@ from packing.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
+class TargetLoss:
+    """A source whose long examples lose many of their targets."""
+
+    source: str
+    seq_len: int
+    share: float  # of its targets, estimated from the sample
+    longest: int  # the tokens of the longest sampled example that cannot be split
+    fitting_seq_len: int  # a length that would do
+    position_limit: int | None  # the model's, if that length is over it
+
+    @property
+    def remedy(self) -> str:
+        remedy = f"Set data.seq_len={self.fitting_seq_len}"
+        if self.position_limit:
+            remedy += (
+                f" with a model that takes it (this one has {self.position_limit:,} positions: see model.overrides)"
+            )
+        return remedy
+
+    def __str__(self) -> str:
+        return (
+            f"'{self.source}' loses {self.share:.0%} of its targets in packs of {self.seq_len:,} tokens, since its "
+            f"examples have up to {self.longest:,} and cannot be split. {self.remedy}, "
+            "or accept the loss with data.overlong=truncate."
+        )
+
+
+@dataclass(frozen=True)
 class Remarks:
     """What the sample has shown, for each command to tell the user once."""
 
@@ -29,6 +57,7 @@ class Remarks:
     omitted: dict[str, tuple[dict[str, int], int]]  # by source: `Counts.omitted`, and the number of sampled rows
     warnings: list[str]
     shared: float = 0  # the share of the tokens that lie in a prefix which another document has too
+    losses: tuple[TargetLoss, ...] = ()  # those that `data.overlong: auto` does not accept of a new stream
 
 
 @dataclass(frozen=True)
@@ -46,6 +75,7 @@ class StreamSpec:
     mixture: Mixture  # reads the sources' rows into blocks
     credentials: Credentials
     remarks: Remarks
+    is_new: bool = True  # false if it goes on from a stream that had the same length
     processor: Processor | None = None  # set if a source has images
     pixels: bool = True  # if false, images are decoded only to find the bad ones, and travel as their files' bytes
 

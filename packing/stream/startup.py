@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from packing.config.data import DataConfig
+from packing.config.data import USUAL_SEQ_LEN, DataConfig
 from packing.core.errors import PackingError, brief
 from packing.core.prefixes import distinct_tokens
 from packing.core.stages import stages_of
@@ -23,12 +23,13 @@ from packing.stream.pack.output import check_packed_with
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.mixture import Mixture
-from packing.stream.read.opening import map_in_threads
+from packing.stream.read.opening import evaluation_sources, map_in_threads
 from packing.stream.read.sample import Sample, draw_sample
 from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
 from packing.stream.sampling import estimate_source
-from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings
+from packing.stream.seq_len import find_losses, measure_loss, needed_seq_len
+from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings, chat_settings
 from packing.stream.spec import StreamSpec, no_yield_error
 from packing.tokenization.encoder import Encoder, checked_encoder
 from packing.tokenization.pretrained import Pretrained
@@ -39,39 +40,50 @@ _SOURCES_SAMPLED_AT_ONCE = 8
 # About so many rows of each source are checked against transformers, from at most so many chunks of its sample.
 _CHECKED_ROWS = 48
 _CHECKED_CHUNKS = 16
+_ENDLESS_PACK = 1 << 40  # a length at which nothing is cut
+
+
+@dataclass(frozen=True)
+class _SampledSources:
+    """Some sources, a sample of each, and all that it takes to tokenize their rows. None of it depends on a length."""
+
+    sources: tuple[Source, ...]  # they now know their EOS and their images
+    samples: list[Sample]
+    chat: ChatSettings
+    encoder: Encoder
+    templates: Templates
+    styles: list[Style]  # of the templates that the sample uses
+    processor: Processor | None
+
+    def row_tokenizer(self, packing: PackSettings) -> RowTokenizer:
+        return RowTokenizer(packing, self.sources, self.encoder, self.templates, processor=self.processor)
 
 
 def make_spec(
     data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions = NEW_STREAM
 ) -> StreamSpec:
-    """Make the stream of these sources. They must have been opened under the same `conventions`."""
+    """Make the stream of these sources. They must have been opened under the same `conventions`.
+
+    This is the one place where `data.seq_len: auto` gets its value. The stream's own conventions then hold it.
+    """
     data = conventions.resolve_packing(data)
+    sampled = _sample_sources(data, sources, pretrained, conventions)
+    seq_len = data.seq_len
+    if seq_len == "auto":
+        seq_len = conventions.auto_seq_len or _choose_seq_len(data, sampled, pretrained, conventions)
+    data = data.model_copy(update={"seq_len": seq_len})
     reading = ReadSettings.from_config(data)
-    packing = PackSettings.from_config(data)
+    packing = replace(PackSettings.from_config(data), chat=sampled.chat)
 
-    tokenizer = describe_tokenizer(pretrained.tokenizer, pretrained.vocab_size)
-    sources = tuple(replace(source, files=replace(source.files, eos=tokenizer.eos)) for source in sources)
-    sources = detect_images(sources, pretrained.config)
-    processor = None
-    if any(source.images for source in sources):
-        processor = load_processor(pretrained, data.processor_kwargs)
-    check_packed_with(tokenizer, sources)
-    samples = _draw_samples(sources, reading.seed)
-
-    templates = _load_templates(packing.chat, pretrained, processor)
-    if default_style := _default_style(tokenizer, templates):
-        turn_ends = tuple(end for end in default_style.stops if end in tokenizer.added)
-        tokenizer = replace(tokenizer, chat_opening=default_style.opening, turn_ends=turn_ends)
-        if not conventions.auto_splits_chats:
-            packing = replace(packing, chat=_keep_chats_whole(packing.chat, default_style))
-    row_encoder = RowEncoder(packing.chat, Encoder(tokenizer), templates, processor)
-    texts = _check_sampled_rows(sources, samples, row_encoder, pretrained.tokenizer)
-    encoder = checked_encoder(tokenizer, pretrained.tokenizer, texts)
-    styles = list(row_encoder.checked_styles.values())
-
-    tokenize = RowTokenizer(packing, sources, encoder, templates, processor=processor)
+    sources = sampled.sources
+    samples = sampled.samples
+    encoder = sampled.encoder
+    styles = sampled.styles
+    processor = sampled.processor
+    tokenize = sampled.row_tokenizer(packing)
     tokenized_samples = [
-        _tokenize_sample(tokenize, source, sample) for source, sample in zip(sources, samples, strict=True)
+        _tokenize_sample(tokenize, source, sample, pretrained.position_limit)
+        for source, sample in zip(sources, samples, strict=True)
     ]
     measured = [
         estimate_source(sample, rows, seq_len=packing.seq_len, packer=packing.packer)
@@ -92,22 +104,78 @@ def make_spec(
         added_tokens.discard(processor.token)  # an image's features replace its placeholders' embeddings
 
     has_prompts = any(source.has_prompts for source in sources)
+    remarks = remarks_on(tokenize, [sample.chunks for sample in samples], tokenized_samples, styles, shared)
+    losses = find_losses(sources, samples, tokenized_samples, pretrained.position_limit)
     return StreamSpec(
         reading=reading,
         packing=packing,
-        conventions=conventions,
+        conventions=replace(conventions, auto_seq_len=seq_len),
         deciding_keys=deciding_keys(data, has_prompts),
         sources=sources,
         tokenizer=encoder.tokenizer,
-        templates=templates if has_prompts else {},
+        templates=sampled.templates if has_prompts else {},
         added_tokens=tuple(sorted(added_tokens)),
         stop_tokens=_stop_tokens(styles, encoder.tokenizer, sampled_tokens),
         estimates=estimates,
         mixture=Mixture(reading, sources, estimates, rates),
         credentials=Credentials.of_this_process(),
-        remarks=remarks_on(tokenize, [sample.chunks for sample in samples], tokenized_samples, styles, shared),
+        remarks=replace(remarks, losses=losses),
+        is_new=conventions.auto_seq_len != seq_len,
         processor=processor,
     )
+
+
+def _sample_sources(
+    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions
+) -> _SampledSources:
+    """Draw each source's sample, and check our tokens of it against transformers' own."""
+    chat = chat_settings(data)
+    tokenizer = describe_tokenizer(pretrained.tokenizer, pretrained.vocab_size)
+    sources = tuple(replace(source, files=replace(source.files, eos=tokenizer.eos)) for source in sources)
+    sources = detect_images(sources, pretrained.config)
+    processor = None
+    if any(source.images for source in sources):
+        processor = load_processor(pretrained, data.processor_kwargs)
+    check_packed_with(tokenizer, sources)
+    samples = _draw_samples(sources, data.seed)
+
+    templates = _load_templates(chat, pretrained, processor)
+    if default_style := _default_style(tokenizer, templates):
+        turn_ends = tuple(end for end in default_style.stops if end in tokenizer.added)
+        tokenizer = replace(tokenizer, chat_opening=default_style.opening, turn_ends=turn_ends)
+        if not conventions.auto_splits_chats:
+            chat = _keep_chats_whole(chat, default_style)
+    row_encoder = RowEncoder(chat, Encoder(tokenizer), templates, processor)
+    texts = _check_sampled_rows(sources, samples, row_encoder, pretrained.tokenizer)
+    return _SampledSources(
+        sources=sources,
+        samples=samples,
+        chat=chat,
+        encoder=checked_encoder(tokenizer, pretrained.tokenizer, texts),
+        templates=templates,
+        styles=list(row_encoder.checked_styles.values()),
+        processor=processor,
+    )
+
+
+def _choose_seq_len(
+    data: DataConfig, training: _SampledSources, pretrained: Pretrained, conventions: Conventions
+) -> int:
+    """Return the length that fits the samples of the training and the evaluation data, as far as the model allows."""
+    needed = _needed_seq_lens(training, least=USUAL_SEQ_LEN)
+    if eval_sources := evaluation_sources(data, training.sources):
+        needed += _needed_seq_lens(_sample_sources(data, eval_sources, pretrained, conventions), least=0)
+    seq_len = max(needed)
+    return min(seq_len, pretrained.position_limit or seq_len)
+
+
+def _needed_seq_lens(sampled: _SampledSources, least: int) -> list[int]:
+    uncut = PackSettings(seq_len=_ENDLESS_PACK, packer="none", overlong="auto", bad_rows="skip", chat=sampled.chat)
+    tokenize = sampled.row_tokenizer(uncut)
+    return [
+        needed_seq_len(source, sample, tokenize(sample.chunks), least)
+        for source, sample in zip(sampled.sources, sampled.samples, strict=True)
+    ]
 
 
 def _highest_weights(sources: Sequence[Source]) -> np.ndarray:
@@ -181,7 +249,7 @@ def _check_sampled_rows(
     return texts
 
 
-def _tokenize_sample(tokenize: RowTokenizer, source: Source, sample: Sample) -> Tokenized:
+def _tokenize_sample(tokenize: RowTokenizer, source: Source, sample: Sample, position_limit: int | None) -> Tokenized:
     """Tokenize a source's sample, and refuse the source if that shows it to have no target tokens."""
     rows = tokenize(sample.chunks)
     if rows.documents.count_targets(rows.kept).any():
@@ -191,7 +259,11 @@ def _tokenize_sample(tokenize: RowTokenizer, source: Source, sample: Sample) -> 
         return rows
     bad_rows = rows.documents.bad_rows()
     examples = [f"{tokenize.where(rows.origins[row])}: {rows.documents.problems[row]}" for row in bad_rows[:1]]
-    raise no_yield_error(source, tokenize.settings, rows=len(rows.kept), bad_rows=len(bad_rows), examples=examples)
+    row_count = int(rows.opens_row.sum())
+    error = no_yield_error(source, tokenize.settings, rows=row_count, bad_rows=len(bad_rows), examples=examples)
+    if loss := measure_loss(source, sample, rows, position_limit):
+        raise PackingError(f"{error} Its examples have up to {loss.longest:,} tokens. {loss.remedy}.")
+    raise error
 
 
 def _shared_prefix_share(rows: Tokenized, seq_len: int) -> float:

@@ -36,6 +36,11 @@ class Pretrained:
         base_size = int(self.config.get_text_config().vocab_size)
         return max(base_size, max(self.new_tokens, default=0) + 1)
 
+    @property
+    def position_limit(self) -> int | None:
+        """The longest sequence that the model takes, or None if it has no limit."""
+        return _position_limit(self.config.get_text_config(), has_overrides=bool(self.source.overrides))
+
 
 def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
     """Load what the config says of the model. `commit` takes the place of a hub model's `model.revision`."""
@@ -53,7 +58,7 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
 
     seq_len = config.data.seq_len
     limit = _position_limit(model_config.get_text_config(), has_overrides=bool(source.overrides))
-    if limit and seq_len > limit:
+    if limit and seq_len != "auto" and seq_len > limit:
         raise PackingError(
             f"data.seq_len={seq_len} is over the limit of {model.name}, {limit} positions. "
             "Lower it, or extend the model with model.overrides."
@@ -69,7 +74,7 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
 
 def _position_limit(text_config: Any, has_overrides: bool) -> int | None:
     """Return the longest sequence that the model takes, or None if it has no limit."""
-    limit = getattr(text_config, "max_position_embeddings", None)
+    limit = getattr(text_config, "max_position_embeddings", None) or getattr(text_config, "max_seq_len", None)  # MPT's
     if not limit:
         return None
     # A user who turns on RoPE scaling need not also raise `max_position_embeddings`.

@@ -178,6 +178,7 @@ class Trainer:
     def _local_signals(self) -> list[bool]:
         interval_s = self.job.config.run.checkpoint_every_s
         overdue = interval_s is not None and time.monotonic() - self.saved_at >= interval_s and not self.saver.busy
+        overdue = overdue and not self.state.history.skipped_in_a_row  # as with the periodic saves
         self.recompile_reason = self.engine.compiler.recompiled() if self.engine.compiler else None
         signals = _Signals(
             stop=self.context.wants_stop() or self.state.stop,

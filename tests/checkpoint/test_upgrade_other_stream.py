@@ -285,7 +285,7 @@ def test_auto_reasoning_keeps_each_chat_whole_as_the_template_renders_it(upgrade
     tree = config_of("../released/models/llama", file, seq_len=512, chat_template=template)
     config = packing.load_config(tree)
     conventions = newest("continued").record.stream.conventions
-    assert conventions != Conventions()
+    assert conventions != Conventions(auto_seq_len=conventions.auto_seq_len)
 
     pretrained = load_pretrained(config)
     spec = make_spec(config.data, open_sources(config.data), pretrained, conventions)

@@ -77,7 +77,7 @@ def test_a_run_ends_at_whichever_limit_comes_first():
 
 def test_norms_and_biases_have_no_weight_decay():
     model = tiny_model("gpt2")
-    decayed, plain = make_optimizer(model, TrainConfig()).param_groups
+    decayed, plain = make_optimizer(model, TrainConfig(lr=1e-3)).param_groups
     names = {id(p): name for name, p in model.named_parameters()}
     assert (decayed["weight_decay"], plain["weight_decay"]) == (0.01, 0)
     assert {names[id(p)] for p in plain["params"]} == {

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -91,7 +92,21 @@ def use_float8(layers: Iterable[nn.Module], dtype: torch.dtype, gpu: Capability)
     if not converted:
         raise PackingError(f"train.float8: the model has no linear layer whose sizes divide by {FLOAT8_ALIGNMENT}.")
     for linear in converted:
+        vars(linear)["always_float8"] = False
         subclassing.replace_forward(linear, _float8_only_in_training)
+
+
+@contextmanager
+def float8_as_in_training(model: nn.Module) -> Iterator[None]:
+    """Make passes with no gradient use the float8 matmuls too, for results that are compared with a training pass's."""
+    linears: list[Any] = [module for module in model.modules() if "always_float8" in vars(module)]
+    for linear in linears:
+        linear.always_float8 = True
+    try:
+        yield
+    finally:
+        for linear in linears:
+            linear.always_float8 = False
 
 
 def _suits_float8(module: nn.Module, name: str) -> bool:
@@ -104,7 +119,7 @@ def _suits_float8(module: nn.Module, name: str) -> bool:
 
 def _float8_only_in_training(float8_forward: Callable[..., Tensor], linear: nn.Linear, states: Tensor) -> Tensor:
     """Use a plain matmul outside training, so that the isolation check and evaluation see the model as exported."""
-    if not (linear.training and torch.is_grad_enabled()):
+    if not (linear.training and torch.is_grad_enabled()) and not linear.always_float8:
         return F.linear(states, linear.weight, linear.bias)
     device_type = states.device.type
     if torch.is_autocast_enabled(device_type):

@@ -46,12 +46,16 @@ def choose_stand_ins(model: Any, whole_layers: int = 0, gathered_layers: int = 0
     return tuple(stand_ins)
 
 
-def make_small_model(model: Any, settings: EngineSettings, dtype: torch.dtype, stand_ins: StandIns) -> SmallModel:
+def make_small_model(
+    model: Any, settings: EngineSettings, dtype: torch.dtype, stand_ins: StandIns, dropout: bool = True
+) -> SmallModel:
     """Copy a model on the meta device without the layers that have a stand-in, and make the copy safe for packs."""
     skipped = {
         id(layer): _SkippedLayer(layer) for index, layer in enumerate(layer_list(model)) if stand_ins[index] != index
     }
     packed = PackedModel(copy_model(model, lambda tensor: tensor.detach().clone(), replacements=skipped))
+    if not dropout:
+        packed.switch_off_dropout()
     for weight in packed.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.bfloat16()  # the meta device has no autocast

@@ -130,12 +130,14 @@ class BlockPacker:
     def _count(self, tokenized: Tokenized, packs: Packs) -> tuple[Counts, ...]:
         """Account for the block's rows and tokens, by source."""
         documents = tokenized.documents
-        lengths = documents.lengths
-        kept = tokenized.kept
-        is_bad = np.zeros(len(kept), bool)
-        is_bad[documents.bad_rows()] = True
-        has_problem = np.zeros(len(kept), bool)  # it is bad, or filtered out
-        has_problem[list(documents.problems)] = True
+        # A row may have several documents. Each of these arrays has an entry for each row.
+        first_documents = np.flatnonzero(tokenized.opens_row)
+        row_of_document = tokenized.opens_row.cumsum() - 1
+        lengths = np.bincount(row_of_document, documents.lengths)
+        kept = np.bincount(row_of_document, tokenized.kept)
+        is_split = np.bincount(row_of_document, tokenized.kept > self.packing.seq_len) > 0
+        is_bad = np.isin(first_documents, documents.bad_rows())
+        has_problem = np.isin(first_documents, list(documents.problems))  # it is bad, or filtered out
         is_dropped = (kept == 0) & ~has_problem
 
         # These two come from the packs themselves, so that the account can show a token that was lost.
@@ -145,28 +147,33 @@ class BlockPacker:
 
         counts = []
         for source in range(source_count):
-            in_source = tokenized.origins["source"] == source
-            skipped = np.flatnonzero(in_source & is_bad).tolist()
-            omitted = Counter(what for row, whats in documents.omitted.items() if in_source[row] for what in whats)
+            in_source = tokenized.origins["source"][first_documents] == source
+            skipped = first_documents[in_source & is_bad].tolist()
+            omitted = Counter(
+                what
+                for document, whats in documents.omitted.items()
+                if in_source[row_of_document[document]]
+                for what in whats
+            )
             source_counts = Counts(
-                rows=int((in_source & tokenized.opens_row).sum()),
+                rows=int(in_source.sum()),
                 skipped_rows=len(skipped),
                 filtered_rows=int((in_source & has_problem & ~is_bad).sum()),
-                cache_hits=int((in_source & tokenized.cache_hit).sum()),
-                cache_misses=int((in_source & tokenized.cache_miss).sum()),
+                cache_hits=int((in_source & tokenized.cache_hit[first_documents]).sum()),
+                cache_misses=int((in_source & tokenized.cache_miss[first_documents]).sum()),
                 dropped_rows=int((in_source & is_dropped).sum()),
                 truncated_rows=int((in_source & (kept > 0) & (kept < lengths)).sum()),
-                split_rows=int((in_source & (kept > self.packing.seq_len)).sum()),
+                split_rows=int((in_source & is_split).sum()),
                 input_tokens=int(lengths[in_source].sum()),
                 tokens=int(packed_tokens[source]),
                 truncated_tokens=int((lengths - kept)[in_source & ~is_dropped].sum()),
                 dropped_tokens=int(lengths[in_source & is_dropped].sum()),
                 target_tokens=int(packed_targets[source]),
-                skipped_by_reason=dict(Counter(documents.problems[row].reason for row in skipped)),
+                skipped_by_reason=dict(Counter(documents.problems[document].reason for document in skipped)),
                 omitted=dict(omitted),
                 skipped_examples=[
-                    f"{self.tokenize.where(tokenized.origins[row])}: {documents.problems[row]}"
-                    for row in skipped[:_SKIPPED_EXAMPLES]
+                    f"{self.tokenize.where(tokenized.origins[document])}: {documents.problems[document]}"
+                    for document in skipped[:_SKIPPED_EXAMPLES]
                 ],
             )
             counts.append(source_counts)

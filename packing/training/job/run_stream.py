@@ -19,6 +19,7 @@ from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
+from packing.training.job.auto_values import with_step_size
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def open_run_stream(config: Config, sources: tuple[Source, ...], latest: Checkpo
         return _branch(config, sources, checkpoints.named(config.run.branch_from, "run.branch_from"))
     pretrained = load_base(config, None)
     spec = make_spec(config.data, sources, pretrained)
-    return RunStream(spec, spec.start(config.train), pretrained)
+    return RunStream(spec, spec.start(with_step_size(config, spec).train), pretrained)
 
 
 def _resume(config: Config, sources: tuple[Source, ...], latest: Checkpoint) -> RunStream:
@@ -46,6 +47,7 @@ def _resume(config: Config, sources: tuple[Source, ...], latest: Checkpoint) -> 
     refuse_another_model(config, pretrained.source, latest, branch=False)
     stored = latest.record.stream
     spec = keep_rates(stored, make_spec(config.data, sources, pretrained, stored.conventions))
+    config = with_step_size(config, spec, stored)
 
     changes = differences(stored, spec, config.train)
     for index, (was, source) in enumerate(zip(stored.sources, sources, strict=False)):
@@ -81,7 +83,11 @@ def _branch(config: Config, sources: tuple[Source, ...], parent: Checkpoint) -> 
     ]
     _refuse_lost_place(parent, reasons)
 
-    spec = make_spec(config.data, sources, pretrained, stored.conventions)
+    conventions = stored.conventions
+    if None in parents:  # a new source may need another length
+        conventions = replace(conventions, auto_seq_len=None)
+    spec = make_spec(config.data, sources, pretrained, conventions)
+    config = with_step_size(config, spec, stored)
     if stored.tokenizer != spec.tokenizer.digest:
         _refuse_lost_place(parent, ["the tokenizer differs (model.tokenizer, model.add_tokens)"])
 

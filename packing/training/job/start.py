@@ -21,6 +21,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import write_options_into
+from packing.training.job.auto_values import resolve_auto
 from packing.training.job.job import Job, JobModel
 from packing.training.job.lora import choose_adapter
 from packing.training.job.run_stream import RunStream, open_run_stream
@@ -56,6 +57,8 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
     """
     config = as_begun(config, latest)
     stream = open_run_stream(config, sources, latest)
+    earlier = latest or stream.parent
+    config = resolve_auto(config, stream.spec, earlier.record if earlier else None, resumes=bool(latest))
     if stream.parent:
         notice(f"Branching from {stream.parent.folder}")
         if limit := limit_reached(config.train, stream.start):
@@ -63,7 +66,6 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
                 f"The branch would have no step: its parent has already reached {limit}. Raise the limit."
             )
 
-    earlier = latest or stream.parent
     if earlier:
         schedule = _go_on_from(earlier, config, stream)
     else:

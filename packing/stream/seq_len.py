@@ -1,0 +1,120 @@
+"""What a tokenized sample says of `data.seq_len`: the value of `auto`, and the targets that a length would lose."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from packing.core.columns import ANSWER_ENDS
+from packing.core.ragged import run_starts
+from packing.sources.listing import MANIFEST
+from packing.storage.location import Location
+from packing.stream.pack.tokenized import Tokenized
+from packing.stream.read.sample import Sample
+from packing.stream.read.source import Source
+from packing.stream.spec import TargetLoss
+
+LONGEST_AUTO_SEQ_LEN = 32_768
+_MOST_TARGETS_LOST = 0.1
+
+
+def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) -> int:
+    """Return the length that one source asks of `auto`, whatever the model's limit. `rows` are those of `sample`.
+
+    It is not below `least`, unless the source is known to have been packed at a shorter length.
+    """
+    if not rows.prepacked.any():
+        return min(max(_round_up(_longest_unsplittable(rows)), least), LONGEST_AUTO_SEQ_LEN)
+    # Each row stays one pack. So a shorter length is an error, and a longer one would only leave room unused.
+    longest_pack = int(rows.documents.lengths.max())
+    parents = [source.file(chunk.file).location.parent for chunk in sample.chunks]
+    distinct_folders = {folder.key: folder for folder in parents}.values()
+    packed_at = max(_packed_at(folder) for folder in distinct_folders)
+    if packed_at >= longest_pack:
+        return packed_at
+    return max(_round_up(longest_pack), least)
+
+
+def _packed_at(folder: Location) -> int:
+    """Return the length in the manifest that `pack` wrote into the folder, or 0 if there is none."""
+    try:
+        return int(json.loads((folder / MANIFEST).read())["seq_len"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return 0
+
+
+def _longest_unsplittable(rows: Tokenized) -> int:
+    """Return the length of the longest example that has targets and must lie in one pack, or 0 if none must.
+
+    Only plain text can be split: one segment, with a loss on every token, and with no answer and no image.
+    """
+    table = rows.segments
+    targets = table.count_targets(table.lengths)
+    stays_whole = (targets < table.lengths - 1) | (table.image_counts > 0)
+    answer_ends = np.flatnonzero(table.columns.get(ANSWER_ENDS, ()))
+    stays_whole[np.searchsorted(table.offsets, answer_ends, side="right") - 1] = True
+
+    example_of_segment = run_starts(table.examples).cumsum() - 1
+    has_several_segments = np.bincount(example_of_segment) > 1
+    is_unsplittable = has_several_segments | (np.bincount(example_of_segment, stays_whole) > 0)
+    has_targets = np.bincount(example_of_segment, targets) > 0
+    lengths = np.bincount(example_of_segment, table.lengths)
+    return int(lengths[is_unsplittable & has_targets].max(initial=0))
+
+
+def _round_up(tokens: int) -> int:
+    """Round up to a power of two. That leaves room for longer rows than the sample has."""
+    return 1 << max(tokens - 1, 1).bit_length()
+
+
+def find_losses(
+    sources: Sequence[Source], samples: Sequence[Sample], tokenized: Sequence[Tokenized], position_limit: int | None
+) -> tuple[TargetLoss, ...]:
+    """List the sources that lose more of their targets than `data.overlong: auto` accepts."""
+    losses = []
+    for source, sample, rows in zip(sources, samples, tokenized, strict=True):
+        # Held-out rows are like the rest of their source, and may be too few to judge by.
+        if rows.overlong != "auto" or source.config.weight == 0 or source.gives_held_out_rows:
+            continue
+        if loss := measure_loss(source, sample, rows, position_limit):
+            losses.append(loss)
+    return tuple(losses)
+
+
+def measure_loss(source: Source, sample: Sample, rows: Tokenized, position_limit: int | None) -> TargetLoss | None:
+    """Describe what the source loses at the length of `rows`. Returns None if that is at most a tenth."""
+    share = _share_of_targets_lost(sample, rows)
+    longest = _longest_unsplittable(rows)
+    if share <= _MOST_TARGETS_LOST or longest <= rows.seq_len:
+        return None
+    fitting_seq_len = _round_up(longest)
+    is_within_reach = True
+    if position_limit and fitting_seq_len > position_limit:
+        is_within_reach = _share_of_targets_lost(sample, replace(rows, seq_len=position_limit)) <= _MOST_TARGETS_LOST
+        if is_within_reach:
+            fitting_seq_len = position_limit
+    return TargetLoss(
+        source=source.name,
+        seq_len=rows.seq_len,
+        share=share,
+        longest=longest,
+        fitting_seq_len=fitting_seq_len,
+        position_limit=None if is_within_reach else position_limit,
+    )
+
+
+def _share_of_targets_lost(sample: Sample, rows: Tokenized) -> float:
+    """Estimate the share of the source's targets that are cut off or dropped."""
+    table = rows.segments
+    document_of_segment = np.repeat(np.arange(len(rows.kept)), rows.segment_counts)
+    starts_in_document = table.offsets[:-1] - table.offsets[rows.bounds[document_of_segment]]
+    kept_of_document = rows.kept[document_of_segment]
+    kept = np.clip(kept_of_document - starts_in_document, 0, table.lengths)
+    is_side_of_kept_pair = rows.is_pair[document_of_segment] & (kept_of_document > 0)
+    kept = np.where(is_side_of_kept_pair, rows.kept_segment_lengths(), kept)
+
+    weights = sample.weights[table.rows]
+    all_targets = float(weights @ table.count_targets(table.lengths))
+    kept_targets = float(weights @ table.count_targets(kept))
+    return (all_targets - kept_targets) / all_targets if all_targets else 0.0
