@@ -17,7 +17,7 @@ from packing.checkpoint.upgrade import read_batches_state
 from packing.config.loading import ConfigLike
 from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import notice
-from packing.core.errors import PackingError, brief
+from packing.core.errors import Ambiguous, PackingError, brief
 from packing.core.image_spans import ImageSetup
 from packing.core.tokens import IGNORE
 from packing.model.batch import Batch, filler_batch, make_batch
@@ -86,19 +86,31 @@ class Batches:
         self._size = size
         self._device = torch.device(device)
         self._pretrained = load_pretrained(self._asked)
-        self._spec = make_spec(self._asked.data, open_sources(self._asked.data), self._pretrained)
+        self._ambiguity: Ambiguous | None = None
+        try:
+            sources = open_sources(self._asked.data)
+        except Ambiguous as error:  # raised on first use, since a state's conventions may yet settle it
+            self._ambiguity = error
+            return
+        self._spec = make_spec(self._asked.data, sources, self._pretrained)
         self._config = with_step_size(self._asked, self._spec)
         self._cursor = self._spec.start(self._config.train)
         if rank == 0:
             show_remarks(self._spec)
 
+    def _refuse_ambiguous_data(self) -> None:
+        if self._ambiguity:
+            raise self._ambiguity
+
     @property
     def images(self) -> ImageSetup | None:
         """What `prepare_model` needs for images, or None if the data has none."""
+        self._refuse_ambiguous_data()
         return self._spec.processor.setup if self._spec.processor else None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last step given out, as JSON values. It is the same for any `rank` and `size`."""
+        self._refuse_ambiguous_data()
         state = BatchesState(
             cursor=self._cursor,
             stream=fingerprint(self._spec, self._config.train),
@@ -119,6 +131,7 @@ class Batches:
         self._spec = replace(spec, is_new=False)
         self._config = config
         self._cursor = find_bookmarks(stored.cursor, spec)
+        self._ambiguity = None
         if self._rank == 0:
             for text in stored.notices:
                 notice(text)
@@ -127,13 +140,14 @@ class Batches:
         """Return the config's stream with the source names, hub commits and conventions that the state's began with."""
         conventions = stored.stream.conventions
         sources_then = [(source.name, source.commit) for source in stored.stream.sources]
-        sources_now = [(source.name, source.commit) for source in self._spec.sources]
+        sources_now = None if self._ambiguity else [(source.name, source.commit) for source in self._spec.sources]
         if sources_then == sources_now and conventions == self._spec.conventions:
             return self._spec
         data = pin_sources(self._asked.data, stored.stream, stored.revisions)
         return make_spec(data, open_sources(data, conventions=conventions), self._pretrained, conventions)
 
     def __iter__(self) -> Iterator[Step]:
+        self._refuse_ambiguous_data()
         # Only now is it known that no state will be loaded, which would bring its own length.
         refuse_losses(self._spec)
         self._config.check_against_seq_len()

@@ -18,7 +18,7 @@ from packing.reports import inspection
 from packing.reports.pages import Shown
 from packing.reports.row import describe_row
 from packing.reports.survey import take_survey
-from packing.stream.read.opening import evaluation_sources, open_sources
+from packing.stream.read.opening import evaluation_sources, open_eval_sources, open_sources
 from packing.stream.read.source import Source
 from packing.stream.remarks import describe_remarks, overlap_warnings, run_warnings
 from packing.stream.settings import NEW_STREAM, Conventions
@@ -78,7 +78,7 @@ def _inspect_row(data: DataConfig, training: Sequence[Source], pretrained: Pretr
     conventions = NEW_STREAM
     if data.seq_len == "auto":  # it depends on all the sources
         conventions = make_spec(lenient, tuple(training), pretrained).conventions
-    evaluation = [replace(source, holdout=None) for source in open_sources(data, data.eval)]
+    evaluation = open_eval_sources(data)
     description = describe_row(
         name,
         training=training,

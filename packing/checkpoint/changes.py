@@ -216,6 +216,11 @@ def _comparable_tree(config: Config, record: Record) -> dict[str, Any]:
     """Return the config as JSON values, with one spelling for each setting that has several."""
     data = record.stream.conventions.resolve_packing(config.data)
     tree = config.model_copy(update={"data": data}).saved()
+    for source in tree["data"]["sources"] + tree["data"]["eval"]:
+        if source["text_unit"] == "auto" and record.stream.conventions.markdown_unit == "line":
+            source["text_unit"] = "line"
+        # A table from memory is named by its content, in a folder that may be new in each process.
+        source["path"] = re.sub(r".*/(?=tables/[0-9a-f]{32}/table\.parquet$)", "", source["path"])
     if lora := tree["model"]["lora"]:
         lora["alpha"] = float(lora["alpha"] or 2 * lora["rank"])
         lora["targets"] = sorted(lora["targets"])

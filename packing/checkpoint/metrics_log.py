@@ -12,6 +12,7 @@ from typing import Any
 
 from packing.core.errors import brief
 from packing.storage.location import Location, writing_to
+from packing.storage.scratch import temporary_folder
 
 METRICS = "metrics.jsonl"
 _TAILS = "metrics-tails"  # in object storage: files with the lines that metrics.jsonl has yet to take in
@@ -58,7 +59,9 @@ class MetricsLog:
         self._tell = tell
         self._file = folder / METRICS
         self._tails = folder / _TAILS
-        self._local_file = self._file if folder.is_local else Location.of(tempfile.mkdtemp()) / METRICS
+        self._local_file = (
+            self._file if folder.is_local else Location.of(tempfile.mkdtemp(dir=temporary_folder())) / METRICS
+        )
 
         self._uploader = ThreadPoolExecutor(max_workers=1)
         self._background_upload: Future[None] | None = None

@@ -11,21 +11,24 @@ Each upgrade turns JSON values into the JSON values of today's format, and needs
 """
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from packing.checkpoint.record import FORMAT_VERSION, BatchesState, PackProgress, Record, StoredForm
 from packing.core.errors import PackingError
 from packing.core.stages import value_at
 from packing.stream.fingerprint import UNKNOWN_CODE
-from packing.stream.settings import NEW_STREAM, Conventions
+from packing.stream.settings import Conventions
 
 Json = dict[str, Any]
 Form = TypeVar("Form", bound=StoredForm)
 
 # With these, the held-out rows, the places in each file and the meaning of `auto` stay as they were.
-_STREAM_1_CONVENTIONS = Conventions(
-    auto_packer="best_fit", auto_splits_chats=False, holdout_by="place", streams_shards=False
+_STREAM_2_CONVENTIONS = Conventions(
+    holdout_by="content", strict_splits=False, assumed_encoding="cp1252", markdown_unit="line"
+)
+_STREAM_1_CONVENTIONS = replace(
+    _STREAM_2_CONVENTIONS, auto_packer="best_fit", auto_splits_chats=False, holdout_by="place", streams_shards=False
 )
 _STREAM_1_START: Json = {"epoch": 0, "remainders": {}}  # the origin of a stream that is not a branch
 
@@ -186,7 +189,7 @@ def _upgrade_fingerprint(old: Json) -> Json:
             source["mapped_modifiers"], source["ignored_modifiers"] = readers["modifiers"][index]
         sources.append(source)
 
-    conventions = _STREAM_1_CONVENTIONS if is_stream_1 else NEW_STREAM
+    conventions = _STREAM_1_CONVENTIONS if is_stream_1 else _STREAM_2_CONVENTIONS
     rates = None
     if not is_stream_1:
         rates = [{"place_bytes": place_bytes, "per_byte": per_byte} for place_bytes, per_byte in old["plan"]]

@@ -75,7 +75,7 @@ class SourceConfig(Section):
     subset: Text | None = None
     revision: Text | None = None
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
-    text_unit: Literal["line", "paragraph", "file"] = "line"
+    text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
     quoted: bool | None = None
     token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
     eos_token_id: Whole | None = None

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 import xxhash
 
 from packing.core.errors import PackingError, brief
-from packing.storage.location import Location, scratch_folder, writing_to
+from packing.storage.location import Location, writing_to
+from packing.storage.scratch import scratch_folder
 
 _TABLE_CLASSES = {"pandas": "DataFrame", "pyarrow": "Table", "datasets": "Dataset", "ray.data": "Dataset"}  # by module
 _BATCH_ROWS = 4096
@@ -75,7 +76,7 @@ def _write_once(table: Any, library: str, folder: Location) -> Location:
         file = folder / checksum.hexdigest() / "table.parquet"
         if not file.exists():
             spool.seek(0)
-            with file.create() as sink:
+            with file.create(private=True) as sink:
                 shutil.copyfileobj(spool, sink)
     if library != "pandas":  # a DataFrame can be changed in place
         _written[key] = file

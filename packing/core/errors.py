@@ -19,6 +19,10 @@ class PackingError(Exception):
         super().__init__(*(without_secrets(arg) if isinstance(arg, str) else arg for arg in args))
 
 
+class Ambiguous(PackingError):
+    """The data could be read in several ways. The message names the key that settles it."""
+
+
 class StepDown(PackingError):
     """A rank ran out of GPU memory, and there are settings that need less.
 

@@ -1,16 +1,13 @@
-"""Datasets on the Hugging Face hub: pinning one to a commit, and the subsets and splits that its card declares."""
+"""Datasets on the Hugging Face hub: pinning one to a commit."""
 
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import unquote
-
-from fsspec.utils import glob_translate
 
 from packing.config.data import SourceConfig
 from packing.core.errors import PackingError, brief
-from packing.sources.splits import Splits
+from packing.sources.cards import Subset
 from packing.storage.location import Location
 from packing.storage.retries import Outage, call_with_retries
 
@@ -18,8 +15,6 @@ from packing.storage.retries import Outage, call_with_retries
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/?(.*)")
 _STORE = "hf://datasets"
 _TIMEOUT_S = 60  # the client has none of its own
-
-Subset = dict[str, Any]  # an entry of `configs` in a dataset's card
 
 
 @dataclass(frozen=True)
@@ -53,36 +48,3 @@ def pin_dataset(source: SourceConfig) -> HubDataset:
         subsets = info.card_data.get("configs") or []
     path = Location.of(f"hf://datasets/{repository}@{info.sha}/{inner_path}")
     return HubDataset(path, str(info.sha), subsets)
-
-
-def declared_splits(subsets: list[Subset], source: SourceConfig, names: list[str]) -> Splits:
-    """Return those of `names` that belong to the source's subset, each with its split where the card gives one."""
-    subset = _choose_subset(subsets, source)
-    folder = subset.get("data_dir", "").strip("/")
-    splits: Splits = {}
-    for entry in _as_list(subset.get("data_files", "**")):
-        if isinstance(entry, dict):
-            split = entry["split"]
-            patterns = entry["path"]
-        else:
-            split = None
-            patterns = entry
-        for pattern in _as_list(patterns):
-            glob = re.compile(glob_translate(f"{folder}/{pattern}".lstrip("/")))
-            splits |= {name: split for name in names if glob.match(name)}
-    return {name: splits[name] for name in sorted(splits)}
-
-
-def _choose_subset(subsets: list[Subset], source: SourceConfig) -> Subset:
-    by_name = {subset.get("config_name", "default"): subset for subset in subsets}
-    if source.subset in by_name:
-        return by_name[source.subset]
-    if not source.subset:
-        for name, subset in by_name.items():
-            if subset.get("default") or name == "default" or len(by_name) == 1:
-                return subset
-    raise PackingError(f"{source.path} has the subsets {', '.join(by_name)}. Name one with the source's `subset`.")
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]

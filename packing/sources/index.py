@@ -16,6 +16,7 @@ from packing.sources.listing import Listing
 from packing.sources.parquet import ParquetFile
 from packing.sources.text.compressed import CompressedLines
 from packing.sources.text.lines import LineFile
+from packing.sources.text.whole import WholeText
 from packing.sources.token_files import FlatFile, MegatronFile
 from packing.storage.location import Location
 
@@ -26,6 +27,7 @@ _CLASS_BY_KIND: dict[str, type[DataFile]] = {
     "arrow": ArrowFile,
     "lines": LineFile,
     "compressed": CompressedLines,
+    "whole": WholeText,
     "megatron": MegatronFile,
     "flat": FlatFile,
 }
@@ -144,8 +146,8 @@ class Index:
             "stamps": [self._stamp(file.name) for file, _ in indexed],
             "columns": [columns for _, columns in indexed],
         }
-        with suppress(OSError):
-            self._file.write(zlib.compress(json.dumps(saved).encode(), level=1))
+        with suppress(OSError), self._file.create(private=True) as file:
+            file.write(zlib.compress(json.dumps(saved).encode(), level=1))
 
     def _stamp(self, name: str) -> list[int | None]:
         info = self._listing.files[name]

@@ -2,17 +2,19 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fsspec.utils import glob_translate
 from pyarrow.fs import FileInfo
 
 from packing.config.data import SourceConfig
-from packing.core.console import notice
 from packing.core.errors import PackingError
-from packing.sources.hub import Subset, declared_splits, pin_dataset
+from packing.sources.cards import Subset, choose_subset, declared_splits, folder_of, read_subsets
+from packing.sources.hub import pin_dataset
 from packing.sources.opening import kind_of
-from packing.sources.splits import Splits, choose_split, split_of
+from packing.sources.splits import Splits, choose_files, files_in_split, splits_by_last_word, splits_by_layout
 from packing.storage.location import Location
 
 # What `pack` writes.
@@ -44,10 +46,26 @@ class Listing:
     files: dict[str, FileInfo]  # by name relative to `folder`, in name order
     commit: str | None  # of a hub dataset
     packed_from: tuple[str, ...]  # if all files are output of `pack`: the names of the sources that it read
+    notices: tuple[str, ...] = ()  # for the user, of the files that are left out
 
 
-def list_files(source: SourceConfig) -> Listing:
-    """Find the source's data files, without opening any."""
+class _Contents(NamedTuple):
+    """All that a file, folder or glob names, data or not."""
+
+    folder: Location
+    files: dict[str, FileInfo]
+    broken_links: list[str]
+    is_one_file: bool = False
+
+
+def list_files(
+    source: SourceConfig, is_evaluated: Callable[[Location, int], bool] | None = None, strict_splits: bool = True
+) -> Listing:
+    """Find the source's data files, without opening any.
+
+    `is_evaluated` tells from a file's location and size whether data.eval has it. Such files are left out, unless the
+    source has no others. For `strict_splits`, see `Conventions`.
+    """
     commit = None
     subsets: list[Subset] = []
     if source.path.startswith("hf://"):
@@ -59,53 +77,82 @@ def list_files(source: SourceConfig) -> Listing:
         raise PackingError(f"The source {source.path} has a `revision`, but is not an hf:// dataset.")
     else:
         path = Location.of(source.path)
+        if strict_splits and not _WILDCARD.search(path.name) and not path.is_file():
+            subsets = read_subsets(path)
     if source.subset and not subsets:  # with no card to declare it, a subset is a folder
         path = path / source.subset
 
-    folder, files = _find_data_files(path)
+    contents = _find_files(path)
+    folder = contents.folder
+    files = contents.files
+    subset = choose_subset(subsets, source) if subsets else {}
+    declared: Splits = {}
+    unread: list[str] = []
+    if subsets:
+        declared = declared_splits(subset, list(files), source.path)
+        if len(subsets) == 1:  # otherwise the rest are likely those of other subsets
+            unread = _skipped_files(list(files), list(declared))
+        files = {name: files[name] for name in declared}
+    if not contents.is_one_file:
+        files, skipped = _keep_data_files(path, files, contents.broken_links)
+        unread += skipped
     pack_folders = sorted({name.rpartition("/")[0] for name in files if PACKED_PART.search(name)})
     sources_by_pack = [_sources_of_packed_output(folder / name) for name in pack_folders]
 
-    splits = _splits_of_files(source, folder, list(files), subsets)
+    splits = _splits_of_files(folder, list(files), subset, declared, strict_splits)
+    evaluated = {name for name, info in files.items() if is_evaluated and is_evaluated(folder / name, info.size)}
     wanted_split = source.split_name
-    if source.slice and wanted_split == "train" and not any(splits.values()):
-        wanted_split = None  # `datasets` calls files that name no split "train", so "train[:100]" is written for them
-    names = choose_split(splits, wanted_split, source.path)
+    if strict_splits:
+        names = choose_files(splits, wanted_split, source.path, evaluated)
+    elif wanted_split == "train" and not any(splits.values()):
+        names = list(splits)
+    else:
+        names = files_in_split(splits, wanted_split, source.path)
+
+    left_out = files.keys() - set(names)
+    if wanted_split in (None, "train"):
+        unread += sorted(name for name in left_out - evaluated if not splits[name])
+    notices = []
+    if unread:
+        notices.append(f"Not read as data, in {path}: {_listed(unread)}. To read one, list it as a source.")
+    if left_out & evaluated:
+        notices.append(f"Not trained on, in {path}, since data.eval has them: {_listed(sorted(left_out & evaluated))}.")
 
     packed_from: tuple[str, ...] = ()
     if all(sources_by_pack) and all(PACKED_PART.search(name) for name in names):
         packed_from = tuple(dict.fromkeys(name for sources in sources_by_pack for name in sources))
-    return Listing(folder, {name: files[name] for name in names}, commit, packed_from)
+    return Listing(folder, {name: files[name] for name in names}, commit, packed_from, tuple(notices))
 
 
-def _splits_of_files(source: SourceConfig, folder: Location, names: list[str], subsets: list[Subset]) -> Splits:
-    if subsets:
-        return {
-            name: split or split_of(name)
-            for name, split in declared_splits(subsets, source, names).items()
-            if kind_of(name) and not _NOT_DATA.search(name)
-        }
-    if (folder / "dataset_dict.json").exists():  # a saved DatasetDict has a folder for each split
-        return {name: name.partition("/")[0] for name in names}
-    return {name: split_of(name) for name in names}
+def _splits_of_files(folder: Location, names: list[str], subset: Subset, declared: Splits, strict: bool) -> Splits:
+    """Find each file's splits. `declared` is what the card says of the `subset`. Both are empty without a card."""
+    if not subset and (folder / "dataset_dict.json").exists():  # a saved DatasetDict has a folder for each split
+        return {name: (name.partition("/")[0],) for name in names}
+    if not strict:
+        return {name: declared.get(name, ())[-1:] or split for name, split in splits_by_last_word(names).items()}
+
+    prefix = folder_of(subset)
+    by_layout = splits_by_layout([name.removeprefix(prefix) for name in names])
+    unnamed = ("train",) if subset.get("data_files") else ()  # a file that the card lists is no stray
+    return {name: declared.get(name) or by_layout[name.removeprefix(prefix)] or unnamed for name in names}
 
 
-def _find_data_files(path: Location) -> tuple[Location, dict[str, FileInfo]]:
-    """Return the folder of a file, folder or glob, and its data files by their names in that folder."""
+def _find_files(path: Location) -> _Contents:
+    """Return the folder of a file, folder or glob, and its files by their names in that folder."""
     # Megatron's pair of files may be named by its .bin, by its .idx, or by the prefix that they share.
     for candidate in (path, path.parent / f"{path.name}.bin"):
         file = candidate.parent / re.sub(r"\.idx$", ".bin", candidate.name)
         if file.is_file():
-            return file.parent, {file.name: file.info()}
+            return _Contents(file.parent, {file.name: file.info()}, broken_links=[], is_one_file=True)
         if candidate.exists():
             _sources_of_packed_output(candidate)  # only to refuse an unfinished output, which may have no part yet
-            return candidate, _keep_data_files(candidate, candidate.infos(), candidate.broken_links())
+            return _Contents(candidate, candidate.infos(), candidate.broken_links())
     if not _WILDCARD.search(path.key):
         raise PackingError(f"The source {path} does not exist.")
     return _expand_glob(path)
 
 
-def _expand_glob(path: Location) -> tuple[Location, dict[str, FileInfo]]:
+def _expand_glob(path: Location) -> _Contents:
     folder = path
     while _WILDCARD.search(folder.key) and not folder.exists():  # a real folder may have a bracket in its name
         folder = folder.parent
@@ -116,11 +163,13 @@ def _expand_glob(path: Location) -> tuple[Location, dict[str, FileInfo]]:
     broken_links = [name for name in folder.broken_links(recursive) if glob.match(name)]
     if not broken_links and all(_HIDDEN.search(name) for name in files):
         raise PackingError(f"No file matches {path}.")
-    return folder, _keep_data_files(path, files, broken_links)
+    return _Contents(folder, files, broken_links)
 
 
-def _keep_data_files(path: Location, files: dict[str, FileInfo], broken_links: list[str]) -> dict[str, FileInfo]:
-    """Return those of `files` that are data, and tell the user of the others."""
+def _keep_data_files(
+    path: Location, files: dict[str, FileInfo], broken_links: list[str]
+) -> tuple[dict[str, FileInfo], list[str]]:
+    """Return those of `files` that are data, and the names of the others that the user should be told of."""
     kinds = {name: kind_of(name) for name in files if not _NOT_DATA.search(name) and not _HIDDEN.search(name)}
     # Beside shards of rows, arrays may be anything and text files are notes. So those count only by themselves.
     row_files = [name for name, kind in kinds.items() if kind not in (None, "tokens", "text")]
@@ -133,8 +182,7 @@ def _keep_data_files(path: Location, files: dict[str, FileInfo], broken_links: l
         examples = [*links, *files][:5]
         contents = f"It holds {', '.join(examples)}." if examples else "It is empty."
         raise PackingError(f"{path} has no data files. {contents}")
-    _announce_unread(path, links + _skipped_files(list(files), names))
-    return {name: files[name] for name in names}
+    return {name: files[name] for name in names}, links + _skipped_files(list(files), names)
 
 
 def _skipped_files(all_names: list[str], data_names: list[str]) -> list[str]:
@@ -150,13 +198,11 @@ def _skipped_files(all_names: list[str], data_names: list[str]) -> list[str]:
     return sorted(skipped, key=lambda name: (kind_of(name) is None, name))
 
 
-def _announce_unread(path: Location, names: list[str]) -> None:
-    if not names:
-        return
+def _listed(names: list[str]) -> str:
     listed = ", ".join(names[:_MAX_NAMED_FILES])
     if len(names) > _MAX_NAMED_FILES:
         listed += f" and {len(names) - _MAX_NAMED_FILES} more"
-    notice(f"Not read as data, in {path}: {listed}. To read one, list it as a source.")
+    return listed
 
 
 def _sources_of_packed_output(folder: Location) -> list[str]:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from packing.config.data import SourceConfig
 from packing.core.console import notice
-from packing.core.errors import PackingError, brief
+from packing.core.errors import Ambiguous, PackingError, brief
 from packing.sources import parquet
 from packing.sources.arrow import open_arrow
 from packing.sources.base import END_BYTES, DataFile, digest_of, read_ends
@@ -20,18 +20,21 @@ from packing.sources.text.compressed import open_compressed
 from packing.sources.text.converted import open_converted
 from packing.sources.text.decoding import (
     UTF8,
-    WINDOWS_1252,
     compression_of,
-    encoding_of,
     open_decompressed,
     open_text,
+    refuse_other_encoding,
+    unicode_encoding_of,
+    why_not_utf8,
 )
 from packing.sources.text.delimited import IsHeader, find_dialect, parse_delimited
 from packing.sources.text.lines import open_lines
 from packing.sources.text.parsers import parse_json_lines, parse_json_values, parse_plain_text
+from packing.sources.text.whole import open_whole_text
 from packing.sources.token_files import open_tokens
 from packing.storage.location import Location
 from packing.storage.retries import is_storage_failure
+from packing.storage.scratch import scratch_folder
 
 _KIND_BY_ENDING = {
     "parquet": "parquet",
@@ -80,10 +83,12 @@ class Opener:
     """Opens the files of one source."""
 
     source: SourceConfig
-    scratch: Location  # where converted copies go
+    cache_dir: str | None  # where converted copies are kept. Without it they last as long as this process.
     is_header: IsHeader
     in_place: bool = True  # whether files of lines may be read where they are, and not converted
     compressed_in_place: bool = True  # the same for compressed ones, which also need `in_place`
+    assumed_encoding: str | None = None  # see `Conventions` for these two
+    markdown_unit: str = "file"
 
     def __call__(self, location: Location, name: str, size: int) -> DataFile:
         kind = kind_of(name)
@@ -114,10 +119,10 @@ class Opener:
         # An incremental decoder, because the head may end inside a character.
         head_text = codecs.getincrementaldecoder(encoding)("replace").decode(head).removeprefix("\ufeff")
 
+        unit = self._text_unit(name)
+        has_row_per_line = kind == "text" and unit == "line"
         if kind == "json":
             has_row_per_line = _is_json_lines(head_text, name)
-        else:
-            has_row_per_line = kind == "text" and self.source.text_unit == "line"
         if has_row_per_line and self.in_place and encoding == UTF8 and not _ends_lines_with_cr(head_text):
             holds_json = kind == "json"
             if not compression:
@@ -125,26 +130,49 @@ class Opener:
             if self.compressed_in_place:
                 return open_compressed(location, name, size, digest, holds_json, compression)
 
-        parser = self._choose_parser(kind, head_text, has_row_per_line)
+        parser = self._choose_parser(kind, head_text, has_row_per_line, unit)
+        if kind == "text" and unit == "file":
+            return open_whole_text(
+                location, name, size, compression=compression, encoding=encoding, newline=parser.newline
+            )
 
         def read_rows() -> Iterator[str]:
             with open_text(location, compression, encoding, parser.newline) as text:
                 yield from parser.parse(text)
 
         recipe = f"{digest} {encoding} {parser.recipe}"
-        return open_converted(location, name, size, read_rows=read_rows, recipe=recipe, folder=self.scratch)
+        folder = scratch_folder(self.cache_dir) / "converted"
+        return open_converted(location, name, size, read_rows=read_rows, recipe=recipe, folder=folder)
+
+    def _text_unit(self, name: str) -> str:
+        """Return what a row of a plain text file is."""
+        if self.source.text_unit != "auto":
+            return self.source.text_unit
+        is_markdown = _COMPRESSED_ENDING.sub("", name.lower()).endswith(".md")
+        return self.markdown_unit if is_markdown else "line"
 
     def _choose_encoding(self, location: Location, head: bytes, kind: str) -> str:
         if self.source.encoding:
+            if not self.assumed_encoding:
+                refuse_other_encoding(location, head, self.source.encoding)
             return self.source.encoding
-        encoding = encoding_of(location, head, may_guess=kind != "json")  # JSON is always Unicode
-        if encoding == WINDOWS_1252:
+        encoding = unicode_encoding_of(head)
+        if encoding != UTF8 or kind == "json":  # JSON is always Unicode, so a row that is not is a bad row
+            return encoding
+        reason = why_not_utf8(head)
+        if reason is None:
+            return UTF8
+        if self.assumed_encoding:
             notice(
-                f"{location} is not UTF-8. Reading it as Windows-1252; set the source's `encoding` if that is wrong."
+                f"{location} is not UTF-8. Reading it as {self.assumed_encoding}, as this stream has from its start."
             )
-        return encoding
+            return self.assumed_encoding
+        raise Ambiguous(
+            f"{location} is not UTF-8: {reason}. Set the source's `encoding`, such as to cp1252 (Western Europe), "
+            "cp1250 (Central Europe), cp1251 (Cyrillic), cp1254 (Turkish), gb18030, cp932 (Japanese) or utf-16-le."
+        )
 
-    def _choose_parser(self, kind: str, head_text: str, has_row_per_line: bool) -> _Parser:
+    def _choose_parser(self, kind: str, head_text: str, has_row_per_line: bool, unit: str) -> _Parser:
         # `newline=None` turns every line end into "\n". Otherwise a carriage return inside a cell or a text is data.
         only_cr = _ends_lines_with_cr(head_text)
         only_crlf = head_text.count("\n") == head_text.count("\r\n")  # as Windows saves a whole file
@@ -156,7 +184,6 @@ class Opener:
             return _Parser(parse_json_values, newline, recipe="json values")
 
         if kind == "text":
-            unit = self.source.text_unit
             newline = None if only_cr or only_crlf else "\n"
             return _Parser(partial(parse_plain_text, unit=unit), newline, recipe=unit)
 

@@ -197,10 +197,13 @@ class Location:
         if self.is_local:  # object stores have no folders
             os.makedirs(self.key, exist_ok=True)
 
-    def create(self, durable: bool = False) -> AbstractContextManager[IO[bytes]]:
-        """Open a file to write, which appears whole or not at all. A `durable` one also survives a power cut."""
+    def create(self, durable: bool = False, private: bool = False) -> AbstractContextManager[IO[bytes]]:
+        """Open a file to write, which appears whole or not at all. A `durable` one also survives a power cut.
+
+        On a local disk, only its owner may read a `private` one. That is for every copy of the user's data.
+        """
         if self.is_local:
-            return self._create_by_renaming(durable)
+            return self._create_by_renaming(durable, mode=0o600 if private else 0o666)
         return self._create_by_uploading()
 
     def write(self, data: bytes | memoryview | str, durable: bool = False) -> None:
@@ -255,11 +258,11 @@ class Location:
         return self._request(lambda: self.fs.get_file_info(selector))
 
     @contextmanager
-    def _create_by_renaming(self, durable: bool) -> Iterator[IO[bytes]]:
+    def _create_by_renaming(self, durable: bool, mode: int) -> Iterator[IO[bytes]]:
         self.parent.make_folder()
         partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}"
         try:
-            with open(partial.key, "wb") as file:
+            with open(partial.key, "wb", opener=functools.partial(os.open, mode=mode)) as file:
                 yield file
                 if durable:
                     file.flush()
@@ -292,11 +295,6 @@ def writing_to(place: Location, comfort: str = "") -> Iterator[None]:
 def is_partial(name: str) -> bool:
     """Return whether a file was left behind by a process that was killed inside `Location.create`."""
     return name.startswith(".") and name.endswith(_PARTIAL_SUFFIX)
-
-
-def scratch_folder(given: str | None) -> Location:
-    """Return the folder for files that can be made again: the given one, or else this user's temporary one."""
-    return Location.of(given or f"{tempfile.gettempdir()}/packing-of-{os.getuid()}")
 
 
 def files_in(folder: str) -> dict[str, bytes]:

@@ -1,8 +1,6 @@
 """Telling the user, at the start, what of their data is ignored, left out or repeated."""
 
-import math
-import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from packing.core.columns import LOSS_WEIGHTS
@@ -13,11 +11,11 @@ from packing.formats.chat.reasoning import REASONING
 from packing.formats.chat.settings import ChatSettings
 from packing.formats.chat.style import Style
 from packing.formats.modifiers import OF_CHATS
-from packing.sources.base import DataFile
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
 from packing.stream.read.forecast import Forecast, weight_changes
+from packing.stream.read.overlap import find_overlaps
 from packing.stream.read.source import Source
 from packing.stream.spec import Remarks, StreamSpec
 
@@ -124,23 +122,10 @@ def omission_warnings(chat: ChatSettings, source_name: str, omitted: Mapping[str
 
 def overlap_warnings(training: Sequence[Source], evaluation: Sequence[Source]) -> list[str]:
     """Warn of each file in data.eval whose rows are also trained on."""
-    configured = [source for source in evaluation if not source.holdout]  # held-out rows are never trained on
-    if not configured:
-        return []
-    training_uses: dict[str, list[tuple[Source, int]]] = defaultdict(list)
-    for source in training:
-        for index, file in enumerate(source.files):
-            training_uses[_identity_of(file)].append((source, index))
-
-    warnings = []
-    for source in configured:
-        for index, file in enumerate(source.files):
-            for training_source, training_index in training_uses.get(_identity_of(file), []):
-                if _ranges_overlap(_row_ranges(source, index), _row_ranges(training_source, training_index)):
-                    warnings.append(
-                        f"{file.location} is in data.eval, and is also trained on, in the source "
-                        f"'{training_source.name}'. Move it, or narrow that source with a glob or `split`."
-                    )
+    warnings = [
+        f"{overlap.location} is in data.eval, and is also trained on, in the source '{overlap.training.name}'."
+        for overlap in find_overlaps(training, evaluation)
+    ]
     return list(dict.fromkeys(warnings))
 
 
@@ -211,30 +196,3 @@ def _unread_columns(source: Source) -> set[str]:
             if name.strip().lower() not in file_format.ignored and name not in file_format.kind.notes:
                 columns.add(name)
     return columns
-
-
-def _identity_of(file: DataFile) -> str:
-    """Return a name that is the same for every path to the file."""
-    if file.location.is_local:
-        return os.path.realpath(file.location.key)
-    return str(file.location)
-
-
-def _row_ranges(source: Source, file: int) -> dict[int, tuple[float, float]]:
-    """Return, by group, the start and the stop of the rows that the source takes from one of its files."""
-    if source.selection is None:
-        return dict.fromkeys(range(len(source.files[file].groups)), (0, math.inf))
-    return {
-        group: (selected.start, selected.stop)
-        for (selected_file, group), selected in source.selection.items()
-        if selected_file == file
-    }
-
-
-def _ranges_overlap(left: dict[int, tuple[float, float]], right: dict[int, tuple[float, float]]) -> bool:
-    for group in left.keys() & right.keys():
-        left_start, left_stop = left[group]
-        right_start, right_stop = right[group]
-        if left_start < right_stop and right_start < left_stop:
-            return True
-    return False

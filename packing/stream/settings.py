@@ -6,6 +6,10 @@ from typing import Literal, Self
 from packing.config.data import DataConfig, Overlong, Packer
 from packing.formats.chat.settings import ChatSettings
 
+# What identifies a row in the hold-out: what it says (see read/content.py), the bytes of the columns or of the line
+# that are read, or its file's name and its place there.
+HoldoutBy = Literal["words", "content", "place"]
+
 
 @dataclass(frozen=True)
 class Conventions:
@@ -17,10 +21,15 @@ class Conventions:
     auto_packer: Packer = "fair"  # what `data.packing: auto` stands for
     auto_seq_len: int | None = None  # what `data.seq_len: auto` stands for. None until the stream has been sampled.
     auto_splits_chats: bool = True  # `data.reasoning: auto` may split a chat into segments to keep its reasoning
-    holdout_by: Literal["content", "place"] = "content"  # what identifies a row: see read/holdout.py
+    holdout_by: HoldoutBy = "words"
     # Compressed shards of lines are read in place, and of many alike shards only a few are opened. If false, every
     # shard is opened and compressed ones are converted first, which gives their rows other places.
     streams_shards: bool = True
+    # A folder's card and layout decide its splits, and the files of data.eval are not trained on. If false, a file's
+    # split is the last such word in its path, and a folder that names only one split is read whole.
+    strict_splits: bool = True
+    assumed_encoding: str | None = None  # of a table or plain text that is not UTF-8. None: such a file is refused.
+    markdown_unit: Literal["line", "file"] = "file"  # what `text_unit: auto` stands for in a .md file
 
     def resolve_packing(self, data: DataConfig) -> DataConfig:
         """Return `data` with a packer's name in place of `packing: auto`."""

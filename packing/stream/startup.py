@@ -196,7 +196,9 @@ def _draw_samples(sources: Sequence[Source], seed: int) -> list[Sample]:
         return draw_sample(source, index, seed, shares[index], thorough=not source.gives_held_out_rows)
 
     try:
-        return list(map_in_threads(draw, range(len(sources)), _SOURCES_SAMPLED_AT_ONCE))
+        # The hold-out calls a row function, which need not be thread-safe.
+        threads = 1 if any(source.function and source.holdout for source in sources) else _SOURCES_SAMPLED_AT_ONCE
+        return list(map_in_threads(draw, range(len(sources)), threads))
     except OSError as error:
         raise PackingError(f"Cannot read the data: {brief(error)}") from None
 

@@ -16,6 +16,7 @@ from packing.core.console import warn
 from packing.core.errors import PackingError, brief, whole_traceback
 from packing.storage.location import Location, log_failure
 from packing.storage.retries import without_retries
+from packing.storage.scratch import temporary_folder
 
 _UPLOAD_EVERY_S = 60
 _MAX_EVENT_FILE_BYTES = 1 << 20  # on object storage, where a file is uploaded whole each time that it has grown
@@ -47,7 +48,7 @@ class _TensorBoard:
 
     def __init__(self, run: TrackedRun) -> None:
         self.target = run.folder / "tensorboard"
-        self.local_folder = self.target.path if run.folder.is_local else tempfile.mkdtemp()
+        self.local_folder = self.target.path if run.folder.is_local else tempfile.mkdtemp(dir=temporary_folder())
         self.writer: Any = None
         self.last_step = 0
         self.opened_at = 0.0
@@ -109,7 +110,7 @@ class _WandB:
             id=run.id,
             name=run.folder.name,
             resume="allow",
-            dir=run.folder.path if run.folder.is_local else tempfile.mkdtemp(),
+            dir=run.folder.path if run.folder.is_local else tempfile.mkdtemp(dir=temporary_folder()),
             config=run.config,
             settings=wandb.Settings(quiet=True, console="off"),
         )

@@ -60,14 +60,13 @@ def test_tables_in_memory_are_sources_and_are_written_once(model, tmp_path):
 
 
 def test_it_covers_evaluation_and_names_a_file_that_is_trained_on_too(model, corpus, tmp_path, capsys):
-    (tmp_path / "link.parquet").symlink_to(corpus / "1.parquet")
     clean = write(tmp_path / "clean.parquet", text=sentences(7), note=["a"] * 7)
-    config = config_of(model, corpus, eval=[str(tmp_path / "link.parquet"), clean], holdout=0.1)
+    config = config_of(model, corpus, eval=[{"path": str(corpus), "name": "same"}, clean], holdout=0.1)
     inspection = packing.inspect(config)
     rows = {name: counts["rows"] for name, counts in inspection["eval"]["sources"].items()}
-    assert rows == {"link": 100, "clean": 7, "corpus": 300 - inspection["rows"]}
-    (warning,) = [text for text in inspection["warnings"] if "data.eval" in text]
-    assert "link.parquet is in data.eval, and is also trained on" in warning
+    assert rows == {"same": 300, "clean": 7, "corpus": 300 - inspection["rows"]}
+    (warning,) = [text for text in inspection["warnings"] if "1.parquet" in text]
+    assert "1.parquet is in data.eval, and is also trained on" in warning
     assert all(words in run_inspect(tmp_path, config) for words in ("for evaluation", "Ignored in 'clean': note."))
     job = job_of(config, f"run.dir={tmp_path / 'run'}")
     announce(job.spec, job.evaluation)

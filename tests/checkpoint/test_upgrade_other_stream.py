@@ -157,6 +157,14 @@ def test_a_state_that_was_saved_after_the_upgrade_goes_on_exactly_and_in_silence
     assert OTHER_ORDER not in told(capsys)
 
 
+def test_a_state_goes_on_with_a_file_that_a_new_stream_would_refuse(released):
+    batches = packing.Batches("mixture.yaml")
+    with pytest.raises(packing.PackingError, match=r"cp1252\.csv is not UTF-8"):
+        next(iter(batches))
+    batches.load_state_dict(json.loads((released / "batches_state.json").read_text()))
+    assert next(iter(batches)).number > 1
+
+
 def assert_holds_out_the_same_rows(job, name):
     held_out = count_rows([EXPECTED[name]["held_out"]])
     assert rows_in(steps_of(job.evaluation)) == held_out

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,8 +15,8 @@ from packing.api.load_config import load_config
 from packing.core.errors import PackingError
 from packing.sources import arrow, base
 from packing.sources.text import lines, parsers
-from packing.sources.text.decoding import encoding_of
 from packing.stream.read.opening import open_sources
+from packing.stream.settings import NEW_STREAM
 from tests.formats.chats import jsonl
 from tests.support import config_of, documents_of, epoch_of, sentences, shared_data, spec_of, steps_of, write
 
@@ -49,7 +50,7 @@ SAVED = {
     "excel.csv": ("sep=;\nMy data;\n;\n" + table(";", ("ID", " Text ")) + ";\n")
     .replace("\n", "\r\n")
     .encode("utf-8-sig"),
-    "windows.csv": table(end="\r\n").encode("cp1252"),
+    "windows.csv": table(end="\r\n").encode(),
     "utf32.csv": table().encode("utf-32"),
     "utf16-be-no-mark.csv": table().encode("utf-16-be"),
     "a.tsv": table("\t").encode(),
@@ -261,19 +262,67 @@ def test_an_unfinished_output_below_a_source_is_refused(model, tmp_path):
             spec_of(config_of(model, source))
 
 
+def texts_of(source, conventions=NEW_STREAM):
+    """List the texts in a source of one file, without a tokenizer. A bad row gives None."""
+    (opened,) = open_sources(load_config(config_of("model", source)).data, conventions=conventions)
+    (file,) = opened.files
+    records = [record for rows in file.read(0, file.schema.names) for record in opened.rows(0, rows.batch).records]
+    return [record["text"] if isinstance(record, dict) else None for record in records]
+
+
 @pytest.mark.parametrize(
-    ("content", "encoding"),
+    ("content", "last_text"),
     [
-        (b"plain words\n" * 9 + "é".encode()[:1], "utf-8-sig"),
-        ("café “au lait”\n".encode() * 9 + b"one bad byte: \xe9\n", "utf-8-sig"),
-        (b"a stray \0 in a line of plain words\n", "utf-8-sig"),
-        ("Été à Noël, où ça? Déjà vu… 5 € “net”\n".encode("cp1252"), "cp1252"),
-        ("日本語のテキストです。\n".encode("utf-16"), "utf-16"),
+        (b"a" * (base.END_BYTES - 7) + "\né".encode(), "é"),
+        ("café “au lait”\n".encode() + b"one bad byte: \xe9\n", None),
+        (b"a stray \0\n", "a stray \0"),
     ],
-    ids=["a head that ends inside a character", "one bad byte", "a zero byte", "many accents", "no zero bytes"],
+    ids=["a head that ends inside a character", "one bad byte", "a zero byte"],
 )
-def test_an_awkward_head_is_not_taken_for_another_encoding(content, encoding):
-    assert encoding_of(None, content, may_guess=True) == encoding
+def test_an_awkward_head_is_not_taken_for_another_encoding(tmp_path, content, last_text):
+    (tmp_path / "a.csv").write_bytes(b"text\n" + content)
+    assert texts_of(tmp_path / "a.csv")[-1] == last_text
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.txt", "a.md", "a.csv.gz"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("ışık", "cp1254"), ("café", "cp1252"), ("łódź", "cp1250"), ("да", "cp1251"), ("日本語です", "cp932")],
+)
+def test_a_code_page_is_never_guessed(tmp_path, name, text, encoding):
+    content = (f"text\n{text}" if "sv" in name else text).encode(encoding)
+    file = tmp_path / name
+    file.write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
+    with pytest.raises(PackingError, match=rf"{name} is not UTF-8: line \d has the byte 0x.. *\. .*`encoding`"):
+        texts_of(file)
+    assert texts_of({"path": str(file), "encoding": encoding}) == [text]
+
+
+def test_a_named_encoding_does_not_garble_a_unicode_file(tmp_path):
+    (tmp_path / "a.csv").write_bytes("text\nışık\n".encode("cp1254"))
+    (tmp_path / "b.csv").write_bytes('"text"\nışık\n'.encode("utf-8-sig"))
+    with pytest.raises(PackingError, match=r"b\.csv is UTF-8, but its source's `encoding` is cp1254"):
+        texts_of({"path": str(tmp_path), "encoding": "cp1254"})
+    assert texts_of({"path": str(tmp_path / "b.csv"), "encoding": "utf8"}) == ["ışık"]
+
+
+def test_a_markdown_file_is_one_document_and_is_not_copied(model, tokenizer, tmp_path, capsys):
+    page = "# Cats\n\n- one\n- two\n"
+    (tmp_path / "a.md").write_text(page)
+    (tmp_path / "b.MD").write_bytes(page.replace("\n", "\r\n").encode("utf-16"))
+    (tmp_path / "c.md.gz").write_bytes(gzip.compress(page.encode("utf-8-sig")))
+    (tmp_path / "blank.md").write_text("\n")
+    assert [tokenizer.decode(ids[:-1]) for ids, _ in documents_of(config_of(model, tmp_path))] == [page] * 3
+    assert "converted" not in capsys.readouterr().err
+
+    as_begun = replace(NEW_STREAM, markdown_unit="line")
+    for source, conventions in ({"text_unit": "line"}, NEW_STREAM), ({}, as_begun):
+        assert texts_of({"path": str(tmp_path / "a.md"), **source}, conventions) == ["# Cats", "- one", "- two"]
+
+    spec = spec_of(config_of(model, tmp_path / "a.md"))
+    (tmp_path / "a.md").write_text(page.upper())
+    with pytest.raises(PackingError, match=r"a\.md has changed"):
+        next(steps_of(spec))
 
 
 def test_every_file_of_a_folder_that_could_be_data_is_read_or_named(model, tmp_path, capsys):

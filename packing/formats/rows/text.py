@@ -105,5 +105,7 @@ def _texts_of_column(values: pa.Array, column: str) -> tuple[list[str], dict[int
                 texts[row] = text.decode()
             except UnicodeDecodeError as error:
                 texts[row] = ""
-                problems[row] = Problem(f"'{column}' is not UTF-8", f"at byte {error.start}")
+                problems[row] = Problem(
+                    f"'{column}' is not UTF-8", f"at byte {error.start}; for a text file, set `encoding`"
+                )
     return texts, problems

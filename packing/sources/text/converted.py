@@ -1,6 +1,7 @@
 """Files that cannot be read in parts, such as JSON arrays and CSV. Each is converted once to parquet.
 
 The copy has one column, with each row as a JSON object. It is a cache, and is made again if it is missing or damaged.
+Only its owner may read it, and it is deleted once the file has changed.
 """
 
 import json
@@ -50,8 +51,9 @@ def open_converted(
 
     `read_rows` yields each row as JSON. `recipe` stands for everything besides the file that decides those rows.
     """
-    identity = [_FORMAT_VERSION, str(location), size, location.info().mtime_ns, recipe]
-    target = folder / f"{digest_of(json.dumps(identity).encode())}.parquet"
+    copies = folder / digest_of(str(location).encode())
+    version = digest_of(json.dumps([_FORMAT_VERSION, size, location.info().mtime_ns]).encode())
+    target = copies / f"{version}-{digest_of(recipe.encode())}.parquet"
 
     def open_copy() -> ConvertedFile:
         copy = open_parquet(target, name, target.info().size)
@@ -67,18 +69,21 @@ def open_converted(
         )
 
     if target.exists():
-        with suppress(PackingError):  # a damaged copy is made again
+        with suppress(PackingError, PermissionError):  # a damaged copy, or another user's, is made again
             return open_copy()
-    notice(f"{location} cannot be read in parts, so it is being converted to parquet, once: {target}")
+    notice(f"{location} cannot be read in parts, so it is being converted to parquet: {target}")
     with writing_to(folder):
         _write_copy(target, _group_rows(location, read_rows))
+        for copy_name in copies.children():
+            if not copy_name.startswith((version, ".")):  # a hidden one is still being written
+                (copies / copy_name).delete()
     return open_copy()
 
 
 def _write_copy(target: Location, groups: Iterator[list[bytes]]) -> None:
     digest = xxhash.xxh3_128()
     with (
-        target.create() as sink,
+        target.create(private=True) as sink,
         pq.ParquetWriter(
             sink, _SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False, write_page_checksum=True
         ) as writer,

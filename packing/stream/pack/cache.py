@@ -115,7 +115,7 @@ class TokenCache:
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write(batch)
         data = sink.getvalue()
-        with writing_to(self.folder), file.create() as handle:
+        with writing_to(self.folder), file.create(private=True) as handle:
             handle.write(data)
             handle.write(_checksum(file, data))
 

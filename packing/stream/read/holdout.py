@@ -9,6 +9,7 @@ from packing.core import seeded
 from packing.core.ragged import offsets_of, ranges
 from packing.sources.base import Rows
 from packing.sources.column_types import integers, is_list, is_text
+from packing.stream.read.content import content_hashes
 from packing.stream.read.source import Source
 
 
@@ -16,9 +17,11 @@ def held_out(source: Source, file: int, group: int, rows: Rows) -> np.ndarray:
     """Return a boolean for each of these rows of one group: whether it is held out."""
     holdout = source.holdout
     assert holdout
-    if holdout.by == "place":
-        draws = seeded.fractions(rows.places, holdout.seed, "holdout", source.file(file).name, group)
-    else:  # all copies of a row go to the same side, wherever they lie and whatever their weights
+    draws = seeded.fractions(rows.places, holdout.seed, "holdout", source.file(file).name, group)
+    if holdout.by == "words":  # all copies of a row go to the same side, wherever and however they are stored
+        hashes = content_hashes(source, file, rows.batch)
+        draws = np.where(hashes != 0, seeded.fractions(hashes, holdout.seed, "holdout"), draws)
+    elif holdout.by == "content":
         content = rows.batch.drop_columns(list(set(source.modifiers(file).values())))
         hashes = np.zeros(len(content), np.uint64)
         for column in content.columns:

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import pyarrow as pa
 
 from packing.config.data import DataConfig, SourceConfig
+from packing.core.console import notice
 from packing.core.errors import PackingError, brief
 from packing.core.problems import Problem
 from packing.core.user_code import RowFunction, load_row_function
@@ -20,7 +21,8 @@ from packing.sources.listing import Listing, list_files
 from packing.sources.opening import Opener, kind_of
 from packing.sources.records import Record, records_by_row
 from packing.sources.text.lines import LineFile
-from packing.storage.location import Location, scratch_folder
+from packing.storage.location import Location
+from packing.stream.read.overlap import EvaluationFiles, is_on_purpose, refuse_overlaps
 from packing.stream.read.selection import select_rows
 from packing.stream.read.source import SOURCES, Holdout, Source
 from packing.stream.settings import NEW_STREAM, Conventions
@@ -49,41 +51,31 @@ def open_sources(
     index: Location | None = None,
     conventions: Conventions = NEW_STREAM,
 ) -> tuple[Source, ...]:
-    """Open `configs`, which are data.sources by default.
+    """Open `configs` to train on, which are data.sources by default. The files of data.eval are left out of them.
 
     `count_rows` reads large files of lines once, so that every row knows its number. `index` is the folder in which
     a run keeps what it has learnt of each file, so that resuming need not open them all again.
     """
     configs = data.sources if configs is None else configs
+    sources = _open_all(data, configs, data.eval, count_rows=count_rows, index=index, conventions=conventions)
     holdout = Holdout(data.holdout, data.seed, by=conventions.holdout_by) if data.holdout else None
-    functions = [load_row_function(config.transform) if config.transform else None for config in configs]
-    names = _source_names(configs)
+    return tuple(replace(source, holdout=holdout) for source in sources)
 
-    def open_source(number: int) -> Source:
-        config = configs[number]
-        try:
-            source = _open_source(
-                data,
-                config,
-                name=names[number],
-                function=functions[number],
-                count_rows=count_rows,
-                index_folder=index,
-                streams_shards=conventions.streams_shards,
-            )
-            return replace(select_rows(source, data.seed), holdout=holdout)
-        except OSError as error:
-            raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
 
-    threads = 1 if any(functions) else _SOURCES_AT_ONCE  # a row function need not be thread-safe
-    return tuple(map_in_threads(open_source, range(len(configs)), threads))
+def open_eval_sources(
+    data: DataConfig, index: Location | None = None, conventions: Conventions = NEW_STREAM
+) -> tuple[Source, ...]:
+    """Open data.eval."""
+    return _open_all(data, data.eval, eval_entries=[], count_rows=False, index=index, conventions=conventions)
 
 
 def evaluation_sources(
-    data: DataConfig, training: Sequence[Source], index: Location | None = None
+    data: DataConfig, training: Sequence[Source], index: Location | None = None, conventions: Conventions = NEW_STREAM
 ) -> tuple[Source, ...]:
-    """Open data.eval, and add the held-out rows of each training source."""
-    sources = [replace(source, holdout=None) for source in open_sources(data, data.eval, index=index)]
+    """Open data.eval, and add the held-out rows of each training source. Refuses rows that are also trained on."""
+    sources = list(open_eval_sources(data, index, conventions))
+    if conventions.strict_splits:
+        refuse_overlaps(training, sources)
     configured_names = {source.name for source in sources}
     for source in training:
         if source.holdout:
@@ -91,6 +83,46 @@ def evaluation_sources(
             sources.append(replace(source, name=name, holdout=replace(source.holdout, held=True)))
     every_row_once = {"weight": None, "max_epochs": None}
     return tuple(replace(source, config=source.config.model_copy(update=every_row_once)) for source in sources)
+
+
+def _open_all(
+    data: DataConfig,
+    configs: Sequence[SourceConfig],
+    eval_entries: Sequence[SourceConfig],
+    *,
+    count_rows: bool,
+    index: Location | None,
+    conventions: Conventions,
+) -> tuple[Source, ...]:
+    """Open `configs`, without the files of `eval_entries`."""
+    functions = [load_row_function(config.transform) if config.transform else None for config in configs]
+    names = _source_names(configs)
+    evaluated = [(entry, EvaluationFiles.of(entry)) for entry in eval_entries if conventions.strict_splits]
+
+    def open_source(number: int) -> Source:
+        config = configs[number]
+        to_leave_out = [files for entry, files in evaluated if not is_on_purpose(config, entry)]
+
+        def is_evaluated(location: Location, size: int) -> bool:
+            return any(files.includes(location, size) for files in to_leave_out)
+
+        try:
+            source = _open_source(
+                data,
+                config,
+                listing=list_files(config, is_evaluated if to_leave_out else None, conventions.strict_splits),
+                name=names[number],
+                function=functions[number],
+                count_rows=count_rows,
+                index_folder=index,
+                conventions=conventions,
+            )
+            return select_rows(source, data.seed)
+        except OSError as error:
+            raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
+
+    threads = 1 if any(functions) else _SOURCES_AT_ONCE  # a row function need not be thread-safe
+    return tuple(map_in_threads(open_source, range(len(configs)), threads))
 
 
 def map_in_threads(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> Iterator[Result]:
@@ -108,23 +140,29 @@ def _open_source(
     data: DataConfig,
     config: SourceConfig,
     *,
+    listing: Listing,
     name: str,
     function: RowFunction | None,
     count_rows: bool,
     index_folder: Location | None,
-    streams_shards: bool,
+    conventions: Conventions,
 ) -> Source:
-    listing = list_files(config)
+    for text in listing.notices:
+        notice(text)
+    streams_shards = conventions.streams_shards
     opener = Opener(
         source=config,
-        scratch=scratch_folder(data.cache_dir) / "converted",
+        cache_dir=data.cache_dir,
         is_header=lambda names: bool(fitting_formats(names, config)),
         in_place=True,
         compressed_in_place=streams_shards,
+        assumed_encoding=conventions.assumed_encoding,
+        markdown_unit=conventions.markdown_unit,
     )
     transformed = function is not None
     # An index is valid only under the options that it was made with.
     options = [streams_shards, transformed, config.encoding, config.text_unit, config.token_dtype, config.eos_token_id]
+    options += [conventions.assumed_encoding, conventions.markdown_unit]
     index = Index(index_folder, listing, options)
 
     opened = _assume_alike_shards(listing, opener, name, transformed) if streams_shards else None

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ from packing.formats.base import FileFormat, RowBatch
 from packing.formats.modifiers import IMAGES
 from packing.sources.base import DataFile
 from packing.sources.index import Files
+from packing.stream.settings import HoldoutBy
 
 SOURCES = "sources"  # the column in which `pack` names each segment's source
 _MAX_RECENT_FILES = 4096
@@ -27,7 +28,7 @@ _MAX_RECENT_FILES = 4096
 class Holdout:
     share: float
     seed: int
-    by: Literal["content", "place"]  # a row is known by what it holds, or by its file's name and its place there
+    by: HoldoutBy
     held: bool = False  # whether the source gives the held-out rows, or all the others
 
 

@@ -134,7 +134,7 @@ def _make_evaluation_set(
     data = config.data
     train = config.train
     folder = Location.of(config.run.dir)
-    sources = evaluation_sources(data, training_sources, folder / INDEX if index else None)
+    sources = evaluation_sources(data, training_sources, folder / INDEX if index else None, stream.spec.conventions)
     if not sources:
         return None
     if data.holdout:

@@ -56,12 +56,14 @@ def test_a_slice_takes_the_rows_that_datasets_would(model, folder, split, rows):
     assert len(set(rows_of(sampled)) & set(rows)) == len(rows_of(sampled)) == 5
 
 
-def test_slices_of_one_file_are_warned_of_only_if_they_meet(model, folder):
-    for held, warned in (("train[90%:]", False), ("train[89%:]", True)):
-        result = packing.inspect(
-            config_of(model, {"path": folder, "split": "train[:90%]"}, eval=[{"path": folder, "split": held}])
-        )
-        assert any("is also trained on" in warning for warning in result["warnings"]) == warned
+def test_slices_of_one_file_are_refused_only_if_they_meet(model, folder):
+    def inspect(held):
+        training = {"path": folder, "split": "train[:90%]"}
+        return packing.inspect(config_of(model, training, eval=[{"path": folder, "split": held}]))
+
+    assert not any("trained on" in warning for warning in inspect("train[90%:]")["warnings"])
+    with pytest.raises(PackingError, match="would also be trained on"):
+        inspect("train[89%:]")
     for split, message in (("train[500:]", "has no row in the split"), ("train[:1]+test", "at most one slice")):
         with pytest.raises(PackingError, match=message):
             spec_of(config_of(model, {"path": folder, "split": split}))
