@@ -27,7 +27,7 @@ from packing.runtime.placement import pool_on_cluster
 from packing.stream.batching.cost import Cost
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
-from packing.stream.branch import find_bookmarks
+from packing.stream.branch import find_bookmarks, replaced_images_at
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import refuse_losses, show_remarks
@@ -126,7 +126,7 @@ class Batches:
             raise PackingError(f"This state cannot be read: {brief(error)}") from None
         spec = keep_rates(stored.stream, self._spec_as_begun(stored))
         config = with_step_size(self._asked, spec, stored.stream)
-        if changes := differences(stored.stream, spec, config.train):
+        if changes := differences(stored.stream, spec, config.train) or replaced_images_at(spec, stored.cursor):
             raise PackingError(f"This state is of another stream: {'; '.join(changes)}.")
         self._spec = replace(spec, is_new=False)
         self._config = config

@@ -8,10 +8,9 @@ from packing.api.report import report
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import announce_changes
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.limits import has_finished
 from packing.checkpoint.metrics_log import read_metrics
 from packing.checkpoint.run_folder import check_run_folder, refuse_overwriting, write_run_files
-from packing.checkpoint.stamps import is_exported
+from packing.checkpoint.stamps import is_exported, read_stamp
 from packing.checkpoint.tensor_store import TensorStore
 from packing.config.loading import ConfigLike
 from packing.config.schema import Config
@@ -72,8 +71,9 @@ def train(config: ConfigLike, *overrides: str) -> Result:
         with ray_session() as connect:
             job = replace(make_job(settings, sources, latest), lease=lease)
             if origin := latest or job.parent:
-                announce_changes(job.config, origin, branch=not latest)
-            if latest and has_finished(settings.train, latest) and _can_export(job, latest):
+                history, _ = job.history_of(latest)
+                announce_changes(job.config, origin, branch=not latest, history=history)
+            if latest and job.has_finished(latest) and _can_export(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, stopped_by=None)
             _announce_job(job, asked=settings)
@@ -191,7 +191,7 @@ def _write_exports(job: Job, last: Checkpoint) -> bool:
 
 def _conclude(job: Job, last: Checkpoint, stopped_by: int | None) -> Result:
     """Export the model, unless a signal has stopped the run short of its limit, and sum the run up."""
-    limit = has_finished(job.config.train, last)
+    limit = job.has_finished(last)
     if limit:
         ending = f"Reached {limit}"
     elif stopped_by:
@@ -206,6 +206,9 @@ def _conclude(job: Job, last: Checkpoint, stopped_by: int | None) -> Result:
         notice(f"The model of that step is in {job.folder / 'best'}")
     elif has_model and job.config.run.keep_best:
         warn("No intact checkpoint has the best evaluation loss, so best/ is not written.")
+    best_stamp = read_stamp(job.folder / "best")
+    if best_stamp and best_stamp["step"] != last.record.history.best_step:
+        warn(f"{job.folder / 'best'} still holds step {best_stamp['step']:,}, which is no longer the best.")
     if has_model:
         notice(f"The model is in {job.folder / 'model'}")
     if not limit:

@@ -12,7 +12,7 @@ from typing import Any
 
 from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.limits import has_finished
-from packing.checkpoint.record import Record
+from packing.checkpoint.record import History, Record
 from packing.config.schema import Config
 from packing.core.console import notice
 from packing.core.errors import PackingError
@@ -168,10 +168,15 @@ def other_base(source: ModelSource, record: Record) -> str | None:
     return other_name
 
 
-def announce_changes(config: Config, checkpoint: Checkpoint, branch: bool = False) -> None:
-    """Tell the user which keys have changed. Refuse those that can have no effect because the run has finished."""
+def announce_changes(
+    config: Config, checkpoint: Checkpoint, branch: bool = False, history: History | None = None
+) -> None:
+    """Tell the user which keys have changed. Refuse those that can have no effect because the run has finished.
+
+    `history` is as in `has_finished`.
+    """
     changes = _changed_keys(config, checkpoint.record)
-    if not branch and (limit := has_finished(config.train, checkpoint)):
+    if not branch and (limit := has_finished(config.train, checkpoint, history)):
         idle_keys = _TRAINING_KEYS | {f"train.{option}" for option in config.train.objective_options}
         # Lowering a limit is a way to end an unfinished run at its checkpoint, so there it does have an effect.
         if has_finished(checkpoint.record.settings.train, checkpoint):

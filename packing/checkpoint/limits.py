@@ -1,6 +1,7 @@
 """Whether a run has reached one of the limits that end it."""
 
 from packing.checkpoint.folders import Checkpoint
+from packing.checkpoint.record import History
 from packing.config.train import TrainConfig
 from packing.stream.cursor import Cursor
 
@@ -24,6 +25,9 @@ def limit_reached(config: TrainConfig, cursor: Cursor, stale: int = 0) -> str | 
     return None
 
 
-def has_finished(config: TrainConfig, checkpoint: Checkpoint) -> str | None:
-    """Name the limit that the run has reached at this checkpoint, if it has reached one."""
-    return limit_reached(config, checkpoint.cursor, checkpoint.record.history.stale)
+def has_finished(config: TrainConfig, checkpoint: Checkpoint, history: History | None = None) -> str | None:
+    """Name the limit that the run has reached at this checkpoint, if it has reached one.
+
+    `history` is what the run goes on with, if that is not the checkpoint's.
+    """
+    return limit_reached(config, checkpoint.cursor, (history or checkpoint.record.history).stale)

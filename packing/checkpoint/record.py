@@ -35,6 +35,14 @@ class History:
 
 
 @dataclass(frozen=True)
+class LossRecord:
+    """What the losses in a `History` were measured with, as far as the config and the training stream do not say."""
+
+    objective_code: str | None = None  # the digest of a user's own objective
+    evaluation: Fingerprint | None = None  # None if the run has no data.eval, or if it is not known
+
+
+@dataclass(frozen=True)
 class ScheduleRecord:
     """What a resumed run or a branch needs in order to continue the learning rate schedule."""
 
@@ -78,6 +86,7 @@ class Record(StoredForm):
 
     origin: Cursor  # where the run or the branch began
     history: History
+    losses: LossRecord = LossRecord()
     schedule: ScheduleRecord
     model: ModelRecord
     config: dict[str, Any]  # as `Config.saved` gives it

@@ -209,7 +209,10 @@ def _cursor_of_stream_2(old: Json) -> Json:
     """Gather the address, which was stored in two parts and had "window" as its key for the stage."""
     old_address = old["address"]
     address = {"epoch": old_address["epoch"], "stage": old_address["window"], "block": old_address["block"]}
-    return old | {"address": address | old.get("mixture", {})}
+    cursor = old | {"address": address | old.get("mixture", {})}
+    if old.get("spans"):
+        cursor["begun"] = None  # its `read` also marks the rows that had only been begun
+    return cursor
 
 
 def _cursor_of_stream_1(old: Json, stream: Json, origin: Json, window_starts: dict[str, int] | None) -> Json:

@@ -147,15 +147,14 @@ class Engine:
             tensors |= self.reference.tensors()
         return tensors
 
-    def load_state(self, store: StoredTensors, *, adapter_only: bool, new_reference: bool = False) -> None:
-        """Load what `state_tensors` gave, in any layout. `new_reference` makes these weights the reference."""
+    def load_state(self, store: StoredTensors, *, adapter_only: bool, may_lack_reference: bool = False) -> None:
+        """Load what `state_tensors` gave, in any layout.
+
+        If the store has no reference model, `may_lack_reference` makes its weights the reference.
+        """
         restore(self.model, self.optimizer, store, adapter_only)
-        if not self.reference:
-            return
-        if new_reference:
-            self.reference.reset()
-        else:
-            restore_reference(self.reference, store)
+        if self.reference:
+            restore_reference(self.reference, store, required=not may_lack_reference)
 
     def forward_backward(
         self, work: RankStep, objective: Objective, signals: Callable[[], list[bool]] = list

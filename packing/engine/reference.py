@@ -1,10 +1,10 @@
-"""The reference model of DPO and its like: the weights that train, as they were when the run began.
+"""The reference model of DPO and its like: the weights that train or have trained, as they were when the run began.
 
 It is no second model. For its pass, its weights and the model's change places. So it is sharded as the model is, and
 under LoRA it is only a copy of the adapter.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -19,14 +19,20 @@ class Reference:
     """Under FSDP, no weight may be gathered when it is made, or when the weights change places."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.copies = {name: weight.detach().clone() for name, weight in self.weights.items()}
+        self._model = model
+        self.weights: dict[str, nn.Parameter] = {}
+        self.copies: dict[str, Tensor] = {}
+        self.reset()
 
-    @torch.no_grad()
-    def reset(self) -> None:
-        """Copy the model's weights as they are now."""
-        for name, weight in self.weights.items():
-            local(self.copies[name]).copy_(local(weight))
+    def reset(self, also_frozen: Collection[str] = ()) -> None:
+        """Copy the weights that train as they are now, and the frozen ones of these names."""
+        self.weights = {
+            name: weight
+            for name, weight in self._model.named_parameters()
+            if weight.requires_grad or name in also_frozen
+        }
+        self.copies = {}  # frees the earlier copies first
+        self.copies = {name: weight.detach().clone() for name, weight in self.weights.items()}
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the copies, by their names in a checkpoint."""

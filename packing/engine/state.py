@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from packing.core.errors import PackingError
 from packing.engine.optimizer import Optimizer
-from packing.engine.reference import Reference
+from packing.engine.reference import REFERENCE, Reference
 from packing.model.weights.towers import parked_tensors
 
 # The prefixes of tensors' names.
@@ -69,14 +69,26 @@ def restore(model: nn.Module, optimizer: Optimizer, store: StoredTensors, adapte
     store.load(training_tensors(model, optimizer, adapter_only))
 
 
-def restore_reference(reference: Reference, store: StoredTensors) -> None:
-    tensors = reference.tensors()
-    if not tensors.keys() <= store.shapes().keys():
+def restore_reference(reference: Reference, store: StoredTensors, required: bool) -> None:
+    """Load the stored reference, once the model has its weights. Unless one is `required`, they stand in for it.
+
+    A reference holds every weight that has trained since it was taken. So one that it lacks still has the value that it
+    had then, and one that it has stays in it, even if that is now frozen.
+    """
+    stored_names = {name.removeprefix(REFERENCE) for name in store.shapes() if name.startswith(REFERENCE)}
+    if required and not stored_names:
         raise PackingError(
             f"This train.objective needs a reference model, and the run that saved {store} kept none. "
             "Give another run.dir, and set run.branch_from to this one."
         )
-    store.load(tensors)
+    reference.reset(also_frozen=stored_names)
+    if unloaded := stored_names - reference.copies.keys():
+        raise PackingError(
+            f"The reference model of {store} has {min(unloaded)}, which this run leaves unused, so it cannot be kept. "
+            "Keep model.vision_tower, model.projector and a source with images, or start a new run from an export."
+        )
+    if stored_names:
+        store.load({REFERENCE + name: copy for name, copy in reference.copies.items() if name in stored_names})
 
 
 def _optimizer_name(weight_name: str, state_key: str) -> str:

@@ -1,4 +1,4 @@
-"""Carrying each source's place over to another stream, so that a branch neither repeats nor loses a row."""
+"""Carrying each source's place over to another stream, so that a branch neither repeats nor loses a token."""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,11 @@ from itertools import accumulate, islice
 import numpy as np
 
 from packing.core.stages import BatchSize
-from packing.stream.cursor import Address, Bookmark, Counts, Cursor, SourcePosition
+from packing.stream.cursor import Address, BegunRow, Bookmark, Counts, Cursor, SourcePosition
 from packing.stream.fingerprint import SourceFingerprint, row_differences, source_fingerprint
 from packing.stream.local import steps_from
+from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.pack.packed_block import PackedBlock, RowProgress
 from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
 
@@ -67,6 +69,31 @@ def skip_steps(spec: StreamSpec, cursor: Cursor, packs_per_step: BatchSize, step
     )
 
 
+def _block_at(spec: StreamSpec, cursor: Cursor) -> PackedBlock:
+    """Read and pack the cursor's block again. No image is decoded."""
+    spec.credentials.apply()
+    block = next(spec.mixture.blocks(cursor.address, None))
+    return BlockPacker(spec)(block, cursor.singles)
+
+
+def find_begun_rows(spec: StreamSpec, cursor: Cursor) -> Cursor:
+    """Fill in `Cursor.begun` where it is not known. `spec` is the cursor's own stream."""
+    if cursor.begun is not None:
+        return cursor
+    block = _block_at(spec, cursor)
+    if block.spans != cursor.spans:
+        return cursor
+    read, begun = block.progress.after(cursor.address.part + cursor.pack)
+    return replace(cursor, read=read, begun=begun)
+
+
+def replaced_images_at(spec: StreamSpec, cursor: Cursor) -> list[str]:
+    """Say so if an image file of the cursor's block has changed. The block's packs may then hold other rows."""
+    if cursor.images_digest and _block_at(spec, cursor).images_digest != cursor.images_digest:
+        return [f"an image file has changed, among those of the rows around step {cursor.step:,}"]
+    return []
+
+
 def parents_of(sources: Sequence[Source], parent_sources: Sequence[SourceFingerprint]) -> list[int | None]:
     """For each of a branch's sources, find the index of the parent's source that it continues, or None if it is new.
 
@@ -118,30 +145,76 @@ def branch_cursor(
         block=cursor.address.block + 1,
         bookmarks=tuple(bookmarks),
     )
-    return replace(
+    start = replace(
         cursor,
         address=address,
         pack=0,
         singles=singles,
         spans=(),
         read=b"",
+        begun=b"",
+        images_digest="",
         source_tokens=source_tokens,
-        counts=tuple(Counts() if parent is None else cursor.counts[parent] for parent in parents),
+        counts=tuple(
+            Counts() if parent is None else _carried_counts(spec, cursor, names, parent) for parent in parents
+        ),
+    )
+    return with_passes_ahead(spec, start)
+
+
+def _carried_counts(spec: StreamSpec, cursor: Cursor, names: list[str], parent: int) -> Counts:
+    """Return a source's counts without the rows and tokens of the cursor's block that the branch will count again."""
+    counts = cursor.counts[parent]
+    if not cursor.pack or not cursor.spans or spec.processor:  # a block with images is counted part by part
+        return counts
+    span = cursor.spans[parent]
+    finished_rows = (_carried_bookmark(cursor, parent).skip % (1 << span)).bit_count()
+    untrained_tokens = counts.tokens - cursor.source_tokens.get(names[parent], counts.tokens)
+    return replace(
+        counts,
+        rows=counts.rows - (span - finished_rows),
+        tokens=counts.tokens - untrained_tokens,
+        input_tokens=counts.input_tokens - untrained_tokens,
     )
 
 
-def _carried_bookmark(cursor: Cursor, parent: int | None) -> Bookmark:
-    """Return a source's bookmark at the start of the cursor's block, set to skip the rows that have been trained on.
+def with_passes_ahead(spec: StreamSpec, start: Cursor) -> Cursor:
+    """Estimate how much has been trained on beyond a branch's bookmarks, for the length of its schedule."""
+    passes_ahead = []
+    for index, estimate in enumerate(spec.estimates):
+        bookmark = _carried_bookmark(start, index)
+        rows = bookmark.skip.bit_count() + sum(begun.trained_share for begun in bookmark.begun)
+        passes_ahead.append(rows / max(estimate.rows, 1))
+    return replace(start, passes_ahead=tuple(passes_ahead))
 
-    A split document counts as trained on once any of its segments has been.
+
+def _carried_bookmark(cursor: Cursor, parent: int | None) -> Bookmark:
+    """Return a source's bookmark at the start of the cursor's block, set to leave out what has been trained on.
+
+    If the cursor does not know which of its block's rows are finished, they all come again.
     """
     if parent is None or not cursor.address.bookmarks:
         return Bookmark()
     bookmark = cursor.address.bookmarks[parent]
     skip = bookmark.skip
-    if cursor.spans:
-        first_bit = [0, *accumulate(cursor.spans)][parent]
+    begun_rows = {begun.row: begun for begun in bookmark.begun}
+    if cursor.spans and cursor.begun is not None:
+        first_row = [0, *accumulate(cursor.spans)][parent]
+        span = cursor.spans[parent]
         bits_of_all_sources = int.from_bytes(cursor.read, "little")
-        skip |= (bits_of_all_sources >> first_bit) % (1 << cursor.spans[parent])
+        skip |= (bits_of_all_sources >> first_row) % (1 << span)
+        for row_in_block, length, start, stop in RowProgress.read_pieces(cursor.begun):
+            row = row_in_block - first_row
+            if not 0 <= row < span:
+                continue
+            if row not in begun_rows or begun_rows[row].length != length:
+                begun_rows[row] = BegunRow(row, length, trained=())
+            begun_rows[row] = begun_rows[row].with_trained(start, stop)
+
     stands_at_end_of_pass = not bookmark.group and not bookmark.taken
-    return bookmark._replace(credit=0.0, skip_hex=f"{skip:x}", done=bookmark.done and stands_at_end_of_pass)
+    return bookmark._replace(
+        credit=0.0,
+        skip_hex=f"{skip:x}",
+        begun=tuple(begun for row, begun in sorted(begun_rows.items()) if not (skip >> row) & 1),
+        done=bookmark.done and stands_at_end_of_pass,
+    )

@@ -86,6 +86,38 @@ class WindowShape(NamedTuple):
     buffer_bytes: int  # of the shuffle buffer
 
 
+class BegunRow(NamedTuple):
+    """A row of which a branch's parent has trained on some tokens, and not on all. It is stored as a list."""
+
+    row: int  # it is the n-th row after the bookmark's place
+    length: int  # in tokens, with its segments laid end to end
+    trained: tuple[tuple[int, int], ...]  # the starts and stops of the trained stretches, which rise and do not touch
+
+    @property
+    def trained_share(self) -> float:
+        return sum(stop - start for start, stop in self.trained) / self.length
+
+    def untrained(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """List the stretches of the tokens `start:stop` that have not been trained on."""
+        stretches = []
+        for trained_start, trained_stop in (*self.trained, (stop, stop)):
+            if start < min(trained_start, stop):
+                stretches.append((start, min(trained_start, stop)))
+            start = max(start, trained_stop)
+        return stretches
+
+    def with_trained(self, start: int, stop: int) -> "BegunRow":
+        """Add the tokens `start:stop` to those that have been trained on."""
+        apart = []
+        for other_start, other_stop in self.trained:
+            if other_stop < start or other_start > stop:
+                apart.append((other_start, other_stop))
+            else:
+                start = min(start, other_start)
+                stop = max(stop, other_stop)
+        return self._replace(trained=tuple(sorted([*apart, (start, stop)])))
+
+
 class Bookmark(NamedTuple):
     """Where one source stands. Reading on from it needs no other source's files.
 
@@ -101,10 +133,11 @@ class Bookmark(NamedTuple):
     skip_hex: str = "0"  # `skip` in hexadecimal, since it can have more digits than a JSON parser takes
     shape: WindowShape | None = None  # of the current window, once that has been opened
     next_shape: WindowShape | None = None  # of the windows that are opened during this block
+    begun: tuple[BegunRow, ...] = ()  # none of them is among the rows to `skip`
 
     @property
     def skip(self) -> int:
-        """A bit mask. Bit n is set if a branch's parent has already trained on the n-th row after this place."""
+        """A bit mask. Bit n is set if a branch's parent has finished the n-th row after this place."""
         return int(self.skip_hex, 16)
 
 
@@ -151,9 +184,14 @@ class Cursor:
     counts: tuple[Counts, ...] = ()  # for each source, of every block that has been begun
     singles: int = 0  # single-document packs (train.unpacked_steps) still due when the block at `address` began
     epoch_part: float = 0  # the share of the epoch's estimated tokens that lies before the cursor
-    # These two let a branch skip the rows of the current block that have been trained on.
+    # These three let a branch skip what has been trained on of the current block. See `RowProgress.after`.
     spans: tuple[int, ...] = ()  # the block's `spans`
-    read: bytes = b""  # a bit for each of those rows, set if a pack before `pack` holds the row
+    read: bytes = b""  # a bit for each of those rows, set if the packs before `pack` have finished the row
+    # The pieces of unfinished rows in those packs. None: not known, and nor is whether a row in `read` is finished.
+    begun: bytes | None = b""
+    images_digest: str = ""  # the block's, to notice an image file that is replaced while the block is half read
+    # Where a branch begins: for each source, the estimated passes beyond its bookmark that the parent has trained on.
+    passes_ahead: tuple[float, ...] = ()
     # Set in a cursor whose bookmarks have yet to be looked up in the sources' files: see `find_bookmarks`.
     positions: tuple[SourcePosition, ...] = ()
 

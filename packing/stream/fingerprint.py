@@ -58,6 +58,7 @@ class Fingerprint:
     turn_ends: tuple[str, ...] | None  # the tokens that end a turn. None: not known, and so not compared.
     sources: tuple[SourceFingerprint, ...]
     rates: tuple[TokenRates, ...] | None  # what the mixture took from each source's sample. None: to be measured.
+    image_files: tuple[dict[str, int], ...] = ()  # for each source: a hash of each image file that its sample names
 
     def digest(self) -> str:
         return digest_of(json.dumps(asdict(self), sort_keys=True).encode())
@@ -90,6 +91,7 @@ def fingerprint(spec: StreamSpec, train: TrainConfig | None = None) -> Fingerpri
         turn_ends=tuple(spec.tokenizer.turn_ends),
         sources=tuple(source_fingerprint(source) for source in spec.sources),
         rates=spec.mixture.rates,
+        image_files=spec.image_files,
     )
 
 
@@ -128,7 +130,9 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def differences(stored: Fingerprint, spec: StreamSpec, train: TrainConfig | None = None) -> list[str]:
+def differences(
+    stored: Fingerprint, spec: StreamSpec, train: TrainConfig | None = None, sources_key: str = "data.sources"
+) -> list[str]:
     """List, in words for the user, how the stream differs from the one that `stored` was made of."""
     current = fingerprint(spec, train)
     changes = _key_differences(stored.keys, current.keys)
@@ -139,7 +143,7 @@ def differences(stored: Fingerprint, spec: StreamSpec, train: TrainConfig | None
     if stored.template != current.template or stored.turn_ends not in (None, current.turn_ends):
         changes.append("the chat template differs (data.chat_template)")
     if len(stored.sources) != len(current.sources):
-        changes.append(f"data.sources had {len(stored.sources)} entries and now has {len(current.sources)}")
+        changes.append(f"{sources_key} had {len(stored.sources)} entries and now has {len(current.sources)}")
         return changes
 
     for index, (was, now) in enumerate(zip(stored.sources, current.sources, strict=True)):
@@ -148,12 +152,21 @@ def differences(stored: Fingerprint, spec: StreamSpec, train: TrainConfig | None
         same_ignored = was.ignored_modifiers in (None, now.ignored_modifiers)
         if not (same_mapped and same_ignored):
             reasons.append("`columns` or `ignore_columns` differs")
-        changes += [f"in data.sources.{index} ('{was.name}'), {reason}" for reason in reasons]
+        if stored.image_files:
+            reasons += _replaced_images(stored.image_files[index], current.image_files[index])
+        changes += [f"in {sources_key}.{index} ('{was.name}'), {reason}" for reason in reasons]
         if was.weight != now.weight:
             changes.append(f"data.sources.{index}.weight was {was.weight} and is now {now.weight}")
         if was.max_epochs != now.max_epochs:
             changes.append(f"data.sources.{index}.max_epochs was {was.max_epochs} and is now {now.max_epochs}")
     return changes
+
+
+def _replaced_images(was: dict[str, int], now: dict[str, int]) -> list[str]:
+    names = [name for name, key in was.items() if now.get(name, key) != key]
+    if len(names) > 1:
+        return [f"the image {names[0]} has changed (and {len(names) - 1:,} more)"]
+    return [f"the image {name} has changed" for name in names]
 
 
 def _key_differences(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:

@@ -77,6 +77,7 @@ class StreamSpec:
     remarks: Remarks
     is_new: bool = True  # false if it goes on from a stream that had the same length
     processor: Processor | None = None  # set if a source has images
+    image_files: tuple[dict[str, int], ...] = ()  # for each source: `Tokenized.image_files` of its sample
     pixels: bool = True  # if false, images are decoded only to find the bad ones, and travel as their files' bytes
 
     @cached_property

@@ -122,6 +122,7 @@ def make_spec(
         remarks=replace(remarks, losses=losses),
         is_new=conventions.auto_seq_len != seq_len,
         processor=processor,
+        image_files=tuple(rows.image_files for rows in tokenized_samples),
     )
 
 

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.limits import has_finished, limit_reached
+from packing.checkpoint.limits import limit_reached
 from packing.checkpoint.metrics_log import MetricsLog
-from packing.checkpoint.record import History
 from packing.core.errors import PackingError, StepDown
 from packing.engine.engine import StepResult
 from packing.exporting.model_folder import pretrained_files
@@ -64,7 +63,7 @@ def run(job: Job, context: WorkerContext, device: torch.device) -> None:
     if resumed is None and job.config.run.branch_from and job.parent is None:
         raise PackingError(f"Every checkpoint in {job.folder} is damaged. The same command will now branch again.")
 
-    if not (resumed and has_finished(job.config.train, resumed)):
+    if not (resumed and job.has_finished(resumed)):
         setup = WorkerSetup(job, context, device, resumed)
         try:
             Trainer(job, context, setup.start(), resumed).run()
@@ -85,7 +84,9 @@ class Trainer:
         self.worker = worker
         self.engine = worker.engine
         cursor = job.cursor_of(resumed)
-        history = resumed.record.history if resumed else History()
+        history, why_anew = job.history_of(resumed)
+        if why_anew:
+            context.log(why_anew)
         self.state = TrainerState(job, context, self.engine, cursor, history)
         self.callbacks = [callback(self.state) for callback in CALLBACKS]
         self.first_step = cursor.step + 1
@@ -140,8 +141,11 @@ class Trainer:
     def _next_step(self) -> RankStep:
         with self._saving_on_bad_data():
             work = next(self.worker.steps, None)
-        if work is None:
-            raise RuntimeError(f"The stream ended after step {self.state.cursor.step:,}, before any limit was reached.")
+            if work is None:  # as for a branch that drops all that its parent had left of the last epoch
+                raise PackingError(
+                    f"No row is left to train on after step {self.state.cursor.step:,}: the rest have been trained on, "
+                    "or keep no target. Raise train.epochs, or the sources' max_epochs."
+                )
         return work
 
     def _train_step(self, work: RankStep, began: float) -> tuple[Metrics, _Signals]:

@@ -1,6 +1,8 @@
 """What commit 239e330 stored with today's stream. All of it goes on with the very same batches."""
 
 import json
+from collections import Counter
+from itertools import islice
 
 import pyarrow.parquet as pq
 import pytest
@@ -11,7 +13,7 @@ from packing.checkpoint.changes import announce_changes
 from packing.checkpoint.upgrade import OTHER_ORDER, UNCHECKED_ROW_FUNCTION
 from packing.storage.location import Location
 from tests.checkpoint.stored import enter_copy, expected_of, told
-from tests.support import sentences, steps_of, write
+from tests.support import segments_of, sentences, steps_of, write
 from tests.training.ranks import Run, job_of
 
 EXPECTED = expected_of("upgraded")
@@ -48,10 +50,30 @@ def test_the_history_carries_over():
     assert history.spikes.recent == tuple(zip(expected["loss"][:3], expected["grad_norm"][:3], strict=True))
 
 
-def test_a_branch_that_is_made_today_is_the_one_that_the_release_made(stored):
-    branch = Run("text_branch.yaml", stored / "again")
-    assert branch["batch_digest"] == EXPECTED["text_branch"]["batch_digest"]
-    assert branch["lr"] == EXPECTED["text_branch"]["lr"]
+def tokens_of_long_rows(steps):
+    segments = [segment for step in steps for segment in segments_of(step.packs)]
+    return Counter((row, token) for (source, _, row), ids, _ in segments if source == 0 for token in ids)
+
+
+@pytest.mark.parametrize("has_dropped_file", [True, False])
+def test_a_branch_finishes_the_rows_that_the_release_had_only_begun(stored, capsys, has_dropped_file):
+    """The release's cursor does not tell them from finished ones, so its block is packed again, if it can be."""
+    parent = job_of("text.yaml")
+    trained = tokens_of_long_rows(islice(steps_of(parent.spec, 12), EXPECTED["text"]["stopped_after"]))
+    branch = ("text.yaml", "data.sources=[data/long.parquet]", "data.seq_len=48", "run.dir=twig")
+    everything = tokens_of_long_rows(steps_of(job_of(*branch).spec))
+    # The record has the paths of the machine that made the fixture.
+    checkpoint = checkpoints.newest(Location.of("text"))
+    if has_dropped_file:
+        for source in checkpoint.record.config["data"]["sources"]:
+            source["path"] = str(stored / "data" / source["path"].rpartition("/")[2])
+        checkpoint.commit(checkpoint.record, checkpoint.record.files)
+
+    job = job_of(*branch, "run.branch_from=text")
+    both = trained + tokens_of_long_rows(steps_of(job.spec, cursor=job.start))
+    assert not everything - both
+    assert (both == everything) == has_dropped_file
+    assert ("repeats up to a block" in told(capsys)) != has_dropped_file
 
 
 @pytest.mark.parametrize("name", ["text", "dpo", "windows", "continued_dpo"])

@@ -232,6 +232,22 @@ def test_a_branchs_reference_is_its_parents_weights_also_when_the_parent_has_gon
     assert_same_run(Run(config, tmp_path / "resumed", *branch), unbroken)
 
 
+def test_a_branch_with_its_parents_config_goes_on_as_its_parent(config, single, tmp_path):
+    assert_same_run(Run(config, tmp_path, f"run.branch_from={single.folder / 'checkpoints/step-00000002'}"), single)
+
+
+def test_the_reference_stays_the_base_through_changes_of_what_is_frozen(config, reference, tmp_path):
+    """Step 3 freezes weights that have trained, and step 4 trains some that were not in the reference."""
+    Run(config, tmp_path, "model.freeze=[embed_tokens]", stop_at=2)
+    shutil.copytree(tmp_path, tmp_path.with_suffix(".unchanged"))
+    unchanged = Run(config, tmp_path.with_suffix(".unchanged"), "model.freeze=[embed_tokens]", stop_at=3)
+    Run(config, tmp_path, "model.freeze=[embed_tokens, mlp]", "train.sharding=fsdp", ranks=2, stop_at=3)
+    run = Run(config, tmp_path)
+    assert run["loss"][2] == pytest.approx(unchanged["loss"][2], abs=1e-5)
+    saved = weights_of(tmp_path)
+    assert all(torch.equal(saved[f"reference/{name}"], weight) for name, weight in reference.named_parameters())
+
+
 def test_a_run_that_kept_no_reference_cannot_resume_as_dpo(config, tmp_path):
     Run(config, tmp_path, "train.objective=orpo", stop_at=1)
     with pytest.raises(PackingError, match="needs a reference model"):

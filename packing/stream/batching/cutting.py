@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from packing.core.stages import BatchSize, value_at
 from packing.core.tokens import Packs
 from packing.stream.batching.steps import GlobalStep, StepInfo
@@ -78,15 +76,18 @@ class _OpenStep:
 
         epoch_part = 0.0
         if next_address.epoch == epoch and next_address.bookmarks:
-            epoch_part = before.epoch_part + len(packs.ids) / max(self.spec.epoch.tokens, 1)
+            epoch_part = len(packs.ids) / max(self.spec.epoch.tokens, 1)
+            if before.address.epoch == epoch:  # a branch may have found nothing left of its parent's epoch
+                epoch_part += before.epoch_part
 
         # A branch that starts from inside a block must know which of its rows have been trained on.
         spans: tuple[int, ...] = ()
         rows_read = b""
+        rows_begun = b""
         packs_read = next_address.part + next_pack
         if packs_read:
             spans = block.spans
-            rows_read = np.packbits(block.first_packs < packs_read, bitorder="little").tobytes()
+            rows_read, rows_begun = block.progress.after(packs_read)
 
         cursor = Cursor(
             address=next_address,
@@ -101,6 +102,8 @@ class _OpenStep:
             epoch_part=epoch_part,
             spans=spans,
             read=rows_read,
+            begun=rows_begun,
+            images_digest=block.images_digest if next_address == block.address else "",
         )
         images = int(packs.image_counts.sum())
         info = StepInfo.of(packs, len(names), epoch=epoch + 1, digest=packs.digest(), cursor=cursor, images=images)

@@ -11,11 +11,14 @@ from packing.core import seeded
 from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import IGNORE, Packs
+from packing.sources.base import digest_of
+from packing.storage.location import Location
 from packing.stream.cursor import Address, Counts, Cursor
 from packing.stream.pack.cache import TokenCache
 from packing.stream.pack.decoding import decode_part, split_into_parts
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.pack.packers import Layout, even_paces, lay_out, split
+from packing.stream.pack.remainders import Remainders
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Block
@@ -55,6 +58,8 @@ class BlockPacker:
 
     def pack(self, block: Block, tokenized: Tokenized, singles: int = 0) -> PackedBlock:
         """Pack a block's documents. The first `singles` segments of the seeded order get a pack each."""
+        remainders = Remainders.of(block, tokenized)
+        tokenized = remainders.tokenized
         order = self._document_order(block, tokenized)
         # Until the tokens are copied, the layouts number the documents by their place in `order`.
         unpacked_lengths = np.where(tokenized.prepacked, 0, tokenized.kept)[order]
@@ -76,7 +81,8 @@ class BlockPacker:
             singles=singles,
             singles_after=singles - len(single_packs),
             spans=block.spans,
-            first_packs=_first_packs(block, tokenized, layout),
+            progress=remainders.progress(block, layout),
+            images_digest=_digest_images(packs),
         )
 
     def _document_order(self, block: Block, tokenized: Tokenized) -> np.ndarray:
@@ -203,14 +209,11 @@ def _copy_into_packs(tokenized: Tokenized, layout: Layout) -> Packs:
     return packs
 
 
-def _first_packs(block: Block, tokenized: Tokenized, layout: Layout) -> np.ndarray:
-    """Find the first pack that holds any of each row of the block's spans. A row that is in no pack gets 0."""
-    first_packs = np.full(sum(block.spans), len(layout), np.int32)
-    if block.spans:
-        row_of_document = tokenized.opens_row.cumsum() - 1
-        np.minimum.at(first_packs, block.ordinals[row_of_document[layout.document]], layout.pack)
-        first_packs[first_packs == len(layout)] = 0
-    return first_packs
+def _digest_images(packs: Packs) -> str:
+    """Hash the packs' images, unless all are held in the rows themselves, where the data's fingerprint covers them."""
+    if not any(isinstance(image.file, Location) for image in packs.images.values()):
+        return ""
+    return digest_of(np.array([image.key for image in packs.images_in_order()], "<i8").tobytes())
 
 
 def in_stages(spec: StreamSpec, cursor: Cursor, packed_from: Callable[[Address, int], Blocks]) -> Blocks:

@@ -31,6 +31,8 @@ from packing.stream.settings import PackSettings
 from packing.tokenization.encoder import Encoder
 from packing.tokenization.processor import Processor
 
+_IMAGE_NAME_CHARS = 200
+
 
 @dataclass(frozen=True)
 class _TokenizedChunk:
@@ -90,6 +92,7 @@ class RowTokenizer:
             images={image.key: image for image in measured if isinstance(image, Image)},
             seq_len=self.settings.seq_len,
             overlong=self.settings.overlong,
+            image_files=self._image_files(chunks, parts),
         )
         self._enforce_policies(tokenized)
         return tokenized
@@ -135,6 +138,17 @@ class RowTokenizer:
         # A cache entry has the whole chunk, and its key follows the bytes of all those images.
         batch = chunk.rows.batch if self.cache else chunk.compact().rows.batch
         return measure_images(source, chunk.file, batch, self.processor)
+
+    def _image_files(self, chunks: Sequence[Chunk], parts: Sequence[_TokenizedChunk]) -> dict[str, int]:
+        """Return the key of each image file that the rows name, or 0 for a bad one, wherever the data now lies."""
+        keys = {}
+        for chunk, part in zip(chunks, parts, strict=True):
+            for reference, image in (part.images or {}).items():
+                if isinstance(reference, bytes) or (isinstance(image, Image) and isinstance(image.file, bytes)):
+                    continue  # the row itself holds it
+                name = f"{reference[-_IMAGE_NAME_CHARS:]} of {self.sources[chunk.source].file(chunk.file).name}"
+                keys[name] = image.key if isinstance(image, Image) else 0
+        return keys
 
     def _apply_format(self, chunk: Chunk, batch: pa.RecordBatch, images: Measured | None) -> Documents:
         source = self.sources[chunk.source]

@@ -1,6 +1,6 @@
 """A block's tokens, ready for a packer: its segments, grouped into documents, and how much of each is kept."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +29,25 @@ class Tokenized:
     images: dict[int, Image]  # by key; measured, and not yet decoded
     seq_len: int
     overlong: Overlong
+    image_files: dict[str, int] = field(default_factory=dict)  # the key of each image file, by a name for messages
+    decided_kept: np.ndarray | None = None  # `kept`, if the length policy was applied to other documents than these
+
+    def with_documents(
+        self, segments: Documents, *, bounds: np.ndarray, originals: np.ndarray, kept: np.ndarray
+    ) -> "Tokenized":
+        """Replace the documents by parts of them. `originals` has the number of the document that each is a part of."""
+        opens_row = run_starts(segments.rows[bounds[:-1]])
+        first_documents = np.flatnonzero(self.opens_row)[opens_row.cumsum() - 1]
+        return replace(
+            self,
+            segments=segments,
+            bounds=bounds,
+            prepacked=self.prepacked[originals],
+            is_pair=self.is_pair[originals],
+            cache_hit=self.cache_hit[first_documents] & opens_row,
+            cache_miss=self.cache_miss[first_documents] & opens_row,
+            decided_kept=kept,
+        )
 
     @cached_property
     def documents(self) -> Documents:
@@ -82,6 +101,8 @@ class Tokenized:
     @cached_property
     def kept(self) -> np.ndarray:
         """[documents]: how many of its tokens are packed."""
+        if self.decided_kept is not None:
+            return self.decided_kept
         return self.kept_at(self.seq_len, self.overlong)
 
     def kept_at(self, capacity: int, policy: Overlong) -> np.ndarray:

@@ -107,6 +107,7 @@ def _passes_and_goals(start: Cursor, epochs: int | None, max_passes: np.ndarray)
         passes = np.array([bookmark.progress for bookmark in bookmarks])
         is_done = np.array([bookmark.done for bookmark in bookmarks])  # it has finished its pass of this epoch
         passes_before_epoch = np.floor(passes) - is_done
+        passes = passes + (start.passes_ahead or 0)
     else:
         passes = np.zeros(len(max_passes))
         passes_before_epoch = passes

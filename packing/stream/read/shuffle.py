@@ -92,6 +92,7 @@ class SourceReader:
         self.credit = bookmark.credit
         self.done = bookmark.done
         self.skip = bookmark.skip
+        self.begun = bookmark.begun
         self.shape = bookmark.shape
         self.next_shape = bookmark.next_shape
 
@@ -119,6 +120,7 @@ class SourceReader:
             skip_hex=f"{self.skip:x}",
             shape=self.shape,
             next_shape=self.next_shape,
+            begun=self.begun,
         )
 
     @property
@@ -131,7 +133,7 @@ class SourceReader:
         self.block_rows = []
         self.block_span = 0
         self.block_bytes = 0
-        if not self.skip:  # the bits stand for rows in the parent's order, which another shape would change
+        if not (self.skip or self.begun):  # they count rows in the parent's order, which another shape would change
             self.next_shape = shape
 
     def bytes_per_cost(self) -> float:
@@ -165,7 +167,7 @@ class SourceReader:
                     self._close_window()
 
     def _give_rows(self, current: _ShuffledChunk, start: int, stop: int) -> None:
-        """Give the block the chunk's rows `start:stop`, but for those that a branch's parent has trained on."""
+        """Give the block the chunk's rows `start:stop`, but for those that a branch's parent has finished."""
         count = stop - start
         given = np.arange(count)  # counted from `start`
         self.credit -= float(current.cost_before[stop] - current.cost_before[start])
@@ -175,6 +177,12 @@ class SourceReader:
             costs = np.diff(current.cost_before[start : stop + 1])
             self.credit += math.fsum(costs[is_skipped])  # a skipped row is free
             given = given[~is_skipped]
+        if self.begun:
+            for begun in self.begun:
+                if begun.row < count:  # only its rest costs anything
+                    cost = current.cost_before[start + begun.row + 1] - current.cost_before[start + begun.row]
+                    self.credit += float(cost) * begun.trained_share
+            self.begun = tuple(begun._replace(row=begun.row - count) for begun in self.begun if begun.row >= count)
         if len(given):
             given = given[np.argsort(current.rows[start + given])]  # a chunk's kept rows are in file order
             whole = current.chunk

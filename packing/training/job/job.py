@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.record import History, ModelRecord, Record
+from packing.checkpoint.limits import has_finished, limit_reached
+from packing.checkpoint.record import History, LossRecord, ModelRecord, Record
 from packing.config.schema import Config
 from packing.core.image_spans import ImageSetup
 from packing.storage.location import Location, files_in
@@ -20,6 +21,7 @@ from packing.stream.fingerprint import Fingerprint, fingerprint
 from packing.stream.spec import StreamSpec
 from packing.tokenization.model_source import ModelSource
 from packing.tokenization.pretrained import Pretrained
+from packing.training.job.history import continue_history, describe_losses
 from packing.training.job.schedule import Schedule
 
 
@@ -70,6 +72,7 @@ class Job:
     folder: Location
     start: Cursor  # where the run or the branch began
     parent: Checkpoint | None  # what a branch begins with, as long as it has no checkpoint of its own
+    differs_from_parent: bool = False  # that branch reads another stream than its parent did
     memory_limit: float | None = None  # the GPU memory for `auto` to plan for, once the run has had an OOM
     lease: Lease | None = None  # on the folder, if its storage has no locks
 
@@ -89,6 +92,10 @@ class Job:
     def _fingerprint(self) -> Fingerprint:
         return fingerprint(self.spec, self.config.train)
 
+    @cached_property
+    def _losses(self) -> LossRecord:
+        return describe_losses(self.config, self.evaluation)
+
     def confirm_lease(self) -> None:
         """Raise if another command has taken over the run's folder."""
         if self.lease:
@@ -99,6 +106,26 @@ class Job:
         if checkpoint is None:
             return self.start
         return find_bookmarks(checkpoint.cursor, self.spec)
+
+    def history_of(self, checkpoint: Checkpoint | None) -> tuple[History, str | None]:
+        """Return the history that goes with `cursor_of`, and a notice if the best loss so far no longer counts."""
+        origin = checkpoint or self.parent
+        if origin is None:
+            return History(), None
+        if checkpoint and limit_reached(self.config.train, checkpoint.cursor):
+            return checkpoint.record.history, None  # nothing more will be measured
+        return continue_history(
+            origin.record,
+            self.config,
+            self.evaluation,
+            branch=checkpoint is None,
+            same_stream=checkpoint is not None or not self.differs_from_parent,
+        )
+
+    def has_finished(self, checkpoint: Checkpoint) -> str | None:
+        """Name the limit that the run has reached at one of its own checkpoints, if it has reached one."""
+        history, _ = self.history_of(checkpoint)
+        return has_finished(self.config.train, checkpoint, history)
 
     def record(
         self, cursor: Cursor, history: History, fresh_tokens: Sequence[int], bfloat16_usable: bool | None
@@ -117,6 +144,7 @@ class Job:
             origin=self.start,
             stream=self._fingerprint,
             history=history,
+            losses=self._losses,
             schedule=self.schedule.record(cursor),
             model=model,
             config=self.saved_config,

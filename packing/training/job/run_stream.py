@@ -7,10 +7,19 @@ from packing.checkpoint.changes import load_base, refuse_another_model
 from packing.checkpoint.folders import Checkpoint
 from packing.config.loading import read_config
 from packing.config.schema import Config
+from packing.core.console import warn
 from packing.core.errors import PackingError
 from packing.core.stages import value_at
 from packing.storage.location import Location
-from packing.stream.branch import branch_cursor, find_bookmarks, parents_of, skip_steps
+from packing.stream.branch import (
+    branch_cursor,
+    find_begun_rows,
+    find_bookmarks,
+    parents_of,
+    replaced_images_at,
+    skip_steps,
+    with_passes_ahead,
+)
 from packing.stream.cursor import Cursor
 from packing.stream.fingerprint import differences, keep_rates, pin_sources, row_differences, source_fingerprint
 from packing.stream.pack.image_sizes import detect_images
@@ -53,6 +62,7 @@ def _resume(config: Config, sources: tuple[Source, ...], latest: Checkpoint) -> 
     for index, (was, source) in enumerate(zip(stored.sources, sources, strict=False)):
         if was.name != source.name:
             changes.append(f"data.sources.{index}.name was {was.name} and is now {source.name}")
+    changes = changes or replaced_images_at(spec, latest.cursor)
     if changes:
         folder = Location.of(config.run.dir)
         raise PackingError(
@@ -98,9 +108,15 @@ def _branch(config: Config, sources: tuple[Source, ...], parent: Checkpoint) -> 
 
     # A branch that changes nothing in the stream goes on with the very batches that its parent would have had.
     parents_spec = keep_rates(stored, spec)
-    if [source.name for source in sources] == parent_names and not differences(stored, parents_spec, config.train):
-        return RunStream(parents_spec, cursor, pretrained, parent)
+    has_same_names = [source.name for source in sources] == parent_names
+    if has_same_names and not (
+        differences(stored, parents_spec, config.train) or replaced_images_at(parents_spec, cursor)
+    ):
+        start = with_passes_ahead(parents_spec, find_begun_rows(parents_spec, cursor))
+        return RunStream(parents_spec, start, pretrained, parent)
 
+    if cursor.begun is None:
+        cursor = _find_parents_begun_rows(config, kept_sources, parent, cursor)
     unpacked_steps_left = max(config.train.unpacked_steps - cursor.step, 0)
     singles = unpacked_steps_left * value_at(config.train.packs_per_step, 0)
     start = branch_cursor(spec, cursor, parent_names, parents, singles)
@@ -121,10 +137,28 @@ def _inherit_names(
 
 
 def _skip_parents_steps(config: Config, kept_sources: dict[int, Source], parent: Checkpoint) -> Cursor:
-    """Return the parent's cursor, moved on by run.skip_steps steps of the parent's own stream.
+    """Return the parent's cursor, moved on by run.skip_steps steps of the parent's own stream."""
+    spec = _parents_stream(config, kept_sources, parent, needed_by="run.skip_steps")
+    cursor = find_bookmarks(parent.cursor, spec)
+    return skip_steps(spec, cursor, parent.record.settings.train.packs_per_step, config.run.skip_steps)
 
-    The parent's files may have moved, so that stream is made from the branch's copy of each source that it kept.
-    """
+
+def _find_parents_begun_rows(
+    config: Config, kept_sources: dict[int, Source], parent: Checkpoint, cursor: Cursor
+) -> Cursor:
+    """Find the rows that the parent had only begun, by packing its block again. If that fails, no token is lost."""
+    reason = "Its rows are no longer read in the same blocks."
+    try:
+        cursor = find_begun_rows(_parents_stream(config, kept_sources, parent, needed_by="Finding them"), cursor)
+    except PackingError as error:
+        reason = str(error)
+    if cursor.begun is None:
+        warn(f"The branch repeats up to a block of rows, since its parent's finished ones are not known. {reason}")
+    return cursor
+
+
+def _parents_stream(config: Config, kept_sources: dict[int, Source], parent: Checkpoint, needed_by: str) -> StreamSpec:
+    """Make the parent's own stream. Its files may have moved, so this takes the branch's copy of each kept source."""
     record = parent.record
     saved_data = record.config["data"] | {"cache_dir": config.data.cache_dir}
     parent_config = read_config(record.config | {"model": config.model, "data": saved_data})
@@ -141,13 +175,12 @@ def _skip_parents_steps(config: Config, kept_sources: dict[int, Source], parent:
         try:
             sources += open_sources(data, [entry], conventions=conventions)
         except PackingError as error:
-            raise PackingError(f"{error} run.skip_steps needs the sources that it drops, too.") from None
+            raise PackingError(f"{error} {needed_by} needs the sources that the branch drops, too.") from None
 
     spec = make_spec(data, tuple(sources), load_base(parent_config, parent), conventions)
     spec = keep_rates(record.stream, spec)
     _refuse_lost_place(parent, differences(record.stream, spec, parent_config.train))
-    cursor = find_bookmarks(parent.cursor, spec)
-    return skip_steps(spec, cursor, parent_config.train.packs_per_step, config.run.skip_steps)
+    return spec
 
 
 def _refuse_lost_place(parent: Checkpoint, reasons: list[str]) -> None:

@@ -121,11 +121,15 @@ def continue_schedule(
     same_step_size = (
         before.train.packs_per_step == config.packs_per_step and before.data.seq_len == spec.packing.seq_len
     )
-    fixed = saved.fixed and same_step_size
+    same_limits = _limits_of(before.train) == _limits_of(config)
+    # An estimate from where a branch begins would differ from its parent's, even if all its steps are the same.
+    skips_no_step = start.address == cursor.address and start.pack == cursor.pack
+    has_parents_steps = branch and same_stream and same_limits and skips_no_step
+    fixed = (saved.fixed or has_parents_steps) and same_step_size
     counts_steps = fixed and not saved.in_tokens and isinstance(config.packs_per_step, int)
     schedule = make_schedule(config, spec, start, may_follow_tokens=not counts_steps)
 
-    keeps_length = fixed and same_stream and _limits_of(before.train) == _limits_of(config)
+    keeps_length = fixed and same_stream and same_limits
     if keeps_length and saved.in_tokens:
         schedule = replace(schedule, steps=saved.steps, in_tokens=schedule.in_tokens or saved.in_tokens)
     elif keeps_length:

@@ -97,6 +97,7 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         folder=Location.of(config.run.dir),
         start=stream.start,
         parent=stream.parent,
+        differs_from_parent=stream.differs_from_parent,
     )
 
 

@@ -139,7 +139,7 @@ class WorkerSetup:
 
     def _restore(self, engine: Engine, origin: Checkpoint) -> None:
         store = TensorStore(origin.folder, self.context.heartbeat)
-        engine.load_state(store, adapter_only=bool(self.job.config.model.lora), new_reference=not self.resumed)
+        engine.load_state(store, adapter_only=bool(self.job.config.model.lora), may_lack_reference=not self.resumed)
         self.context.log(f"Resuming after step {self.job.cursor_of(self.resumed).step:,}, from {origin.folder}")
 
     def _describe_workers(self, model: Any, settings: EngineSettings, nodes: list[str], precision: Precision) -> None:

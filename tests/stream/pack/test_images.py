@@ -273,6 +273,27 @@ def test_a_branch_from_inside_a_block_replays_no_row(qwen, tmp_path):
     assert sorted(row for step in [*before, *after] for row in step.packs.origins["row"]) == list(range(30))
 
 
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_a_replaced_image_file_is_noticed_by_a_state(qwen, tmp_path, monkeypatch, is_sampled):
+    folder = lines(tmp_path, *({"messages": parts(image=f"pictures/{row}.png")} for row in range(12)))
+    for row in range(12):
+        (folder / f"pictures/{row}.png").write_bytes(picture(row, (40, 24)))
+    if not is_sampled:
+        monkeypatch.setattr("packing.stream.read.sample._TOKENIZED_ROWS", 1)
+    config = config_of(qwen, folder / "rows.jsonl", train={"packs_per_step": 1})
+    batches = packing.Batches(config)
+    next(iter(batches))
+    state = batches.state_dict()
+    packing.Batches(config).load_state_dict(state)
+
+    (sampled,) = state["stream"]["image_files"]
+    row = next(row for row in range(12) if (f"pictures/{row}.png of rows.jsonl" in sampled) == is_sampled)
+    (folder / f"pictures/{row}.png").write_bytes(picture(99, (40, 24)))
+    message = f"the image pictures/{row}.png of rows.jsonl has changed" if is_sampled else "an image file has changed"
+    with pytest.raises(PackingError, match=message):
+        packing.Batches(config).load_state_dict(state)
+
+
 def test_the_cache_is_hit_and_follows_an_image_that_is_replaced(qwen, tmp_path):
     folder = lines(tmp_path, {"messages": parts(image=A)})
     cached = config_of(qwen, folder, cache_dir=str(tmp_path / "cache"))
