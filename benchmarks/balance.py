@@ -29,7 +29,8 @@ def _loads_round_robin(step):
 
 def measure(seed=0):
     """Return the busiest rank's load over the mean load, averaged over the full steps of one epoch."""
-    maths = {"path": DATA / "sft/gsm8k_train.jsonl", "columns": {"prompt": "question", "completion": "answer"}}
+    columns = {"prompt": "question", "completion": "answer"}
+    maths = {"path": DATA / "sft/gsm8k_train.jsonl", "columns": columns, "as_chat": False}
     model = {"overrides": {"max_position_embeddings": SEQ_LEN}}
     spec = spec_for(DATA / "text", maths, model=model, seq_len=SEQ_LEN, seed=seed)
     imbalances = {"by cost": [], "round-robin": []}

@@ -63,8 +63,8 @@ def quality(runs, scratch):
     train_rows = read_json_lines(DATA / "sft/gsm8k_train.jsonl")
     test_rows = read_json_lines(DATA / "sft/gsm8k_test.jsonl")
     base = _pretrain_base_model(scratch, train_rows[2000:5000])  # rows that the fine-tunes do not see
-    source = {"path": _write_rows(scratch / "0.jsonl", train_rows[:2000]), "columns": COLUMNS}
-    held_out = {"path": _write_rows(scratch / "1.jsonl", test_rows[:500]), "columns": COLUMNS}
+    source = {"path": _write_rows(scratch / "0.jsonl", train_rows[:2000]), "columns": COLUMNS, "as_chat": False}
+    held_out = {"path": _write_rows(scratch / "1.jsonl", test_rows[:500]), "columns": COLUMNS, "as_chat": False}
     config = config_of(base, source, seq_len=1024, eval=[held_out], train={"lr": 2e-3})
 
     packs, _ = epoch_of(config)

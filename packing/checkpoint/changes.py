@@ -226,6 +226,8 @@ def _comparable_tree(config: Config, record: Record) -> dict[str, Any]:
             source["text_unit"] = "line"
         # A table from memory is named by its content, in a folder that may be new in each process.
         source["path"] = re.sub(r".*/(?=tables/[0-9a-f]{32}/table\.parquet$)", "", source["path"])
+        if source["as_chat"] == "auto" and not record.stream.conventions.strict_rows:
+            source["as_chat"] = False
     if lora := tree["model"]["lora"]:
         lora["alpha"] = float(lora["alpha"] or 2 * lora["rank"])
         lora["targets"] = sorted(lora["targets"])

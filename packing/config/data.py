@@ -69,7 +69,7 @@ class SourceConfig(Section):
     columns: dict[str, str] = {}
     ignore_columns: tuple[Text, ...] = ()
     transform: Annotated[Any, PlainValidator(_row_function)] = None
-    as_chat: bool = False
+    as_chat: Literal["auto"] | bool = "auto"
     image_root: AbsolutePath | None = None
     split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
     subset: Text | None = None

@@ -6,7 +6,7 @@ from packing.config.data import SourceConfig
 from packing.core.columns import CONTINUES, REJECTED, RESERVED_COLUMN_NAMES
 from packing.core.errors import PackingError, suggestion
 from packing.formats.base import FileFormat, RowFormat
-from packing.formats.modifiers import REJECTED_ANSWERS
+from packing.formats.modifiers import REJECTED_ANSWERS, REJECTED_IMAGES
 from packing.formats.rows.alpaca import Alpaca
 from packing.formats.rows.messages import Messages
 from packing.formats.rows.preference import PackedPairs, PreferencePairs, RejectedResponse
@@ -138,7 +138,7 @@ def _ignored_columns(source: SourceConfig) -> frozenset[str]:
     mapped = {_spelling(name) for name in source.columns.values()}
     names_one_side = any(name.startswith(("chosen", "rejected")) for name in mapped)
     if names_one_side and not is_only_for_objective(source.format):  # so the pair's other side is not wanted
-        ignored |= set(REJECTED_ANSWERS) - mapped
+        ignored |= {*REJECTED_ANSWERS, REJECTED_IMAGES} - mapped
     return frozenset(ignored)
 
 
@@ -158,7 +158,7 @@ def _file_format(
         for part in row_format.modifiers
         if part in column_of_part and (part in source.columns or column_of_part[part] not in taken)
     }
-    return FileFormat(row_format, columns, modifiers, ignored, as_chat=source.as_chat)
+    return FileFormat(row_format, columns, modifiers, ignored, as_chat=source.as_chat is True)
 
 
 def _why_no_format_fits(where: str, present: list[str], source: SourceConfig) -> str:
@@ -187,5 +187,6 @@ def _why_no_format_fits(where: str, present: list[str], source: SourceConfig) ->
     needs = "; ".join(" + ".join(row_format.required) for row_format in allowed)
     return (
         f"{where} lacks the columns of a known format ({needs}). {listing} Say which to use in the "
-        "source's `columns`, such as {text: body} or {prompt: question, completion: answer}."
+        "source's `columns`, such as {text: body} or {prompt: question, completion: answer}. With "
+        "`as_chat: true` those two become a chat, and with `as_chat: false` they are joined as they are."
     )

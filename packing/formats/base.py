@@ -4,6 +4,7 @@ A part is a file's column under the format's own name for it, such as "prompt". 
 column of another name. A record is a row as a dict, after the source's row function.
 """
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +24,7 @@ from packing.core.ragged import run_starts
 from packing.core.user_code import RowFunction, pickle_with_code
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import REFERENCES, Measured, mark_images
-from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, number_of, only_shares_name, row_weight
+from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, is_filled, number_of, only_shares_name, row_weight
 from packing.sources.image_files import Reference
 from packing.sources.records import BadRow, Record, records_by_row
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 Converted = TypeVar("Converted")
 
 _COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS)  # any format may give these, and none declares them
+_IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|filename|name|bytes|base64)s?)?")
 
 
 class RowFormat(ABC):
@@ -66,6 +68,7 @@ class RowFormat(ABC):
     only_for_objective = False  # `format: auto` never chooses it. An objective asks for it by its name.
     description = ""  # what its rows are, for a message that says that an objective needs them
     fallback = False  # it is chosen only where no other format fits
+    answers: tuple[str, ...] = ()  # the parts that hold what is to be learnt, if others hold a prompt
     has_prompts = False  # its tokens depend on the chat template
     tokenized = False  # its rows hold ids, so the token cache would gain nothing
     keeps_rows_together = False  # if a row gives several examples, they go into one pack as far as they fit
@@ -94,6 +97,10 @@ class RowFormat(ABC):
             return super().__reduce__()
         return _new_format, (pickle_with_code(type(self)),), vars(self)
 
+    def read_cells(self, row: Record, file_format: "FileFormat") -> Record:
+        """Bring a row's values, by part, into the form that the format works on. Some may be null or absent."""
+        return row
+
     @abstractmethod
     def documents(self, rows: "RowBatch", encoder: RowEncoder) -> Documents:
         """Tokenize the rows. The result has a row for each record, and a `Problem` for each bad one."""
@@ -104,6 +111,10 @@ class RowFormat(ABC):
 
     def checked_texts(self, rows: "RowBatch", encoder: RowEncoder, reference: "PreTrainedTokenizerBase") -> list[str]:
         """Give texts for the check at start-up, on which our ids must equal those of transformers' own tokenizer."""
+        return []
+
+    def blank_answers(self, rows: "RowBatch") -> list[set[str]]:
+        """List, for each good row, those of `answers` in which it has nothing to learn."""
         return []
 
     def ignored_keys(self, rows: "RowBatch", encoder: RowEncoder) -> set[str]:
@@ -125,6 +136,7 @@ class FileFormat:
     ignored: frozenset[str] = frozenset()  # the columns that are left out on purpose, in lower case
     kept: tuple[str, ...] = ()  # data.keep_columns
     as_chat: bool = False  # a prompt that is text becomes the user's message
+    expects_images: bool = False  # the model takes images, so a row is bad if it has one that is not read
 
     @cached_property
     def named(self) -> dict[str, str]:
@@ -148,22 +160,37 @@ class FileFormat:
                     other_parts[part] = value
             row = other_parts | row
 
+        row = self.kind.read_cells(row, self)
         if self.as_chat and type(row.get("prompt")) in (str, int, float) and not _is_missing(row["prompt"], False):
             row["prompt"] = [{"role": "user", "content": str(row["prompt"])}]
-            if type(row.get("completion")) in (int, float):
-                row["completion"] = str(row["completion"])
 
         modifiers = self.kind.modifiers  # in a CSV file, a row that lacks one has an empty cell
         return {part: value for part, value in row.items() if not _is_missing(value, part in modifiers)}
 
     def ignores(self, column: object, value: object) -> bool:
         """Tell whether this cell has no effect, although the user has not said to ignore it."""
-        if column in self.kept:
+        if column in self.kept or column in self.columns.values():
             return False
         spelling = str(column).strip().lower()
         if spelling in self._part_by_spelling:
-            return only_shares_name(self._part_by_spelling[spelling], value)
+            part = self._part_by_spelling[spelling]
+            return part in self.kind.modifiers and only_shares_name(part, value)
         return spelling not in self.ignored and spelling not in self.kind.notes
+
+    def is_unread_image(self, column: object) -> bool:
+        """Tell whether a column is named as one of images, and is neither read nor ignored on purpose."""
+        spelling = str(column).strip().lower()
+        is_accounted_for = spelling in self._part_by_spelling or spelling in self.ignored
+        return not is_accounted_for and bool(_IMAGE_COLUMN.fullmatch(spelling))
+
+    def unread_image_problem(self, column: object) -> Problem:
+        remedy = f"`columns: {{image: {column}}}` reads it"
+        if "image" not in self.kind.parts:
+            remedy = f"the format {self.kind.name} has no place for one, so make chats of the rows"
+        return Problem(
+            f"the model takes images, and would be trained without those in '{column}'",
+            f"{remedy}; the source's `ignore_columns` leaves it out",
+        )
 
 
 def _is_missing(value: object, blank_is_missing: bool) -> bool:
@@ -217,13 +244,13 @@ class RowBatch:
 
     def image_references(self) -> list[list[Reference]]:
         """List each record's images."""
-        return [[] if isinstance(row, Problem) else row[REFERENCES].references for row in self._records_by_part]
+        return [[] if isinstance(row, Problem) else row[REFERENCES].of_both_sides for row in self._records_by_part]
 
     def documents(self, encoder: RowEncoder) -> Documents:
         """Apply the row format, the rows' weights and data.keep_columns. The result has a row for each of `batch`."""
         documents = self._with_declared_columns(self.format.kind.documents(self, encoder))
         weights, refused = self._read_weights()
-        documents = documents.mark_bad(refused)
+        documents = documents.mark_bad(self._unread_images() | refused)
         if self.format.kept:
             documents = self._with_kept_columns(documents)
         if (weights != 1).any():
@@ -244,6 +271,21 @@ class RowBatch:
             if values.shape != shape or values.dtype != column.dtype:
                 raise PackingError(f"{gives} as {values.dtype} {values.shape}, and not as {column.dtype} {shape}.")
         return documents.with_columns({column: documents.column(column) for column in row_format.output_columns})
+
+    def _unread_images(self) -> dict[int, Problem]:
+        """Find the records whose only images are under a key that is not read. A table's columns are checked before."""
+        if self.columnar or not self.format.expects_images:
+            return {}
+        problems = {}
+        for number, (record, row) in enumerate(zip(self.records, self._records_by_part, strict=True)):
+            if isinstance(record, Problem) or isinstance(row, Problem):
+                continue
+            if REFERENCES in row and row[REFERENCES].references:
+                continue
+            for key, value in record.items():
+                if self.format.is_unread_image(key) and is_filled(value):
+                    problems[number] = self.format.unread_image_problem(key)
+        return problems
 
     def _read_weights(self) -> tuple[np.ndarray, dict[int, Problem]]:
         """Give each record's weight in the loss, and the records that a modifier rules out."""

@@ -13,7 +13,8 @@ from packing.sources.records import BadRow, Record
 ROW_WEIGHTS = ("weight", "loss_weight", "sample_weight")
 VERDICTS = ("label", "kto_tag")  # whether the answer is a good one, as for KTO
 REJECTED_ANSWERS = ("rejected", "rejected_response", "rejected_messages", "negative_messages", "non_preferred_output")
-IMAGES = ("image", "images")
+REJECTED_IMAGES = "rejected_images"  # a pair's rejected side has these in place of the others
+IMAGES = ("image", "images", REJECTED_IMAGES)
 MEDIA = (*IMAGES, "video", "videos", "audio", "audios")
 OF_CHATS = (*ROW_WEIGHTS, "loss_scale", *VERDICTS, *REJECTED_ANSWERS, *MEDIA)  # all that a chat's row may have
 

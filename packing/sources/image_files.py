@@ -4,12 +4,14 @@ import base64
 import io
 import os
 import posixpath
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xxhash
 
 from packing.core.errors import brief
@@ -24,6 +26,11 @@ Reference = bytes | str  # what a row holds for an image: the file's bytes, or i
 
 # Pillow knows more formats, and for some of those it runs another program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+# A file's bytes in base64, with nothing to say so. It is known by how a JPEG, PNG, GIF, WebP, BMP or TIFF begins.
+_BARE_BASE64 = re.compile(rb"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|Qk[0-3]|SUkq|TU0A)[A-Za-z0-9+/\s]{32,}={0,2}\s*")
+# A processor that scales the shorter side up needs memory in proportion to this ratio, however small the file is.
+_MAX_ASPECT_RATIO = 500
+_NEARLY_WHITE = 224
 _EXIF_ORIENTATION = 0x0112
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
@@ -38,6 +45,9 @@ class ImageFolders:
 
     def find(self, reference: Reference) -> bytes | Location:
         """Return the image's bytes if the row holds them, or else its file, which may not exist."""
+        if _BARE_BASE64.fullmatch(reference if isinstance(reference, bytes) else reference.encode()):
+            with _failures_as_bad_row():
+                return base64.b64decode(reference)
         if isinstance(reference, bytes):
             return reference
         if reference.startswith("data:"):
@@ -113,11 +123,43 @@ def size_of(data: bytes) -> tuple[int, int]:
 
 
 def decode(data: bytes) -> "PIL.Image.Image":
-    """Decode an image as transformers does: upright, and in RGB."""
-    from transformers.image_utils import load_image
+    """Decode an image as a viewer shows it: upright, on a background, and in 8-bit RGB."""
+    import PIL.ImageOps
 
     with _failures_as_bad_row():
-        return load_image(_open(data))
+        image = _in_eight_bits(PIL.ImageOps.exif_transpose(_open(data)))
+        return _on_background(image) if image.has_transparency_data else image.convert("RGB")
+
+
+def _in_eight_bits(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Scale a grey image of 16 bits or of floats to 0..255. Pillow would clip it, to nearly all white or all black."""
+    import PIL.Image
+
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    highest = float(values.max())
+    white = 255.0
+    if highest > 255:
+        white = max(highest, 65535.0)
+    elif image.mode == "F" and highest <= 1:
+        white = 1.0
+    grey = PIL.Image.fromarray(np.rint(values.clip(0) * np.float32(255 / white)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(PIL.Image.fromarray(values != image.info["transparency"]).convert("L"))
+    return grey
+
+
+def _on_background(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    """Put an image with transparency on white, or on black if it is drawn in white and would vanish."""
+    import PIL.Image
+
+    layer = image.convert("RGBA")
+    pixels = np.asarray(layer)  # [height, width, 4]
+    ink = pixels[pixels[..., 3] > 0, :3]
+    is_drawn_in_white = ink.size > 0 and ink.min() >= _NEARLY_WHITE
+    background = PIL.Image.new("RGBA", layer.size, "black" if is_drawn_in_white else "white")
+    return PIL.Image.alpha_composite(background, layer).convert("RGB")
 
 
 def _resolve(location: Location) -> Location:
@@ -138,7 +180,7 @@ def _is_file(location: Location) -> bool:
 
 
 def _open(data: bytes) -> "PIL.Image.Image":
-    """Read an image's header, and refuse an unknown format or too many pixels."""
+    """Read an image's header, and refuse an unknown format, too many pixels or too thin a shape."""
     import PIL.Image
 
     PIL.Image.init()
@@ -155,6 +197,9 @@ def _open(data: bytes) -> "PIL.Image.Image":
         raise BadRow("an image cannot be decoded", f"it is none of {', '.join(_FORMATS)}") from None
     if max_pixels and image.width * image.height > max_pixels:
         raise BadRow(too_large, f"it is {image.width:,} × {image.height:,}")
+    if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
+        too_thin = f"an image is over the limit of {_MAX_ASPECT_RATIO} to 1 for the ratio of its sides"
+        raise BadRow(too_thin, f"it is {image.width:,} × {image.height:,}")
     return image
 
 

@@ -105,6 +105,7 @@ def source_fingerprint(source: Source) -> SourceFingerprint:
     # These can only make a row bad. So, as with data.bad_rows, a run that stopped at one may go on by ignoring it.
     honoured -= {*VERDICTS, *REJECTED_ANSWERS, *MEDIA, "history"}
     first_format = source.formats[0]
+    honoured -= {"input"} & set(first_format.kind.modifiers)
 
     return SourceFingerprint(
         name=source.name,
@@ -118,7 +119,7 @@ def source_fingerprint(source: Source) -> SourceFingerprint:
         slice=config.slice,
         token_dtype=config.token_dtype,
         eos_token_id=config.eos_token_id,
-        as_chat=config.as_chat,
+        as_chat=first_format.as_chat,
         images=source.images,
         mapped_modifiers={part: column for part, column in config.columns.items() if part in first_format.modifiers},
         ignored_modifiers=tuple(sorted(honoured & first_format.ignored)),

@@ -11,6 +11,7 @@ from packing.formats.chat.reasoning import REASONING
 from packing.formats.chat.settings import ChatSettings
 from packing.formats.chat.style import Style
 from packing.formats.modifiers import OF_CHATS
+from packing.formats.rows.preference import EQUAL_SIDES
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
@@ -94,6 +95,12 @@ def describe_remarks(spec: StreamSpec) -> list[str]:
         if len(names) > _MAX_NAMES:
             listed += f" and {len(names) - _MAX_NAMES:,} more"
         lines.append(f"Ignored in '{source_name}': {listed}.")
+    for source in spec.sources:
+        if source.config.as_chat == "auto" and source.formats[0].as_chat:
+            lines.append(
+                f"The prompts and answers of '{source.name}' are read as chats. "
+                "The source's `as_chat: false` joins them as they are, with no template."
+            )
     for source_name in spec.remarks.weighted:
         lines.append(
             f"The loss on '{source_name}' follows the weights in its rows. "
@@ -106,6 +113,9 @@ def omission_warnings(chat: ChatSettings, source_name: str, omitted: Mapping[str
     """Warn of the parts of chats that the template drops. `omitted` counts them, and `among` says in what rows."""
     warnings = []
     for what, count in omitted.items():
+        if what == EQUAL_SIDES:
+            warnings.append(f"{count:,} {among} of '{source_name}' are pairs with equal sides, and are left out.")
+            continue
         if what != REASONING:
             remedy = "Another data.chat_template, or a row function, may keep it."
         elif chat.reasoning in ("last_turn", "drop"):

@@ -30,6 +30,9 @@ class Conventions:
     strict_splits: bool = True
     assumed_encoding: str | None = None  # of a table or plain text that is not UTF-8. None: such a file is refused.
     markdown_unit: Literal["line", "file"] = "file"  # what `text_unit: auto` stands for in a .md file
+    # A row is refused, and not only counted, if its tokens would leave out one of its cells. `auto` keeps reasoning
+    # under any template, and may read strings as chats. A pair's sides are scored after the same tokens, and differ.
+    strict_rows: bool = True
 
     def resolve_packing(self, data: DataConfig) -> DataConfig:
         """Return `data` with a packer's name in place of `packing: auto`."""

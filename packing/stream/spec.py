@@ -142,8 +142,9 @@ def no_yield_error(
         message += f" {bad_rows:,} are bad, such as {examples[0]}."
     if bad_rows < rows:
         filtered = "filtered out, " if source.function else ""
+        equal = "pairs with equal sides, " if source.formats[0].kind.cuts_pairs else ""
         message += (
-            f" {rows - bad_rows:,} are {filtered}empty, unlabelled, or keep no target within "
+            f" {rows - bad_rows:,} are {filtered}{equal}empty, unlabelled, or keep no target within "
             f"data.seq_len={packing.seq_len} under data.overlong={packing.overlong}."
         )
     return PackingError(message)

@@ -17,8 +17,9 @@ from packing.formats.chat.style import Style, learn_style
 from packing.formats.chat.template import Templates, make_templates
 from packing.sources.token_files import FlatFile
 from packing.storage.credentials import Credentials
+from packing.stream.answers import refuse_blank_answers, resolve_as_chat
 from packing.stream.fingerprint import deciding_keys
-from packing.stream.pack.image_sizes import detect_images
+from packing.stream.pack.image_sizes import detect_images, expect_images
 from packing.stream.pack.output import check_packed_with
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
@@ -130,10 +131,12 @@ def _sample_sources(
     data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions
 ) -> _SampledSources:
     """Draw each source's sample, and check our tokens of it against transformers' own."""
-    chat = chat_settings(data)
+    chat = replace(chat_settings(data), strict=conventions.strict_rows)
     tokenizer = describe_tokenizer(pretrained.tokenizer, pretrained.vocab_size)
     sources = tuple(replace(source, files=replace(source.files, eos=tokenizer.eos)) for source in sources)
     sources = detect_images(sources, pretrained.config)
+    if conventions.strict_rows and takes_images(pretrained.config):
+        sources = tuple(map(expect_images, sources))
     processor = None
     if any(source.images for source in sources):
         processor = load_processor(pretrained, data.processor_kwargs)
@@ -146,6 +149,11 @@ def _sample_sources(
         tokenizer = replace(tokenizer, chat_opening=default_style.opening, turn_ends=turn_ends)
         if not conventions.auto_splits_chats:
             chat = _keep_chats_whole(chat, default_style)
+        if conventions.strict_rows:
+            sources = tuple(resolve_as_chat(source, tokenizer.added) for source in sources)
+    for source, sample in zip(sources, samples, strict=True):
+        if conventions.strict_rows and not source.gives_held_out_rows:
+            refuse_blank_answers(source, sample)
     row_encoder = RowEncoder(chat, Encoder(tokenizer), templates, processor)
     texts = _check_sampled_rows(sources, samples, row_encoder, pretrained.tokenizer)
     return _SampledSources(

@@ -172,29 +172,29 @@ def test_a_reasoning_model_trains_on_every_turns_reasoning_or_the_rest_is_counte
     assert not epoch_of(config())[1].omitted and not epoch_of(config(targets="last_turn"))[1].omitted
 
 
-def test_lost_reasoning_is_warned_of_until_the_key_says_what_to_do(model, reference, tmp_path, capsys):
+def test_a_template_without_reasoning_gets_it_in_tags_unless_the_key_says_otherwise(model, reference, tmp_path):
     rows = [thinking("reasoning"), {"messages": thinking("reasoning")["messages"][:2]}, thinking("tags")]
     file = jsonl(tmp_path / "a.jsonl", rows)
     cache = str(tmp_path / "cache")
-    for mode, lost, kept in [("auto", 2, 1), ("auto", 2, 1), ("last_turn", 1, 3), ("drop", 3, 0)]:
+    for mode, omitted, kept in [("auto", {}, 5), ("last_turn", {"reasoning": 1}, 4), ("drop", {"reasoning": 3}, 0)]:
         config = chat_config(model, file, "llama3_1", reasoning=mode, cache_dir=cache)
-        assert sum("</think>" in turns(reference, document)[-1] for document in documents_of(config)) == kept
-        packing.Batches(config)
+        documents = documents_of(config)
+        assert sum("</think>" in turn for document in documents for turn in turns(reference, document)) == kept
+        assert (documents[0] == documents[2]) == (mode != "last_turn")
         inspection = packing.inspect(config)
-        assert inspection["sources"]["a"]["omitted"] == {"reasoning": lost}
-        for said in (capsys.readouterr().err, "".join(inspection["warnings"])):
-            assert said.count("data.reasoning=last_turn") == (mode == "auto")
+        assert inspection["sources"]["a"].get("omitted", {}) == omitted
+        assert "data.reasoning" not in "".join(inspection["warnings"])
 
 
-def test_other_text_that_is_left_out_is_counted(model, tmp_path):
+def test_reasoning_that_auto_cannot_keep_is_refused(model, tmp_path):
+    with pytest.raises(PackingError, match=r"row 0: .*leave out the reasoning.*data\.reasoning=last_turn"):
+        chat_documents(model, tmp_path, [thinking("reasoning")], "qwen3", targets="all")
+
+
+def test_text_beside_a_call_that_the_template_has_no_place_for_is_counted(model, tmp_path):
     checking = [CALLING[0], say("assistant", "Checking.", tool_calls=[call()]), *CALLING[2:]]
-    file = jsonl(
-        tmp_path / "a.jsonl", [{"messages": checking}, {"system": "a", "messages": [say("system", "b"), *CHAT]}]
-    )
-    assert list(epoch_of(chat_config(model, file, "llama3_1"))[1].omitted.values()) == [1, 1]
-    assert list(epoch_of(chat_config(model, file, "qwen2_5"))[1].omitted) == [
-        "a `system` column beside another system message"
-    ]
+    file = jsonl(tmp_path / "a.jsonl", [{"messages": checking}])
+    assert epoch_of(chat_config(model, file, "llama3_1"))[1].omitted == {"the text beside a tool call": 1}
 
 
 @pytest.mark.parametrize("unit", ["a", " "])

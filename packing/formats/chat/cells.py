@@ -4,13 +4,21 @@ Each function raises `BadRow` for a value that cannot be read so. Its `name` arg
 """
 
 import ast
+import base64
+import json
+import re
 from typing import Any
 
-from packing.formats.chat.template import json_text
 from packing.sources.records import BadRow, parse_json
 
 # The names that reasoning goes by: as a key of a message, and as the type of a part of its content.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+_OPENS_PYTHON = re.compile(r"""\s*(\[|\{|array\(|list\()+['"]""")
+# A string or a closing bracket in Python source, with the gap after it if numpy has left out a comma there.
+_END_OF_ITEM = re.compile(
+    r"""('[^'\\]*(?:\\.[^'\\]*)*'?|"[^"\\]*(?:\\.[^"\\]*)*"?|[}\])])(\s+(?=[{\['"]|array\(|list\())?"""
+)
 
 
 def as_text(value: Any, name: str) -> str:
@@ -37,25 +45,41 @@ def as_object(value: Any, name: str) -> dict[str, Any]:
 
 
 def as_list(value: Any, name: str) -> list[Any]:
-    """Read a list, the JSON of one, or the Python source of a list of dicts."""
+    """Read a list, the JSON of one, or its Python source."""
     if isinstance(value, str):
-        value = _parse_json_or_python(value, f"'{name}'")
+        value = parse_json_or_python(value, f"'{name}'")
     if not isinstance(value, list):
         raise BadRow(f"'{name}' is not a list", type(value).__name__)
     return value
 
 
-def _parse_json_or_python(text: str, name: str) -> Any:
+def parse_json_or_python(text: str, name: str) -> Any:
+    """Parse JSON, or what pandas writes into a CSV cell: the Python source of a list, a dict or a numpy array."""
     try:
         return parse_json(text, name)
     except BadRow as not_json:
-        if not text.startswith("[{'"):  # pandas writes a list into a CSV cell as Python source
+        if not _OPENS_PYTHON.match(text):
             raise
+        source = _END_OF_ITEM.sub(lambda end: end[1] + ("," if end[2] else ""), text.strip())
         try:
             # By way of JSON, so that the value passes the same checks and has the same types as any other.
-            return parse_json(json_text(ast.literal_eval(text)), name)
+            return parse_json(json.dumps(_literal(ast.parse(source, mode="eval").body)), name)
         except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
             raise not_json from None
+
+
+def _literal(node: ast.expr) -> Any:
+    """Evaluate a literal in which lists may be written as `array([...], dtype=object)`. Bytes become base64."""
+    match node:
+        case ast.Call(func=ast.Name(id="array" | "list"), args=[items]):
+            return _literal(items)
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [_literal(item) for item in items]
+        case ast.Dict(keys=keys, values=values):
+            return {key and _literal(key): _literal(value) for key, value in zip(keys, values, strict=True)}
+        case ast.Constant(value=bytes(data)):
+            return base64.b64encode(data).decode()
+    return ast.literal_eval(node)
 
 
 def is_list_of_parts(value: Any) -> bool:

@@ -15,7 +15,7 @@ from packing.formats.modifiers import TURN_FLAGS, TURN_REFUSED, TURN_WEIGHTS, nu
 from packing.sources.records import BadRow
 
 # From a role as datasets spell it to the role that templates know.
-_ROLES = {
+ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call", "tool_call"], "assistant"),
@@ -53,6 +53,20 @@ class Chat:
         self.asked_for = [False, *self.asked_for]
         self.context += 1
 
+    def part(self, start: int, stop: int | None = None) -> "Chat":
+        """Copy some of the messages, with their weights."""
+        return Chat(self.messages[start:stop], self.weights[start:stop], self.asked_for[start:stop])
+
+    def answered_by(self, answer: "Chat") -> "Chat":
+        """Make the chat that has this one as its prompt."""
+        return Chat(
+            messages=self.messages + answer.messages,
+            weights=self.weights + answer.weights,
+            asked_for=self.asked_for + answer.asked_for,
+            context=len(self.messages),
+            omitted=self.omitted,
+        )
+
 
 def add_text(chat: Chat, role: str, content: Any, name: str, weight: float = 1.0) -> None:
     """Add a message that is only text. `name` is the column or key that it comes from, for errors."""
@@ -60,8 +74,11 @@ def add_text(chat: Chat, role: str, content: Any, name: str, weight: float = 1.0
 
 
 def add_tools(chat: Chat, tools: Any) -> None:
-    """Give the chat the tools in a row's cell."""
-    chat.tools = [read_tool(tool) for tool in as_list(tools, "tools")] or None
+    """Give the chat the tools in a row's cell, but for those that it has from another cell."""
+    known = chat.tools or []
+    known_names = {tool["function"]["name"] for tool in known}
+    listed = [read_tool(tool) for tool in as_list(tools, "tools")]
+    chat.tools = known + [tool for tool in listed if tool["function"]["name"] not in known_names] or None
 
 
 def add_turns(chat: Chat, turns: Any, name: str) -> Chat:
@@ -92,9 +109,9 @@ def _add_exchange(chat: Chat, turn: Message) -> None:
 def _add_turn_with_role(chat: Chat, turn: Message) -> None:
     """Add a turn such as OpenAI's `{"role": ..., "content": ...}` or ShareGPT's `{"from": ..., "value": ...}`."""
     saved_role = str(turn.get("role", turn.get("from"))).strip().lower()
-    if saved_role not in _ROLES:
+    if saved_role not in ROLES:
         raise BadRow("a message has an unknown role", saved_role)
-    role = _ROLES[saved_role]
+    role = ROLES[saved_role]
     content = turn.get("content", turn.get("value"))
     is_call = saved_role in _CALL_ROLES
     if len(turn) == 2 and type(content) is str and not is_call:  # a shortcut for nearly every turn
@@ -129,7 +146,7 @@ def _read_messages(turn: Message, role: str, content: Any, is_call: bool) -> lis
     calls = as_list(turn.get("tool_calls") or [], "tool_calls")
     if not calls and turn.get("function_call"):  # OpenAI's legacy key
         calls = [turn["function_call"]]
-    reasoning = next((turn[key] for key in REASONING_KEYS if key in turn), None)
+    reasoning = _read_reasoning(turn)
 
     if is_call and not calls:
         call_turn = parse_call_turn(content)
@@ -163,6 +180,12 @@ def _read_messages(turn: Message, role: str, content: Any, is_call: bool) -> lis
         message["thinking"] = as_text(reasoning, "reasoning")
         message["reasoning_content"] = message["thinking"]
     return [*tool_results, message]
+
+
+def _read_reasoning(turn: Message) -> str | None:
+    """Read a turn's reasoning from whichever of its keys hold some. Give None if it has no such key."""
+    texts = [as_text(turn[key], "reasoning") for key in REASONING_KEYS if key in turn]
+    return "\n".join(dict.fromkeys(filter(None, texts))) if texts else None
 
 
 def _parts_of_type(content: list[Any], types: tuple[str, ...]) -> list[Message]:

@@ -39,6 +39,7 @@ class RowEncoder:
     ) -> None:
         self.targets = settings.targets
         self.reasoning = settings.reasoning
+        self.strict = settings.strict
         self.text = text
         self.templates = templates
         self.processor = processor
@@ -65,7 +66,7 @@ class RowEncoder:
         added_tokens = list(self.text.tokenizer.added)
         image_mark = self.processor.mark if self.processor else ""
         return {
-            name: TurnFinder(template, added_tokens, self.targets, self.reasoning, image_mark)
+            name: TurnFinder(template, added_tokens, self.targets, self.reasoning, image_mark, self.strict)
             for name, template in self.templates.items()
         }
 

@@ -41,6 +41,15 @@ def adapt_reasoning(message: Message, style: Style, drop: bool) -> Message:
     return message
 
 
+def inline_reasoning(message: Message) -> Message:
+    """Move a message's reasoning field into its text, between <think> tags, for a template that has no place for it."""
+    reasoning = message.get("thinking", "").strip()
+    if not reasoning or reasoning in message["content"].rpartition("</think>")[0]:
+        return message
+    opening, closing = THINK_TAGS
+    return message | {"content": opening + reasoning + closing + message["content"]}
+
+
 def is_reasoning_lost(message: Message, style: Style, turn: str) -> bool:
     """Say whether the message has reasoning that is missing from `turn`, the text that the template made of it."""
     reasoning, answer = split_reasoning(message, style)

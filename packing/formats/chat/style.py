@@ -42,10 +42,16 @@ class Style:
     arguments_as_text: bool = False  # a call's arguments must be a JSON string, not a dict
     null_content: bool = False  # a turn with calls and no text must have the content None, not ""
 
+    shows_reasoning: bool = False  # the template writes the reasoning field of the last turn
     knows_think: bool = False  # the template looks for <think> tags, or writes them
     wants_field: bool = False  # reasoning that is in such tags must be moved to the message's reasoning field
     # The texts that open and close the reasoning, for a reasoning model whose template drops it from the last turn.
     reasoning_tags: tuple[str, str] | None = None
+
+    @property
+    def has_reasoning(self) -> bool:
+        """Whether the template is that of a reasoning model."""
+        return self.shows_reasoning or self.knows_think or bool(self.reasoning_tags)
 
     def adapt_tool_calls(self, message: Message) -> Message:
         """Return a message that has tool calls in the form that this template renders."""
@@ -193,6 +199,7 @@ class _StyleLearner:
         from_tags = self._render_last_turn(make_message("assistant", f"{opening}THOUGHT1{closing}REPLY1"))
         drops_tagged_reasoning = "THOUGHT1" not in from_tags
         if "THOUGHT1" in from_field:
+            style.shows_reasoning = True
             # A template that does not look for the tags may write an empty block of its own before them.
             style.wants_field = drops_tagged_reasoning or from_tags.count("</think>") != from_field.count("</think>")
         elif style.knows_think:

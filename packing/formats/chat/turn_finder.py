@@ -45,12 +45,14 @@ class TurnFinder:
         targets: str = "assistant",
         reasoning: str = "auto",
         image_mark: str = "",
+        strict: bool = True,
     ) -> None:
         """`targets` and `reasoning` are the `data` keys. `image_mark` is what the template writes for an image."""
         self.template = template
         self.reasoning = reasoning
         self.image_mark = image_mark
         self.style: Style = learn_style(template, added_tokens)
+        self._inlines_reasoning = strict and reasoning == "auto" and not self.style.has_reasoning
         self.targets = "assistant"  # the check expects every answer to be a target
         self._check_on_made_up_chat()
         self.targets = targets
@@ -99,6 +101,8 @@ class TurnFinder:
                 reasoning.adapt_reasoning(message, self.style, drop) if message["role"] == "assistant" else message
                 for message in messages
             ]
+        if self._inlines_reasoning:
+            messages = [reasoning.inline_reasoning(message) for message in messages]
         if not any("tool_calls" in message for message in messages):
             return messages
         if not self.style.call_ends:
@@ -253,7 +257,7 @@ class TurnFinder:
     @property
     def _restores_reasoning(self) -> bool:
         """Whether the last answer's reasoning is put back if the template drops it."""
-        if self.reasoning in ("each_turn", "last_turn"):
+        if self.reasoning in ("each_turn", "last_turn") or self._inlines_reasoning:
             return True
         return self.reasoning != "drop" and bool(self.style.reasoning_tags)
 

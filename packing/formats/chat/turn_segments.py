@@ -18,6 +18,10 @@ from packing.formats.chat.rendered import Rendered
 from packing.formats.chat.turn_finder import TurnFinder
 from packing.sources.records import BadRow
 
+# Rendering a chat once for each answer takes time, and gives tokens, in the square of its length.
+MAX_ANSWERS = 256
+MAX_CHARS = 50_000_000  # of the messages, in all those renderings together
+
 
 def tokenize_segments(encoder: RowEncoder, rows: list[list[Rendered] | Problem], images: Measured | None) -> Documents:
     """Tokenize rows of one segment or more. Each segment is an example of its own."""
@@ -38,9 +42,11 @@ def segments_of(encoder: RowEncoder, chat: Chat) -> list[Rendered]:
     """
     finder = encoder.finder_for(chat)
     if encoder.reasoning == "each_turn":
+        _refuse_long_chat(finder, chat)
         return _render_turn_by_turn(finder, chat)
     whole = finder(chat)
     if encoder.reasoning == "auto" and encoder.targets != "all" and REASONING in whole.omitted:
+        _refuse_long_chat(finder, chat)
         with suppress(BadRow):  # the template may not take a part of the chat
             segments = _render_turn_by_turn(finder, chat)
             if not any(REASONING in segment.omitted for segment in segments):
@@ -48,17 +54,32 @@ def segments_of(encoder: RowEncoder, chat: Chat) -> list[Rendered]:
     return [whole]
 
 
-def _render_turn_by_turn(finder: TurnFinder, chat: Chat) -> list[Rendered]:
-    """Render the chat up to each answer. A new segment begins only where that text does not extend the previous one."""
+def _stops(finder: TurnFinder, chat: Chat) -> list[int]:
+    """List how many messages each rendering has: those up to each answer that is trained on, and all."""
     answers = [number for number, message in enumerate(chat.messages) if message["role"] == "assistant"]
     if finder.targets == "last_turn":
         answers = answers[-1:]
     stops = {number + 1 for number in answers if number >= chat.context and chat.weights[number]}
-    stops.add(len(chat.messages))
+    return sorted({*stops, len(chat.messages)})
 
+
+def _refuse_long_chat(finder: TurnFinder, chat: Chat) -> None:
+    stops = _stops(finder, chat)
+    chars_so_far = np.cumsum([len(message["content"]) for message in chat.messages])
+    chars = int(chars_so_far[np.array(stops) - 1].sum())
+    if len(stops) > MAX_ANSWERS or chars > MAX_CHARS:
+        limits = f"{MAX_ANSWERS} answers or {MAX_CHARS:,} characters"
+        raise BadRow(
+            f"a chat that is rendered for each answer is over the limit of {limits}",
+            f"it takes {len(stops):,} and {chars:,}; data.reasoning=last_turn or drop renders it once",
+        )
+
+
+def _render_turn_by_turn(finder: TurnFinder, chat: Chat) -> list[Rendered]:
+    """Render the chat up to each answer. A new segment begins only where that text does not extend the previous one."""
     segments: list[Rendered] = []
     context = chat.context  # what an earlier segment has trained on is only context in the next
-    for stop in sorted(stops):
+    for stop in _stops(finder, chat):
         chat_so_far = replace(
             chat,
             messages=chat.messages[:stop],

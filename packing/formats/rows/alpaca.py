@@ -2,8 +2,9 @@
 
 import pyarrow as pa
 
-from packing.formats.chat.cells import as_list, as_text
+from packing.formats.chat.cells import as_list, as_text, is_list_of_parts
 from packing.formats.chat.conversation import Chat, add_text, add_turns
+from packing.formats.chat.serialized import parse_if_chat
 from packing.formats.modifiers import OF_CHATS
 from packing.formats.rows.messages import ChatFormat
 from packing.sources.column_types import is_text
@@ -19,14 +20,15 @@ class Alpaca(ChatFormat):
     def __init__(self, name: str, question: str, answer: str, fallback: bool = False) -> None:
         self.name = name
         self.required = (question, answer)
+        self.answers = (answer,)
         self.fallback = fallback
 
     def turns(self, row: Record) -> Chat:
         question_part, answer_part = self.required
-        chat = Chat()
-        _add_history(chat, row)
-        question_lines = [as_text(row[question_part], question_part), as_text(row.get("input", ""), "input")]
-        add_text(chat, "user", "\n".join(line for line in question_lines if line), question_part)
+        _refuse_messages(row, question_part)
+        if _is_reply(row[answer_part], answer_part):  # any other chat is a text that the question asks for
+            _refuse_messages(row, answer_part)
+        chat = read_question(row, [as_text(row[question_part], question_part)])
         add_text(chat, "assistant", row[answer_part], answer_part)
         return chat
 
@@ -34,6 +36,31 @@ class Alpaca(ChatFormat):
         if part in self.required and not is_text(kind):
             return "text"
         return None
+
+
+def read_question(row: Record, lines: list[str]) -> Chat:
+    """Make a chat of the row's history, and a question of these lines and the row's `input`."""
+    chat = Chat()
+    _add_history(chat, row)
+    lines = [*lines, as_text(row.get("input", ""), "input")]
+    add_text(chat, "user", "\n".join(line for line in lines if line), "input")
+    return chat
+
+
+def _refuse_messages(row: Record, part: str) -> None:
+    parsed = parse_if_chat(row[part], part)
+    if isinstance(parsed, list) and not is_list_of_parts(parsed):
+        raise BadRow(
+            f"'{part}' holds messages, and not text", "the source's `columns` can map `prompt` and `completion`"
+        )
+
+
+def _is_reply(cell: object, part: str) -> bool:
+    """Tell whether a cell holds messages that begin with the assistant's."""
+    parsed = parse_if_chat(cell, part)
+    if not isinstance(parsed, list) or is_list_of_parts(parsed):
+        return False
+    return add_turns(Chat(), parsed[:1], part).messages[0]["role"] == "assistant"
 
 
 def _add_history(chat: Chat, row: Record) -> None:

@@ -1,39 +1,49 @@
 """Preference pairs: a prompt, a chosen answer and a rejected one. Each side is what plain fine-tuning makes of it."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from packing.core.columns import REJECTED
+from packing.core.columns import IMAGE_KEYS, LABELS, LOSS_WEIGHTS, REJECTED
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts, sums
-from packing.formats.base import RowBatch
-from packing.formats.chat.cells import as_list
+from packing.core.tokens import IGNORE
+from packing.formats.base import FileFormat, RowBatch
+from packing.formats.chat.cells import is_list_of_parts
 from packing.formats.chat.conversation import Chat, add_turns
 from packing.formats.chat.encoder import RowEncoder
+from packing.formats.chat.placeholders import REFERENCES, RowImages
+from packing.formats.chat.prompts import (
+    are_within,
+    beside_another_prompt,
+    is_input_missing,
+    texts_in,
+    without_repeated_prompt,
+    without_repeated_question,
+)
 from packing.formats.chat.rendered import Rendered
+from packing.formats.chat.serialized import parse_if_chat
 from packing.formats.chat.turn_segments import tokenize_segments
 from packing.formats.modifiers import MEDIA, ROW_WEIGHTS, is_filled
-from packing.formats.rows.alpaca import Alpaca
-from packing.formats.rows.messages import ChatFormat
-from packing.formats.rows.prompt_completion import PromptCompletion
+from packing.formats.rows.messages import ChatFormat, refuse_omissions
+from packing.formats.rows.pair_prompts import PROMPT_PARTS, QUESTIONS, choose_prompt, opens_a_chat, read_prompts
+from packing.formats.rows.prompt_completion import add_text_or_turns, join_texts, plain_text
 from packing.formats.rows.tokens import Packed
 from packing.sources.records import BadRow, Record
 
 PREFERENCE = "preference"  # the name of all formats in this file
+EQUAL_SIDES = "a pair with equal sides"  # among what the tokens omit
 
 Answer = str | list[Any]  # a text, or a list of turns
 
 _SIDES = ("chosen", "rejected")
-_TURN_LISTS = ("conversations", "messages")  # parts that may hold the prompt as a list of turns
-_QUESTIONS = ("instruction", "question", "input")  # parts that may hold it as Alpaca does
-_MESSAGE_KEYS = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
-_ALPACA = Alpaca("", "instruction", "output")
-_PROMPT_COMPLETION = PromptCompletion()
+_PROMPT_COLUMN = "_prompt_column"  # the key under which a row names its file's column of prompts, if there is one
 
 
 class PreferencePairs(ChatFormat):
@@ -42,17 +52,36 @@ class PreferencePairs(ChatFormat):
     name = PREFERENCE
     description = "preference pairs"
     required: tuple[str, ...] = _SIDES
-    optional = ("prompt", *_TURN_LISTS, *_QUESTIONS, "history", *ChatFormat.optional)
+    optional = (*PROMPT_PARTS, "history", *ChatFormat.optional)
     modifiers = (*ROW_WEIGHTS, *MEDIA)
+    text_or_chat: tuple[str, ...] = (*_SIDES, "prompt", *QUESTIONS)
+    answers: tuple[str, ...] = _SIDES
     output_columns = (REJECTED,)
     only_for_objective = True
     cuts_pairs = True
 
+    def read_cells(self, row: Record, file_format: FileFormat) -> Record:
+        for part in PROMPT_PARTS:
+            if part in self.optional and (part in row or part in file_format.columns):
+                row.setdefault(_PROMPT_COLUMN, file_format.columns.get(part, part))
+                if isinstance(row.get(part), str | list) and row[part] in ("", "[]", []):  # a null in a CSV file
+                    del row[part]
+        if [part for part in PROMPT_PARTS if is_filled(row.get(part))] == ["input"]:
+            messages = parse_if_chat(row["input"], "input")  # beside another prompt, it is a text to work on
+            if isinstance(messages, list) and not is_list_of_parts(messages):
+                row["prompt"] = messages
+                del row["input"]
+        return super().read_cells(row, file_format)
+
     def documents(self, rows: RowBatch, encoder: RowEncoder) -> Documents:
         def render(row: Record) -> list[Rendered]:
-            return [side if isinstance(side, Rendered) else encoder.render(side) for side in self.chats(row)]
+            sides = [side if isinstance(side, Rendered) else encoder.render(side) for side in self.chats(row)]
+            return refuse_omissions(encoder, sides)
 
-        documents = tokenize_segments(encoder, rows.map(render), rows.images)
+        pairs = rows.map(render)
+        documents = tokenize_segments(encoder, pairs, rows.images)
+        if encoder.strict:
+            documents = _leave_out_equal_sides(_align_targets(documents, pairs))
         is_chosen = run_starts(documents.rows)
         return documents.with_examples(is_chosen).with_columns({REJECTED: np.repeat(~is_chosen, documents.lengths)})
 
@@ -60,66 +89,56 @@ class PreferencePairs(ChatFormat):
         """Give the two sides: as chats, or as texts that take no template."""
         answers = [_read_answer(row, side) for side in _SIDES]
         texts = [answer for answer in answers if isinstance(answer, str)]
-        if len(texts) == len(answers):
-            if not row.keys() & {"prompt", *_TURN_LISTS, *_QUESTIONS}:
-                prompt = _common_prompt(texts)
-                row = row | {"prompt": prompt}
-                answers = [text[len(prompt) :] for text in texts]
-            if "prompt" in row and not isinstance(_parse_turns(row["prompt"]), list):
-                sides = [_PROMPT_COMPLETION.without_template(row | {"completion": answer}) for answer in answers]
-                return [side for side in sides if side]
-        return [*self._sides_as_chats(row, answers)]
+        are_texts = len(texts) == len(answers)
+        if are_texts and _PROMPT_COLUMN not in row:
+            common = _common_prompt(texts)
+            return [join_texts(row, common, text[len(common) :]) for text in texts]
 
-    def _sides_as_chats(self, row: Record, answers: list[Answer]) -> list[Chat]:
-        turn_lists = [
-            [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer for answer in answers
+        sides = [_answer_as_chat(answer) for answer in answers]
+        prompts = read_prompts(row, sides)
+        if are_texts and "prompt" in prompts and not isinstance(row["prompt"], list):
+            return [*_sides_as_texts(row, prompts, texts)]
+
+        prompt = choose_prompt(row, prompts, sides)
+        if not prompt.messages and _PROMPT_COLUMN in row and not all(map(opens_a_chat, sides)):
+            prompt = _prompt_of_images_alone(row)
+        if are_texts:
+            sides = [_answer_as_chat(text) for text in without_repeated_question(texts_in(prompt)[-1], texts)]
+        return [*self._sides_as_chats(row, prompt, sides)]
+
+    def _sides_as_chats(self, row: Record, prompt: Chat, sides: list[Chat]) -> list[Chat]:
+        chats = [
+            self.complete_chat(prompt.answered_by(_without_prompt(side, prompt)), side_row)
+            for side, side_row in zip(sides, _row_of_each_side(row), strict=True)
         ]
-        prompt = self.turns(row)
-        sides = [add_turns(Chat(), turns, "an answer").messages for turns in turn_lists]
-        if not all(sides):
-            raise BadRow("an answer has no messages")
-
-        # UltraFeedback has a prompt, and yet each answer is the whole chat.
-        both_open_a_chat = all(messages[0]["role"] in ("system", "developer", "user") for messages in sides)
-        repeats_prompt = any(messages[: len(prompt.messages)] == prompt.messages for messages in sides)
-        if both_open_a_chat and (repeats_prompt or isinstance(row.get("prompt"), str)):
-            prompt = Chat()
-
-        chats = []
-        for turns in turn_lists:
-            chat = Chat(list(prompt.messages), list(prompt.weights), list(prompt.asked_for), len(prompt.messages))
-            chats.append(self.complete_chat(add_turns(chat, turns, "an answer"), row))
         if prompt.messages:
             return chats
         context = _count_common_messages(*chats)
         return [replace(chat, context=context) for chat in chats]
 
     def turns(self, row: Record) -> Chat:
-        """Read the prompt, which may be empty."""
-        if not row.keys() & {"prompt", *_TURN_LISTS} and row.keys() & set(_QUESTIONS):
-            instruction = row.get("instruction", row.get("question", ""))
-            chat = _ALPACA.turns(row | {"instruction": instruction, "output": ""})
-            return Chat(chat.messages[:-1], chat.weights[:-1], chat.asked_for[:-1])  # without that empty answer
-        if is_filled(row.get("history")):
-            raise BadRow("'history' has no place beside a prompt or a list of messages")
-        part = next((part for part in ("prompt", *_TURN_LISTS) if part in row), "prompt")
-        prompt = _parse_turns(row.get(part, []))
-        return add_turns(Chat(), [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, part)
+        """Read the messages of the chosen answer."""
+        return _answer_as_chat(_read_answer(row, "chosen"))
 
     def expected_type(self, part: str, arrow_type: pa.DataType) -> str | None:
         return None  # an answer may also be a number or a single message
 
 
 class RejectedResponse(PreferencePairs):
-    """ms-swift's pairs: a whole chat, and another answer in place of its last."""
+    """ms-swift's pairs: a whole chat, and another answer in place of all that follows the user's last turn."""
 
     required = ("messages", "rejected_response")
     optional = ChatFormat.optional
+    text_or_chat = ("rejected_response",)
+    answers = required
     fallback = True
 
     def chats(self, row: Record) -> list[Chat | Rendered]:
-        *prompt, chosen = as_list(row["messages"], "messages") or [{}]
-        return super().chats(row | {"prompt": prompt, "chosen": [chosen], "rejected": row["rejected_response"]})
+        chat = add_turns(Chat(), row["messages"], "messages")
+        questions = [number for number, message in enumerate(chat.messages) if message["role"] == "user"]
+        answer_start = questions[-1] + 1 if questions else len(chat.messages) - 1
+        sides = [chat.part(answer_start), _answer_as_chat(_read_answer(row, "rejected_response"))]
+        return [*self._sides_as_chats(row, chat.part(0, answer_start), sides)]
 
 
 class PackedPairs(Packed):
@@ -145,7 +164,7 @@ class PackedPairs(Packed):
 
 
 def _read_answer(row: Record, side: str) -> Answer:
-    answer = _parse_turns(row[side])
+    answer = row[side]
     if type(answer) not in (str, int, float, list, dict):
         raise BadRow(f"'{side}' is neither text nor messages", type(answer).__name__)
     if isinstance(answer, dict):
@@ -153,19 +172,104 @@ def _read_answer(row: Record, side: str) -> Answer:
     return answer if isinstance(answer, list) else str(answer)
 
 
-def _parse_turns(cell: Any) -> Any:
-    """Parse a cell that holds messages as JSON, as in a CSV file. Any other cell, also other JSON, stays as it is."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("[{", "[\n", "{")):
-        return cell
-    try:
-        turns = as_list(f"[{cell}]" if cell.lstrip().startswith("{") else cell, "")
-    except BadRow:
-        return cell
-    return turns if turns and all(map(_is_message, turns)) else cell
+def _answer_as_chat(answer: Answer) -> Chat:
+    return add_text_or_turns(Chat(), answer, part="an answer", role="assistant")
 
 
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and any(keys <= value.keys() for keys in _MESSAGE_KEYS)
+def _sides_as_texts(row: Record, prompts: dict[str, Chat], answers: list[str]) -> list[Rendered]:
+    prompt = plain_text(row, "prompt")
+    unused = [part for part, chat in prompts.items() if not are_within(texts_in(chat), [prompt])]
+    if is_input_missing(row.get("input"), [prompt]):
+        unused.append("input")
+    omitted = tuple(map(beside_another_prompt, unused))
+    return [join_texts(row, prompt, answer, omitted) for answer in without_repeated_prompt(prompt, answers)]
+
+
+def _prompt_of_images_alone(row: Record) -> Chat:
+    """Make an empty question for the row's images to go into. Refuse a row that has none, and so no prompt at all."""
+    if not is_filled(row.get("image")) and not is_filled(row.get("images")):
+        remedy = "if each answer is a whole text that begins with the prompt, list the column in `ignore_columns`"
+        raise BadRow(f"the pair has no prompt: '{row[_PROMPT_COLUMN]}' is null or empty", remedy)
+    return add_text_or_turns(Chat(), "", part="prompt", role="user")
+
+
+def _without_prompt(side: Chat, prompt: Chat) -> Chat:
+    """Give an answer's own messages, also if it is the whole chat."""
+    if side.messages[: len(prompt.messages)] == prompt.messages and opens_a_chat(side):
+        side = side.part(len(prompt.messages))
+    elif opens_a_chat(side) and prompt.messages[-1]["role"] == "user":
+        remedy = "make each answer the whole chat, or only what follows the prompt, in the source's `transform`"
+        raise BadRow("an answer begins a chat of its own, which differs from the prompt", remedy)
+    if not side.messages:
+        raise BadRow("an answer has no messages")
+    return side
+
+
+def _row_of_each_side(row: Record) -> list[Record]:
+    """Give the row twice, each time with the images of that side alone."""
+    images = row.get(REFERENCES)
+    if not images or not images.rejected:
+        return [row, row]
+    rejected = RowImages(list(images.rejected), from_column=True)
+    return [row | {REFERENCES: images._replace(rejected=())}, row | {REFERENCES: rejected}]
+
+
+def _spans_of_sides(documents: Documents) -> Iterator[tuple[int, slice, slice]]:
+    """Yield each good row's number, and where its chosen and its rejected side lie among the tokens."""
+    offsets = documents.offsets.tolist()
+    for row, (first, stop) in enumerate(pairwise(documents.row_bounds.tolist())):
+        if stop - first == len(_SIDES):
+            yield row, slice(offsets[first], offsets[first + 1]), slice(offsets[first + 1], offsets[stop])
+
+
+def _align_targets(documents: Documents, pairs: list[list[Rendered] | Problem]) -> Documents:
+    """Begin the targets of both sides after the same tokens.
+
+    The prompt's last characters, such as a space, may merge into the first token of one answer and not of the other.
+    Then they are scored on both sides.
+    """
+    if LABELS not in documents.columns:
+        return documents
+    ids = documents.ids
+    labels = documents.labels.copy()
+    columns = {LABELS: labels}
+    if LOSS_WEIGHTS in documents.columns:
+        columns[LOSS_WEIGHTS] = documents.columns[LOSS_WEIGHTS].copy()
+    is_image = documents.column(IMAGE_KEYS) > 0
+
+    for row, *sides in _spans_of_sides(documents):
+        pair = pairs[row]
+        if isinstance(pair, Problem) or not _have_the_same_prompt(*pair):
+            continue
+        first_targets = [int((labels[side] != IGNORE).argmax()) for side in sides]
+        chosen_prompt, rejected_prompt = (ids[side][: min(first_targets)] for side in sides)
+        shared = int(np.append(chosen_prompt != rejected_prompt, True).argmax())
+        for side, first_target in zip(sides, first_targets, strict=True):
+            seam = slice(side.start + shared, side.start + first_target)
+            if not is_image[seam].any():
+                labels[seam] = ids[seam]
+                if LOSS_WEIGHTS in columns:
+                    columns[LOSS_WEIGHTS][seam] = columns[LOSS_WEIGHTS][seam.stop]
+    return documents.with_columns(columns)
+
+
+def _have_the_same_prompt(chosen: Rendered, rejected: Rendered) -> bool:
+    if not chosen.turns or not rejected.turns or chosen.images != rejected.images:
+        return False
+    return chosen.text[: chosen.turns[0][0]] == rejected.text[: rejected.turns[0][0]]
+
+
+def _leave_out_equal_sides(documents: Documents) -> Documents:
+    """Empty the rows whose sides have the same tokens and images, and so no gradient. They count as dropped."""
+    compared = (documents.ids, documents.column(IMAGE_KEYS))
+    equal_rows = [
+        row
+        for row, chosen, rejected in _spans_of_sides(documents)
+        if all(np.array_equal(values[chosen], values[rejected]) for values in compared)
+    ]
+    emptied = documents.mark_bad(dict.fromkeys(equal_rows, Problem(EQUAL_SIDES)))
+    omitted = emptied.omitted | dict.fromkeys(equal_rows, (EQUAL_SIDES,))
+    return replace(emptied, problems=documents.problems, omitted=omitted)
 
 
 def _common_prompt(texts: list[str]) -> str:
@@ -174,7 +278,7 @@ def _common_prompt(texts: list[str]) -> str:
     last_gap = max(prompt.rfind(" "), prompt.rfind("\n"))
     if last_gap > 0:  # do not end it inside a word
         prompt = prompt[:last_gap]
-    if not prompt.strip():
+    if not prompt.strip() and texts[0] != texts[1]:
         raise _no_prompt()
     return prompt
 

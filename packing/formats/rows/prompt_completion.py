@@ -1,7 +1,8 @@
 """A prompt and its completion: two strings, which are joined with no template, or lists of messages."""
 
 from packing.formats.chat.conversation import Chat, add_turns
-from packing.formats.chat.placeholders import REFERENCES
+from packing.formats.chat.placeholders import REFERENCES, refuse_mark_in_text
+from packing.formats.chat.prompts import add_input, beside_another_prompt, is_input_missing, without_repeated_prompt
 from packing.formats.chat.rendered import Rendered
 from packing.formats.modifiers import IMAGES, is_filled
 from packing.formats.rows.messages import ChatFormat
@@ -15,40 +16,52 @@ class PromptCompletion(ChatFormat):
 
     name = "prompt_completion"
     required = ("prompt", "completion")
+    modifiers = (*ChatFormat.modifiers, "input")
+    text_or_chat = required
+    answers = ("completion",)
 
     def turns(self, row: Record) -> Chat:
-        chat = Chat()
-        _add_text_or_turns(chat, row, part="prompt", role="user")
+        chat = add_text_or_turns(Chat(), row["prompt"], part="prompt", role="user")
+        add_input(chat, row.get("input"))
         chat.context = len(chat.messages)
-        _add_text_or_turns(chat, row, part="completion", role="assistant")
-        return chat
+        return add_text_or_turns(chat, row["completion"], part="completion", role="assistant")
 
     def without_template(self, row: Record) -> Rendered | None:
         """Join the prompt and the completion as they are, unless one of them is a list of messages."""
         if isinstance(row["prompt"], list) or isinstance(row["completion"], list):
             return None
-        for part in self.required:
-            if type(row[part]) not in (str, int, float):
-                raise BadRow(f"'{part}' is not text", type(row[part]).__name__)
-
-        unusable_parts = list(_PARTS_FOR_A_TEMPLATE)
-        if REFERENCES in row:  # otherwise images are not being read, and the row's modifiers refuse them
-            unusable_parts += IMAGES
-        for part in unusable_parts:
-            if is_filled(row.get(part)):
-                raise BadRow(
-                    f"'{part}' has no place in a prompt and a completion that are joined with no template",
-                    "for a chat, set the source's `as_chat`; or list it in `ignore_columns`",
-                )
-
-        prompt = str(row["prompt"])
-        text = prompt + str(row["completion"])
-        return Rendered(text, [(len(prompt), len(text))], plain=True)
+        prompt = plain_text(row, "prompt")
+        (completion,) = without_repeated_prompt(prompt, [plain_text(row, "completion")])
+        omitted = (beside_another_prompt("input"),) if is_input_missing(row.get("input"), [prompt]) else ()
+        return join_texts(row, prompt, completion, omitted)
 
 
-def _add_text_or_turns(chat: Chat, row: Record, part: str, role: str) -> None:
-    """Add a row's list of messages, or its string as one message of this role."""
-    turns = row[part]
-    if isinstance(turns, str):
-        turns = [{"role": role, "content": turns}]
-    add_turns(chat, turns, part)
+def plain_text(row: Record, part: str) -> str:
+    """Read a string or a number."""
+    if type(row[part]) not in (str, int, float):
+        raise BadRow(f"'{part}' is not text", type(row[part]).__name__)
+    return str(row[part])
+
+
+def join_texts(row: Record, prompt: str, completion: str, omitted: tuple[str, ...] = ()) -> Rendered:
+    """Join two texts with no template, or refuse the row if it holds something that needs one."""
+    unusable_parts = list(_PARTS_FOR_A_TEMPLATE)
+    if REFERENCES in row:  # otherwise images are not being read, and the row's modifiers refuse them
+        unusable_parts += IMAGES
+    for part in unusable_parts:
+        if is_filled(row.get(part)):
+            raise BadRow(
+                f"'{part}' has no place in a prompt and a completion that are joined with no template",
+                "for a chat, set the source's `as_chat`; or list it in `ignore_columns`",
+            )
+    if REFERENCES in row:
+        refuse_mark_in_text(prompt)
+    text = prompt + completion
+    return Rendered(text, [(len(prompt), len(text))], plain=True, omitted=omitted)
+
+
+def add_text_or_turns(chat: Chat, cell: object, part: str, role: str) -> Chat:
+    """Add a cell's list of messages, or its string or number as one message of this role. Return the chat."""
+    if type(cell) in (str, int, float):
+        cell = [{"role": role, "content": str(cell)}]
+    return add_turns(chat, cell, part)

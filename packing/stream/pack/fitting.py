@@ -78,7 +78,7 @@ def kept_pair_lengths(table: Documents, sides: np.ndarray, capacity: int) -> np.
     """Give how many first tokens of each side of some pairs fit in one pack together, as [pairs, 2].
 
     `sides` is [pairs, 2], and has the numbers of their segments. The longer side is cut first. Both lengths are 0 if
-    either side would keep no target, or would end inside an image.
+    either side would keep no target or would end inside an image, or if the cut would make the sides equal.
     """
     lengths = table.lengths[sides]
     longest_allowed = np.maximum(capacity // 2, capacity - lengths.min(axis=1))
@@ -90,4 +90,9 @@ def kept_pair_lengths(table: Documents, sides: np.ndarray, capacity: int) -> np.
     is_usable = np.searchsorted(targets, stops) > np.searchsorted(targets, starts + 1)
     if IMAGE_KEYS in table.columns:
         is_usable &= move_cuts_before_images(table.columns[IMAGE_KEYS], stops) == stops
+    for pair in np.flatnonzero((kept < lengths).all(axis=1)).tolist():
+        chosen, rejected = map(slice, starts[pair], stops[pair])
+        compared = (table.ids, table.columns.get(IMAGE_KEYS, table.ids))
+        if all(np.array_equal(values[chosen], values[rejected]) for values in compared):
+            is_usable[pair] = False
     return np.where(is_usable.all(axis=1, keepdims=True), kept, 0)

@@ -38,6 +38,22 @@ def detect_images(sources: Sequence[Source], model_config: object) -> tuple[Sour
     return tuple(sources)
 
 
+def expect_images(source: Source) -> Source:
+    """For a model that takes images, make the source refuse those that it would not read.
+
+    A table is refused here, by its columns. Rows of JSON and a row function's are refused as they are read.
+    """
+    files = {id(file_format): file for file, file_format in enumerate(source.formats)}.values()
+    for file in files:
+        file_format = source.formats[file]
+        if source.function or source.file(file).holds_json or set(IMAGES) & file_format.modifiers.keys():
+            continue
+        for column in source.file(file).schema:
+            if file_format.is_unread_image(column.name) and not _is_scalar(column.type) and not source.images:
+                raise PackingError(f"{source.file(file).location}: {file_format.unread_image_problem(column.name)}.")
+    return source.with_formats(expects_images=True)
+
+
 def _has_images(source: Source) -> bool:
     # Shards that are alike share one `FileFormat`, so one file stands for each.
     files = {id(file_format): file for file, file_format in enumerate(source.formats)}.values()

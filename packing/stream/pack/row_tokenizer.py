@@ -196,6 +196,7 @@ class RowTokenizer:
             "ignored": sorted(file_format.ignored),
             "keep_columns": file_format.kept,
             "as_chat": file_format.as_chat,
+            "expects_images": file_format.expects_images,
             "function": source.function.digest if source.function else None,
         }
         if row_format.has_prompts:
@@ -213,11 +214,12 @@ class RowTokenizer:
     @cached_property
     def _chat_digest(self) -> str:
         """A hash of what decides the tokens of chats, and not of text."""
+        chat = self.settings.chat
         templates = {
             name: [template.source, template.variables, template.date]
             for name, template in self.row_encoder.templates.items()
         }
-        return digest_of(json.dumps([self.settings.chat.reasoning, templates], default=str).encode())
+        return digest_of(json.dumps([chat.reasoning, chat.strict, templates], default=str).encode())
 
     def _enforce_policies(self, tokenized: Tokenized) -> None:
         """Raise for a bad row, a long row or an unknown id, unless data.bad_rows or data.overlong deals with it."""

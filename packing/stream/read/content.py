@@ -7,8 +7,6 @@ count. Two rows that differ only in those get one hash, and that is the safe way
 Runs hold out rows by this hash, so any change to it needs a new value of `Conventions.holdout_by`.
 """
 
-import ast
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +19,7 @@ from packing.core import seeded
 from packing.core.problems import Problem
 from packing.core.ragged import offsets_of
 from packing.formats.base import FileFormat
+from packing.formats.chat.cells import parse_json_or_python
 from packing.formats.modifiers import IMAGES, TURN_WEIGHTS, only_shares_name
 from packing.sources.column_types import integers, is_list, is_text
 from packing.sources.records import BadRow, Record, records_by_row
@@ -109,25 +108,20 @@ def _pieces_of(value: Any) -> Iterator[bytes]:
 
 
 def _pieces_of_text(text: str) -> Iterator[bytes]:
-    if _MAY_BE_SERIALIZED.match(text) and (parsed := _parse_json_or_python(text)) is not None:
+    if _MAY_BE_SERIALIZED.match(text) and (parsed := _parse_container(text)) is not None:
         yield from _pieces_of(parsed)
     elif text:
         # A column of parquet turns 1 into 1.0 if another row has a fraction.
         yield text.removesuffix(".0").encode("utf-8", "surrogatepass")
 
 
-def _parse_json_or_python(text: str) -> Any:
-    """Return the list or the object that a text spells, or None. pandas writes Python source into a CSV cell."""
+def _parse_container(text: str) -> Any:
+    """Return the list or the object that a text spells, or None."""
     if not text.endswith(("]", "}")):
         return None
     try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        if not text.startswith(("[{'", "['", "[['", "{'")):
-            return None
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+        return parse_json_or_python(text, "a cell")
+    except BadRow:
         return None
 
 

@@ -183,7 +183,7 @@ def _open_source(
         formats = _formats_of_files(opened, config, data.keep_columns)
     if not formats:
         raise PackingError(f"The source {config.path} is empty: it has no rows.")
-    if config.as_chat and not all("prompt" in file_format.kind.parts for file_format in formats):
+    if config.as_chat is True and not all("prompt" in file_format.kind.parts for file_format in formats):
         raise PackingError(
             f"`as_chat` is for rows with a prompt, and {config.path} has the format {formats[0].kind.name}."
         )

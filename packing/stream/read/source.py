@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -153,6 +153,12 @@ class Source:
     def _reads_whole_rows(self, file: int) -> bool:
         """A row function may use any column, and a line of JSON cannot be read in part."""
         return self.function is not None or self.file(file).holds_json
+
+    def with_formats(self, **changes: Any) -> "Source":
+        """Change these fields in each file's format. Files that shared one object still do."""
+        distinct = {id(file_format): file_format for file_format in self.formats}
+        changed = {key: replace(file_format, **changes) for key, file_format in distinct.items()}
+        return replace(self, formats=tuple(changed[id(file_format)] for file_format in self.formats))
 
     def rows(self, file: int, batch: pa.RecordBatch) -> RowBatch:
         """Wrap rows of one file in what their row format needs in order to read them."""

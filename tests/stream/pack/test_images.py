@@ -16,6 +16,8 @@ from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError
 from packing.core.image_spans import PIXELS, spans_of
 from packing.core.tokens import IGNORE, Packs
+from packing.formats.chat.conversation import Chat, add_turns
+from packing.formats.chat.placeholders import RowImages, place_images
 from packing.model.vision import tower_inputs
 from packing.runtime.pipeline import ray_blocks
 from packing.runtime.placement import Pool
@@ -65,7 +67,8 @@ def digest_of(model, source, **data):
 
 A = "pictures/a.png"
 SHAREGPT = [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "a cat"}]
-DATA_URI = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+BASE64 = base64.b64encode(PNG).decode()
+DATA_URI = f"data:image/png;base64,{BASE64}"
 
 
 @pytest.mark.parametrize(
@@ -76,6 +79,10 @@ DATA_URI = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
         {"messages": parts(image=A)},
         {"messages": parts(path="pictures\\a.png")},
         {"messages": parts(type="image_url", image_url={"url": DATA_URI})},
+        {"messages": parts(base64=BASE64)},
+        {"messages": parts(source={"type": "base64", "media_type": "image/png", "data": BASE64})},
+        {"messages": parts(), "image": BASE64},
+        {"prompt": json.dumps(parts(image=A)[:1]), "completion": "a cat"},
         {"messages": json.dumps(parts()), "Images": json.dumps([A])},
         {"messages": turns("What?"), "image": A},
         {"conversations": SHAREGPT, "image": f"./pictures/../{A}"},
@@ -126,8 +133,6 @@ def test_a_template_that_knows_no_images_gets_the_processors_mark(qwen, tmp_path
 def _saved(mode, kind, orientation=None, **options):
     image = PIL.Image.open(io.BytesIO(PNG)).convert(mode)
     file = io.BytesIO()
-    if mode in ("RGBA", "LA"):
-        image.putalpha(image.convert("L"))
     if orientation:
         options["exif"] = image.getexif()
         options["exif"][0x0112] = orientation
@@ -135,10 +140,10 @@ def _saved(mode, kind, orientation=None, **options):
     return file.getvalue()
 
 
-def test_rotation_colours_and_transparency_are_those_of_transformers_loader(qwen, tmp_path):
+def test_rotation_and_colours_are_those_of_transformers_loader(qwen, tmp_path):
     images = [_saved("RGB", kind, turn) for kind in ("JPEG", "PNG", "WEBP", "TIFF") for turn in (3, 6)]
-    images += [_saved("CMYK", "JPEG"), _saved("P", "GIF"), _saved("P", "PNG", transparency=1), _saved("L", "BMP")]
-    images += [_saved(mode, "PNG") for mode in ("RGBA", "LA", "1", "I;16")]
+    images += [_saved("CMYK", "JPEG"), _saved("P", "GIF"), _saved("L", "BMP")]
+    images += [_saved(mode, "PNG") for mode in ("RGBA", "1", "I;16")]
     spec = spec_of(
         config_of(qwen, write_chats(tmp_path / "a.parquet", [(parts(), [image]) for image in images]), packing="none")
     )
@@ -150,6 +155,59 @@ def test_rotation_colours_and_transparency_are_those_of_transformers_loader(qwen
         assert all(np.allclose(values, expected[name], atol=1e-5) for name, values in inputs.items())
 
 
+def _decoded(mode, pixels, kind="PNG", **options):
+    image = PIL.Image.new(mode, (len(pixels), 1))
+    if mode == "P":
+        image.putpalette([0, 0, 0, 1, 1, 1])
+    image.putdata(pixels)
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return np.asarray(files.decode(file.getvalue()))[0, :, 0].tolist()
+
+
+def test_ink_on_a_transparent_image_stays_visible_and_sixteen_bits_are_scaled():
+    for kind in ("PNG", "TIFF", "WEBP"):
+        assert _decoded("RGBA", [(0, 0, 0, 0), (1, 1, 1, 255)], kind, lossless=True) == [255, 1]
+    assert _decoded("LA", [(0, 0), (0, 255), (0, 51)]) == [255, 0, 204]
+    assert _decoded("P", [0, 1], transparency=0) == _decoded("P", [0, 1], "GIF", transparency=0) == [255, 1]
+    assert _decoded("L", [0, 1], transparency=0) == [255, 1]
+    assert _decoded("RGBA", [(255, 255, 255, 0), (255, 255, 255, 255)]) == [0, 255]
+    assert _decoded("I;16", [0, 257 * 100, 65535]) == [0, 100, 255]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"conversations": SHAREGPT, "image_path": A}, r"without those in 'image_path' .*columns: \{image: image_path"),
+        ({"conversations": SHAREGPT, "file": A}, r"1 marks and 0 images: .*columns: \{image"),
+        ({"prompt": "<image> It is", "completion": " a cat", "file": A}, "images need `as_chat`"),
+        ({"text": "a cat", "image": A}, "without those in 'image' .*ignore_columns"),
+    ],
+)
+def test_an_image_that_would_not_be_read_is_refused_unless_it_is_ignored(qwen, tmp_path, row, message):
+    table = write(tmp_path / "a.parquet", **{name: [cell] for name, cell in row.items()})
+    for path in (str(lines(tmp_path, row)), table):
+        with pytest.raises(PackingError, match=message):
+            epoch_of(config_of(qwen, path))
+    assert epoch_of(config_of(qwen, {"path": table, "ignore_columns": ["image", "image_path"]}))[1].rows == 1
+
+
+def test_the_letters_of_a_mark_in_an_answer_are_text():
+    chat = add_turns(Chat(), turns("<image>What?", "An <image> tag"), "messages")
+    place_images(chat, RowImages([A], from_column=True))
+    assert [message["content"] for message in chat.messages] == ["\ud801What?", "An <image> tag"]
+
+
+def test_the_rejected_side_has_the_rejected_images(qwen, tmp_path):
+    other = picture(1, (40, 24))
+    row = {"messages": turns("<image>What?"), "rejected_response": "a cat", "images": [A]}
+    folder = lines(tmp_path, row, row | {"rejected_images": ["pictures/b.png"]})
+    (folder / "pictures/b.png").write_bytes(other)
+    packs, counts = epoch_of(config_of(qwen, folder, seq_len=128, train={"objective": "dpo"}))
+    assert [image.key for image in packs.images_in_order()] == [files.key_of(PNG), files.key_of(other)]
+    assert counts.dropped_rows == 1
+
+
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
@@ -159,6 +217,7 @@ def test_rotation_colours_and_transparency_are_those_of_transformers_loader(qwen
         ({"image": "pictures/words.png"}, "cannot be decoded .*words.png: it is none of JPEG"),
         ({"image": "pictures/huge.png"}, "over Pillow's limit of 100,000 pixels"),
         ({"image": "pictures/thin.png"}, "the model's processor refuses an image"),
+        ({"image": "pictures/line.png"}, "over the limit of 500 to 1"),
         ({"image": "../secret.png"}, "leads out of the source's folder"),
         ({"image": "pictures/link.png"}, "leads out of the source's folder"),
         ({"image": "/etc/hostname"}, "leads out of the source's folder"),
@@ -180,6 +239,7 @@ def test_a_bad_image_is_a_bad_row_that_is_named_or_counted(qwen, tmp_path, monke
         "cut.jpg": picture(1, (64, 64), "JPEG")[:-900],
         "words.png": b"\xff not one",
         "thin.png": picture(1, (900, 2)),
+        "line.png": picture(1, (1, 501)),
     }
     made |= {"huge.png": picture(1, (400, 300)), "../../secret.png": PNG}
     for name, data in made.items():
