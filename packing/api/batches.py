@@ -103,6 +103,12 @@ class Batches:
             raise self._ambiguity
 
     @property
+    def seq_len(self) -> int:
+        """The most tokens in a pack, for `prepare_model`. Under `data.seq_len: auto`, loading a state may change it."""
+        self._refuse_ambiguous_data()
+        return self._spec.packing.seq_len
+
+    @property
     def images(self) -> ImageSetup | None:
         """What `prepare_model` needs for images, or None if the data has none."""
         self._refuse_ambiguous_data()

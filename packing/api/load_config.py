@@ -15,7 +15,14 @@ from packing.objectives.base import Objective
 def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     """Validate a YAML file or a dict, after applying each "key=value"."""
     validated = read_config(config, overrides, option_keys(OBJECTIVES))
-    return fit_to_objective(validated, _find_objective(validated.train), OBJECTIVES)
+    objective = _find_objective(validated.train)
+    fitted = fit_to_objective(validated, objective, OBJECTIVES)
+    if not fitted.train.lr_is_auto:
+        return fitted
+    # A loop of the user's own gives `train.lr` to its optimizer, so it has to be a number.
+    rates = (objective or Objective).learning_rates
+    rate = rates.choose(lora=bool(fitted.model.lora), from_scratch=fitted.model.from_scratch)
+    return fitted.model_copy(update={"train": fitted.train.with_auto_lr(rate)})
 
 
 def _find_objective(train: TrainConfig) -> type[Objective] | None:

@@ -1,11 +1,14 @@
 """`packing.prepare_model`, for a training loop of your own. It needs only torch, NumPy and transformers."""
 
+from typing import Literal
+
 import torch
 from transformers import PreTrainedModel
 
 from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.core.image_spans import ImageSetup
+from packing.core.tokens import LONGEST_AUTO_SEQ_LEN
 from packing.model.attention.varlen import KERNELS
 from packing.model.isolation.check import IsolationCheck
 from packing.model.isolation.own_loss import prepare_own_loss
@@ -16,7 +19,7 @@ from packing.model.packed import PackedModel
 
 def prepare_model(
     model: PreTrainedModel,
-    seq_len: int,
+    seq_len: int | Literal["auto"],
     *,
     dtype: torch.dtype | None = None,
     attention: str = "auto",
@@ -27,10 +30,14 @@ def prepare_model(
     Call it once the model is on its device, and before wrapping it. `dtype` is the precision that you will compute
     in, if you use autocast. Afterwards the model refuses packed input that comes without its boundaries,
     and its loss follows a batch's `loss_weights`. For data with images, give `images=batches.images`.
+    `seq_len="auto"` prepares it for the longest packs that `data.seq_len: auto` can give.
     """
     dtype = dtype or model.dtype
     if dtype not in (torch.float32, torch.bfloat16) or attention not in ("auto", *KERNELS):
         raise PackingError(f"dtype should be float32 or bfloat16, and attention auto or one of {', '.join(KERNELS)}.")
+    if seq_len == "auto":
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+        seq_len = min(context, LONGEST_AUTO_SEQ_LEN) if context > 0 else LONGEST_AUTO_SEQ_LEN
     was_training = model.training
     packed = PackedModel(model)
     prepared = prepare(packed, seq_len, dtype, attention=attention, forward_tokens=None, images=images)

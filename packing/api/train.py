@@ -119,7 +119,7 @@ def _announce_job(job: Job, asked: Config) -> None:
     announce(job.spec, job.evaluation)
     if asked.data.seq_len == "auto":
         notice(f"Sequence length: data.seq_len=auto is {job.config.data.seq_len}.")
-    if asked.train.lr == "auto":
+    if asked.train.lr_is_auto:
         notice(f"Learning rate: train.lr=auto is {train_settings.lr:g}.")
     notice(f"Schedule: {job.schedule}")
     examples, tokens = describe_batch(train_settings, job.spec)

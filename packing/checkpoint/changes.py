@@ -206,7 +206,7 @@ def _changed_keys(config: Config, record: Record) -> dict[str, str]:
     # Left to its default, each of these keeps the value that the run has.
     if config.data.seq_len == "auto":
         ignored_keys.add("data.seq_len")
-    if config.train.lr == "auto":
+    if config.train.lr_is_auto:
         ignored_keys.add("train.lr")
     if "checkpoint_every_s" not in config.run.model_fields_set:
         ignored_keys.add("run.checkpoint_every_s")

@@ -94,6 +94,17 @@ class TrainConfig(Section):
         return dict(self.model_extra or {})
 
     @property
+    def lr_is_auto(self) -> bool:
+        """Whether the user has left the learning rate to us. `lr` may still hold a number: see `with_auto_lr`."""
+        return self.lr == "auto" or "lr" not in self.model_fields_set
+
+    def with_auto_lr(self, rate: float) -> "TrainConfig":
+        """Put a number in place of `lr: auto` that does not count as given, so that a begun run keeps its own."""
+        train = self.model_copy(update={"lr": rate})
+        train.model_fields_set.discard("lr")
+        return train
+
+    @property
     def most_packs(self) -> int:
         """The most packs that any step has."""
         return max(packs for _, packs in stages_of(self.packs_per_step))

@@ -14,6 +14,7 @@ from packing.core.image_spans import Image, spans_of
 from packing.core.segments import SegmentTable, join_tables
 
 IGNORE = -100  # the label of a token that has no loss
+LONGEST_AUTO_SEQ_LEN = 32_768  # the most tokens that `data.seq_len: auto` gives a pack
 
 
 @dataclass(frozen=True)

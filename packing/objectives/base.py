@@ -29,6 +29,11 @@ class LearningRates:
     lora: float = 2e-4
     scratch: float = 3e-4
 
+    def choose(self, *, lora: bool, from_scratch: bool) -> float:
+        if lora:
+            return self.lora
+        return self.scratch if from_scratch else self.full
+
 
 @dataclass(frozen=True)
 class Targets:

@@ -8,6 +8,7 @@ import numpy as np
 
 from packing.core.columns import ANSWER_ENDS
 from packing.core.ragged import run_starts
+from packing.core.tokens import LONGEST_AUTO_SEQ_LEN
 from packing.sources.listing import MANIFEST
 from packing.storage.location import Location
 from packing.stream.pack.tokenized import Tokenized
@@ -15,7 +16,6 @@ from packing.stream.read.sample import Sample
 from packing.stream.read.source import Source
 from packing.stream.spec import TargetLoss
 
-LONGEST_AUTO_SEQ_LEN = 32_768
 _MOST_TARGETS_LOST = 0.1
 
 

@@ -1,7 +1,10 @@
 """The defaults that a run works out as it begins, and that it keeps."""
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
+import packing
 from tests.checkpoint.stored import enter_copy
 from tests.formats.chats import jsonl
 from tests.support import config_of, write
@@ -43,3 +46,13 @@ def test_a_released_run_and_its_branches_keep_the_values_that_it_began_with(tmp_
     assert job_of(*branching, f"data.sources=[{added}]").config.data.seq_len == 512  # the model's context
     pairs = jsonl(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": " b", "rejected": " c"}])
     assert job_of(*branching, f"data.sources=[{pairs}]", "train.objective=dpo").config.train.lr == 1e-6
+
+
+def test_a_loop_of_your_own_can_use_the_configs_defaults(model, corpus):
+    config = packing.load_config(
+        {"model": {"name": str(model), "lora": {"rank": 2}}, "data": {"sources": [str(corpus)]}}
+    )
+    prepared = packing.prepare_model(AutoModelForCausalLM.from_pretrained(model), config.data.seq_len)
+    assert torch.optim.AdamW(prepared.parameters(), config.train.lr).defaults["lr"] == 2e-4
+    assert packing.Batches(config).seq_len == min(2048, prepared.config.max_position_embeddings)
+    assert packing.load_config(config, ["model.lora=null"]).train.lr == 2e-5

@@ -35,7 +35,7 @@ def resolve_auto(config: Config, spec: StreamSpec, earlier: Record | None = None
     """
     config = with_step_size(config, spec, earlier.stream if earlier else None)
     config.check_against_seq_len()
-    if config.train.lr == "auto":
+    if config.train.lr_is_auto:
         config = _updated(config, "train", lr=_choose_learning_rate(config, earlier, resumes))
     if earlier and resumes and "checkpoint_every_s" not in config.run.model_fields_set:
         config = _updated(config, "run", checkpoint_every_s=earlier.settings.run.checkpoint_every_s)
@@ -52,11 +52,8 @@ def _choose_learning_rate(config: Config, earlier: Record | None, resumes: bool)
     if isinstance(given, str) and ":" in given:
         given = load_user_function(given, "objective")
     rates = (objective_class(given) or Objective).learning_rates
-    if config.model.lora:
-        return rates.lora
-    if config.model.from_scratch and not earlier:  # a branch begins with trained weights
-        return rates.scratch
-    return rates.full
+    from_scratch = config.model.from_scratch and not earlier  # a branch begins with trained weights
+    return rates.choose(lora=bool(config.model.lora), from_scratch=from_scratch)
 
 
 def _updated(config: Config, section: str, **values: Any) -> Config:
