@@ -7,6 +7,8 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,to
 # Further versions to install with the test tools, such as the oldest that pyproject.toml allows.
 PINS ?=
 OLDEST := ray==2.58.0 transformers==5.17.0
+# Most models on the hub were saved by transformers 4, so the tests of exports write and read theirs with it.
+TRANSFORMERS_4 := .venv-transformers4
 PYTEST := $(BIN)/pytest --ignore tests/cuda -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch===2.14.1
@@ -31,6 +33,11 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
 	touch $@
 
+$(TRANSFORMERS_4)/.installed: | $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TRANSFORMERS_4) \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
+	touch $@
+
 $(CUDA_VENV)/.torch:
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/pip install --quiet '$(CUDA_TORCH)'
@@ -44,7 +51,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python jobs/demo_data.py runs/demo-data/python.parquet
 	$(BIN)/packing train jobs/demo.yaml
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(TRANSFORMERS_4)/.installed
 	$(PYTEST) -m 'not slow'
 
 test-all: test

@@ -21,7 +21,7 @@ VOCAB = 320
 SEQ_LEN = 64
 LENGTHS = [29, 1, 14, 13, 5, 2]  # 14 and 13 share a group, and no document begins on the edge of a block
 # A config's field gets the value of the first pattern that it matches, unless its family says otherwise.
-_TINY_VALUES = {
+TINY_VALUES = {
     r"(ngram_)?vocab_size.*": VOCAB,
     r"(bos|eos)_token_id": 0,
     r"pad_token_id": VOCAB - 1,
@@ -113,7 +113,7 @@ def shrunk(config_class, settings):
             part_class = config_class.sub_configs[name] if default_part is None else type(default_part)
             values[name] = shrunk(part_class, settings.get(name, {}))
             continue
-        for pattern, tiny_value in _TINY_VALUES.items():
+        for pattern, tiny_value in TINY_VALUES.items():
             if re.fullmatch(pattern, name):
                 values[name] = tiny_value
                 break

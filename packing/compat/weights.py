@@ -9,9 +9,6 @@ from torch import Tensor, nn
 from packing.compat.lookup import PrivateName
 
 FROM_CONFIG = PrivateName("transformers:PreTrainedModel._from_config")
-AUTO_CLASS = PrivateName("transformers:PreTrainedModel._auto_class")
-SAVE_CUSTOM_OBJECT = PrivateName("transformers.dynamic_module_utils:custom_object_save")
-REVERT_WEIGHT_CONVERSION = PrivateName("transformers.core_model_loading:revert_weight_conversion")
 GROUPED_EXPERTS_FORWARD = PrivateName("transformers.integrations.moe:grouped_mm_experts_forward")
 CACHED_FILE = PrivateName("transformers.utils:cached_file")
 PARAMETER_WRAPPER = PrivateName("peft.tuners.lora:ParamWrapper")
@@ -56,21 +53,6 @@ def count_writes(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. It counts on the meta device too."""
     TENSOR_VERSION.get()
     return tensor._version
-
-
-def save_remote_code(model: Any, folder: str) -> None:
-    """If the model's code came from its repository, copy that code to `folder` and name it in the model's config."""
-    AUTO_CLASS.get()
-    if model._auto_class:
-        SAVE_CUSTOM_OBJECT.get()(model, folder, config=model.config)
-
-
-def to_published_layout(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Rename, split and join the model's tensors into the form that its files on the hub have.
-
-    A tensor that is only renamed comes back as the same object. The dict that is given stays as it is.
-    """
-    return REVERT_WEIGHT_CONVERSION.get()(model, dict(tensors))
 
 
 def model_file(name: str, file: str) -> str:

@@ -11,12 +11,11 @@ from transformers import PreTrainedModel
 
 from packing.checkpoint.changes import other_base
 from packing.checkpoint.record import Record
-from packing.compat.weights import to_published_layout
 from packing.core.errors import PackingError
 from packing.engine.state import MODEL, model_tensors
 from packing.exporting.adapter_files import add_recorded_adapter, fill_parameter
+from packing.exporting.base_files import BaseFiles
 from packing.exporting.base_weights import BaseWeights
-from packing.exporting.shards import group_by_layer
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import is_4bit
 from packing.model.weights.quantized import Format, quantizable_layers, round_to_nf4
@@ -29,7 +28,7 @@ class MergedModel:
     """The tensors of the base with the adapter merged in. Each is made when it is asked for.
 
     A LoRA checkpoint holds only what trained: `trained_names` are those tensors, and `read_trained` loads one in
-    float32. `skeleton` is the model on the meta device, and `source` is where its base is now.
+    float32. `skeleton` is the model on the meta device, and `base` comes from `open_base`.
 
     The embedding and the head, which have a row for each token, are called the model's two ends here.
     """
@@ -37,13 +36,12 @@ class MergedModel:
     def __init__(
         self,
         skeleton: PreTrainedModel,
-        source: ModelSource,
+        base: BaseFiles,
         record: Record,
         trained_names: Collection[str],
         read_trained: Callable[[str], Tensor],
         into_original: bool = False,
     ) -> None:
-        _require_same_base(source, record)
         self._skeleton = skeleton
         self._trained_names = trained_names
         self._read_trained = read_trained
@@ -52,7 +50,7 @@ class MergedModel:
 
         tensors = model_tensors(skeleton, adapter_only=False)
         self._tensors = {name.removeprefix(MODEL): tensor for name, tensor in tensors.items()}
-        self._base = BaseWeights(source, skeleton, dict(self._tensors))
+        self._base = BaseWeights(base, skeleton)
 
         # Under QLoRA the adapter was trained on rounded weights. A base that is stored in 4 bits is rounded already.
         settings = record.model_settings
@@ -80,20 +78,10 @@ class MergedModel:
             for end in self._ends:
                 self._tensors[f"{end}.weight"] = torch.empty_like(embedding.weight)
 
-    @property
-    def shapes(self) -> dict[str, torch.Size]:
-        """The shape of every tensor of the merged model, by name."""
-        return {name: tensor.shape for name, tensor in self._tensors.items()}
-
     @torch.no_grad()
-    def read_published(self, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
-        """Make these tensors, which are whole layers', in their published layout. Floating-point ones get `dtype`."""
-        published: dict[str, Tensor] = {}
-        for layer_names in group_by_layer(names):  # a conversion may copy its tensors, so it gets one layer at a time
-            layer = {name: self._make_tensor(name, dtype) for name in layer_names}
-            converted = to_published_layout(self._skeleton, layer)
-            published |= {name: tensor.contiguous() for name, tensor in converted.items()}
-        return published
+    def read(self, names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Make these tensors of the model. Floating-point ones get `dtype`."""
+        return {name: self._make_tensor(name, dtype) for name in names}
 
     def _make_tensor(self, name: str, dtype: torch.dtype) -> Tensor:
         if not self._tensors[name].is_floating_point():
@@ -198,9 +186,11 @@ class MergedModel:
             yield slice(start, stop), block
 
 
-def _require_same_base(source: ModelSource, record: Record) -> None:
+def open_base(source: ModelSource, record: Record) -> BaseFiles:
+    """Open the base to merge into, which is now at `source`. Raises unless it is the one that the run began with."""
     if os.path.isabs(source.name) and not source.digest():
         raise PackingError(f"The run's base model is no longer in {source.name}. Put it back, or export the --adapter.")
     difference = other_base(source, record)
     if difference:
         raise PackingError(f"The adapter cannot be merged into another base model than its own: {difference}.")
+    return BaseFiles(source)

@@ -1,44 +1,41 @@
 """Writing a checkpoint as a `from_pretrained` folder. A LoRA run is written as an adapter, or merged."""
 
 import functools
-import json
+import re
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedModel
 
+from packing.checkpoint.changes import other_base
 from packing.checkpoint.record import Record
 from packing.checkpoint.stamps import LAST_FILES, begin_export, stamp_of
 from packing.checkpoint.tensor_store import TensorStore
-from packing.compat.weights import save_remote_code, to_published_layout
+from packing.compat.conversion import Conversion
 from packing.engine.state import MODEL
 from packing.exporting.adapter_files import make_adapter_files
-from packing.exporting.merge import MergedModel
-from packing.exporting.shards import ReadShard, write_shards
-from packing.model.structure import is_multimodal
+from packing.exporting.base_files import BaseFiles
+from packing.exporting.base_weights import stores_two_ends
+from packing.exporting.config_files import CONFIG, describe_weights
+from packing.exporting.layout import BaseTensors, Layout, survey_base
+from packing.exporting.merge import MergedModel, open_base
+from packing.exporting.shards import write_shards
 from packing.model.weights.load import new_model
-from packing.storage.location import Location, files_in, writing_to
+from packing.model.weights.ties import end_weight_names, is_tied, untie
+from packing.storage.location import Location, writing_to
 from packing.tokenization.model_source import ModelSource
 
 PRETRAINED = "pretrained"  # the folder in a checkpoint with the config, the generation config and the tokenizer
-_CONFIG = "config.json"
+BASE_TENSORS = "base_tensors.json"  # in that folder: a `BaseTensors`
+UNLOADED = "unloaded/"  # in a full run's checkpoint, the prefix of the base's tensors that transformers does not load
 _SHARD_BYTES = 1 << 30  # an export holds one shard in memory
+_PREDICTION_LAYER = re.compile(r"mtp|nextn")
 
-
-def pretrained_files(model: PreTrainedModel, processor_files: dict[str, bytes]) -> dict[str, bytes]:
-    """All files of a saved model but its weights and its tokenizer, by name."""
-    model.config.architectures = [type(model).__name__]
-    with tempfile.TemporaryDirectory() as folder:
-        save_remote_code(model, folder)
-        model.config.save_pretrained(folder)
-        files = files_in(folder)
-    # Not through `save_pretrained`, which refuses the sampling settings that some published models have.
-    files["generation_config.json"] = model.generation_config.to_json_string().encode()
-    if is_multimodal(model.config):
-        files |= processor_files
-    return files
+ReadTensors = Callable[[list[str], torch.dtype], dict[str, Tensor]]
 
 
 def write_model(
@@ -59,45 +56,152 @@ def write_model(
     torch_dtype = getattr(torch, dtype)
     pretrained = store.folder / PRETRAINED
     files = {name: (pretrained / name).read() for name in pretrained.files()}
-    skeleton = _make_skeleton(files, source)
-    weights = _CheckpointWeights(store)
-    config = json.loads(files.pop(_CONFIG)) | {"dtype": dtype}
-    config.pop("quantization_config", None)
+    trained = _CheckpointTensors(store, MODEL)
+    base_tensors = BaseTensors.from_json(files.pop(BASE_TENSORS)) if BASE_TENSORS in files else None
 
-    is_lora = record.model.adapter is not None
-    shapes = weights.shapes
-    read_shard: ReadShard | None = None
-    if is_lora and adapter:
-        # It gets no config.json, with which transformers would look for whole weights.
-        files |= make_adapter_files(skeleton, record.model, source, weights.read(list(shapes), torch_dtype))
-    elif is_lora:
-        merged = MergedModel(skeleton, source, record, set(shapes), weights.read_float32, into_original=into_original)
-        shapes = merged.shapes
-        read_shard = functools.partial(merged.read_published, dtype=torch_dtype)
-        if merged.breaks_tie:
-            config["tie_word_embeddings"] = False
-            if config.get("text_config"):
-                config["text_config"]["tie_word_embeddings"] = False
+    weights = None
+    if record.model.adapter is None:
+        weights = _full_weights(files, source, record, trained, base_tensors, _CheckpointTensors(store, UNLOADED))
+    elif not adapter:
+        weights = _merged_weights(files, source, record, trained, base_tensors, into_original)
     else:
-        read_shard = functools.partial(weights.read_published, dtype=torch_dtype, skeleton=skeleton)
-    if read_shard:
-        files[_CONFIG] = json.dumps(config, indent=2).encode()
+        skeleton = make_skeleton(files, source, untied=bool(base_tensors and base_tensors.untied))
+        del files[CONFIG]  # with it, transformers would look for whole weights
+        files |= make_adapter_files(skeleton, record.model, source, trained.read(list(trained.shapes), torch_dtype))
+    if weights:
+        has_all_of_base = bool(base_tensors and base_tensors.loaded) and not record.model_settings.from_scratch
+        lacks_prediction_layers = not has_all_of_base and not weights.has_prediction_layers()
+        describe_weights(files, dtype, weights.breaks_tie, lacks_prediction_layers)
 
     with writing_to(out):
         begin_export(out, stamp_of(record, adapter, into_original), list(files))
-        if read_shard:
-            write_shards(shapes, read_shard, out, _SHARD_BYTES)
+        if weights:
+            write_shards(weights.parts(), functools.partial(weights.read_shard, dtype=torch_dtype), out, _SHARD_BYTES)
         # The config comes last, so a folder that was cut short does not load.
         for name in sorted(files, key=lambda name: name in LAST_FILES):
             (out / name).write(files[name])
 
 
-class _CheckpointWeights:
-    """The model's tensors in a checkpoint, by their names in the model."""
+def make_skeleton(files: dict[str, bytes], source: ModelSource, untied: bool) -> PreTrainedModel:
+    """Make the model that `files` describe, on the meta device. With `untied`, its head has a weight of its own."""
+    source.register()
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            if name == CONFIG or name.endswith(".py"):
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(data)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        if untied:
+            untie(config)
+        return new_model(config, "meta", source.trust_remote_code, source.named_class)
 
-    def __init__(self, store: TensorStore) -> None:
+
+@dataclass(frozen=True)
+class _Weights:
+    """The tensors of an export: the model's, and those of the base that are carried over."""
+
+    layout: Layout
+    read_model: ReadTensors  # by their names in the model
+    unloaded: dict[str, torch.Size]
+    read_unloaded: ReadTensors
+    breaks_tie: bool = False
+
+    def has_prediction_layers(self) -> bool:
+        """Whether there may be multi-token prediction layers. DeepSeek names its own as one more ordinary layer."""
+        return bool(self.unloaded) or any(_PREDICTION_LAYER.search(name) for name in self.layout.tensors)
+
+    def parts(self) -> dict[Conversion | str, int]:
+        """Return what can be made on its own, with its number of values. A name stands for an unloaded tensor."""
+        parts: dict[Conversion | str, int] = {}
+        for conversion in self.layout.conversions:
+            parts[conversion] = self.layout.count_values(conversion)
+        for name, shape in self.unloaded.items():
+            parts[name] = shape.numel()
+        return parts
+
+    def read_shard(self, parts: list[Conversion | str], dtype: torch.dtype) -> dict[str, Tensor]:
+        conversions = [part for part in parts if isinstance(part, Conversion)]
+        tensors = self.layout.make_stored(conversions, lambda names: self.read_model(names, dtype))
+        return tensors | self.read_unloaded([part for part in parts if isinstance(part, str)], dtype)
+
+
+def _full_weights(
+    files: dict[str, bytes],
+    source: ModelSource,
+    record: Record,
+    trained: "_CheckpointTensors",
+    base_tensors: BaseTensors | None,
+    unloaded: "_CheckpointTensors",
+) -> _Weights:
+    """Return a full run's weights. A checkpoint that lists the base's tensors needs no base."""
+    skeleton = make_skeleton(files, source, untied=False)
+    if set(end_weight_names(skeleton)) <= trained.shapes.keys() and is_tied(skeleton):
+        skeleton = make_skeleton(files, source, untied=True)
+    read_unloaded: ReadTensors = unloaded.read
+    if base_tensors is None:
+        base_tensors = BaseTensors()
+        if source.digest() and not other_base(source, record) and not record.model_settings.from_scratch:
+            base = BaseFiles(source)
+            base_tensors = survey_base(base, skeleton, untied=False)
+            read_unloaded = functools.partial(_read_from_base, base, base_tensors)
+
+    layout = Layout.for_export(skeleton, base_tensors.loaded)
+    if set(layout.first_name.values()) != trained.shapes.keys():
+        # Another version of transformers had other names for them. The loader of this one knows those.
+        layout = Layout.as_named(skeleton, trained.shapes)
+    return _Weights(layout, trained.read, base_tensors.unloaded, read_unloaded)
+
+
+def _merged_weights(
+    files: dict[str, bytes],
+    source: ModelSource,
+    record: Record,
+    trained: "_CheckpointTensors",
+    base_tensors: BaseTensors | None,
+    into_original: bool,
+) -> _Weights:
+    """Return the weights of a LoRA run's base, with the adapter merged in."""
+    base = open_base(source, record)
+    if base_tensors is None:
+        skeleton = make_skeleton(files, source, untied=False)
+        base_tensors = survey_base(base, skeleton, untied=stores_two_ends(base, skeleton))
+    skeleton = make_skeleton(files, source, base_tensors.untied)
+    merged = MergedModel(
+        skeleton,
+        base,
+        record,
+        trained_names=set(trained.shapes),
+        read_trained=trained.read_float32,
+        into_original=into_original,
+    )
+    if merged.breaks_tie:
+        skeleton = make_skeleton(files, source, untied=True)
+    return _Weights(
+        layout=Layout.for_export(skeleton, base_tensors.loaded),
+        read_model=merged.read,
+        unloaded=base_tensors.unloaded,
+        read_unloaded=functools.partial(_read_from_base, base, base_tensors),
+        breaks_tie=merged.breaks_tie,
+    )
+
+
+def _read_from_base(
+    base: BaseFiles, base_tensors: BaseTensors, names: list[str], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    tensors = {}
+    for name in names:
+        tensor = base_tensors.read_unloaded(base, name)
+        tensors[name] = tensor.to(dtype) if tensor.is_floating_point() else tensor
+    return tensors
+
+
+class _CheckpointTensors:
+    """The tensors of a checkpoint whose names have this prefix, by their names without it."""
+
+    def __init__(self, store: TensorStore, prefix: str) -> None:
         self._store = store
-        stored = {name.removeprefix(MODEL): entry for name, entry in store.shapes().items() if name.startswith(MODEL)}
+        self._prefix = prefix
+        stored = {name.removeprefix(prefix): entry for name, entry in store.shapes().items() if name.startswith(prefix)}
         self.shapes: dict[str, torch.Size] = {name: entry.size for name, entry in stored.items()}
         self._dtypes: dict[str, torch.dtype] = {name: entry.properties.dtype for name, entry in stored.items()}
 
@@ -109,22 +213,9 @@ class _CheckpointWeights:
             tensors[name] = torch.empty(
                 self.shapes[name], dtype=dtype if stored_dtype.is_floating_point else stored_dtype
             )
-        self._store.load({MODEL + name: tensor for name, tensor in tensors.items()}, alone=True)
+        if tensors:
+            self._store.load({self._prefix + name: tensor for name, tensor in tensors.items()}, alone=True)
         return tensors
 
     def read_float32(self, name: str) -> Tensor:
         return self.read([name], torch.float32)[name]
-
-    def read_published(self, names: list[str], dtype: torch.dtype, skeleton: PreTrainedModel) -> dict[str, Tensor]:
-        return to_published_layout(skeleton, self.read(names, dtype))
-
-
-def _make_skeleton(files: dict[str, bytes], source: ModelSource) -> PreTrainedModel:
-    """The saved model on the meta device. It knows how its tensors are laid out on the hub."""
-    source.register()
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in files.items():
-            if name == _CONFIG or name.endswith(".py"):
-                Path(folder, name).write_bytes(data)
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-        return new_model(config, "meta", source.trust_remote_code, source.named_class)

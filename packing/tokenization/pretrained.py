@@ -29,6 +29,7 @@ class Pretrained:
     config: Any  # a transformers config
     tokenizer: Any  # a transformers tokenizer, with the added tokens and the chosen chat template
     new_tokens: tuple[int, ...]  # the ids that model.add_tokens, model.add_plain_tokens and a named template added
+    changed_tokens: tuple[int, ...] = ()  # those, and the base's ids that they made added or special tokens
 
     @property
     def vocab_size(self) -> int:
@@ -61,10 +62,15 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
 
     tokenizer = _load_tokenizer(source, name=model.tokenizer)
     base_size = len(tokenizer)
+    base_tokens = tokenizer.added_tokens_decoder
     _add_tokens(tokenizer, special=model.add_tokens, plain=model.add_plain_tokens)
     if config.data.chat_template:
         _set_chat_template(tokenizer, config.data.chat_template)
-    return Pretrained(source, model_config, tokenizer, new_tokens=tuple(range(base_size, len(tokenizer))))
+    changed_tokens = [
+        token_id for token_id, token in tokenizer.added_tokens_decoder.items() if base_tokens.get(token_id) != token
+    ]
+    new_tokens = tuple(range(base_size, len(tokenizer)))
+    return Pretrained(source, model_config, tokenizer, new_tokens, tuple(changed_tokens))
 
 
 def _position_limit(text_config: Any, has_overrides: bool) -> int | None:

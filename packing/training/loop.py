@@ -15,7 +15,6 @@ from packing.checkpoint.metrics_log import MetricsLog
 from packing.checkpoint.record import History
 from packing.core.errors import PackingError, StepDown
 from packing.engine.engine import StepResult
-from packing.exporting.model_folder import pretrained_files
 from packing.model.agreement import gather_from_ranks
 from packing.model.failures import is_out_of_gpu_memory
 from packing.storage.retries import report_outages_to, trust_all_stores
@@ -95,7 +94,7 @@ class Trainer:
         self.metrics_log = None
         model_files = {}
         if self.engine.layout.rank == 0:
-            model_files = pretrained_files(self.engine.model, job.model.processor_files) | job.model.tokenizer_files
+            model_files = worker.mirror.files | job.model.processor_files | job.model.tokenizer_files
             origin = resumed or job.parent
             earlier_run = origin.folder.parent.parent if origin else job.folder
             self.metrics_log = MetricsLog(job.folder, earlier_run, cursor.step, job.confirm_lease, context.log)
@@ -249,6 +248,7 @@ class Trainer:
     def _save(self, snapshot: str | None = None) -> None:
         """Start a checkpoint. `snapshot` names a folder to export it to as well."""
         tensors = self.engine.state_tensors(adapter_only=bool(self.job.config.model.lora))
+        tensors |= self.worker.mirror.tensors
         record = self.job.record(
             self.state.cursor, self.state.history, self.worker.fresh_tokens, self.worker.precision.bfloat16_usable
         )

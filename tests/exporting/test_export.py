@@ -14,6 +14,7 @@ import packing
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
 from packing.exporting import merge, model_folder
+from packing.exporting.layout import Layout
 from packing.storage.location import Location
 from tests.bucket import serving
 from tests.formats.chats import CALLING, TEMPLATES, exchange, jsonl, say
@@ -203,16 +204,16 @@ def test_a_merge_holds_one_shard_at_a_time_and_the_shards_add_up_to_the_model(
     whole = load_file(f"{packing.export(run, out=tmp_path / 'whole')}/model.safetensors")
     assert whole.keys() == load_file(tmp_path / "base/model.safetensors").keys()
 
-    read_published = merge.MergedModel.read_published
+    make_stored = Layout.make_stored
     earlier_tensors = []
 
-    def read_after_freeing(self, names, dtype):
+    def read_after_freeing(self, conversions, read):
         assert not any(reference() is not None for reference in earlier_tensors)
-        tensors = read_published(self, names, dtype)
+        tensors = make_stored(self, conversions, read)
         earlier_tensors.extend(weakref.ref(tensor) for tensor in tensors.values())
         return tensors
 
-    monkeypatch.setattr(merge.MergedModel, "read_published", read_after_freeing)
+    monkeypatch.setattr(Layout, "make_stored", read_after_freeing)
     monkeypatch.setattr(model_folder, "_SHARD_BYTES", 20_000)
     monkeypatch.setattr(merge, "_BLOCK_VALUES", 1000)
     out = Path(packing.export(run, out=tmp_path / "shards"))

@@ -12,6 +12,7 @@ from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import freeze, new_model
 from packing.model.weights.quantized import Format, dequantize, quantizable_layers, quantize
 from packing.model.weights.saved_adapter import load_adapter
+from packing.model.weights.ties import untie
 from packing.model.weights.towers import frozen_towers, park_towers, vision_modules
 
 
@@ -29,12 +30,15 @@ class Blueprint:
     quantized: bool | dict[str, Format] = False  # the 4-bit layers by name, or True for every layer that can be one
     has_images: bool = False  # in the data
     fully_trained_vision: tuple[str, ...] = ()  # those of `VISION_PARTS` that train whole
+    untied: bool = False  # the loaded head has a weight of its own, whatever the config says
 
     def skeleton(self, device: str = "meta") -> Any:
         """Make the model with new weights, or on the meta device with none."""
         config = self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)
         if self.vocab_size:
             config.get_text_config().vocab_size = self.vocab_size
+        if self.untied:
+            untie(config)
         return self.apply_to(new_model(config, device, self.trust_remote_code, self.named_class))
 
     def apply_to(self, model: Any, adapter_folder: str | None = None, device: torch.device | None = None) -> Any:

@@ -24,6 +24,7 @@ from packing.model.weights.towers import parked_tensors
 class BuiltModel:
     packed: PackedModel  # on its device; sharded under FSDP
     fresh_tokens: list[int]
+    untied: bool = False  # as in `Blueprint`
 
 
 def build(
@@ -40,7 +41,7 @@ def build(
         with downloading():
             loaded = lazy_model.take()
         packed = assemble(loaded.model, settings, layout, dtype, capability(device))
-        return BuiltModel(packed.to(device), loaded.fresh_tokens)
+        return BuiltModel(packed.to(device), loaded.fresh_tokens, loaded.untied)
 
     with downloading():
         random = weights.random_layers()
@@ -85,10 +86,13 @@ def _shard_from_first_rank(
     dtype: torch.dtype,
 ) -> BuiltModel:
     """Only the first rank has `loaded`. It sends the others their shards, a tensor at a time."""
-    structure: list[Any] = [loaded.fresh_tokens, formats_of(loaded.model)] if loaded else [None, None]
+    structure: list[Any] = [None, None, None]
+    if loaded:
+        structure = [loaded.fresh_tokens, formats_of(loaded.model), loaded.untied]
     dist.broadcast_object_list(structure)
-    fresh_tokens, formats = structure
-    skeleton = replace(weights.blueprint, trained_tokens=tuple(fresh_tokens), quantized=formats).skeleton()
+    fresh_tokens, formats, untied = structure
+    blueprint = replace(weights.blueprint, trained_tokens=tuple(fresh_tokens), quantized=formats, untied=untied)
+    skeleton = blueprint.skeleton()
     if loaded:
         view_quantized_bytes_as(loaded.model, dtype)
         skeleton.generation_config = loaded.model.generation_config
@@ -96,7 +100,7 @@ def _shard_from_first_rank(
     packed = assemble(skeleton, settings, layout, dtype, capability(device))
     shards = named_tensors(skeleton.to_empty(device=device))
     fill_shards(shards, named_tensors(loaded.model) if loaded else None)
-    return BuiltModel(packed, fresh_tokens)
+    return BuiltModel(packed, fresh_tokens, untied)
 
 
 def _shard_random_layers(

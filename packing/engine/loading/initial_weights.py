@@ -14,6 +14,7 @@ from packing.model.weights.load import load_model, new_model
 from packing.model.weights.quantized import formats_of
 from packing.model.weights.random_weights import RandomWeights
 from packing.model.weights.saved_adapter import read_trained_tokens
+from packing.model.weights.ties import is_tied
 from packing.model.weights.vocabulary import grow_vocabulary, set_to_mean, untrained_tokens
 
 Log = Callable[[str], Any]
@@ -33,6 +34,7 @@ class SpecialTokens:
 class WholeModel:
     model: Any
     fresh_tokens: list[int]  # new and untrained tokens. Under LoRA their rows train beside the adapter.
+    untied: bool = False  # as in `Blueprint`
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class InitialWeights:
             source.download_weights()
             model = load_model(source.name, config, "auto", source.named_class, **source.options)
 
+        untied = not is_tied(model)
         fresh_tokens = self._prepare_embeddings(model, log)
         self.set_stop_tokens(model)
         blueprint = replace(self.blueprint, trained_tokens=tuple(fresh_tokens))
@@ -77,7 +80,7 @@ class InitialWeights:
         model = blueprint.apply_to(model, self.adapter_folder, device)
         if blueprint.adapter and (unmatched := unmatched_targets(model, blueprint.adapter)):
             log(f"Warning: model.lora.targets names {', '.join(unmatched)}, and no such module gets an adapter.")
-        return WholeModel(model, fresh_tokens)
+        return WholeModel(model, fresh_tokens, untied)
 
     def set_stop_tokens(self, model: Any) -> None:
         """Make generation stop at the tokens that end the data's answers.

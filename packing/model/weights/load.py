@@ -13,6 +13,7 @@ from packing.core.errors import PackingError, brief
 from packing.model.failures import is_machine_failure
 from packing.model.structure import is_multimodal, match_parameters
 from packing.model.weights.quantized import adopt_stored_4bit
+from packing.model.weights.ties import is_tied, untie
 from packing.model.weights.towers import towers_of
 
 # isort: off
@@ -73,6 +74,9 @@ def load_model(
         )
     if quantization:
         _remove_quantizer(model, name, quantization)
+    if not is_tied(model):
+        # Files with a head of its own overrule the config. Resizing the embedding or adding an adapter would go by it.
+        untie(model.config)
     if named_class:
         _freeze_towers(model)
     return model

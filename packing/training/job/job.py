@@ -1,6 +1,5 @@
 """A job: all that the driver sends to a worker. start.py works it out from the config and the run's folder."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,8 @@ from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.record import History, ModelRecord, Record
 from packing.config.schema import Config
 from packing.core.image_spans import ImageSetup
-from packing.storage.location import Location, files_in
+from packing.exporting.tokenizer_files import make_processor_files, make_tokenizer_files
+from packing.storage.location import Location
 from packing.storage.lock import Lease
 from packing.stream.batching.cost import Cost
 from packing.stream.branch import find_bookmarks
@@ -43,17 +43,13 @@ class JobModel:
     def of(cls, pretrained: Pretrained, own_template: bool, adapter: dict[str, Any] | None) -> "JobModel":
         """Describe the loaded model. With `own_template`, the run's chat template replaces the processor's."""
         source = pretrained.source
-        with tempfile.TemporaryDirectory() as folder:
-            pretrained.tokenizer.save_pretrained(folder)
-            tokenizer_files = files_in(folder)
-        is_multimodal = bool(pretrained.config.sub_configs)
         return cls(
             source=source,
             digest=source.digest(),
             vocab_size=pretrained.vocab_size,
             new_tokens=pretrained.new_tokens,
-            tokenizer_files=tokenizer_files,
-            processor_files=source.processor_files(with_template=not own_template) if is_multimodal else {},
+            tokenizer_files=make_tokenizer_files(pretrained, own_template),
+            processor_files=make_processor_files(pretrained, own_template),
             adapter=adapter,
         )
 

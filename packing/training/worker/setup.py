@@ -20,6 +20,7 @@ from packing.engine.loading.build import build
 from packing.engine.loading.initial_weights import LazyModel
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up
+from packing.exporting.mirror import Mirror, mirror_base
 from packing.model.agreement import gather_from_ranks
 from packing.model.packed import router_coefficient
 from packing.objectives.base import Objective
@@ -44,6 +45,7 @@ class ReadyWorker:
     batching: Batching
     precision: Precision
     fresh_tokens: list[int]
+    mirror: Mirror
 
 
 class WorkerSetup:
@@ -84,6 +86,7 @@ class WorkerSetup:
 
         built = build(lazy_model, settings, layout, self.device, precision.dtype, downloading)
         self._describe_workers(built.packed.model, settings, nodes, precision)
+        mirror = mirror_base(built, lazy_model.weights, log)
         engine = Engine.start(
             built.packed, settings, layout, self.device, precision.dtype, heartbeat=self.context.heartbeat, log=log
         )
@@ -98,7 +101,7 @@ class WorkerSetup:
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)
         if engine.compiler and not engine.compiler.failure:
             log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
-        return ReadyWorker(engine, objective, steps, batching, precision, built.fresh_tokens)
+        return ReadyWorker(engine, objective, steps, batching, precision, built.fresh_tokens, mirror)
 
     def _agree_on_precision(self, lazy_model: LazyModel) -> Precision:
         """The first rank checks the model, unless the run has done so before, and tells the others."""
