@@ -6,7 +6,12 @@ BIN := $(VENV)/bin
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,torch==2.13.0)
 # Further versions to install with the test tools, such as the oldest that pyproject.toml allows.
 PINS ?=
-OLDEST := ray==2.58.0 transformers==5.17.0
+# Every floor of pyproject.toml, but for torch's and those of the kernels that need a GPU.
+OLDEST := charset-normalizer==3.4.0 cloudpickle==3.0.0 fastokens==0.3.5 fsspec==2024.6.0 huggingface-hub==1.33.0 \
+	jinja2==3.1.6 matplotlib==3.8.0 numpy==1.26.0 psutil==5.9.4 pyarrow==24.0.0 pydantic==2.12.0 \
+	pyyaml==6.0.1 ray==2.58.0 rich==13.8.0 safetensors==0.8.0 tensorboardX==2.6.2.2 tokenizers==0.23.1 \
+	transformers==5.17.0 typer==0.20.0 xxhash==3.4.1 zstandard==0.22.0 pillow==10.4.0 num2words==0.5.14 \
+	peft==0.22.0 bitsandbytes==0.51.0 torchao==0.18.0
 # Most models on the hub were saved by transformers 4, so the tests of exports write and read theirs with it.
 TRANSFORMERS_4 := .venv-transformers4
 PYTEST := $(BIN)/pytest --ignore tests/cuda -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10

@@ -15,6 +15,8 @@ import psutil
 import pytest
 import ray
 import yaml
+from packaging.requirements import Requirement
+from packaging.version import Version
 from ray.autoscaler._private.command_runner import _with_interactive
 
 from packing.api.load_config import load_config
@@ -167,3 +169,15 @@ def test_all_nodes_install_one_list_which_is_the_projects_with_the_tuned_path():
     for file in ("cluster.yaml", "jobs/Dockerfile"):
         assert re.search(r"pip install .*-r \S+requirements.txt -c \S+constraints.txt", (ROOT / file).read_text())
     assert "pip: jobs/requirements.txt" in (ROOT / "jobs/runtime_env.yaml").read_text()
+
+
+def test_the_oldest_environment_has_every_library_at_its_floor():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [line for name in ("float8", "images", "qlora") for line in project["optional-dependencies"][name]]
+    floors = {}
+    for requirement in map(Requirement, project["dependencies"] + extras):
+        (floor,) = (bound.version for bound in requirement.specifier if bound.operator == ">=")
+        floors[requirement.name] = Version(floor)
+    makefile = (ROOT / "Makefile").read_text().replace("\\\n", "")
+    pins = " ".join(line for line in makefile.splitlines() if "OLDEST" in line)
+    assert {name: Version(pin) for name, pin in re.findall(r"([\w-]+)==([\d.]+)", pins)} == floors
