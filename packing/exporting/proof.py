@@ -81,7 +81,7 @@ def check_model_fits(layout: Layout, samples: dict[str, Sample]) -> None:
 
 def check_names_and_shapes(layout: Layout, base: BaseFiles, tensors: BaseTensors) -> None:
     """Raise unless an export would have the base's tensors, by name and shape."""
-    exported_names = set()
+    exported_names: set[str] = set()
     for conversion in layout.conversions:
         exported = conversion.to_stored(layout.tensors)
         exported_names.update(exported)

@@ -120,16 +120,15 @@ def _add_tokens(files: dict[str, bytes], added: dict[int, Any], changed: Iterabl
 
 def _set_template(files: dict[str, bytes], template: str | dict[str, str], has_processor: bool) -> None:
     """Put the template wherever the base has its own, or else in the template's file."""
+    templates = {"default": template} if isinstance(template, str) else template
     with editing(files, _CONFIG) as config:
         is_in_config = bool(config.get("chat_template"))
-        if is_in_config and isinstance(template, str):
-            config["chat_template"] = template
-        elif is_in_config:
-            config["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
+        if is_in_config:
+            named = [{"name": name, "template": text} for name, text in templates.items()]
+            config["chat_template"] = template if isinstance(template, str) else named
     # A processor does not read the tokenizer's config.
     if is_in_config and _TEMPLATE not in files and not has_processor:
         return
     files.pop(_TEMPLATE, None)
-    templates = {"default": template} if isinstance(template, str) else template
     for name, text in templates.items():
         files[_TEMPLATE if name == "default" else f"{_NAMED_TEMPLATES}/{name}.jinja"] = text.encode()
