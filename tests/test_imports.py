@@ -14,8 +14,8 @@ from tests.support import ROOT
 @pytest.mark.parametrize(
     ("modules", "banned"),
     [
-        ("runtime.pipeline runtime.feeder runtime.train_job training.context", "torch transformers"),
-        ("engine.build planner.tuning planner.search stream.pack.packers", "ray pydantic fastokens"),
+        ("runtime.pipeline runtime.feeder runtime.ray_train.fit training.worker.context", "torch transformers"),
+        ("engine.engine engine.loading.build planner.tuning planner.search stream.pack.packers", "ray pydantic fastokens"),
         ("model.isolation.prepare model.weights.load", "ray pydantic pyarrow fastokens"),
     ],
 )

@@ -13,7 +13,7 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -24,8 +24,9 @@ import cloudpickle
 Definition = ast.FunctionDef | ast.Lambda
 
 
-def code_digest(function: Callable[..., Any]) -> str:
-    return hashlib.sha256(_Describer().describe(function).encode()).hexdigest()
+def code_digest(code: object) -> str:
+    """Digest a function, a class or an object of the user's."""
+    return hashlib.sha256(_Describer().describe(code).encode()).hexdigest()
 
 
 def is_installed(module: ModuleType) -> bool:
