@@ -15,7 +15,10 @@ from tests.support import ROOT
     ("modules", "banned"),
     [
         ("runtime.pipeline runtime.feeder runtime.ray_train.fit training.worker.context", "torch transformers"),
-        ("engine.engine engine.loading.build planner.tuning planner.search stream.pack.packers", "ray pydantic fastokens"),
+        (
+            "engine.engine engine.loading.build planner.tuning planner.search stream.pack.packers",
+            "ray pydantic fastokens",
+        ),
         ("model.isolation.prepare model.weights.load", "ray pydantic pyarrow fastokens"),
     ],
 )
