@@ -6,7 +6,14 @@ BIN := $(VENV)/bin
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,torch==2.13.0)
 # Further versions to install with the test tools, such as the oldest that pyproject.toml allows.
 PINS ?=
-OLDEST := ray==2.58.0 transformers==5.17.0
+# Every floor of pyproject.toml, but for torch's and those of the kernels that need a GPU.
+OLDEST := charset-normalizer==3.4.0 cloudpickle==3.0.0 fastokens==0.3.5 fsspec==2024.6.0 huggingface-hub==1.33.0 \
+	jinja2==3.1.6 matplotlib==3.8.0 numpy==1.26.0 psutil==5.9.4 pyarrow==24.0.0 pydantic==2.12.0 \
+	pyyaml==6.0.1 ray==2.58.0 rich==13.8.0 safetensors==0.8.0 tensorboardX==2.6.2.2 tokenizers==0.23.1 \
+	transformers==5.17.0 typer==0.20.0 xxhash==3.4.1 zstandard==0.22.0 pillow==10.4.0 num2words==0.5.14 \
+	peft==0.22.0 bitsandbytes==0.51.0 torchao==0.18.0
+# Most models on the hub were saved by transformers 4, so the tests of exports write and read theirs with it.
+TRANSFORMERS_4 := .venv-transformers4
 PYTEST := $(BIN)/pytest --ignore tests/cuda -q -n 2 --dist loadfile --no-loadscope-reorder --durations=10
 CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch===2.14.1
@@ -31,6 +38,11 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[dev]' $(PINS)
 	touch $@
 
+$(TRANSFORMERS_4)/.installed: | $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(TRANSFORMERS_4) \
+		transformers==4.57.6 tokenizers==0.22.2 huggingface_hub==0.36.2
+	touch $@
+
 $(CUDA_VENV)/.torch:
 	$(PYTHON) -m venv $(CUDA_VENV)
 	$(CUDA_VENV)/bin/pip install --quiet '$(CUDA_TORCH)'
@@ -44,7 +56,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python jobs/demo_data.py runs/demo-data/python.parquet
 	$(BIN)/packing train jobs/demo.yaml
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(TRANSFORMERS_4)/.installed
 	$(PYTEST) -m 'not slow'
 
 test-all: test
