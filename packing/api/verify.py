@@ -17,7 +17,7 @@ from packing.training.job.start import make_job
 from packing.training.verification.compare import compare_with_separate
 
 _WITHOUT_BRANCH = ("run.branch_from=null", "run.skip_steps=0", "train.rewarmup=0")  # no check reads a checkpoint
-_CHECK_WORKER = "packing.training.verification:check_worker"
+_CHECK_WORKER = "packing.training.verification.workers:check_worker"
 
 
 class Verification(Shown):
