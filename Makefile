@@ -7,7 +7,7 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,to
 # Further versions to install with the test tools, such as the oldest that pyproject.toml allows.
 PINS ?=
 # Every floor of pyproject.toml, but for torch's and those of the kernels that need a GPU.
-OLDEST := charset-normalizer==3.4.0 cloudpickle==3.0.0 fastokens==0.3.5 fsspec==2024.6.0 huggingface-hub==1.33.0 \
+OLDEST := cloudpickle==3.0.0 fastokens==0.3.5 fsspec==2024.6.0 huggingface-hub==1.33.0 \
 	jinja2==3.1.6 matplotlib==3.8.0 numpy==1.26.0 psutil==5.9.4 pyarrow==24.0.0 pydantic==2.12.0 \
 	pyyaml==6.0.1 ray==2.58.0 rich==13.8.0 safetensors==0.8.0 tensorboardX==2.6.2.2 tokenizers==0.23.1 \
 	transformers==5.17.0 typer==0.20.0 xxhash==3.4.1 zstandard==0.22.0 pillow==10.4.0 num2words==0.5.14 \
