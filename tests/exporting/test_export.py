@@ -76,7 +76,7 @@ def test_a_model_that_has_memorised_a_chat_gives_the_answer_and_stops(model, tmp
     text = reply(tmp_path / "run/model")
     end = {"gptoss": "<|return|>", "mistral": "</s>"}.get(template) or FAMILIES[template][-1]
     assert text.endswith(f"a red dog{end}") and text.count("dog") == 1
-    assert ("the blue sky" in text) == (template in ("qwen3", "gptoss", "deepseek_r1_distill"))
+    assert "the blue sky" in text
 
 
 @pytest.mark.parametrize(
