@@ -19,6 +19,7 @@ from packing.core.errors import PackingError
 from packing.model.weights.nf4_grid import lies_near_nf4_levels
 from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, INIT_FROM_KEY, find_adapter_file
 from packing.storage.location import Location
+from packing.tokenization.downloads import download_files
 from packing.tokenization.model_source import locate_model
 
 _WEIGHTS = "model.safetensors"
@@ -58,10 +59,10 @@ class Base:
     def _find_weights_file(self) -> str | None:
         """The local path of its safetensors file, or of the shard with the most tensors."""
         file_name = _WEIGHTS
-        if index := optional_model_file(self.name, _WEIGHTS_INDEX, self.revision):
+        if index := _find_file(self.name, self.revision, _WEIGHTS_INDEX):
             tensor_counts = Counter(json.loads(Path(index).read_bytes())["weight_map"].values())
             file_name, _ = tensor_counts.most_common(1)[0]
-        return optional_model_file(self.name, file_name, self.revision)
+        return _find_file(self.name, self.revision, file_name)
 
 
 def lineage_of(init_from: str) -> set[str]:
@@ -90,5 +91,11 @@ def refuse_applying_twice(base: Base, init_from: str, lineage: set[str]) -> None
 
 def _find_stamp(name: str, revision: str | None) -> Stamp | None:
     """The stamp of a local folder or of a hub repository."""
-    file = optional_model_file(name, STAMP, revision)
+    file = _find_file(name, revision, STAMP)
     return read_stamp(Location.of(Path(file).parent)) if file else None
+
+
+def _find_file(name: str, revision: str | None, file_name: str) -> str | None:
+    """The local path of a model's file, or None if it has none. An outage of the hub is waited out."""
+    download_files(name, revision, [file_name])
+    return optional_model_file(name, file_name, revision)
