@@ -120,7 +120,7 @@ def test_a_new_objectives_option_is_checked(graded):
     with pytest.raises(PackingError, match=r"train\.sharpness"):
         packing.load_config(config, ["train.sharpness=0"])
     with pytest.raises(PackingError, match=r"train\.beta"):
-        packing.load_config(config, ["train.beta=0.1"])
+        packing.load_config(config, ["train.beta=0.2"])
 
 
 def test_a_new_objective_has_the_loss_and_gradient_of_its_examples_alone(graded, model, tmp_path):

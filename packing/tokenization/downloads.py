@@ -44,6 +44,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _SHARDS_AT_ONCE = 8
+_NAMED_TEMPLATES = "additional_chat_templates"  # the folder of those beside the default, such as `tool_use`
 
 Result = TypeVar("Result")
 
@@ -59,6 +60,25 @@ def download_files(model: str, revision: str | None, names: Iterable[str]) -> No
             _download(model, revision, name)
     except _HubUnusable:
         return
+
+
+def download_named_templates(model: str, revision: str | None) -> None:
+    """Download a tokenizer's further chat templates. Call it before the rest of the tokenizer is downloaded."""
+    from huggingface_hub import list_repo_tree, try_to_load_from_cache
+
+    def list_templates() -> list[str]:
+        entries = list_repo_tree(model, _NAMED_TEMPLATES, revision=revision)
+        return [entry.path for entry in entries if entry.path.endswith(".jinja")]
+
+    if not _needs_hub(model) or try_to_load_from_cache(model, "tokenizer_config.json", revision=revision) is not None:
+        return
+    try:
+        names = call_with_retries(_HUB, list_templates)
+    except Outage:
+        raise
+    except Exception:  # most models have no such folder, and transformers reports any other failure
+        return
+    download_files(model, revision, names)
 
 
 def download_weights(model: str, revision: str | None) -> None:

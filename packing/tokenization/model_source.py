@@ -17,6 +17,7 @@ from packing.tokenization.downloads import (
     PROCESSOR_FILES,
     TOKENIZER_FILES,
     download_files,
+    download_named_templates,
     download_weights,
     load_through_outages,
 )
@@ -161,6 +162,8 @@ def locate_model(key: str, name: str) -> str:
 
 def load_with(auto_class: Any, key: str, name: str, **options: Any) -> Any:
     """Call `auto_class.from_pretrained`, and turn a failure into an error that names the config key `key`."""
+    if auto_class.__name__ == "AutoTokenizer":
+        download_named_templates(name, options.get("revision"))
     files_by_class = {"AutoTokenizer": TOKENIZER_FILES, "AutoImageProcessor": CONFIG_FILES + PROCESSOR_FILES}
     download_files(name, options.get("revision"), files_by_class.get(auto_class.__name__, CONFIG_FILES))
     options.setdefault("trust_remote_code", False)  # if it is not set, transformers asks on the terminal

@@ -191,10 +191,13 @@ def test_reasoning_that_auto_cannot_keep_is_refused(model, tmp_path):
         chat_documents(model, tmp_path, [thinking("reasoning")], "qwen3", targets="all")
 
 
-def test_text_beside_a_call_that_the_template_has_no_place_for_is_counted(model, tmp_path):
+def test_text_beside_a_call_that_the_template_has_no_place_for_is_refused_unless_accepted(model, tmp_path):
     checking = [CALLING[0], say("assistant", "Checking.", tool_calls=[call()]), *CALLING[2:]]
     file = jsonl(tmp_path / "a.jsonl", [{"messages": checking}])
-    assert epoch_of(chat_config(model, file, "llama3_1"))[1].omitted == {"the text beside a tool call": 1}
+    with pytest.raises(PackingError, match=r"row 0: .*the text beside a tool call.*data\.reasoning=last_turn"):
+        epoch_of(chat_config(model, file, "llama3_1"))
+    _, counts = epoch_of(chat_config(model, file, "llama3_1", reasoning="last_turn"))
+    assert counts.omitted == {"the text beside a tool call": 1}
 
 
 @pytest.mark.parametrize("unit", ["a", " "])

@@ -126,6 +126,9 @@ def refuse_omissions(encoder: RowEncoder, segments: list[Rendered]) -> list[Rend
         if what == REASONING and encoder.reasoning == "auto":
             remedy = "data.reasoning=last_turn keeps that of the last turn, and data.reasoning=drop none"
             raise BadRow("the chat template would leave out the reasoning of a turn that is trained on", remedy)
+        if what == TEXT_BESIDE_CALLS and encoder.reasoning in ("auto", "each_turn"):
+            remedy = "data.reasoning=last_turn or drop accepts that, and another data.chat_template may keep it"
+            raise BadRow(f"the chat template would leave out {what}", remedy)
         if what not in (REASONING, TEXT_BESIDE_CALLS):
             remedy = "list one of them in the source's `ignore_columns`, or join them in its `transform`"
             if segments[0].plain:

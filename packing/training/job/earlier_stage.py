@@ -20,7 +20,6 @@ from packing.model.weights.nf4_grid import lies_near_nf4_levels
 from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, INIT_FROM_KEY, find_adapter_file
 from packing.storage.location import Location
 from packing.tokenization.downloads import download_files
-from packing.tokenization.downloads import download_files
 from packing.tokenization.model_source import locate_model
 
 _WEIGHTS = "model.safetensors"
