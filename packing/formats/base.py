@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 Converted = TypeVar("Converted")
 
 _COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS)  # any format may give these, and none declares them
-_IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|filename|name|bytes|base64)s?)?")
+_IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|filename|name|url|uri|bytes|base64|\d+)s?)?")
 
 
 class RowFormat(ABC):
@@ -144,6 +144,16 @@ class FileFormat:
         return self.columns | self.modifiers
 
     @cached_property
+    def _read_parts(self) -> dict[str, str]:
+        """Like `named`, but without an optional part whose column is mapped to another, as by `{prompt: input}`."""
+        columns = list(self.named.values())
+        return {
+            part: column
+            for part, column in self.named.items()
+            if part not in self.kind.optional or column.strip().lower() != part or columns.count(column) == 1
+        }
+
+    @cached_property
     def _part_by_spelling(self) -> dict[str, str]:
         """Every part of the format, also those that the file's first rows lack, by its column's name in lower case."""
         parts = {self.named.get(part, part).strip().lower(): part for part in self.kind.parts}
@@ -151,7 +161,7 @@ class FileFormat:
 
     def by_part(self, record: Record) -> Record:
         """Give a record's values under the names of their parts, without those that are missing."""
-        row = {part: record[column] for part, column in self.named.items() if column in record}
+        row = {part: record[column] for part, column in self._read_parts.items() if column in record}
         if len(row) < len(record):
             # Rows of JSON need not all have the same keys, or spell them alike.
             other_parts = {}

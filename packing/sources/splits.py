@@ -39,7 +39,10 @@ def splits_by_last_word(names: list[str]) -> Splits:
 def splits_by_layout(names: list[str]) -> Splits:
     """Find the splits of a folder's files: from shards in `data/`, or else from folders' names, or else from files'."""
     shards = {name: shard[1] for name in names if (shard := _PUSHED_SHARD.match(name))}
-    if shards:
+    shard_names = set(shards.values())
+    # Alone, data/part-00000-of-00002 has a mere file name, and so also serves `split: train`.
+    is_mere_name = len(shard_names) == 1 and len(shards) == len(names) and not split_of(min(shard_names))
+    if shards and not is_mere_name:
         return {name: _as_tuple(shards.get(name)) for name in names}
 
     by_folder = {name: _split_of_folder(name.rpartition("/")[0]) for name in names}

@@ -10,6 +10,7 @@ from packing.stream.read.sample import Sample
 from packing.stream.read.source import Source
 
 _ROWS_AT_ONCE = 100
+_WRITTEN_BY_PEOPLE = ("<think>", "</think>", "<image>")  # added tokens that do not show a rendered prompt
 
 
 def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
@@ -27,14 +28,16 @@ def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
     first_rows = next(source.file(file).read(group, source.columns(file)), None)
     if not first_rows:
         return source
-    is_question = source.config.columns.get("prompt", "prompt").lower() != "prompt"
+    prompt_column = source.config.columns.get("prompt", "prompt").lower()
+    is_question = "prompt" not in prompt_column and "prefix" not in prompt_column
+    template_tokens = [token for token in added_tokens if token.strip() and token not in _WRITTEN_BY_PEOPLE]
 
     def needs_template(row: Record) -> bool | None:
         prompt = row.get("prompt")
         answer = row[file_format.kind.answers[0]]
         if not isinstance(prompt, str) or type(answer) not in (str, int, float):
             return None
-        is_rendered = any(token in prompt for token in added_tokens if token.strip())
+        is_rendered = any(token in prompt for token in template_tokens)
         return not is_rendered and run_together(prompt, str(answer), is_question)
 
     results = source.rows(file, first_rows.batch.slice(0, _ROWS_AT_ONCE)).map(needs_template)

@@ -95,6 +95,7 @@ def test_every_cell_is_in_each_segment_once_or_its_row_is_refused(model, referen
         '{"role": "user", "name": "Ann"}',
         '[{"role": "user", "content": "hi"}] Sum this chat up.',
         '[{"input": 1, "output": 2}]',
+        '[{"name": "Ann", "role": "developer"},',
         "[]",
     ],
 )
@@ -130,6 +131,7 @@ RIVER = "Q: Name a river.\nA:"
     [
         ({"instruction": "add", "question": "what", "input": "2"} | ANSWERS, "add\nwhat\n2"),
         ({"prompt": "add", "input": "2"} | ANSWERS, "add\n2"),
+        ({"prompt": "add 12 to", "input": "2"} | ANSWERS, "add 12 to\n2"),
         ({"prompt": "Do: add. With: 2", "instruction": "add", "input": "2"} | ANSWERS, "Do: add. With: 2"),
         ({"prompt": "ask", "question": "ask", "messages": WHOLE["chosen"]} | WHOLE, "ask"),
         ({"prompt": None, "messages": WHOLE["chosen"]} | ANSWERS, "ask"),
@@ -150,6 +152,8 @@ def test_a_pairs_prompt_is_there_once_wherever_the_row_has_it(model, reference, 
         ({"question": "", "system": "be red"} | ANSWERS, "'question' is null or empty"),
         ({"prompt": "other"} | WHOLE, "'prompt' beside another prompt .*ignore_columns"),
         ({"prompt": "add", "question": "what"} | ANSWERS, "'question' beside another prompt"),
+        ({"prompt": "ask", "messages": exchange("ask", "third")} | WHOLE, "'messages' beside another prompt"),
+        ({"prompt": "ask", "messages": exchange("ask", "third")} | ANSWERS, "'messages' beside another prompt"),
         ({"prompt": "add", "input": "2", "chosen": " a", "rejected": " b"}, "'input' beside .*as_chat"),
         ({"prompt": exchange("other"), "chosen": WHOLE["chosen"], "rejected": "sky"}, "a chat of its own"),
         ({"system": "a", "prompt": [say("system", "b"), say("user", "c")]} | ANSWERS, "`system` column .*ignore_col"),
@@ -168,6 +172,36 @@ def test_a_prompt_that_the_answers_repeat_is_there_once_and_has_no_loss(model, r
     rows = [{"prompt": RIVER, "completion": row["chosen"]}, {"prompt": "a ", "completion": "a cat"}]
     documents = chat_documents(model, tmp_path, rows)
     assert [reference.decode(ids) for ids, _ in documents] == [f"{RIVER} cat</s>", "a a cat</s>"]
+
+
+def test_answers_that_only_restate_the_prompt_keep_their_words(model, reference, tmp_path):
+    peru = "The capital of Peru"
+    row = {"question": peru, "chosen": f"{peru} is Lima", "rejected": f"{peru} is Rome"}
+    _, targets = sides_of(model, reference, tmp_path, row)[0]
+    assert targets == [f"{peru} is Lima<|im_end|>"]
+    row = {"prompt": "Hello\n", "chosen": "Hello! Come in", "rejected": "Hello. Go"}
+    assert sides_of(model, reference, tmp_path, row)[0] == ("Hello\n", ["Hello! Come in</s>"])
+
+
+def test_a_completion_is_a_chat_only_if_it_replies_and_then_has_its_prompt_once(model, tmp_path):
+    whole = [say("system", "be red"), *exchange("Why?", "So")]
+    asked_for = json.dumps(exchange("hi", "yo"))
+    completions = [whole, json.dumps(whole), json.dumps(whole[2]), asked_for]
+    expected = [whole, whole, whole[1:], exchange("Why?", asked_for)]
+    rows = [{"prompt": "Why?", "completion": completion} for completion in completions]
+    chats = [{"messages": messages} for messages in expected]
+    assert chat_documents(model, tmp_path, rows) == chat_documents(model, tmp_path, chats)
+
+
+def test_a_mapped_column_is_not_read_under_its_own_name_too(model, tmp_path):
+    def read(row, objective, **columns):
+        source = {"path": jsonl(tmp_path / "a.jsonl", [row]), "columns": columns}
+        return documents_of(chat_config(model, source) | objective)
+
+    assert read({"input": "ask", "output": "so"}, {}, instruction="input") == read(
+        {"messages": exchange("ask", "so")}, {}
+    )
+    assert read({"input": exchange("ask")} | ANSWERS, DPO, prompt="input") == read(WHOLE, DPO)
 
 
 def test_a_rejected_response_replaces_all_after_the_last_question(model, reference, tmp_path):
@@ -215,6 +249,7 @@ def test_an_answer_that_is_empty_in_every_row_is_refused(model, tmp_path):
         ({"q": "2 and 2", "a": "4"}, {"columns": {"prompt": "q", "completion": "a"}, "as_chat": False}, False),
         ({"prompt": "2 and 2?", "completion": "4"}, {}, True),
         ({"prompt": "2+2=", "completion": "4"}, {}, False),
+        ({"prefix": "f(", "rest": "x)"}, {"columns": {"prompt": "prefix", "completion": "rest"}}, False),
         ({"prompt": "2 and 2?", "completion": " 4"}, {}, False),
     ],
 )
@@ -224,6 +259,12 @@ def test_strings_that_would_run_together_are_a_chat(model, reference, tmp_path, 
         assert [document] == chat_documents(model, tmp_path, [{"messages": exchange(*row.values())}])
     else:
         assert reference.decode(document[0]) == "".join(row.values()) + "</s>"
+
+
+def test_a_question_that_mentions_think_tags_is_not_taken_to_be_rendered(model, tmp_path):
+    config = chat_config(model, jsonl(tmp_path / "a.jsonl", [{"prompt": "Use <think>. Why?", "completion": "So"}]))
+    config["model"]["add_plain_tokens"] = ["<think>"]
+    assert spec_of(config).sources[0].formats[0].as_chat
 
 
 def test_the_error_that_suggests_columns_names_as_chat(model, tmp_path):

@@ -83,6 +83,12 @@ def test_a_folder_that_may_hold_evaluation_data_needs_a_split_or_data_eval(tmp_p
         assert files_of({"path": path, "split": "all"}) == sorted([training, other])
 
 
+def test_shards_whose_name_is_no_split_are_the_training_split(tmp_path):
+    folder = make_folder(tmp_path, [SHARD.format("part")])
+    for split in ("train", "part", None):
+        assert files_of({"path": folder, "split": split}) == [SHARD.format("part")]
+
+
 def test_a_stray_file_is_named(tmp_path, capsys):
     assert files_of(make_folder(tmp_path, ["data/train-0.jsonl", "stray.jsonl"])) == ["data/train-0.jsonl"]
     assert ": stray.jsonl. To read one" in capsys.readouterr().err

@@ -22,8 +22,41 @@ def texts_in(*chats: Chat) -> list[str]:
 
 def are_within(texts: Sequence[str], others: Sequence[str]) -> bool:
     """Tell whether each line of `texts` only repeats a part of `others`."""
-    whole = "\0".join(_NOT_COMPARED.sub("", text) for text in others)
-    return all(_NOT_COMPARED.sub("", line) in whole for text in texts for line in text.splitlines())
+    spaced = "\0".join(map(_single_spaced, others))
+    whole = spaced.replace(" ", "")
+
+    def is_repeated(line: str) -> bool:
+        letters = _NOT_COMPARED.sub("", line)
+        if not 0 < len(letters) < _TELLING_CHARS:
+            return letters in whole
+        # A short one must stand as words of its own: "12" does not repeat "2".
+        return bool(re.search(rf"(?<![A-Za-z0-9]){re.escape(_single_spaced(line))}(?![A-Za-z0-9])", spaced))
+
+    return all(is_repeated(line) for text in texts for line in text.splitlines())
+
+
+def _single_spaced(text: str) -> str:
+    return " ".join(_NOT_COMPARED.sub(" ", text).split())
+
+
+def count_prompt_messages(prompt: Chat, answer: Chat) -> int:
+    """Count the messages that go before the reply in an answer that is the whole chat. Give 0 for any other answer.
+
+    The prompt may be only a part of those, such as their last question.
+    """
+    asked = [(message["role"], _single_spaced(message["content"])) for message in prompt.messages]
+    given = [(message["role"], _single_spaced(message["content"])) for message in answer.messages]
+    if not any(role == "user" for role, _ in asked) or not opens_a_chat(answer):
+        return 0
+    for stop in range(len(asked), len(given)):
+        if given[stop - len(asked) : stop] == asked:
+            return stop
+    return 0
+
+
+def opens_a_chat(answer: Chat) -> bool:
+    """Tell whether an answer's messages begin as a whole chat does."""
+    return bool(answer.messages) and answer.messages[0]["role"] in ("system", "developer", "user")
 
 
 def is_input_missing(cell: object, prompt: Sequence[str]) -> bool:
@@ -56,23 +89,29 @@ def without_repeated_prompt(prompt: str, answers: list[str]) -> list[str]:
 
 def without_repeated_question(question: str, answers: list[str]) -> list[str]:
     """Take the question from the start of a pair's answers, if both have it. One alone may well restate it."""
-    rests = [rest.lstrip() for answer in answers if (rest := _after_prompt(question, answer))]
-    return rests if len(rests) == len(answers) and len(question.strip()) >= _TELLING_CHARS else answers
+    rests = [rest for answer in answers if (rest := _after_prompt(question.strip(), answer))]
+    if len(rests) < len(answers) or len(question.strip()) < _TELLING_CHARS:
+        return answers
+    # "The capital of Peru" may be answered by "The capital of Peru is Lima."
+    if question.strip()[-1].isalnum() and not all(rest.lstrip(" ").startswith("\n") for rest in rests):
+        return answers
+    return [rest.lstrip() for rest in rests]
 
 
 def _after_prompt(prompt: str, answer: str) -> str | None:
     """Give what follows the prompt in an answer that begins with it and goes on, or else None."""
     words = prompt.strip()
-    answer = answer.lstrip()
-    if not words or not answer.startswith(words):
+    if not words or not answer.lstrip().startswith(words):
         return None
-    rest = answer[len(words) :]
-    if not rest.strip():
+    rest = answer.lstrip()[len(words) :]
+    separator = prompt[len(prompt.rstrip()) :]
+    restates_it = bool(separator) and rest.startswith(tuple(f"{_SENTENCE_ENDS},;:"))  # "Hello\n", then "Hello!"
+    if not rest.strip() or restates_it:
         return None
     splits_a_word = (words[-1] + rest[0]).isalnum() and rest[0].isascii()
     if splits_a_word and len(words) < _TELLING_CHARS:
         return None
-    return rest.removeprefix(prompt[len(prompt.rstrip()) :])
+    return rest.removeprefix(separator)
 
 
 def run_together(prompt: str, answer: str, is_question: bool) -> bool:

@@ -11,6 +11,7 @@ _OPENS_AN_OBJECT = re.compile(r"""\s*(?P<list>\[)?\s*\{\s*["']""")
 _NAMES_A_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.IGNORECASE)
 _TEXT_AFTER_A_LIST = re.compile(r"\}\s*\]\s*[^\s,}\]]")
 _CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}
+_NAMES_CONTENT = re.compile(rf"""["']({"|".join(sorted(_CONTENT_KEYS))})["']\s*:""", re.IGNORECASE)
 
 
 def parse_if_chat(cell: Any, name: str) -> Any:
@@ -22,7 +23,7 @@ def parse_if_chat(cell: Any, name: str) -> Any:
     if _is_message(cell):
         return [cell]
     opening = _OPENS_AN_OBJECT.match(cell) if isinstance(cell, str) else None
-    if not opening or not _NAMES_A_ROLE.search(cell):
+    if not opening or not _NAMES_A_ROLE.search(cell) or not _NAMES_CONTENT.search(cell):
         return cell
     try:
         value = parse_json_or_python(cell, f"'{name}'")
@@ -32,6 +33,22 @@ def parse_if_chat(cell: Any, name: str) -> Any:
         return cell
     messages = value if isinstance(value, list) else [value]
     return messages if all(map(_is_message, messages)) else cell
+
+
+def parse_if_reply(cell: Any, name: str, question: str) -> Any:
+    """Do as `parse_if_chat` for the answer to a question that is plain text.
+
+    Such a question may ask for a message or a chat to be written. So a string is parsed only if its messages reply:
+    the first is the assistant's, or they repeat the question before they answer it.
+    """
+    messages = parse_if_chat(cell, name)
+    if not isinstance(cell, str) or not isinstance(messages, list) or not question.strip():
+        return messages
+    turns = [{str(key).lower(): value for key, value in message.items()} for message in messages]
+    first_role = str(turns[0].get("role") or turns[0].get("from")).strip().lower()
+    contents = [turn.get("content") or turn.get("value") for turn in turns[:-1]]
+    repeats_question = any(isinstance(text, str) and text.strip() == question.strip() for text in contents)
+    return messages if ROLES.get(first_role) == "assistant" or repeats_question else cell
 
 
 def _is_message(value: object) -> bool:

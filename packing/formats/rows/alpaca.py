@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from packing.formats.chat.cells import as_list, as_text, is_list_of_parts
 from packing.formats.chat.conversation import Chat, add_text, add_turns
-from packing.formats.chat.serialized import parse_if_chat
+from packing.formats.chat.serialized import parse_if_chat, parse_if_reply
 from packing.formats.modifiers import OF_CHATS
 from packing.formats.rows.messages import ChatFormat
 from packing.sources.column_types import is_text
@@ -25,10 +25,10 @@ class Alpaca(ChatFormat):
 
     def turns(self, row: Record) -> Chat:
         question_part, answer_part = self.required
-        _refuse_messages(row, question_part)
-        if _is_reply(row[answer_part], answer_part):  # any other chat is a text that the question asks for
-            _refuse_messages(row, answer_part)
-        chat = read_question(row, [as_text(row[question_part], question_part)])
+        _refuse_messages(parse_if_chat(row[question_part], question_part), question_part)
+        question = as_text(row[question_part], question_part)
+        _refuse_messages(parse_if_reply(row[answer_part], answer_part, question), answer_part)
+        chat = read_question(row, [question])
         add_text(chat, "assistant", row[answer_part], answer_part)
         return chat
 
@@ -47,20 +47,11 @@ def read_question(row: Record, lines: list[str]) -> Chat:
     return chat
 
 
-def _refuse_messages(row: Record, part: str) -> None:
-    parsed = parse_if_chat(row[part], part)
+def _refuse_messages(parsed: object, part: str) -> None:
     if isinstance(parsed, list) and not is_list_of_parts(parsed):
         raise BadRow(
             f"'{part}' holds messages, and not text", "the source's `columns` can map `prompt` and `completion`"
         )
-
-
-def _is_reply(cell: object, part: str) -> bool:
-    """Tell whether a cell holds messages that begin with the assistant's."""
-    parsed = parse_if_chat(cell, part)
-    if not isinstance(parsed, list) or is_list_of_parts(parsed):
-        return False
-    return add_turns(Chat(), parsed[:1], part).messages[0]["role"] == "assistant"
 
 
 def _add_history(chat: Chat, row: Record) -> None:

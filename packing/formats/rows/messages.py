@@ -46,10 +46,14 @@ class ChatFormat(RowFormat):
     def read_cells(self, row: Record, file_format: FileFormat) -> Record:
         for part in self.text_or_chat:
             if part in row:
-                row[part] = parse_if_chat(row[part], file_format.named.get(part, part))
+                row[part] = self.parse_cell(row, part, column=file_format.named.get(part, part))
         if file_format.expects_images and not file_format.ignored & {"image", "images"}:
             row[REFERENCES] = RowImages([], from_column=False)  # so a mark is refused, also in a source without images
         return row
+
+    def parse_cell(self, row: Record, part: str, column: str) -> object:
+        """Give the messages that one of `text_or_chat` holds, or else the cell as it is."""
+        return parse_if_chat(row[part], column)
 
     def without_template(self, row: Record) -> Rendered | None:
         """Give the text of a row that is no conversation after all, and None for any other."""

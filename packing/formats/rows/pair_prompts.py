@@ -2,7 +2,14 @@
 
 from packing.formats.chat.cells import as_text, is_list_of_parts
 from packing.formats.chat.conversation import Chat, add_turns
-from packing.formats.chat.prompts import add_input, are_within, beside_another_prompt, is_input_missing, texts_in
+from packing.formats.chat.prompts import (
+    add_input,
+    are_within,
+    beside_another_prompt,
+    is_input_missing,
+    opens_a_chat,
+    texts_in,
+)
 from packing.formats.modifiers import is_filled
 from packing.formats.rows.alpaca import read_question
 from packing.formats.rows.prompt_completion import add_text_or_turns
@@ -53,8 +60,15 @@ def choose_prompt(row: Record, prompts: dict[str, Chat], sides: list[Chat]) -> C
         others = {part: chat for part, chat in prompts.items() if chat is not prompt}
         return [part for part, chat in others.items() if not are_within(texts_in(chat), texts_in(prompt))]
 
-    # No question can go before a whole chat, though a system message or earlier exchanges can.
-    candidates = [chat for chat in prompts.values() if not in_answers or chat.messages[-1]["role"] != "user"]
+    if in_answers:
+        candidates = [chat for chat in prompts.values() if _can_precede(chat, in_answers)]
+    else:  # a chat that ends in a third answer is no prompt, if there is another
+        unanswered = [
+            chat
+            for part, chat in prompts.items()
+            if part not in _TURN_LISTS or chat.messages[-1]["role"] != "assistant"
+        ]
+        candidates = unanswered or list(prompts.values())
     prompt = min(candidates, key=lambda chat: len(unused_beside(chat)), default=Chat())
     prompt.omitted = tuple(map(beside_another_prompt, unused_beside(prompt)))
     if is_input_missing(row.get("input"), in_answers):
@@ -62,9 +76,12 @@ def choose_prompt(row: Record, prompts: dict[str, Chat], sides: list[Chat]) -> C
     return prompt
 
 
-def opens_a_chat(side: Chat) -> bool:
-    """Tell whether an answer's messages begin as a whole chat does."""
-    return bool(side.messages) and side.messages[0]["role"] in ("system", "developer", "user")
+def _can_precede(prompt: Chat, in_answers: list[str]) -> bool:
+    """Tell whether messages can go before whole chats, as a system message or earlier exchanges can."""
+    questions = [message["content"] for message in prompt.messages if message["role"] == "user"]
+    if not questions:
+        return True
+    return prompt.messages[-1]["role"] != "user" and not are_within(questions[-1:], in_answers)
 
 
 def _has_text(chat: Chat) -> bool:

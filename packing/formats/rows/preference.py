@@ -23,6 +23,7 @@ from packing.formats.chat.prompts import (
     are_within,
     beside_another_prompt,
     is_input_missing,
+    opens_a_chat,
     texts_in,
     without_repeated_prompt,
     without_repeated_question,
@@ -32,7 +33,7 @@ from packing.formats.chat.serialized import parse_if_chat
 from packing.formats.chat.turn_segments import tokenize_segments
 from packing.formats.modifiers import MEDIA, ROW_WEIGHTS, is_filled
 from packing.formats.rows.messages import ChatFormat, refuse_omissions
-from packing.formats.rows.pair_prompts import PROMPT_PARTS, QUESTIONS, choose_prompt, opens_a_chat, read_prompts
+from packing.formats.rows.pair_prompts import PROMPT_PARTS, QUESTIONS, choose_prompt, read_prompts
 from packing.formats.rows.prompt_completion import add_text_or_turns, join_texts, plain_text
 from packing.formats.rows.tokens import Packed
 from packing.sources.records import BadRow, Record

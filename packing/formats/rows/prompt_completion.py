@@ -2,8 +2,15 @@
 
 from packing.formats.chat.conversation import Chat, add_turns
 from packing.formats.chat.placeholders import REFERENCES, refuse_mark_in_text
-from packing.formats.chat.prompts import add_input, beside_another_prompt, is_input_missing, without_repeated_prompt
+from packing.formats.chat.prompts import (
+    add_input,
+    beside_another_prompt,
+    count_prompt_messages,
+    is_input_missing,
+    without_repeated_prompt,
+)
 from packing.formats.chat.rendered import Rendered
+from packing.formats.chat.serialized import parse_if_reply
 from packing.formats.modifiers import IMAGES, is_filled
 from packing.formats.rows.messages import ChatFormat
 from packing.sources.records import BadRow, Record
@@ -20,11 +27,19 @@ class PromptCompletion(ChatFormat):
     text_or_chat = required
     answers = ("completion",)
 
+    def parse_cell(self, row: Record, part: str, column: str) -> object:
+        if part == "completion" and isinstance(row.get("prompt"), str):  # the prompt has been parsed by now
+            return parse_if_reply(row[part], column, question=row["prompt"])
+        return super().parse_cell(row, part, column)
+
     def turns(self, row: Record) -> Chat:
-        chat = add_text_or_turns(Chat(), row["prompt"], part="prompt", role="user")
-        add_input(chat, row.get("input"))
-        chat.context = len(chat.messages)
-        return add_text_or_turns(chat, row["completion"], part="completion", role="assistant")
+        prompt = add_text_or_turns(Chat(), row["prompt"], part="prompt", role="user")
+        completion = add_text_or_turns(Chat(), row["completion"], part="completion", role="assistant")
+        if repeated := count_prompt_messages(prompt, completion):
+            prompt = completion.part(0, repeated)
+            completion = completion.part(repeated)
+        add_input(prompt, row.get("input"))
+        return prompt.answered_by(completion)
 
     def without_template(self, row: Record) -> Rendered | None:
         """Join the prompt and the completion as they are, unless one of them is a list of messages."""

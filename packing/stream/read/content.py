@@ -128,7 +128,7 @@ def _parse_container(text: str) -> Any:
 def _content_fields(fields: dict[Any, Any]) -> list[Any]:
     """Return the values of a message, or of any other object, that are content."""
     by_key = {str(key).lower(): value for key, value in fields.items() if value is not None}
-    if "role" in by_key or "from" in by_key:
+    if by_key.keys() & {"role", "from"} and by_key.keys() & _CONTENT_OF_MESSAGE:
         return [value for key, value in by_key.items() if key in _CONTENT_OF_MESSAGE]
     if by_key.get("bytes"):  # an image as `datasets` stores it, whose path is only a note
         return [by_key["bytes"]]
