@@ -31,6 +31,7 @@ from packing.stream.branch import find_bookmarks, replaced_images_at
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import refuse_losses, show_remarks
+from packing.stream.settings import Conventions
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
@@ -86,37 +87,53 @@ class Batches:
         self._size = size
         self._device = torch.device(device)
         self._pretrained = load_pretrained(self._asked)
-        self._ambiguity: Ambiguous | None = None
+        # Why a new stream cannot read the data. It is raised on first use, since a state's conventions may settle it.
+        self._refusal: PackingError | None = None
         try:
             sources = open_sources(self._asked.data)
-        except Ambiguous as error:  # raised on first use, since a state's conventions may yet settle it
-            self._ambiguity = error
+        except Ambiguous as error:
+            self._refusal = error
             return
-        self._spec = make_spec(self._asked.data, sources, self._pretrained)
+        try:
+            self._spec = make_spec(self._asked.data, sources, self._pretrained)
+        except PackingError as error:
+            if not self._reads_without_strict_rows():
+                raise
+            self._refusal = error
+            return
         self._config = with_step_size(self._asked, self._spec)
         self._cursor = self._spec.start(self._config.train)
         if rank == 0:
             show_remarks(self._spec)
 
-    def _refuse_ambiguous_data(self) -> None:
-        if self._ambiguity:
-            raise self._ambiguity
+    def _reads_without_strict_rows(self) -> bool:
+        data = self._asked.data
+        conventions = Conventions(strict_rows=False)
+        try:
+            make_spec(data, open_sources(data, conventions=conventions), self._pretrained, conventions)
+        except PackingError:
+            return False
+        return True
+
+    def _raise_refusal(self) -> None:
+        if self._refusal:
+            raise self._refusal
 
     @property
     def seq_len(self) -> int:
         """The most tokens in a pack, for `prepare_model`. Under `data.seq_len: auto`, loading a state may change it."""
-        self._refuse_ambiguous_data()
+        self._raise_refusal()
         return self._spec.packing.seq_len
 
     @property
     def images(self) -> ImageSetup | None:
         """What `prepare_model` needs for images, or None if the data has none."""
-        self._refuse_ambiguous_data()
+        self._raise_refusal()
         return self._spec.processor.setup if self._spec.processor else None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the place after the last step given out, as JSON values. It is the same for any `rank` and `size`."""
-        self._refuse_ambiguous_data()
+        self._raise_refusal()
         state = BatchesState(
             cursor=self._cursor,
             stream=fingerprint(self._spec, self._config.train),
@@ -137,7 +154,7 @@ class Batches:
         self._spec = replace(spec, is_new=False)
         self._config = config
         self._cursor = find_bookmarks(stored.cursor, spec)
-        self._ambiguity = None
+        self._refusal = None
         if self._rank == 0:
             for text in stored.notices:
                 notice(text)
@@ -146,14 +163,14 @@ class Batches:
         """Return the config's stream with the source names, hub commits and conventions that the state's began with."""
         conventions = stored.stream.conventions
         sources_then = [(source.name, source.commit) for source in stored.stream.sources]
-        sources_now = None if self._ambiguity else [(source.name, source.commit) for source in self._spec.sources]
+        sources_now = None if self._refusal else [(source.name, source.commit) for source in self._spec.sources]
         if sources_then == sources_now and conventions == self._spec.conventions:
             return self._spec
         data = pin_sources(self._asked.data, stored.stream, stored.revisions)
         return make_spec(data, open_sources(data, conventions=conventions), self._pretrained, conventions)
 
     def __iter__(self) -> Iterator[Step]:
-        self._refuse_ambiguous_data()
+        self._raise_refusal()
         # Only now is it known that no state will be loaded, which would bring its own length.
         refuse_losses(self._spec)
         self._config.check_against_seq_len()

@@ -12,6 +12,7 @@ from packing.stream.cursor import Address, BegunRow, Bookmark, Counts, Cursor, S
 from packing.stream.fingerprint import SourceFingerprint, row_differences, source_fingerprint
 from packing.stream.local import steps_from
 from packing.stream.pack.block_packer import BlockPacker
+from packing.stream.pack.decoding import split_into_parts
 from packing.stream.pack.packed_block import PackedBlock, RowProgress
 from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
@@ -84,7 +85,8 @@ def find_begun_rows(spec: StreamSpec, cursor: Cursor) -> Cursor:
     if block.spans != cursor.spans:
         return cursor
     read, begun = block.progress.after(cursor.address.part + cursor.pack)
-    return replace(cursor, read=read, begun=begun)
+    part = next(split_into_parts(block)) if spec.processor else block
+    return replace(cursor, read=read, begun=begun, counts_ahead=part.counts_ahead(cursor.pack))
 
 
 def replaced_images_at(spec: StreamSpec, cursor: Cursor) -> list[str]:
@@ -155,27 +157,19 @@ def branch_cursor(
         begun=b"",
         images_digest="",
         source_tokens=source_tokens,
-        counts=tuple(
-            Counts() if parent is None else _carried_counts(spec, cursor, names, parent) for parent in parents
-        ),
+        counts=tuple(_carried_counts(cursor, parent) for parent in parents),
+        counts_ahead=(),
     )
     return with_passes_ahead(spec, start)
 
 
-def _carried_counts(spec: StreamSpec, cursor: Cursor, names: list[str], parent: int) -> Counts:
+def _carried_counts(cursor: Cursor, parent: int | None) -> Counts:
     """Return a source's counts without the rows and tokens of the cursor's block that the branch will count again."""
-    counts = cursor.counts[parent]
-    if not cursor.pack or not cursor.spans or spec.processor:  # a block with images is counted part by part
-        return counts
-    span = cursor.spans[parent]
-    finished_rows = (_carried_bookmark(cursor, parent).skip % (1 << span)).bit_count()
-    untrained_tokens = counts.tokens - cursor.source_tokens.get(names[parent], counts.tokens)
-    return replace(
-        counts,
-        rows=counts.rows - (span - finished_rows),
-        tokens=counts.tokens - untrained_tokens,
-        input_tokens=counts.input_tokens - untrained_tokens,
-    )
+    if parent is None:
+        return Counts()
+    if not cursor.counts_ahead:
+        return cursor.counts[parent]
+    return cursor.counts[parent].without(cursor.counts_ahead[parent])
 
 
 def with_passes_ahead(spec: StreamSpec, start: Cursor) -> Cursor:

@@ -5,7 +5,7 @@ module, so it uses only the standard library.
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 _MAX_SKIPPED_EXAMPLES = 5
@@ -64,6 +64,11 @@ class Counts:
             omitted=_add_by_key(self.omitted, other.omitted),
             skipped_examples=distinct_examples[:_MAX_SKIPPED_EXAMPLES],
         )
+
+    def without(self, part: "Counts") -> "Counts":
+        """Take away the counts of some of these rows, none of which is bad."""
+        numbers: dict[str, Any] = {name: count - getattr(part, name) for name, count in self.numbers().items()}
+        return replace(self, **numbers, omitted=dict(Counter(self.omitted) - Counter(part.omitted)))
 
 
 def _add_by_key(left: dict[str, int], right: dict[str, int]) -> dict[str, int]:
@@ -189,6 +194,8 @@ class Cursor:
     read: bytes = b""  # a bit for each of those rows, set if the packs before `pack` have finished the row
     # The pieces of unfinished rows in those packs. None: not known, and nor is whether a row in `read` is finished.
     begun: bytes | None = b""
+    # For each source: what `counts` holds of the block's unfinished rows and unread packs. A branch counts those anew.
+    counts_ahead: tuple[Counts, ...] = ()
     images_digest: str = ""  # the block's, to notice an image file that is replaced while the block is half read
     # Where a branch begins: for each source, the estimated passes beyond its bookmark that the parent has trained on.
     passes_ahead: tuple[float, ...] = ()

@@ -119,8 +119,9 @@ class StreamSpec:
         for source, source_counts in zip(self.sources, counts, strict=True):
             if source_counts.target_tokens:
                 continue
-            weight_can_be_zero = source.config.weight == 0 or len(stages_of(source.config.weight)) > 1
-            if weight_can_be_zero and not source_counts.rows:
+            if source.config.weight == 0:
+                continue
+            if len(stages_of(source.config.weight)) > 1 and not source_counts.rows:
                 continue  # its turn has not come yet
             raise no_yield_error(
                 source,

@@ -210,7 +210,7 @@ def test_two_workers_agree_with_one(config, single, tmp_path, settings):
     assert_same_run(Run(config, tmp_path, *settings, ranks=2), single)
 
 
-def test_a_resumed_run_has_the_same_reference_and_lora_copies_only_its_adapter(config, tmp_path):
+def test_a_resumed_run_and_a_branch_have_the_same_reference_and_lora_copies_only_its_adapter(config, tmp_path):
     unbroken = Run(config, tmp_path / "unbroken", "model.lora.rank=2")
     Run(config, tmp_path / "resumed", "model.lora.rank=2", "train.sharding=fsdp", ranks=2, stop_at=2)
     resumed = Run(config, tmp_path / "resumed", "model.lora.rank=2")
@@ -218,6 +218,10 @@ def test_a_resumed_run_has_the_same_reference_and_lora_copies_only_its_adapter(c
     copied = [name for name in weights_of(resumed.folder) if name.startswith("reference/")]
     assert copied
     assert all("lora_" in name for name in copied)
+
+    parent = resumed.folder / "checkpoints/step-00000002"
+    assert unbroken["loss"][2] != pytest.approx(LOG_2, rel=1e-4)  # which a new reference would give
+    assert_same_run(Run(config, tmp_path / "branch", "model.lora.rank=2", f"run.branch_from={parent}"), unbroken)
 
 
 def test_a_branchs_reference_is_its_parents_weights_also_when_the_parent_has_gone(config, corpus, model, tmp_path):

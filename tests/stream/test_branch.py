@@ -80,6 +80,7 @@ def test_branches_train_on_every_token_of_long_documents_once(spec_of_documents,
     counts = steps[-1].info.cursor.counts
     assert [source_counts.rows for source_counts in counts] == [12, 5]
     assert sum(source_counts.tokens for source_counts in counts) == len(expected)
+    assert sum(source_counts.target_tokens for source_counts in counts) == steps[-1].info.cursor.target_tokens
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +110,17 @@ def test_a_branch_with_longer_packs_gets_the_rows_that_its_parent_dropped(spec_o
     first = next(steps_of(with_packing(spec, seq_len=20, overlong="drop"), 1))
     rest = steps_of(spec, cursor=branch_of(spec, first.info.cursor))
     assert tokens_of([first, *rest]) == tokens_of(steps_of(spec))
+
+
+@pytest.mark.parametrize("overlong", ["truncate", "drop"])
+@pytest.mark.parametrize("block_bytes", [1500, 1 << 20])
+def test_a_branch_counts_each_row_once(spec_of_documents, overlong, block_bytes):
+    spec = with_packing(spec_of_documents(block_bytes=block_bytes), seq_len=100, overlong=overlong)
+    *cursors, end = [step.info.cursor for step in steps_of(spec, 1)]
+    assert sum(counts.truncated_rows + counts.dropped_rows for counts in end.counts)
+    for cursor in cursors:
+        *_, last = steps_of(spec, cursor=branch_of(spec, cursor))
+        assert last.info.cursor.counts == end.counts
 
 
 def test_a_row_that_has_other_tokens_in_the_branch_is_trained_on_whole(chats):

@@ -1,14 +1,20 @@
 """The defaults that a run works out as it begins, and that it keeps."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import packing
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.changes import announce_changes
+from packing.stream.settings import Conventions
+from packing.stream.startup import make_spec
 from tests.checkpoint.stored import enter_copy
 from tests.formats.chats import jsonl
 from tests.support import config_of, write
-from tests.training.ranks import job_of
+from tests.training.ranks import Run, job_of
 
 
 @pytest.mark.parametrize(
@@ -46,6 +52,33 @@ def test_a_released_run_and_its_branches_keep_the_values_that_it_began_with(tmp_
     assert job_of(*branching, f"data.sources=[{added}]").config.data.seq_len == 512  # the model's context
     pairs = jsonl(tmp_path / "pairs.jsonl", [{"prompt": "a", "chosen": " b", "rejected": " c"}])
     assert job_of(*branching, f"data.sources=[{pairs}]", "train.objective=dpo").config.train.lr == 1e-6
+
+
+def test_a_run_under_auto_is_traced_and_resumes_from_its_resolved_config(model, tmp_path, capsys):
+    source = write(tmp_path / "a.parquet", input_ids=[[5] * 9] * 3, labels=[[-100] * 4 + [5] * 5] * 3)
+    config = config_of(model, source, seq_len="auto", train={"epochs": 2})
+    run = Run(config, tmp_path / "run", stop_at=1)
+    assert len(packing.trace(run.folder, 1)["documents"]) == 3
+
+    latest = checkpoints.newest(run.job.folder)
+    for given in (config | {"run": {"dir": str(run.folder)}}, run.folder / "resolved.yaml"):
+        job = job_of(given)
+        assert (job.saved_config, job.spec.is_new) == (run.job.saved_config, False)
+        announce_changes(job.config, latest)
+    assert "Changed" not in capsys.readouterr().err
+
+
+def test_a_batches_state_goes_on_with_rows_that_a_new_stream_refuses(model, tmp_path, monkeypatch):
+    config = config_of(model, jsonl(tmp_path / "a.jsonl", [{"prompt": "a b", "completion": ""}] * 2))
+    with monkeypatch.context() as patch:
+        patch.setattr("packing.api.batches.make_spec", partial(make_spec, conventions=Conventions(strict_rows=False)))
+        begun = packing.Batches(config)
+
+    resumed = packing.Batches(config)
+    with pytest.raises(packing.PackingError, match="empty in all 2 sampled rows"):
+        next(iter(resumed))
+    resumed.load_state_dict(begun.state_dict())
+    assert next(iter(resumed)).digest == next(iter(begun)).digest
 
 
 def test_a_loop_of_your_own_can_use_the_configs_defaults(model, corpus):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import packing
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import announce_changes
 from packing.checkpoint.record import LossRecord
@@ -64,6 +65,38 @@ def test_a_run_that_stopped_early_goes_on_under_other_evaluation_data(config, st
     assert "start anew" in run.notices
     assert run.kept() == ["step-00000004", "step-00000006"]
     assert checkpoints.newest(Location.of(folder)).record.history.best_loss == run["eval_loss"][3]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "reason"),
+    [
+        (["train.objective=orpo"], ["train.objective=simpo"], "train.objective was orpo and is now simpo"),
+        (["train.objective=dpo"], ["train.objective=dpo", "train.beta=0.5"], "train.beta was 0.1 and is now 0.5"),
+        (["train.objective=dpo"], ["train.objective=dpo", "train.beta=0.1"], None),
+    ],
+)
+def test_the_best_loss_starts_anew_under_another_objective(config, stopped, before, now, reason):
+    record = checkpoints.newest(Location.of(stopped.folder)).record
+    record = record.model_copy(update={"config": packing.load_config(config, before).saved()})
+    settings = packing.load_config(config, now)
+    history, text = continue_history(record, settings, stopped.job.evaluation, branch=False, same_stream=True)
+    if reason:
+        assert reason in text
+        assert (history.best_loss, history.stale) == (None, 0)
+    else:
+        assert (text, history) == (None, record.history)
+
+
+def test_an_export_that_is_no_longer_the_best_is_warned_of(config, stopped, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("ray.init", None)  # a run that has finished only exports
+    folder = shutil.copytree(stopped.folder, tmp_path / "run")
+    packing.train(config, f"run.dir={folder}")
+    assert "no longer the best" not in capsys.readouterr().err
+
+    changes = ("train.eval_steps=1", "run.keep_best=false", "train.max_steps=4")
+    Run(config, folder, *changes)
+    packing.train(config, f"run.dir={folder}", *changes)
+    assert "best still holds step 1, which is no longer the best" in capsys.readouterr().err
 
 
 def test_a_release_stored_no_fingerprint_of_its_evaluation_so_the_configs_are_compared(config, stopped, tmp_path):

@@ -84,10 +84,12 @@ class _OpenStep:
         spans: tuple[int, ...] = ()
         rows_read = b""
         rows_begun = b""
+        counts_ahead: tuple[Counts, ...] = ()
         packs_read = next_address.part + next_pack
         if packs_read:
             spans = block.spans
             rows_read, rows_begun = block.progress.after(packs_read)
+            counts_ahead = block.counts_ahead(next_pack)
 
         cursor = Cursor(
             address=next_address,
@@ -103,6 +105,7 @@ class _OpenStep:
             spans=spans,
             read=rows_read,
             begun=rows_begun,
+            counts_ahead=counts_ahead,
             images_digest=block.images_digest if next_address == block.address else "",
         )
         images = int(packs.image_counts.sum())

@@ -19,6 +19,7 @@ from packing.stream.pack.decoding import decode_part, split_into_parts
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.pack.packers import Layout, even_paces, lay_out, split
 from packing.stream.pack.remainders import Remainders
+from packing.stream.pack.row_outcomes import RowOutcomes
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Block
@@ -73,15 +74,18 @@ class BlockPacker:
         layout = replace(layout, document=order[layout.document])
 
         packs = _copy_into_packs(tokenized, layout)
+        outcomes = _row_outcomes(tokenized)
         return PackedBlock(
             address=block.address,
             following=block.following,
             packs=packs,
-            counts=self._count(tokenized, packs),
+            counts=self._count(tokenized, outcomes, packs),
             singles=singles,
             singles_after=singles - len(single_packs),
             spans=block.spans,
             progress=remainders.progress(block, layout),
+            outcomes=outcomes,
+            ordinals=block.ordinals,
             images_digest=_digest_images(packs),
         )
 
@@ -133,18 +137,13 @@ class BlockPacker:
         phases = seeded.fractions(np.arange(_KINDS_PER_SOURCE * source_count), seed, "phases", *block.address.key)
         return layout.take_packs(np.argsort(even_paces(sizes, kinds, phases[kinds]), kind="stable"))
 
-    def _count(self, tokenized: Tokenized, packs: Packs) -> tuple[Counts, ...]:
+    def _count(self, tokenized: Tokenized, outcomes: RowOutcomes, packs: Packs) -> tuple[Counts, ...]:
         """Account for the block's rows and tokens, by source."""
         documents = tokenized.documents
         # A row may have several documents. Each of these arrays has an entry for each row.
         first_documents = np.flatnonzero(tokenized.opens_row)
-        row_of_document = tokenized.opens_row.cumsum() - 1
-        lengths = np.bincount(row_of_document, documents.lengths)
-        kept = np.bincount(row_of_document, tokenized.kept)
-        is_split = np.bincount(row_of_document, tokenized.kept > self.packing.seq_len) > 0
         is_bad = np.isin(first_documents, documents.bad_rows())
         has_problem = np.isin(first_documents, list(documents.problems))  # it is bad, or filtered out
-        is_dropped = (kept == 0) & ~has_problem
 
         # These two come from the packs themselves, so that the account can show a token that was lost.
         source_count = len(self.spec.sources)
@@ -152,31 +151,19 @@ class BlockPacker:
         packed_targets = np.bincount(packs.origins["source"], packs.segment_targets, source_count)
 
         counts = []
-        for source in range(source_count):
-            in_source = tokenized.origins["source"][first_documents] == source
+        for source, row_counts in enumerate(outcomes.count(np.ones(len(first_documents), bool), source_count)):
+            in_source = outcomes.sources == source
             skipped = first_documents[in_source & is_bad].tolist()
-            omitted = Counter(
-                what
-                for document, whats in documents.omitted.items()
-                if in_source[row_of_document[document]]
-                for what in whats
-            )
-            source_counts = Counts(
-                rows=int(in_source.sum()),
+            source_counts = replace(
+                row_counts,
                 skipped_rows=len(skipped),
                 filtered_rows=int((in_source & has_problem & ~is_bad).sum()),
                 cache_hits=int((in_source & tokenized.cache_hit[first_documents]).sum()),
                 cache_misses=int((in_source & tokenized.cache_miss[first_documents]).sum()),
-                dropped_rows=int((in_source & is_dropped).sum()),
-                truncated_rows=int((in_source & (kept > 0) & (kept < lengths)).sum()),
-                split_rows=int((in_source & is_split).sum()),
-                input_tokens=int(lengths[in_source].sum()),
+                input_tokens=int(outcomes.lengths[in_source].sum()),
                 tokens=int(packed_tokens[source]),
-                truncated_tokens=int((lengths - kept)[in_source & ~is_dropped].sum()),
-                dropped_tokens=int(lengths[in_source & is_dropped].sum()),
                 target_tokens=int(packed_targets[source]),
                 skipped_by_reason=dict(Counter(documents.problems[document].reason for document in skipped)),
-                omitted=dict(omitted),
                 skipped_examples=[
                     f"{self.tokenize.where(tokenized.origins[document])}: {documents.problems[document]}"
                     for document in skipped[:_SKIPPED_EXAMPLES]
@@ -184,6 +171,28 @@ class BlockPacker:
             )
             counts.append(source_counts)
         return tuple(counts)
+
+
+def _row_outcomes(tokenized: Tokenized) -> RowOutcomes:
+    """Sum up, for each row, what the length policy has made of its documents."""
+    documents = tokenized.documents
+    first_documents = np.flatnonzero(tokenized.opens_row)
+    row_of_document = tokenized.opens_row.cumsum() - 1
+    kept = np.bincount(row_of_document, tokenized.kept)
+    omits: dict[str, np.ndarray] = {}
+    for document, whats in documents.omitted.items():
+        for what in whats:
+            if what not in omits:
+                omits[what] = np.zeros(len(first_documents), bool)
+            omits[what][row_of_document[document]] = True
+    return RowOutcomes(
+        sources=tokenized.origins["source"][first_documents],
+        lengths=np.bincount(row_of_document, documents.lengths),
+        kept=kept,
+        is_split=np.bincount(row_of_document, tokenized.kept > tokenized.seq_len) > 0,
+        is_dropped=(kept == 0) & ~np.isin(first_documents, list(documents.problems)),
+        omits=omits,
+    )
 
 
 def _copy_into_packs(tokenized: Tokenized, layout: Layout) -> Packs:

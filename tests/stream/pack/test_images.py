@@ -330,7 +330,12 @@ def test_a_branch_from_inside_a_block_replays_no_row(qwen, tmp_path):
     before = list(steps_of(spec_of(tree), 2))[:3]
     spec = spec_of(tree | {"data": tree["data"] | {"seq_len": 160}})
     after = steps_of(spec, 2, cursor=branch_cursor(spec, before[-1].info.cursor, ["a"], [0]))
-    assert sorted(row for step in [*before, *after] for row in step.packs.origins["row"]) == list(range(30))
+    steps = [*before, *after]
+    assert sorted(row for step in steps for row in step.packs.origins["row"]) == list(range(30))
+    end = steps[-1].info.cursor
+    assert [(counts.rows, counts.tokens, counts.target_tokens) for counts in end.counts] == [
+        (30, end.tokens, end.target_tokens)
+    ]
 
 
 @pytest.mark.parametrize("is_sampled", [True, False])
