@@ -10,7 +10,6 @@ from packing.compat.lookup import PrivateName
 
 FROM_CONFIG = PrivateName("transformers:PreTrainedModel._from_config")
 GROUPED_EXPERTS_FORWARD = PrivateName("transformers.integrations.moe:grouped_mm_experts_forward")
-CACHED_FILE = PrivateName("transformers.utils:cached_file")
 PARAMETER_WRAPPER = PrivateName("peft.tuners.lora:ParamWrapper")
 TENSOR_VERSION = PrivateName("torch:Tensor._version")
 
@@ -53,16 +52,6 @@ def count_writes(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. It counts on the meta device too."""
     TENSOR_VERSION.get()
     return tensor._version
-
-
-def model_file(name: str, file: str) -> str:
-    """The local path of a file of a folder or a hub repository, which is downloaded if need be."""
-    return CACHED_FILE.get()(name, file)
-
-
-def optional_model_file(name: str, file: str, revision: str | None) -> str | None:
-    """Like `model_file`, but None if the folder or repository has no such file."""
-    return CACHED_FILE.get()(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
 
 def grouped_experts_forward() -> Callable[..., Tensor]:

@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from packing.compat.weights import optional_model_file
+from packing.compat.tokenization import optional_model_file
 from packing.exporting.shards import INDEX_FILE, SINGLE_FILE
 from packing.model.weights.load import stored_quantization
 from packing.tokenization.model_source import ModelSource

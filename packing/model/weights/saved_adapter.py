@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from packing.compat.weights import model_file
+from packing.compat.tokenization import model_file
 from packing.core.errors import PackingError, brief
 from packing.model.weights.adapter_settings import Adapter
 
@@ -128,7 +128,7 @@ def find_adapter_file(init_from: str, name: str) -> Path:
     looks_like_hub_id = init_from.count("/") == 1 and not init_from.startswith(("/", ".", "~"))
     if looks_like_hub_id and not path.exists():
         try:
-            return Path(model_file(init_from, name))
+            return Path(model_file(init_from, name, revision=None))
         except Exception as error:  # the hub client raises many kinds
             raise PackingError(
                 f"{INIT_FROM_KEY}: {init_from} is no folder, and the hub has no {name} for it: {brief(error)}"

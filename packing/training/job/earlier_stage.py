@@ -98,10 +98,4 @@ def _find_stamp(name: str, revision: str | None) -> Stamp | None:
 def _find_file(name: str, revision: str | None, file_name: str) -> str | None:
     """The local path of a model's file, or None if it has none. An outage of the hub is waited out."""
     download_files(name, revision, [file_name])
-    return _fetch_file(name, file_name, revision)
-
-
-def _fetch_file(model: str, name: str, revision: str | None) -> str | None:
-    """The local path of a model's file, or None if it has no such file. An outage of the hub is waited for."""
-    download_files(model, revision, [name])
-    return optional_model_file(model, name, revision)
+    return optional_model_file(name, file_name, revision)
