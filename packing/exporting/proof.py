@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from packing.compat.conversion import Conversion, may_be_missing
 from packing.exporting.base_files import BaseFiles
 from packing.exporting.layout import BaseTensors, Layout
-from packing.model.weights.quantized import formats_of
 from packing.model.weights.ties import end_weight_names
 from packing.model.weights.towers import parked_tensors
 
@@ -61,8 +60,9 @@ def sample_model(model: nn.Module, has_trained: bool) -> dict[str, Sample]:
             values = _take(whole, _sample_places(whole.numel()))
         samples[name] = Sample(tensor.shape, values)
         samples[_ADAPTER_WRAPPERS.sub("", name)] = samples[name]
-    for name in formats_of(model):
-        samples[f"{_ADAPTER_WRAPPERS.sub('', name)}.weight"] = Sample(shape=None, values=None)
+    # A 4-bit layer has codes in place of its weight. Those of a parked tower are known by that name alone.
+    for name in [name for name in samples if name.endswith(".codes")]:
+        samples.setdefault(name.removesuffix("codes") + "weight", Sample(shape=None, values=None))
     return samples
 
 

@@ -70,7 +70,7 @@ class Tracer:
         self.gpu = gpu
         self.objective = objective or NextToken()
         self.notices: list[str] = []  # the compiler's warnings
-        self.model = blueprint.skeleton()
+        self.model = blueprint.guess_untied().skeleton()
         self.model.packing_parked = {}  # the towers that a run parks are on no GPU
         self.depth = len(layer_list(self.model))
 

@@ -9,7 +9,13 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    Gemma3ForConditionalGeneration,
+)
 
 import packing
 from benchmarks import families
@@ -17,6 +23,7 @@ from packing.compat import conversion
 from packing.core.errors import PackingError
 from packing.engine.loading import blueprint
 from packing.model.weights.load import load_model
+from packing.model.weights.ties import is_tied
 from tests.exporting.hub_bases import (
     FAMILIES,
     STORED_OTHERWISE,
@@ -33,7 +40,7 @@ from tests.exporting.hub_bases import (
 )
 from tests.formats.chats import exchange
 from tests.support import config_of
-from tests.training.ranks import Run, job_of, on_ranks, patch_rank
+from tests.training.ranks import Run, in_fork, job_of, on_ranks, patch_rank
 
 pytestmark = pytest.mark.slow
 
@@ -175,6 +182,13 @@ def test_a_head_that_the_config_calls_tied_survives_new_tokens(bases, job_on, tm
         torch.testing.assert_close(stored_tensors(out)[name], torch.cat([stored, stored.mean(0, keepdim=True)]))
 
 
+@pytest.mark.parametrize("name", ["mistral3", "gemma3", "llava", "qwen2_5_vl", "llama", "gpt2"])
+def test_a_plan_has_a_second_end_where_the_files_have_one(bases, name):
+    config = AutoConfig.from_pretrained(bases / name)
+    planned = blueprint.Blueprint(config).guess_untied().skeleton()
+    assert is_tied(planned) == is_tied(load_model(str(bases / name), config, "auto"))
+
+
 @pytest.fixture
 def predicting_base(bases, tmp_path):
     """A base with a multi-token prediction layer, which transformers does not load."""
@@ -258,6 +272,21 @@ def test_an_fp8_base_exports_every_tensor_in_full_precision_and_no_scale(bases, 
         out = export_once(job_on(base, *way), tmp_path / f"out{len(way)}", train_nothing)
         torch.testing.assert_close(stored_tensors(out), expected, atol=0, rtol=0)
         assert json_of(out) == json_of(bases / "llama")
+
+
+@pytest.mark.parametrize("way", [(DDP,), (FSDP,), (FSDP, LORA)], ids=["ddp", "fsdp", "lora"])
+def test_a_tower_that_is_stored_in_4_bits_stays_frozen_and_is_exported_whole(bases, job_on, tmp_path, way):
+    def store_in_4_bits():
+        options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": "cpu"}
+        model = Gemma3ForConditionalGeneration.from_pretrained(bases / "gemma3", **options)
+        model.save_pretrained(base)
+        return model.dequantize(torch.float32).model.vision_tower.encoder.layers[0].mlp.fc1.weight.detach()
+
+    base = shutil.copytree(bases / "gemma3", tmp_path / "base")
+    expected = in_fork(store_in_4_bits)
+    exported = stored_tensors(export_once(job_on(base, *way), tmp_path / "out"))
+    assert shapes_of(tmp_path / "out") == shapes_of(bases / "gemma3")
+    torch.testing.assert_close(exported["vision_tower.vision_model.encoder.layers.0.mlp.fc1.weight"], expected)
 
 
 def test_the_decoders_settings_are_changed_wherever_the_config_has_them(bases, job_on, tmp_path):

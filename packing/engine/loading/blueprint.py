@@ -1,7 +1,7 @@
 """The model's structure without its weights: what trains, what is frozen, and where adapters and 4-bit layers go."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,12 +34,20 @@ class Blueprint:
 
     def skeleton(self, device: str = "meta") -> Any:
         """Make the model with new weights, or on the meta device with none."""
-        config = self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)
+        config = self._load_config()
         if self.vocab_size:
             config.get_text_config().vocab_size = self.vocab_size
         if self.untied:
             untie(config)
         return self.apply_to(new_model(config, device, self.trust_remote_code, self.named_class))
+
+    def guess_untied(self) -> "Blueprint":
+        """Set `untied` for a plan, which has no weights to go by.
+
+        The files of a multimodal model, such as Mistral 3, follow its decoder's config even if its own says tied.
+        """
+        is_decoder_tied = getattr(self._load_config().get_text_config(), "tie_word_embeddings", True)
+        return replace(self, untied=self.untied or not is_decoder_tied)
 
     def apply_to(self, model: Any, adapter_folder: str | None = None, device: torch.device | None = None) -> Any:
         """Give a model this structure, in place.
@@ -51,6 +59,8 @@ class Blueprint:
             self._add_adapter(model, self.adapter, adapter_folder, device)
         else:
             dequantize(model)
+            for tower in towers.values():  # a dequantized weight would train
+                tower.requires_grad_(False)
             for part in self.fully_trained_vision:
                 for module in vision_modules(model, part).values():
                     module.requires_grad_()
@@ -65,6 +75,9 @@ class Blueprint:
         }
         park_towers(model, unused)
         return model
+
+    def _load_config(self) -> Any:
+        return self.source.load_config() if hasattr(self.source, "load_config") else copy.deepcopy(self.source)
 
     def _add_adapter(self, model: Any, adapter: Adapter, folder: str | None, device: torch.device | None) -> None:
         formats = quantizable_layers(model, adapter.nf4_passes) if self.quantized is True else self.quantized or {}
