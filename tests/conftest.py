@@ -3,6 +3,7 @@ import functools
 import os
 import pkgutil
 import re
+import runpy
 import tempfile
 
 import pytest
@@ -16,18 +17,33 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from tests.engine.steps import one_rank, without_cpp
 from tests.model.tiny import tiny_model
 from tests.pictures import save_vlm
-from tests.support import NO_SHARED_DATA, sentences, write
+from tests.support import NO_SHARED_DATA, ROOT, sentences, write
 
 pytest_plugins = ["tests.runtime.fixtures"]
 
+# The files that use Ray go first, so that it can then stop. Long files precede short ones, or a core would
+# idle at the end.
+OWN_RAY_FILES = ("test_faults", "test_jobs", "test_embedded", "test_notebooks")
 LONGEST_FILES = (
-    "test_faults",
-    "test_compiled",
+    *OWN_RAY_FILES,
+    "test_batches",
     "test_train",
-    "test_tracer",
-    "test_families",
-    "test_embedded",
     "test_storage",
+    "test_pack",
+    "test_on_ray",
+    "test_tuning",
+    "test_images",
+    "test_compiled_runs",
+    "test_tracer",
+    "test_plan",
+    "test_families",
+    "test_search",
+    "test_adapters",
+    "test_vision",
+    "test_compiled",
+    "test_mirror",
+    "test_layouts",
+    "test_benchmarks",
 )
 # What transformers 5.17 lacks, isolates in a slower way, or does with more waits. The README lists these limits.
 NOT_ON_OLDEST = (
@@ -39,6 +55,9 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for each other would spin on the other worker's core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+SITE = ROOT / "tests/site"
+runpy.run_path(str(SITE / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(SITE)]))
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("RAY_ADDRESS", None)  # tests never touch a cluster that they did not start
 
@@ -125,7 +144,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("it needs a newer transformers"))
         if "cluster" in item.fixturenames:
             item.add_marker("slow")
-    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)  # or one core would idle at the end
+    places = {name: place for place, name in enumerate(LONGEST_FILES)}
+    files_on_ray = {item.path for item in items if "cluster" in item.fixturenames}
+
+    def place_of(item):
+        uses_ray = item.path in files_on_ray or item.path.stem in OWN_RAY_FILES
+        return not uses_ray, places.get(item.path.stem, len(places))
+
+    items.sort(key=place_of)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,6 +15,7 @@ from packing.model.attention.varlen import KERNELS
 from packing.model.batch import make_batch
 from packing.planner.process import planner
 from packing.planner.tuning import gpu_of_the_ranks
+from tests.cuda import standin
 from tests.cuda.unchecked import GPU, take_step, unchecked_engine
 from tests.engine.steps import SFT
 
@@ -76,7 +77,9 @@ def test_no_step_needs_more_than_the_trial(alone, packs_per_step):
 
 def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
     blueprint = Blueprint(shape("SmolLM2-135M"))
-    asked = EngineSettings(2048, 16, activation_checkpointing="selective")
+    # On the stand-in, test_at_size.py compares compiled steps with their plans.
+    compiled = False if standin.is_active() else "auto"
+    asked = EngineSettings(2048, 16, activation_checkpointing="selective", compile=compiled)
     with planner() as call:
         choice = call("packing.planner.search:choose", blueprint, asked, gpu_of_the_ranks(GPU)[0], "auto", 1, 8e9, SFT)
 

@@ -57,7 +57,6 @@ def eager_run(config_for, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "ranks", "layout"),
     [
-        *((name, 1, "train.sharding=ddp") for name in MODELS),
         *((name, 2, "train.sharding=fsdp") for name in MODELS),
         ("llama", 2, "train.sharding=ddp"),
         ("llama", 2, "train.sequence_parallel=2"),

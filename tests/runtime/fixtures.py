@@ -31,6 +31,15 @@ def shared_ray():
     shared.stop()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _ray_stops_once_no_test_needs_it(request, shared_ray):
+    """An idle Ray takes a tenth of a core."""
+    tests = request.session.items
+    first_of_this_file = next(number for number, test in enumerate(tests) if test.path == request.path)
+    if not any("cluster" in test.fixturenames for test in tests[first_of_this_file:]):
+        shared_ray.stop()
+
+
 @pytest.fixture(scope="module")
 def cluster(shared_ray):
     """Ray runs in this process. Its workers have the environment and the folder that the process had at its start."""

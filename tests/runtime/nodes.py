@@ -32,7 +32,9 @@ JOIN = [
 
 # Run by every Python on the cluster.
 SITE = """
-import sys
+import gc, sys
+
+gc.set_threshold(700, 10, 1000)  # as tests/site/sitecustomize.py does
 
 # The project is not installed here: it must come from the job's upload.
 sys.meta_path[:] = [finder for finder in sys.meta_path if "editable" not in getattr(finder, "__module__", "")]

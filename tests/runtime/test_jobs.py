@@ -33,7 +33,7 @@ def test_a_recipe_spans_nodes_outlives_one_and_resumes_after_a_stop(model, corpu
     overrides = [
         *(f"model.name={model}", f"data.sources=[{corpus}]", "data.seq_len=64", "data.actors=1"),
         *("train.workers=2", "train.cpus_per_worker=2", "train.packs_per_step=3", "train.max_steps=1000000"),
-        "train.peak_flops=1e15",  # so that the network is too slow
+        *("train.sharding=fsdp", "train.peak_flops=1e15"),  # so that the network is too slow
         *(f"run.dir={run_dir}", "run.checkpoint_every=1000000"),
     ]
     command = ("python", "jobs/train.py", "jobs/lora.yaml", *overrides)

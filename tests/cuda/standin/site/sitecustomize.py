@@ -4,6 +4,7 @@ It imports no torch itself. It waits until the program imports a library with CU
 operators their values.
 """
 
+import gc
 import importlib.machinery
 import os
 import sys
@@ -29,6 +30,7 @@ class ImportWatcher:
         return spec
 
 
+gc.set_threshold(700, 10, 1000)  # as tests/site/sitecustomize.py does, which this file hides
 sys.meta_path.insert(0, ImportWatcher())
 if not os.environ.get("STANDIN_NO_VALUES"):
     sys.modules.update(dict.fromkeys(WITHOUT_VALUES))  # they then count as not installed
