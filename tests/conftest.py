@@ -49,6 +49,7 @@ LONGEST_FILES = (
 NOT_ON_OLDEST = (
     r"expert_parallel|split_experts|mixture-|Qwen4|alone\[(Falcon|GLM-5|DeepSeek V4)\]|scans\[Jamba|takes_boundaries"
     r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py|vision_recipe"
+    r"|micro_batches_of_images|needs stacked experts|ShardPlacementResult"
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
