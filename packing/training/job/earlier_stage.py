@@ -12,18 +12,17 @@ from pathlib import Path
 import xxhash
 from safetensors import SafetensorError
 
+from packing.checkpoint.run_folder import RUN
 from packing.checkpoint.stamps import STAMP, Stamp, adapters_in, read_stamp
 from packing.compat.tokenization import optional_model_file
 from packing.config.model import ModelConfig
 from packing.core.errors import PackingError
+from packing.exporting.shards import INDEX_FILE, SINGLE_FILE
 from packing.model.weights.nf4_grid import lies_near_nf4_levels
 from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, INIT_FROM_KEY, find_adapter_file
 from packing.storage.location import Location
 from packing.tokenization.downloads import download_files
 from packing.tokenization.model_source import locate_model
-
-_WEIGHTS = "model.safetensors"
-_WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,8 @@ class Base:
 
     def _find_weights_file(self) -> str | None:
         """The local path of its safetensors file, or of the shard with the most tensors."""
-        file_name = _WEIGHTS
-        if index := _find_file(self.name, self.revision, _WEIGHTS_INDEX):
+        file_name = SINGLE_FILE
+        if index := _find_file(self.name, self.revision, INDEX_FILE):
             tensor_counts = Counter(json.loads(Path(index).read_bytes())["weight_map"].values())
             file_name, _ = tensor_counts.most_common(1)[0]
         return _find_file(self.name, self.revision, file_name)
@@ -80,7 +79,7 @@ def refuse_applying_twice(base: Base, init_from: str, lineage: set[str]) -> None
     # A stamp that lists no adapters does not link a run's best/ to its adapter/. Their folder does.
     run_folder = Path(base.name).resolve().parent
     adapter_file = find_adapter_file(init_from, ADAPTER_WEIGHTS).resolve()
-    are_of_one_run = base.stamp and (run_folder / "run.json").exists() and adapter_file.is_relative_to(run_folder)
+    are_of_one_run = base.stamp and (run_folder / RUN).exists() and adapter_file.is_relative_to(run_folder)
     if are_of_one_run or base.merged_adapters & lineage:
         raise PackingError(
             f"{INIT_FROM_KEY}: the adapter in {init_from} is already merged into model.name, {base.name}, and would be "
