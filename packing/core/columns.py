@@ -76,6 +76,9 @@ ORIGINS = Column("origins", "segment", ORIGIN)
 # Which name in the metrics a segment counts under. Only streams that read the output of `pack` have it.
 SOURCE_IDS = Column("source_ids", "segment", np.int32)
 
+# Examples with the same key are one group, which the packer keeps together. 0: the example is in no group.
+GROUP_KEYS = Column("group_keys", "example", np.int64)
+
 # These two exist only before packing.
 # True on the last token of each answer. A long chat is cut after one of these.
 ANSWER_ENDS = Column("answer_ends", "token", bool)
@@ -83,7 +86,7 @@ ANSWER_ENDS = Column("answer_ends", "token", bool)
 RECORD_NUMBERS = Column("record_numbers", "example", np.int64)
 
 # Objectives do not see these among their columns, and `pack` writes them in other forms or not at all.
-INTERNAL_COLUMNS = frozenset({LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, ANSWER_ENDS, RECORD_NUMBERS})
+INTERNAL_COLUMNS = frozenset({LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, GROUP_KEYS, ANSWER_ENDS, RECORD_NUMBERS})
 
 # In a packed dataset, true for each segment that belongs to the same example as the one before it.
 CONTINUES = "continues"
