@@ -30,7 +30,7 @@ from packing.stream.batching.steps import RankStep
 from packing.stream.branch import find_bookmarks, replaced_images_at
 from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin_sources
 from packing.stream.read.opening import open_sources
-from packing.stream.remarks import refuse_losses, show_remarks
+from packing.stream.remarks import check_ratings, refuse_losses, show_remarks
 from packing.stream.settings import Conventions
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
@@ -173,6 +173,7 @@ class Batches:
         self._raise_refusal()
         # Only now is it known that no state will be loaded, which would bring its own length.
         refuse_losses(self._spec)
+        check_ratings(self._spec)
         self._config.check_against_seq_len()
         if limit_reached(self._config.train, self._cursor):
             return

@@ -20,7 +20,7 @@ from packing.reports.row import describe_row
 from packing.reports.survey import take_survey
 from packing.stream.read.opening import evaluation_sources, open_eval_sources, open_sources
 from packing.stream.read.source import Source
-from packing.stream.remarks import describe_remarks, overlap_warnings, run_warnings
+from packing.stream.remarks import describe_remarks, overlap_warnings, rating_warnings, run_warnings
 from packing.stream.settings import NEW_STREAM, Conventions
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
@@ -108,6 +108,8 @@ def _inspect_epoch(config: Config, sources: tuple[Source, ...], pretrained: Pret
         *batch_warnings(config.train, result["run"]["steps"], result["examples_per_step"]),
         *run_warnings(spec, forecast),
     ]
+    if config.train.objective == "sft":
+        result["warnings"] += rating_warnings(spec)
     _add_prefix_sharing(result, spec, config.train, survey.first_packs)
 
     if eval_sources := evaluation_sources(config.data, sources):

@@ -24,7 +24,7 @@ from packing.runtime.visibility import refuse_job_folder
 from packing.storage.location import Location
 from packing.storage.lock import exclusive
 from packing.stream.pack.account import describe_account
-from packing.stream.remarks import announce, run_warnings
+from packing.stream.remarks import announce, check_ratings, run_warnings
 from packing.training.callbacks.user import check_callbacks
 from packing.training.job.job import Job
 from packing.training.job.run_length import batch_warnings, describe_batch, forecast_run
@@ -117,6 +117,8 @@ def _announce_job(job: Job, asked: Config) -> None:
     """Describe the data, the schedule and the batch size, and warn of what looks like a mistake."""
     train_settings = job.config.train
     announce(job.spec, job.evaluation)
+    if job.config.train.objective == "sft":
+        check_ratings(job.spec)
     if asked.data.seq_len == "auto":
         notice(f"Sequence length: data.seq_len=auto is {job.config.data.seq_len}.")
     if asked.train.lr_is_auto:

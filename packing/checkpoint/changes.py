@@ -224,6 +224,7 @@ def _comparable_tree(config: Config, record: Record) -> dict[str, Any]:
     for source in tree["data"]["sources"] + tree["data"]["eval"]:
         if source["text_unit"] == "auto" and record.stream.conventions.markdown_unit == "line":
             source["text_unit"] = "line"
+        del source["group_by"]  # a record has what `auto` came to, and the stream's fingerprint compares that
         # A table from memory is named by its content, in a folder that may be new in each process.
         source["path"] = re.sub(r".*/(?=tables/[0-9a-f]{32}/table\.parquet$)", "", source["path"])
         if source["as_chat"] == "auto" and not record.stream.conventions.strict_rows:

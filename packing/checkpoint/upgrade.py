@@ -25,7 +25,12 @@ Form = TypeVar("Form", bound=StoredForm)
 
 # With these, the held-out rows, the places in each file and the meaning of `auto` stay as they were.
 _STREAM_2_CONVENTIONS = Conventions(
-    holdout_by="content", strict_splits=False, assumed_encoding="cp1252", markdown_unit="line", strict_rows=False
+    holdout_by="content",
+    strict_splits=False,
+    assumed_encoding="cp1252",
+    markdown_unit="line",
+    strict_rows=False,
+    auto_groups=False,
 )
 _STREAM_1_CONVENTIONS = replace(
     _STREAM_2_CONVENTIONS, auto_packer="best_fit", auto_splits_chats=False, holdout_by="place", streams_shards=False

@@ -70,6 +70,7 @@ class SourceConfig(Section):
     ignore_columns: tuple[Text, ...] = ()
     transform: Annotated[Any, PlainValidator(_row_function)] = None
     as_chat: Literal["auto"] | bool = "auto"
+    group_by: Text = "auto"  # or none, or a column
     image_root: AbsolutePath | None = None
     split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
     subset: Text | None = None
@@ -79,6 +80,11 @@ class SourceConfig(Section):
     quoted: bool | None = None
     token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
     eos_token_id: Whole | None = None
+
+    @property
+    def group_column(self) -> str | None:
+        """The column that `group_by` names, if it names one."""
+        return None if self.group_by in ("auto", "none") else self.group_by
 
     @property
     def split_name(self) -> str | None:

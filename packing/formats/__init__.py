@@ -8,11 +8,14 @@ from packing.core.errors import PackingError, suggestion
 from packing.formats.base import FileFormat, RowFormat
 from packing.formats.modifiers import REJECTED_ANSWERS, REJECTED_IMAGES
 from packing.formats.rows.alpaca import Alpaca
+from packing.formats.rows.answer_list import AnswerList
 from packing.formats.rows.messages import Messages
 from packing.formats.rows.preference import PackedPairs, PreferencePairs, RejectedResponse
 from packing.formats.rows.prompt_completion import PromptCompletion
 from packing.formats.rows.text import LabelledPieces, PlainText
 from packing.formats.rows.tokens import Packed, PackedExamples, TokenIds
+
+_LISTS_WITH_VALUES = [AnswerList(["rewards"]), AnswerList(["labels"]), AnswerList(["rewards", "labels"])]
 
 FORMATS: list[RowFormat] = [
     PlainText(),
@@ -25,6 +28,9 @@ FORMATS: list[RowFormat] = [
     PromptCompletion(),
     Alpaca("query_response", "query", "response", fallback=True),
     LabelledPieces(),
+    AnswerList(),
+    *_LISTS_WITH_VALUES,
+    *map(PackedExamples, _LISTS_WITH_VALUES),
     PreferencePairs(),
     RejectedResponse(),
     PackedPairs(),
@@ -71,14 +77,24 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
     if not source.columns.keys() <= column_of_part.keys():
         return []
 
+    def columns_for(row_format: RowFormat) -> dict[str, str]:
+        """Add the parts that the file has under one of this format's other names for them."""
+        by_alias: dict[str, str] = {}
+        for part, aliases in row_format.aliases.items():
+            columns = [column_by_name[alias] for alias in aliases if alias in column_by_name]
+            if unmapped := [column for column in columns if column not in source.columns.values()]:
+                by_alias[part] = unmapped[0]
+        return by_alias | column_of_part
+
     candidates = [
         row_format
         for row_format in _allowed_formats(source)
-        if set(row_format.required) <= column_of_part.keys() and source.columns.keys() <= set(row_format.parts)
+        if set(row_format.required) <= columns_for(row_format).keys() and source.columns.keys() <= set(row_format.parts)
     ]
     candidates = [row_format for row_format in candidates if not row_format.fallback] or candidates
+    candidates = [row_format for row_format in candidates if not row_format.aliases] or candidates
     return [
-        _file_format(row_format, column_of_part, source, ignored)
+        _file_format(row_format, columns_for(row_format), source, ignored)
         for row_format in candidates
         if not any(set(row_format.required) < set(other.required) for other in candidates)
     ]
@@ -184,7 +200,9 @@ def _why_no_format_fits(where: str, present: list[str], source: SourceConfig) ->
             f"{where} holds preference pairs, in 'chosen' and 'rejected', which {_NEED_OBJECTIVE}. For the "
             "chosen answers alone, set the source's `columns`, such as to {completion: chosen} or {messages: chosen}."
         )
-    needs = "; ".join(" + ".join(row_format.required) for row_format in allowed)
+    # One that only adds columns to another need not be named.
+    simplest = [row_format for row_format in allowed if not row_format.output_columns] or allowed
+    needs = "; ".join(" + ".join(row_format.required) for row_format in simplest)
     return (
         f"{where} lacks the columns of a known format ({needs}). {listing} Say which to use in the "
         "source's `columns`, such as {text: body} or {prompt: question, completion: answer}. With "

@@ -6,7 +6,7 @@ column of another name. A record is a row as a dict, after the source's row func
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,6 +25,7 @@ from packing.core.user_code import RowFunction, pickle_with_code
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import REFERENCES, Measured, mark_images
 from packing.formats.modifiers import IMAGES, OF_CHATS, ROW_WEIGHTS, is_filled, number_of, only_shares_name, row_weight
+from packing.formats.prompted import NO_PROMPT, Prompted
 from packing.sources.image_files import Reference
 from packing.sources.records import BadRow, Record, records_by_row
 
@@ -62,6 +63,7 @@ class RowFormat(ABC):
     required: tuple[str, ...]  # the parts by which a file is recognised
     optional: tuple[str, ...] = ()
     modifiers: tuple[str, ...] = ROW_WEIGHTS  # optional parts that weigh, mask, divide or rule out a row
+    aliases: Mapping[str, tuple[str, ...]] = {}  # by part: other names of its column, of which the first found counts
     notes: tuple[str, ...] = ()  # columns that such files are known to have, and that say nothing about the loss
     output_columns: tuple[Column, ...] = ()  # those that it gives, beside labels, loss weights and images
 
@@ -72,6 +74,8 @@ class RowFormat(ABC):
     has_prompts = False  # its tokens depend on the chat template
     tokenized = False  # its rows hold ids, so the token cache would gain nothing
     keeps_rows_together = False  # if a row gives several examples, they go into one pack as far as they fit
+    gives_prompts = False  # it implements `prompts`, so that `group_by: auto` can find its related rows
+    lists_answers = False  # a row's examples are answers to one prompt, and `group_by: auto` always makes them a group
     prepacked = False  # each row is a whole pack
     cuts_pairs = False  # each example is two segments, and if it is too long, the longer one is cut first
 
@@ -104,6 +108,10 @@ class RowFormat(ABC):
     @abstractmethod
     def documents(self, rows: "RowBatch", encoder: RowEncoder) -> Documents:
         """Tokenize the rows. The result has a row for each record, and a `Problem` for each bad one."""
+
+    def prompts(self, rows: "RowBatch", last_turn: bool) -> list[Prompted]:
+        """Divide each record into its prompt and its answers. `last_turn`: only a chat's last answer is a target."""
+        return [NO_PROMPT] * len(rows.row_of_record)
 
     def expected_type(self, part: str, arrow_type: pa.DataType) -> str | None:
         """Say what the part should hold, if a column of this type will not do. Otherwise give None."""
@@ -228,6 +236,12 @@ class RowBatch:
     def records(self) -> list[Record | Problem]:
         """The rows as dicts. A row function may have made several of one row."""
         return [record for records in self._records_by_row for record in records]
+
+    @cached_property
+    def row_of_record(self) -> np.ndarray:
+        """[records]: the number of the row that each comes from."""
+        rows = np.arange(len(self.batch))
+        return rows if self.function is None else np.repeat(rows, [len(records) for records in self._records_by_row])
 
     @cached_property
     def _records_by_row(self) -> list[list[Record | Problem]]:

@@ -48,7 +48,7 @@ def describe_row(
     notes = []
     if not _is_selected(source, file, group, row_in_group=selected.start):
         notes.append("It is outside the source's slice or its max_rows.")
-    if source.holdout and held_out(source, file, group, chunk.rows)[0]:
+    if source.holdout and held_out(source, file, group, chunk.rows, chunk.group_keys)[0]:
         notes.append("It is held out.")
     notes += _describe_losses(counts)
 

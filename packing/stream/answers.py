@@ -28,13 +28,15 @@ def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
     first_rows = next(source.file(file).read(group, source.columns(file)), None)
     if not first_rows:
         return source
-    prompt_column = source.config.columns.get("prompt", "prompt").lower()
+    prompt_column = file_format.columns.get("prompt", "prompt").lower()
     is_question = "prompt" not in prompt_column and "prefix" not in prompt_column
     template_tokens = [token for token in added_tokens if token.strip() and token not in _WRITTEN_BY_PEOPLE]
 
     def needs_template(row: Record) -> bool | None:
         prompt = row.get("prompt")
         answer = row[file_format.kind.answers[0]]
+        if file_format.kind.lists_answers:
+            answer = answer[0]
         if not isinstance(prompt, str) or type(answer) not in (str, int, float):
             return None
         is_rendered = any(token in prompt for token in template_tokens)

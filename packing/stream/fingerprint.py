@@ -43,6 +43,7 @@ class SourceFingerprint:
     eos_token_id: int | None = None
     as_chat: bool = False
     images: bool = False
+    group_by: str = "none"  # `auto` only if that has found groups
     # Columns that bear on the loss, and that the config maps or ignores. None: not known, and so not compared.
     mapped_modifiers: dict[str, str] | None = None
     ignored_modifiers: tuple[str, ...] | None = None
@@ -121,6 +122,7 @@ def source_fingerprint(source: Source) -> SourceFingerprint:
         eos_token_id=config.eos_token_id,
         as_chat=first_format.as_chat,
         images=source.images,
+        group_by=source.group_by,
         mapped_modifiers={part: column for part, column in config.columns.items() if part in first_format.modifiers},
         ignored_modifiers=tuple(sorted(honoured & first_format.ignored)),
     )
@@ -204,6 +206,8 @@ def row_differences(was: SourceFingerprint, now: SourceFingerprint) -> list[str]
     format_fields = ("format", "token_dtype", "eos_token_id", "as_chat", "images")
     if any(getattr(was, name) != getattr(now, name) for name in format_fields):
         reasons.append("the format or columns differ")
+    if was.group_by != now.group_by:
+        reasons.append(f"group_by was {was.group_by} and is now {now.group_by}")
     return reasons
 
 

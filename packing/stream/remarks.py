@@ -11,12 +11,14 @@ from packing.formats.chat.reasoning import REASONING
 from packing.formats.chat.settings import ChatSettings
 from packing.formats.chat.style import Style
 from packing.formats.modifiers import OF_CHATS
+from packing.formats.rows.answer_list import LABEL, REWARD
 from packing.formats.rows.preference import EQUAL_SIDES
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
 from packing.stream.read.forecast import Forecast, weight_changes
 from packing.stream.read.overlap import find_overlaps
+from packing.stream.read.sample import Sample
 from packing.stream.read.source import Source
 from packing.stream.spec import Remarks, StreamSpec
 
@@ -27,7 +29,7 @@ _MANY_PASSES = 4.05  # four epochs are fine, and the forecast may be a little ov
 
 def remarks_on(
     tokenize: RowTokenizer,
-    samples: Sequence[list[Chunk]],
+    samples: Sequence[Sample],
     tokenized: Sequence[Tokenized],
     styles: list[Style],
     shared: float,
@@ -36,9 +38,16 @@ def remarks_on(
     ignored = {}
     weighted = []
     omitted: dict[str, tuple[dict[str, int], int]] = {}
-    for source, chunks, sample in zip(tokenize.sources, samples, tokenized, strict=True):
+    rewards = {}
+    bad_answers = {}
+    for source, drawn, sample in zip(tokenize.sources, samples, tokenized, strict=True):
         documents = sample.documents
-        ignored_names = _ignored_names(source, chunks, tokenize)
+        values = sample.segments.columns
+        if REWARD in values:
+            rewards[source.name] = source.formats[0].columns.get("rewards", REWARD.name)
+        if LABEL in values and not (drawn.whole and values[LABEL].all()):
+            bad_answers[source.name] = source.formats[0].columns.get("labels", LABEL.name)
+        ignored_names = _ignored_names(source, drawn.chunks, tokenize)
         if ignored_names:
             ignored[source.name] = ignored_names
         if LOSS_WEIGHTS in documents.columns:
@@ -46,7 +55,46 @@ def remarks_on(
         omissions = Counter(what for row_omissions in documents.omitted.values() for what in row_omissions)
         omitted[source.name] = (omissions, int(sample.opens_row.sum()))
     warnings = _chat_warnings(tokenize, styles)
-    return Remarks(ignored=ignored, weighted=weighted, omitted=omitted, warnings=warnings, shared=shared)
+    return Remarks(
+        ignored=ignored,
+        weighted=weighted,
+        omitted=omitted,
+        warnings=warnings,
+        shared=shared,
+        rewards=rewards,
+        bad_answers=bad_answers,
+    )
+
+
+def rating_warnings(spec: StreamSpec) -> list[str]:
+    """Say what plain fine-tuning does with rewards and labels, for a command that only looks at the stream."""
+    refusals = [f"{text} Until then, a run does not start." for text in _bad_answer_refusals(spec)]
+    return _reward_warnings(spec) + refusals
+
+
+def check_ratings(spec: StreamSpec) -> None:
+    """For plain fine-tuning: refuse answers that are labelled as bad, and warn that rewards have no effect."""
+    if refusals := _bad_answer_refusals(spec):
+        raise PackingError(refusals[0])
+    for text in _reward_warnings(spec):
+        warn(text)
+
+
+def _reward_warnings(spec: StreamSpec) -> list[str]:
+    return [
+        f"train.objective=sft trains on every answer of '{name}' alike, whatever its reward in '{column}'. Your own "
+        f"objective finds them in targets.columns['reward'], and the source's `ignore_columns` leaves them out."
+        for name, column in spec.remarks.rewards.items()
+    ]
+
+
+def _bad_answer_refusals(spec: StreamSpec) -> list[str]:
+    return [
+        f"train.objective=sft would also train on the answers of '{name}' that '{column}' marks as bad ones. Use an "
+        "objective that reads targets.columns['label'], keep only the good answers in the source's `transform`, or "
+        f"list '{column}' in its `ignore_columns`."
+        for name, column in spec.remarks.bad_answers.items()
+    ]
 
 
 def announce(spec: StreamSpec, evaluation: StreamSpec | None = None) -> None:
@@ -100,6 +148,12 @@ def describe_remarks(spec: StreamSpec) -> list[str]:
             lines.append(
                 f"The prompts and answers of '{source.name}' are read as chats. "
                 "The source's `as_chat: false` joins them as they are, with no template."
+            )
+    for source in spec.sources:
+        if source.group_by == "auto" and not source.lists_answers:
+            lines.append(
+                f"Rows of '{source.name}' with the same prompt stay together, so that it is computed once. "
+                "The source's `group_by: none` shuffles them apart."
             )
     for source_name in spec.remarks.weighted:
         lines.append(
@@ -193,6 +247,7 @@ def _ignored_names(source: Source, chunks: list[Chunk], tokenize: RowTokenizer) 
         for record in rows.records:
             if not isinstance(record, Problem):
                 columns |= {str(name) for name, value in record.items() if rows.format.ignores(name, value)}
+    columns.discard(source.config.group_column or "")
     return sorted(columns) + [f"{key} (in a message)" for key in sorted(message_keys)]
 
 

@@ -1,6 +1,6 @@
 """The parts of `data` that reading and packing need. Neither sees the rest of the config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from packing.config.data import DataConfig, Overlong, Packer
@@ -9,6 +9,16 @@ from packing.formats.chat.settings import ChatSettings
 # What identifies a row in the hold-out: what it says (see read/content.py), the bytes of the columns or of the line
 # that are read, or its file's name and its place there.
 HoldoutBy = Literal["words", "content", "place"]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How a source's related rows are found. It decides their order, so a run stores it, under these field names."""
+
+    column: str | None  # the one that names the groups. None: rows with the same prompt are a group.
+    last_turn: bool  # a chat's prompt reaches to its last answer, as under `data.targets: last_turn`
+    scattered: bool = False  # other rows lie between those of a group
+    run_places: int = 1  # row groups keep their neighbours through the shuffle, in runs of about so many places
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,9 @@ class Conventions:
     # A row is refused, and not only counted, if its tokens would leave out one of its cells. `auto` keeps reasoning
     # under any template, and may read strings as chats. A pair's sides are scored after the same tokens, and differ.
     strict_rows: bool = True
+    auto_groups: bool = True  # `group_by: auto` looks for rows with the same prompt. If false, it stands for `none`.
+    # What has been decided for each source that might have groups, by a digest of the source. See read/grouping.py.
+    groupings: dict[str, Grouping | None] = field(default_factory=dict)
 
     def resolve_packing(self, data: DataConfig) -> DataConfig:
         """Return `data` with a packer's name in place of `packing: auto`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,9 @@ class Remarks:
     omitted: dict[str, tuple[dict[str, int], int]]  # by source: `Counts.omitted`, and the number of sampled rows
     warnings: list[str]
     shared: float = 0  # the share of the tokens that lie in a prefix which another document has too
+    # By source: the columns that rate its answers, which plain fine-tuning has no use for.
+    rewards: dict[str, str] = field(default_factory=dict)
+    bad_answers: dict[str, str] = field(default_factory=dict)  # only labels of which some are, or may be, false
     losses: tuple[TargetLoss, ...] = ()  # those that `data.overlong: auto` does not accept of a new stream
 
 

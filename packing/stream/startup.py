@@ -1,7 +1,8 @@
 """Making a `StreamSpec`: sample each source, check our tokens against transformers' own, and set up the mixture."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from packing.stream.pack.image_sizes import detect_images, expect_images
 from packing.stream.pack.output import check_packed_with
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
+from packing.stream.read.grouping import settle_groupings
 from packing.stream.read.mixture import Mixture
 from packing.stream.read.opening import evaluation_sources, map_in_threads
 from packing.stream.read.sample import Sample, draw_sample
@@ -48,7 +50,8 @@ _ENDLESS_PACK = 1 << 40  # a length at which nothing is cut
 class _SampledSources:
     """Some sources, a sample of each, and all that it takes to tokenize their rows. None of it depends on a length."""
 
-    sources: tuple[Source, ...]  # they now know their EOS and their images
+    sources: tuple[Source, ...]  # they now know their EOS, their images and their groupings
+    conventions: Conventions  # with those groupings
     samples: list[Sample]
     chat: ChatSettings
     encoder: Encoder
@@ -69,6 +72,7 @@ def make_spec(
     """
     data = conventions.resolve_packing(data)
     sampled = _sample_sources(data, sources, pretrained, conventions)
+    conventions = sampled.conventions
     seq_len = data.seq_len
     if seq_len == "auto":
         seq_len = conventions.auto_seq_len or _choose_seq_len(data, sampled, pretrained, conventions)
@@ -105,7 +109,7 @@ def make_spec(
         added_tokens.discard(processor.token)  # an image's features replace its placeholders' embeddings
 
     has_prompts = any(source.has_prompts for source in sources)
-    remarks = remarks_on(tokenize, [sample.chunks for sample in samples], tokenized_samples, styles, shared)
+    remarks = remarks_on(tokenize, samples, tokenized_samples, styles, shared)
     losses = find_losses(sources, samples, tokenized_samples, pretrained.position_limit)
     return StreamSpec(
         reading=reading,
@@ -141,7 +145,6 @@ def _sample_sources(
     if any(source.images for source in sources):
         processor = load_processor(pretrained, data.processor_kwargs)
     check_packed_with(tokenizer, sources)
-    samples = _draw_samples(sources, data.seed)
 
     templates = _load_templates(chat, pretrained, processor)
     if default_style := _default_style(tokenizer, templates):
@@ -151,6 +154,9 @@ def _sample_sources(
             chat = _keep_chats_whole(chat, default_style)
         if conventions.strict_rows:
             sources = tuple(resolve_as_chat(source, tokenizer.added) for source in sources)
+    with _reading_data():
+        sources, conventions = settle_groupings(sources, data.targets, conventions)
+        samples = _draw_samples(sources, data.seed)
     for source, sample in zip(sources, samples, strict=True):
         if conventions.strict_rows and not source.gives_held_out_rows:
             refuse_blank_answers(source, sample)
@@ -158,6 +164,7 @@ def _sample_sources(
     texts = _check_sampled_rows(sources, samples, row_encoder, pretrained.tokenizer)
     return _SampledSources(
         sources=sources,
+        conventions=conventions,
         samples=samples,
         chat=chat,
         encoder=checked_encoder(tokenizer, pretrained.tokenizer, texts),
@@ -204,10 +211,17 @@ def _draw_samples(sources: Sequence[Source], seed: int) -> list[Sample]:
             first_file.check_eos()
         return draw_sample(source, index, seed, shares[index], thorough=not source.gives_held_out_rows)
 
+    # The hold-out and the groups' keys call a row function, which need not be thread-safe.
+    calls_function = any(
+        source.function and (source.holdout or source.grouping or source.lists_answers) for source in sources
+    )
+    return list(map_in_threads(draw, range(len(sources)), 1 if calls_function else _SOURCES_SAMPLED_AT_ONCE))
+
+
+@contextmanager
+def _reading_data() -> Iterator[None]:
     try:
-        # The hold-out calls a row function, which need not be thread-safe.
-        threads = 1 if any(source.function and source.holdout for source in sources) else _SOURCES_SAMPLED_AT_ONCE
-        return list(map_in_threads(draw, range(len(sources)), threads))
+        yield
     except OSError as error:
         raise PackingError(f"Cannot read the data: {brief(error)}") from None
 

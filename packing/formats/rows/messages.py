@@ -20,6 +20,7 @@ from packing.formats.chat.serialized import parse_if_chat
 from packing.formats.chat.turn_finder import TEXT_BESIDE_CALLS
 from packing.formats.chat.turn_segments import segments_of, tokenize_segments
 from packing.formats.modifiers import OF_CHATS, REJECTED_IMAGES, is_filled, unsupported_column
+from packing.formats.prompted import NO_PROMPT, Prompted, split_chats
 from packing.sources.column_types import is_list, is_text
 from packing.sources.records import BadRow, Record
 
@@ -37,6 +38,7 @@ class ChatFormat(RowFormat):
     modifiers: tuple[str, ...] = (*OF_CHATS, "history")
     text_or_chat: tuple[str, ...] = ()  # the parts in which a string may be a serialized chat
     has_prompts = True
+    gives_prompts = True
     keeps_rows_together = True  # the segments of a chat begin alike, and can share that prefix
 
     @abstractmethod
@@ -95,6 +97,10 @@ class ChatFormat(RowFormat):
             return refuse_omissions(encoder, [plain] if plain else segments_of(encoder, self.chat(row)))
 
         return tokenize_segments(encoder, rows.map(render), rows.images)
+
+    def prompts(self, rows: RowBatch, last_turn: bool) -> list[Prompted]:
+        records = rows.map(lambda row: split_chats(self.chats(row), last_turn))
+        return [NO_PROMPT if isinstance(record, Problem) else record for record in records]
 
     def expected_type(self, part: str, arrow_type: pa.DataType) -> str | None:
         if part in self.required and not is_text(arrow_type) and not is_list(arrow_type):

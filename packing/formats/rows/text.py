@@ -11,6 +11,7 @@ from packing.formats.chat.cells import as_list, as_text
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.rendered import Rendered
 from packing.formats.modifiers import number_of
+from packing.formats.prompted import NO_PROMPT, Prompted, split_chats
 from packing.sources.column_types import is_text
 from packing.sources.records import BadRow, Record
 from packing.tokenization.word_limit import find_long_words
@@ -53,9 +54,14 @@ class LabelledPieces(RowFormat):
     name = "segments"
     required = ("segments",)
     fallback = True
+    gives_prompts = True
 
     def documents(self, rows: RowBatch, encoder: RowEncoder) -> Documents:
         return encoder.documents(rows.map(_join_pieces))
+
+    def prompts(self, rows: RowBatch, last_turn: bool) -> list[Prompted]:
+        texts = rows.map(_join_pieces)
+        return [NO_PROMPT if isinstance(text, Problem) else split_chats([text], last_turn) for text in texts]
 
     def checked_texts(self, rows: RowBatch, encoder: RowEncoder, reference: "PreTrainedTokenizerBase") -> list[str]:
         return [row.text for row in rows.map(_join_pieces) if not isinstance(row, Problem)]

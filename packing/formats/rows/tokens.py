@@ -1,21 +1,26 @@
 """Rows that are already tokenized, and the packs that `pack` has written."""
 
+from itertools import pairwise
+
 import numpy as np
 import pyarrow as pa
 
 from packing.core.columns import CONTINUES, Column
 from packing.core.documents import Documents
 from packing.core.problems import Problem
+from packing.core.tokens import IGNORE
 from packing.formats.base import RowBatch, RowFormat
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import REFERENCES, Measured, add_image_keys, look_up_images
 from packing.formats.modifiers import ROW_WEIGHTS
+from packing.formats.prompted import Prompted
 from packing.formats.rows.token_reader import TOKEN_WEIGHTS, TokenReader
 from packing.sources.column_types import integers, is_list
 from packing.sources.records import BadRow, Record, parse_json
 from packing.tokenization.processor import Processor
 
 _NOT_LISTS_OF_NUMBERS = (*ROW_WEIGHTS, "images", REFERENCES)
+_ANY_VOCABULARY = 2**31 - 1
 
 
 class TokenIds(RowFormat):
@@ -29,14 +34,29 @@ class TokenIds(RowFormat):
     optional: tuple[str, ...] = ("labels", "attention_mask")
     modifiers: tuple[str, ...] = (*ROW_WEIGHTS, *TOKEN_WEIGHTS, "position_ids", "seq_lengths")
     tokenized = True
+    gives_prompts = True
 
     def documents(self, rows: RowBatch, encoder: RowEncoder) -> Documents:
-        lists, problems = self._lists_of_columns(rows) if rows.columnar else self._lists_of_records(rows)
-        reader = TokenReader(lists, rows.format.named, problems)
-        documents = reader.documents(encoder.text.tokenizer.vocab_size, self.output_columns)
+        documents = self._read(rows, encoder.text.tokenizer.vocab_size)
         if rows.images and encoder.processor:
             documents = _with_images(documents, rows, rows.images, encoder.processor)
         return documents
+
+    def _read(self, rows: RowBatch, vocab_size: int) -> Documents:
+        lists, problems = self._lists_of_columns(rows) if rows.columnar else self._lists_of_records(rows)
+        return TokenReader(lists, rows.format.named, problems).documents(vocab_size, self.output_columns)
+
+    def prompts(self, rows: RowBatch, last_turn: bool) -> list[Prompted]:
+        documents = self._read(rows, _ANY_VOCABULARY)
+        ids = documents.ids.astype("<i4")
+        is_target = documents.labels != IGNORE
+        records = []
+        for start, stop in pairwise(documents.row_offsets.tolist()):
+            first_target = start + int(is_target[start:stop].argmax()) if stop > start else start
+            if first_target == start + 1:  # a first token is never predicted, so masking it makes no prompt
+                first_target = start
+            records.append(Prompted(ids[start:first_target].tobytes(), [ids[first_target:stop].tobytes()]))
+        return records
 
     def expected_type(self, part: str, arrow_type: pa.DataType) -> str | None:
         if part in _NOT_LISTS_OF_NUMBERS:
@@ -129,6 +149,7 @@ class Packed(TokenIds):
     modifiers = (*ROW_WEIGHTS, *TOKEN_WEIGHTS, "position_ids", "attention_mask", "images")
     notes = ("sources", "files", "rows", CONTINUES)
     prepacked = True
+    gives_prompts = False
 
 
 class PackedExamples(Packed):

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packing.core.columns import ORIGIN, ORIGINS, SOURCE_IDS
+from packing.core import seeded
+from packing.core.columns import GROUP_KEYS, ORIGIN, ORIGINS, RECORD_NUMBERS, SOURCE_IDS
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
 from packing.core.image_spans import Image
@@ -26,6 +27,7 @@ from packing.stream.pack.fitting import group_into_documents
 from packing.stream.pack.image_sizes import measure_images, refuse_stray_placeholders
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
+from packing.stream.read.group_keys import record_keys
 from packing.stream.read.source import SOURCES, Source, metered_names, naming_file
 from packing.stream.settings import PackSettings
 from packing.tokenization.encoder import Encoder
@@ -127,6 +129,10 @@ class RowTokenizer:
         if huge_rows:  # the reader has left their content out
             problem = Problem(f"the row is over the limit of {base.MAX_ROW_BYTES:,} bytes")
             documents = replace(documents, problems=documents.problems | dict.fromkeys(huge_rows, problem))
+        if source.grouping:
+            documents = documents.with_columns(
+                {GROUP_KEYS: _keys_in_stream(documents.column(GROUP_KEYS), chunk.source)}
+            )
         if any(other.packed_from for other in self.sources):
             documents = documents.with_columns({SOURCE_IDS: self._source_ids(chunk, documents)})
         return _TokenizedChunk(documents, images, cache_hit, cache_miss)
@@ -152,8 +158,14 @@ class RowTokenizer:
 
     def _apply_format(self, chunk: Chunk, batch: pa.RecordBatch, images: Measured | None) -> Documents:
         source = self.sources[chunk.source]
+        rows = replace(source.rows(chunk.file, batch), images=images)
         with naming_file(source, chunk.file):
-            return replace(source.rows(chunk.file, batch), images=images).documents(self.row_encoder)
+            documents = rows.documents(self.row_encoder)
+            if not source.grouping:
+                return documents
+            keys = record_keys(rows, source.grouping).view(np.int64)
+        records = documents.columns.get(RECORD_NUMBERS, documents.rows[run_starts(documents.examples)])
+        return documents.with_columns({GROUP_KEYS: keys[records]})
 
     def _source_ids(self, chunk: Chunk, documents: Documents) -> np.ndarray:
         """Make the values of `SOURCE_IDS`. For the output of `pack`, they follow the names in its rows."""
@@ -199,6 +211,8 @@ class RowTokenizer:
             "expects_images": file_format.expects_images,
             "function": source.function.digest if source.function else None,
         }
+        if source.grouping:
+            recipe["grouping"] = [source.grouping.column, source.grouping.last_turn]
         if row_format.has_prompts:
             recipe["chat"] = self._chat_digest
         if images is not None:
@@ -267,6 +281,12 @@ class RowTokenizer:
 
     def _error_at(self, tokenized: Tokenized, document: int, fault: str) -> PackingError:
         return PackingError(f"{self.where(tokenized.origins[document], exact=True)}: {fault}")
+
+
+def _keys_in_stream(keys: np.ndarray, source: int) -> np.ndarray:
+    """Make one source's group keys differ from those of every other source. 0 stays 0."""
+    mixed = seeded.mixed(keys.view(np.uint64) + np.uint64(seeded.number("source", source))) | np.uint64(1)
+    return np.where(keys != 0, mixed.view(np.int64), 0)
 
 
 def _first_in_file_order(tokenized: Tokenized, documents: list[int]) -> int:

@@ -18,6 +18,7 @@ from packing.sources import base
 from packing.sources.base import Rows
 from packing.sources.column_types import integers, is_list, is_text
 from packing.stream.cursor import Address
+from packing.stream.read.group_keys import row_keys
 from packing.stream.read.holdout import held_out
 from packing.stream.read.source import Source
 
@@ -40,6 +41,7 @@ class Chunk:
     rows: Rows
     sizes: np.ndarray  # [rows]: the size of each, in bytes
     kept: np.ndarray  # the indices of the rows that belong to the stream here, rising. A block may end inside a chunk.
+    group_keys: np.ndarray | None = None  # [rows] uint64, if the source is grouped: see group_keys.py
 
     @property
     def bytes(self) -> int:
@@ -56,7 +58,8 @@ class Chunk:
         if len(kept) == len(self.sizes):
             return self
         rows = Rows(self.rows.batch.take(kept), self.rows.places[kept], self.rows.numbers[kept])
-        return replace(self, rows=rows, sizes=self.sizes[kept], kept=np.arange(len(kept)))
+        group_keys = None if self.group_keys is None else self.group_keys[kept]
+        return replace(self, rows=rows, sizes=self.sizes[kept], kept=np.arange(len(kept)), group_keys=group_keys)
 
     @staticmethod
     def join(chunks: Sequence["Chunk"]) -> "Chunk":
@@ -68,7 +71,9 @@ class Chunk:
             np.concatenate([part.rows.numbers for part in parts]),
         )
         sizes = np.concatenate([part.sizes for part in parts])
-        return Chunk(parts[0].source, parts[0].file, rows, sizes, kept=np.arange(len(sizes)))
+        keys = [part.group_keys for part in parts if part.group_keys is not None]
+        group_keys = np.concatenate(keys) if keys else None
+        return Chunk(parts[0].source, parts[0].file, rows, sizes, kept=np.arange(len(sizes)), group_keys=group_keys)
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,8 @@ def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: 
             chunk = replace(chunk, kept=np.flatnonzero(selected[rows_read : rows_read + len(chunk.sizes)]))
             rows_read += len(chunk.sizes)
         if source.holdout:
-            chunk = chunk.keep_rows(held_out(source, file, group, chunk.rows) == source.holdout.held)
+            is_held = held_out(source, file, group, chunk.rows, chunk.group_keys)
+            chunk = chunk.keep_rows(is_held == source.holdout.held)
         yield chunk
 
 
@@ -115,6 +121,7 @@ def _cut_into_chunks(source: Source, index: int, file: int, group: int, chunk_by
     pieces: list[Chunk] = []
     stretch_of_pieces = 0
     bytes_read = 0
+    last_key = 0
     for rows in source.file(file).read_with_retries(group, source.columns(file)):
         if not len(rows.batch):
             continue
@@ -122,6 +129,10 @@ def _cut_into_chunks(source: Source, index: int, file: int, group: int, chunk_by
         offsets = bytes_read + offsets_of(sizes)
         bytes_read = int(offsets[-1])
         stretches = offsets[:-1] // chunk_bytes
+        keys = row_keys(source.rows(file, batch), source.grouping) if source.grouping else None
+        if keys is not None:
+            stretches = _keep_related_rows_together(stretches, keys, last_key, last_stretch=stretch_of_pieces)
+            last_key = int(keys[-1])
         edges = [0, *(np.flatnonzero(np.diff(stretches)) + 1).tolist(), len(batch)]
         for start, stop in pairwise(edges):
             if pieces and stretches[start] != stretch_of_pieces:
@@ -129,9 +140,23 @@ def _cut_into_chunks(source: Source, index: int, file: int, group: int, chunk_by
                 pieces = []
             stretch_of_pieces = stretches[start]
             piece_rows = Rows(batch.slice(start, stop - start), rows.places[start:stop], rows.numbers[start:stop])
-            pieces.append(Chunk(index, file, piece_rows, sizes[start:stop], kept=np.arange(stop - start)))
+            piece_keys = None if keys is None else keys[start:stop]
+            pieces.append(Chunk(index, file, piece_rows, sizes[start:stop], np.arange(stop - start), piece_keys))
     if pieces:
         yield Chunk.join(pieces)
+
+
+def _keep_related_rows_together(
+    stretches: np.ndarray, keys: np.ndarray, last_key: int, last_stretch: int
+) -> np.ndarray:
+    """Move each row that has the key of the row before it into that one's stretch, up to the size of a block."""
+    moved = []
+    for stretch, key in zip(stretches.tolist(), keys.tolist(), strict=True):
+        if not key or key != last_key or stretch - last_stretch >= CHUNKS_PER_BLOCK:
+            last_stretch = stretch
+        last_key = key
+        moved.append(last_stretch)
+    return np.array(moved)
 
 
 def _measure_rows(source: Source, file: int, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, np.ndarray]:
@@ -147,6 +172,10 @@ def _measure_rows(source: Source, file: int, batch: pa.RecordBatch) -> tuple[pa.
     is_huge = sizes > base.MAX_ROW_BYTES
     if is_huge.any():  # such a row travels as nulls, and its size later marks it as a bad row
         batch = batch.take(pa.array(np.arange(len(batch)), mask=is_huge))
+    if source.formats[file].kind.lists_answers and not source.images:  # its tokens have the prompt for each answer
+        rows = source.rows(file, batch)
+        repeated = [len(record.prompt) * len(record.answers[1:]) for record in rows.format.kind.prompts(rows, False)]
+        sizes = sizes + np.bincount(rows.row_of_record, repeated, len(batch)).astype(np.int64)
     if source.images:
         sizes = np.where(is_huge, sizes, _IMAGE_ROW_BYTES + sizes // _IMAGE_DISCOUNT)
     return batch, sizes

@@ -13,8 +13,11 @@ from packing.stream.read.content import content_hashes
 from packing.stream.read.source import Source
 
 
-def held_out(source: Source, file: int, group: int, rows: Rows) -> np.ndarray:
-    """Return a boolean for each of these rows of one group: whether it is held out."""
+def held_out(source: Source, file: int, group: int, rows: Rows, group_keys: np.ndarray | None) -> np.ndarray:
+    """Return a boolean for each of these rows of one row group: whether it is held out.
+
+    Rows with the same entry in `group_keys` go to the same side.
+    """
     holdout = source.holdout
     assert holdout
     draws = seeded.fractions(rows.places, holdout.seed, "holdout", source.file(file).name, group)
@@ -27,6 +30,8 @@ def held_out(source: Source, file: int, group: int, rows: Rows) -> np.ndarray:
         for column in content.columns:
             hashes += seeded.mixed(_hash_values(column))
         draws = seeded.fractions(hashes, holdout.seed, "holdout")
+    if group_keys is not None:
+        draws = np.where(group_keys != 0, seeded.fractions(group_keys, holdout.seed, "holdout"), draws)
     return draws < holdout.share
 
 

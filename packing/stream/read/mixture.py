@@ -27,6 +27,7 @@ _BLOCKS_PER_TASK = 1 << 17
 _BUFFERS_PER_WINDOW = 2
 _MAX_ROUNDS_PER_WINDOW = 16  # of lanes. Groups so small that this binds need no more shuffling than their own order.
 _MAX_HELD_OUT_CHUNK_BYTES = 1 << 20
+_SCATTERED_LANE_THRIFT = 16  # with this many times fewer lanes, each brings several blocks of its rows to a buffer
 
 
 @dataclass(frozen=True)
@@ -220,9 +221,14 @@ class Mixture:
         source = self.sources[index]
         settings = self.settings
         share = max(share, 1 / 2 / len(self.sources))  # even a rare source is shuffled
+        is_scattered = source.grouping is not None and source.grouping.scattered
+        if is_scattered:  # only rows that meet in the buffer can be gathered
+            share = 1
         if source.images:
             share /= IMAGE_THRIFT
         lanes = math.ceil(share * settings.shuffle_groups) if settings.shuffle else 1
+        if is_scattered:
+            lanes = math.ceil(lanes / _SCATTERED_LANE_THRIFT)
 
         chunk_bytes = max(1, settings.block_bytes // CHUNKS_PER_BLOCK)
         shared_buffer_bytes = shuffle_buffer_bytes(settings.block_bytes) if settings.shuffle else settings.block_bytes
@@ -233,5 +239,7 @@ class Mixture:
 
         group_bytes = max(self.rates[index].place_bytes * source.size / len(source.groups), 1)
         groups_to_fill_buffers = math.ceil(_BUFFERS_PER_WINDOW * share * shared_buffer_bytes / group_bytes)
-        groups = min(max(lanes, groups_to_fill_buffers), _MAX_ROUNDS_PER_WINDOW * lanes, len(source.groups))
+        groups = min(max(lanes, groups_to_fill_buffers), len(source.groups))
+        if not source.grouping:
+            groups = min(groups, _MAX_ROUNDS_PER_WINDOW * lanes)
         return WindowShape(groups, lanes, chunk_bytes, buffer_bytes=math.ceil(share * shared_buffer_bytes))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from packing.config.data import DataConfig, SourceConfig
 from packing.core.console import notice
-from packing.core.errors import PackingError, brief
+from packing.core.errors import PackingError, brief, suggestion
 from packing.core.problems import Problem
 from packing.core.user_code import RowFunction, load_row_function
 from packing.formats import check_types, find_format, fitting_formats
@@ -22,6 +22,7 @@ from packing.sources.opening import Opener, kind_of
 from packing.sources.records import Record, records_by_row
 from packing.sources.text.lines import LineFile
 from packing.storage.location import Location
+from packing.stream.read.grouping import with_known_grouping
 from packing.stream.read.overlap import EvaluationFiles, is_on_purpose, refuse_overlaps
 from packing.stream.read.selection import select_rows
 from packing.stream.read.source import SOURCES, Holdout, Source
@@ -117,7 +118,7 @@ def _open_all(
                 index_folder=index,
                 conventions=conventions,
             )
-            return select_rows(source, data.seed)
+            return with_known_grouping(select_rows(source, data.seed), conventions)
         except OSError as error:
             raise PackingError(f"Cannot read {config.path}: {brief(error)}") from None
 
@@ -187,6 +188,10 @@ def _open_source(
         raise PackingError(
             f"`as_chat` is for rows with a prompt, and {config.path} has the format {formats[0].kind.name}."
         )
+    if config.group_column:
+        if formats[0].kind.prepacked:
+            raise PackingError(f"The rows of {config.path} are packs already, so `group_by` cannot name a column.")
+        _require_group_column(config.group_column, name, opened, function)
 
     # The output of `pack` is reported under the names of its own sources, unless the config gives it a name.
     is_packed = formats[0].kind.prepacked and not function
@@ -200,6 +205,20 @@ def _open_source(
         commit=listing.commit,
         packed_from=listing.packed_from if keeps_names else (),
     )
+
+
+def _require_group_column(
+    column: str, source_name: str, opened: list[OpenedFile], function: RowFunction | None
+) -> None:
+    """Refuse a file that lacks the column which `group_by` names, unless the row function adds it."""
+    if function:
+        files = [file for file, _ in opened]
+        keys = (*(_first_keys(source_name, files, function) or ()), *(_first_keys(source_name, files, None) or ()))
+        opened = [(files[0], tuple(dict.fromkeys(keys)))]
+    for file, columns in opened:
+        if columns and column not in columns:
+            hint = suggestion(column, columns) or f" Its columns are: {', '.join(columns)}."
+            raise PackingError(f"{file.location} has no column '{column}', which the source's `group_by` names.{hint}")
 
 
 def _assume_alike_shards(

@@ -2,20 +2,22 @@
 
 A pass takes the source's row groups in a seeded order, a window at a time. Several groups of a window are read side
 by side, each in a lane. Their chunks gather in a shuffle buffer and leave it in a seeded order, and the rows of each
-chunk are taken in a seeded order too.
+chunk are taken in a seeded order too. In a grouped source, the related rows of a whole buffer leave it together.
 """
 
 import heapq
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from packing.core import seeded
 from packing.stream.cursor import Bookmark, WindowShape
-from packing.stream.read.blocks import Chunk, read_chunks
+from packing.stream.read.blocks import CHUNKS_PER_BLOCK, Chunk, read_chunks
 from packing.stream.read.estimates import TokenRates
+from packing.stream.read.gathering import gather_groups
 from packing.stream.read.source import Source
 
 # A mixture may repeat so tiny a source thousands of times, so its chunks are kept in memory.
@@ -48,16 +50,29 @@ class _Buffer:
 
 
 @dataclass(frozen=True)
-class _ShuffledChunk:
-    """A chunk that has left the shuffle buffer. The arrays are in the order in which its rows are taken."""
+class _ShuffledRows:
+    """Rows that have left the shuffle buffer: one chunk, or in a grouped source all of the buffer's.
 
-    chunk: Chunk
-    rows: np.ndarray  # [rows]: their indices in the chunk
+    The arrays are in the order in which the rows are taken.
+    """
+
+    chunks: list[Chunk]
+    owners: np.ndarray  # [rows]: the index of each one's chunk
+    rows: np.ndarray  # [rows]: its index in that chunk
     cost_before: np.ndarray  # [rows + 1]: the cost of the rows before each, and last the cost of all
     due: np.ndarray  # [rows]: a row is taken once credit and `cost_before` have passed this
     progress: np.ndarray  # [rows + 1]: the source's progress before each row, and last after all, in passes
-    first_row: int  # the number of the window's rows that come before this chunk
+    first_row: int  # the number of the window's rows that come before these
     ends_window: bool
+
+
+class _Order(NamedTuple):
+    """These are as in `_ShuffledRows`."""
+
+    owners: np.ndarray
+    rows: np.ndarray
+    cost_before: np.ndarray
+    due: np.ndarray
 
 
 class SourceReader:
@@ -101,8 +116,8 @@ class SourceReader:
         self.block_span = 0  # rows passed, whether they were taken or skipped
         self.block_bytes = 0
 
-        self._window_chunks: Iterator[_ShuffledChunk] | None = None
-        self._current_chunk: _ShuffledChunk | None = None
+        self._window_chunks: Iterator[_ShuffledRows] | None = None
+        self._current_chunk: _ShuffledRows | None = None
         self._pass_order: tuple[int, np.ndarray, np.ndarray] | None = None  # a pass's number, groups and edges
         self._remembered_chunks: dict[tuple[int, int, int], list[Chunk]] | None = None
         if rates and _is_tiny(source):
@@ -141,7 +156,7 @@ class SourceReader:
         current = self._load_chunk()
         if not current:
             return 0.0
-        return current.chunk.bytes / float(current.cost_before[-1])
+        return sum(chunk.bytes for chunk in current.chunks) / float(current.cost_before[-1])
 
     def take(self, max_bytes: int, repeat: bool) -> None:
         """Give the block the rows that the credit covers, up to about `max_bytes` more.
@@ -165,8 +180,9 @@ class SourceReader:
                 self._current_chunk = None
                 if current.ends_window:
                     self._close_window()
+                del current  # it may be a whole buffer, and the next one is about to fill
 
-    def _give_rows(self, current: _ShuffledChunk, start: int, stop: int) -> None:
+    def _give_rows(self, current: _ShuffledRows, start: int, stop: int) -> None:
         """Give the block the chunk's rows `start:stop`, but for those that a branch's parent has finished."""
         count = stop - start
         given = np.arange(count)  # counted from `start`
@@ -184,16 +200,19 @@ class SourceReader:
                     self.credit += float(cost) * begun.trained_share
             self.begun = tuple(begun._replace(row=begun.row - count) for begun in self.begun if begun.row >= count)
         if len(given):
-            given = given[np.argsort(current.rows[start + given])]  # a chunk's kept rows are in file order
-            whole = current.chunk
-            chunk = Chunk(self.index, whole.file, whole.rows, whole.sizes, kept=current.rows[start + given])
-            self.block_rows.append(TakenRows(chunk, ordinals=self.block_span + given))
-            self.block_bytes += chunk.bytes
+            # By chunk, and within each in file order, as a chunk's kept rows are.
+            given = given[np.lexsort((current.rows[start + given], current.owners[start + given]))]
+            for of_chunk in np.split(given, np.flatnonzero(np.diff(current.owners[start + given])) + 1):
+                chunk = replace(
+                    current.chunks[current.owners[start + of_chunk[0]]], kept=current.rows[start + of_chunk]
+                )
+                self.block_rows.append(TakenRows(chunk, ordinals=self.block_span + of_chunk))
+                self.block_bytes += chunk.bytes
         self.block_span += count
         self.taken = current.first_row + stop
         self.progress = float(current.progress[stop])
 
-    def _load_chunk(self) -> _ShuffledChunk | None:
+    def _load_chunk(self) -> _ShuffledRows | None:
         """Return the chunk that holds the next row. If the window turns out to have none, close it and return None."""
         if not self._current_chunk:
             self.shape = self.shape or self.next_shape
@@ -227,7 +246,7 @@ class SourceReader:
             self.group = 0
             self.done = True
 
-    def _read_window(self) -> Iterator[_ShuffledChunk]:
+    def _read_window(self) -> Iterator[_ShuffledRows]:
         """Yield the window's chunks in shuffled order, from the one that holds the bookmark's row on.
 
         Earlier chunks are read too, since parquet cannot seek within a group, but go no further.
@@ -251,16 +270,18 @@ class SourceReader:
             chunks.reverse()
             row_stop = 0
             while chunks:
-                chunk = chunks.pop()
+                leaving = [chunks.pop() for _ in range(len(chunks) if self.source.grouping else 1)]
                 row_start = row_stop
-                row_stop += len(chunk.kept)
+                row_stop += sum(len(chunk.kept) for chunk in leaving)
                 if rows_before_buffer + row_stop <= self.taken:
                     continue
                 # The buffer's places are spread evenly over its rows.
                 places = buffer_start + buffer_places * np.arange(row_start, row_stop + 1) / buffer_rows
-                rows, cost_before, due = self._order_rows(chunk, passes_per_byte, (*buffer_key, row_start))
-                yield _ShuffledChunk(
-                    chunk=chunk,
+                order = self._order_groups if self.source.grouping else self._order_rows
+                owners, rows, cost_before, due = order(leaving, passes_per_byte, (*buffer_key, row_start))
+                yield _ShuffledRows(
+                    chunks=leaving,
+                    owners=owners,
                     rows=rows,
                     cost_before=cost_before,
                     due=due,
@@ -268,13 +289,29 @@ class SourceReader:
                     first_row=rows_before_buffer + row_start,
                     ends_window=buffer.ends_window and not chunks,
                 )
+            leaving = []  # or it would stay in memory while the next buffer fills
             rows_before_buffer += buffer_rows
             buffer_start = buffer_stop
 
-    def _order_rows(
-        self, chunk: Chunk, passes_per_byte: float, key: tuple[int | str, ...]
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Shuffle a chunk's kept rows and cost them. Returns `rows`, `cost_before` and `due` of a `_ShuffledChunk`."""
+    def _costs(self, sizes: np.ndarray, passes_per_byte: float) -> np.ndarray:
+        return self.rates.tokens(sizes) if self.rates else sizes * passes_per_byte
+
+    def _order_groups(self, chunks: list[Chunk], passes_per_byte: float, key: tuple[int | str, ...]) -> _Order:
+        """Shuffle the groups of a buffer and cost their rows. A group's rows fall due together, so no block cuts it."""
+        assert self.shape
+        seed_key = None if self.seed is None else (self.seed, *key)
+        gathered = gather_groups(chunks, seed_key, most_bytes=CHUNKS_PER_BLOCK * self.shape.chunk_bytes)
+        cost_before = np.append(0.0, self._costs(gathered.sizes, passes_per_byte).cumsum())
+        group_edges = cost_before[gathered.bounds]
+        due_within_group = np.full(len(group_edges) - 1, 0.5)
+        if self.seed is not None:
+            due_within_group = seeded.fractions(np.arange(len(due_within_group)), self.seed, "due", self.index, *key)
+        due = np.repeat(group_edges[:-1] + due_within_group * np.diff(group_edges), np.diff(gathered.bounds))
+        return _Order(gathered.owners, gathered.rows, cost_before, due)
+
+    def _order_rows(self, chunks: list[Chunk], passes_per_byte: float, key: tuple[int | str, ...]) -> _Order:
+        """Shuffle one chunk's kept rows and cost them."""
+        (chunk,) = chunks
         rows = chunk.kept
         due_within_row = np.full(len(rows), 0.5)
         if self.seed is not None:
@@ -283,14 +320,13 @@ class SourceReader:
             # A row falls due at a random point of its cost, so that neither long nor short rows are favoured.
             due_within_row = seeded.fractions(np.arange(len(rows)), self.seed, "due", self.index, *key)
 
-        sizes = chunk.sizes[rows]
-        costs = self.rates.tokens(sizes) if self.rates else sizes * passes_per_byte
+        costs = self._costs(chunk.sizes[rows], passes_per_byte)
         cost_before = np.append(0.0, costs.cumsum())
         if self.whole_chunks:
             due = np.full(len(rows), cost_before[-1] / 2)
         else:
             due = cost_before[:-1] + due_within_row * costs
-        return rows, cost_before, due
+        return _Order(np.zeros(len(rows), np.int64), rows, cost_before, due)
 
     def _read_lanes(self, groups: np.ndarray) -> Iterator[_LaneChunk]:
         """Read the groups in rounds. Those of one round are read side by side, at the same pace."""

@@ -12,13 +12,13 @@ import pyarrow as pa
 from packing.config.data import SourceConfig
 from packing.core import seeded
 from packing.core.errors import PackingError
-from packing.core.ragged import offsets_of, ranges
+from packing.core.ragged import offsets_of, ranges, run_starts
 from packing.core.user_code import RowFunction
 from packing.formats.base import FileFormat, RowBatch
 from packing.formats.modifiers import IMAGES
 from packing.sources.base import DataFile
 from packing.sources.index import Files
-from packing.stream.settings import HoldoutBy
+from packing.stream.settings import Grouping, HoldoutBy
 
 SOURCES = "sources"  # the column in which `pack` names each segment's source
 _MAX_RECENT_FILES = 4096
@@ -69,6 +69,7 @@ class Source:
     packed_from: tuple[str, ...] = ()  # for the output of `pack`: the names under which its tokens are reported
     selection: dict[tuple[int, int], Selected] | None = None  # by file and group, under a slice or max_rows
     images: bool = False  # its rows may have images, and the model takes them
+    grouping: Grouping | None = None  # set if its related rows stay together
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the fields alone. The cached properties are large, and only the reader needs them."""
@@ -77,6 +78,15 @@ class Source:
     @property
     def has_prompts(self) -> bool:
         return any(file_format.kind.has_prompts for file_format in self.formats)
+
+    @cached_property
+    def lists_answers(self) -> bool:
+        return any(file_format.kind.lists_answers for file_format in self.formats)
+
+    @property
+    def group_by(self) -> str:
+        """The config's `group_by`, but `none` where `auto` has found no groups."""
+        return self.config.group_by if self.grouping else "none"
 
     @property
     def gives_held_out_rows(self) -> bool:
@@ -112,7 +122,11 @@ class Source:
         With no seed, they are in file order.
         """
         groups = self.groups
-        if seed is not None and len(groups) > 1:
+        if seed is not None and self.grouping:  # related rows may lie on both sides of a row group's edge
+            run_of_group = run_starts(offsets_of(groups[:, 2])[:-1] // self.grouping.run_places).cumsum() - 1
+            run_ranks = seeded.permutation(int(run_of_group[-1]) + 1, seed, "runs", self.key, number)
+            groups = groups[np.argsort(run_ranks[run_of_group], kind="stable")]
+        elif seed is not None and len(groups) > 1:
             groups = groups[seeded.permutation(len(groups), seed, "groups", self.key, number)]
         return groups, number * self.size + offsets_of(groups[:, 2])
 
@@ -146,6 +160,8 @@ class Source:
         if self.images:  # then a row's images are a part of its content
             modifiers = {part: column for part, column in modifiers.items() if part not in IMAGES}
         carried_columns = list(file_format.kept)
+        if self.config.group_column:
+            carried_columns.append(self.config.group_column)
         if self.packed_from:
             carried_columns.append(SOURCES)
         return modifiers | {name: name for name in carried_columns if name not in file_format.named.values()}

@@ -35,11 +35,19 @@ def resolve_auto(config: Config, spec: StreamSpec, earlier: Record | None = None
     """
     config = with_step_size(config, spec, earlier.stream if earlier else None)
     config.check_against_seq_len()
+    config = _with_settled_groups(config, spec)
     if config.train.lr_is_auto:
         config = _updated(config, "train", lr=_choose_learning_rate(config, earlier, resumes))
     if earlier and resumes and "checkpoint_every_s" not in config.run.model_fields_set:
         config = _updated(config, "run", checkpoint_every_s=earlier.settings.run.checkpoint_every_s)
     return config
+
+
+def _with_settled_groups(config: Config, spec: StreamSpec) -> Config:
+    """Put `none` in place of `group_by: auto` for each source whose rows are not grouped."""
+    pairs = zip(config.data.sources, spec.sources, strict=True)
+    entries = [entry.model_copy(update={"group_by": source.group_by}) for entry, source in pairs]
+    return _updated(config, "data", sources=entries)
 
 
 def _choose_learning_rate(config: Config, earlier: Record | None, resumes: bool) -> float:
