@@ -26,6 +26,7 @@ from tests.support import config_of, documents_of, epoch_of, segments_of, spec_o
 
 DPO = {"train": {"objective": "dpo"}}
 STORAGES = ("jsonl", "json strings", "parquet", "pandas", "pandas from arrow")
+VALUES = {"rewards": [1.0, -0.5], "labels": [True, False]}  # these are no part of the text
 OF_WORDS = [row_format for row_format in FORMATS if not row_format.tokenized]
 
 
@@ -50,6 +51,10 @@ def make_cell(part, word, as_messages):
         return [{"name": f"tool_{part}", "description": word}]
     if part == "history":
         return [["earlier", text]]
+    if part == "completions":
+        return [[say("assistant", text)] if as_messages else text] * 2
+    if part in VALUES:
+        return VALUES[part]
     if part == "segments":
         return [{"label": True, "text": text}]
     if part in ("messages", "conversations", "conversation"):
@@ -83,7 +88,7 @@ def test_every_cell_is_in_each_segment_once_or_its_row_is_refused(model, referen
     for number, texts in texts_by_row.items():
         for side, text in enumerate(texts):
             other_answers = ("rejected", "rejected_response") if side == 0 else ("chosen",)
-            expected = {part: int(part not in other_answers) for part in rows[number]}
+            expected = {part: int(part not in (*other_answers, *VALUES)) for part in rows[number]}
             assert {part: text.count(f"x{number}{part}x") for part in rows[number]} == expected
             assert "content" not in text and "\\" not in text
 

@@ -102,6 +102,8 @@ class AnswerList(PromptCompletion):
 def _read_values(cell: object, part: str, file_format: FileFormat, answer_count: int) -> list[float]:
     """Read a list of rewards or of labels, with one for each answer."""
     column = file_format.columns[part]
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # a CSV cell: JSON, Python, or numpy's with no commas
+        cell = cell.strip().strip("[]").replace(",", " ").split()
     items = as_list(cell, column)
     if len(items) != answer_count:
         reason = f"'{column}' and '{file_format.columns['completions']}' differ in length"
