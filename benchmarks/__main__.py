@@ -43,6 +43,7 @@ CASES = {
     "shared-calls": steps.shared_calls,
     "shared-pairs": steps.shared_pairs,
     "shared-text": steps.shared_text,
+    "shared-hybrid": steps.shared_hybrid,
     "dpo": steps.dpo,
     "hybrid": steps.hybrid,
     "modelled": modelled.modelled,

@@ -22,12 +22,14 @@ from benchmarks import corpora
 from benchmarks.common import DATA, MODEL, read_json_lines, spec_for, take_turns
 from benchmarks.lengths import draw_lengths
 from packing.core.prefixes import PrefixTree
+from packing.core.tokens import IGNORE, Packs
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
 from packing.engine.loading.build import assemble
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
 from packing.model.isolation.groups import group_by_length
+from packing.model.isolation.regroup import regrouped
 from packing.objectives.next_token import NextToken
 from packing.objectives.preference import Dpo, Simpo
 from packing.stream.batching.cost import Cost
@@ -171,9 +173,9 @@ def dpo(runs, scratch):
         return _time_in_turns(contenders, runs)
 
 
-def hybrid(runs, _scratch):
-    """Time forward and backward on 16 chats, in four layers like Qwen3.5's. Three of those are linear attention."""
-    config = AutoConfig.for_model(
+def _hybrid_config():
+    """Describe four layers like Qwen3.5's. Three of those are linear attention."""
+    return AutoConfig.for_model(
         "qwen3_5_text",
         vocab_size=16384,
         hidden_size=512,
@@ -185,6 +187,11 @@ def hybrid(runs, _scratch):
         linear_num_key_heads=8,
         linear_num_value_heads=8,
     )
+
+
+def hybrid(runs, _scratch):
+    """Time forward and backward on 16 chats."""
+    config = _hybrid_config()
     plain_model = AutoModelForCausalLM.from_config(config)
     lengths = draw_lengths("chats", 16)
     packs = random_packs(lengths, config.vocab_size)
@@ -220,6 +227,42 @@ def hybrid(runs, _scratch):
         }
         for warm_up in contenders.values():
             warm_up()
+        return _time_in_turns(contenders, runs)
+
+
+def shared_hybrid(runs, _scratch):
+    """Time forward and backward on a prompt of 1,000 tokens with 8 answers of 40 to 150, which are the targets."""
+    config = _hybrid_config()
+    rng = np.random.default_rng(0)
+    prompt = rng.integers(config.vocab_size, size=1000, dtype=np.int32)
+    rows = []
+    for length in np.linspace(40, 150, 8).astype(int):
+        answer = rng.integers(config.vocab_size, size=length, dtype=np.int32)
+        rows.append((np.append(prompt, answer), np.append(np.full_like(prompt, IGNORE), answer)))
+
+    def micro_batch(some_rows):
+        ids, labels = zip(*some_rows, strict=True)
+        return Packs.of(np.concatenate(ids), np.concatenate(labels), np.array([len(row) for row in ids]))
+
+    with _one_rank():
+        engine = _start_engine(AutoModelForCausalLM.from_config(config), share_prefixes=True)
+        scans = regrouped(engine.model).values()
+        assert all(scan.passes_state for scan in scans)
+
+        def run_pass(micro_batches, share, passes_state=False):
+            engine.sharing = share
+            for scan in scans:
+                scan.passes_state = passes_state
+            result = engine.forward_backward(RankStep.made_up(micro_batches), NextToken())
+            engine.zero_grad()
+            return {"computed_tokens": result.computed_tokens, "loss": result.loss}
+
+        contenders = {
+            "shared": partial(run_pass, [micro_batch(rows)], share=True, passes_state=True),
+            "scans on whole paths": partial(run_pass, [micro_batch(rows)], share=True),
+            "whole": partial(run_pass, [micro_batch([row]) for row in rows], share=False),  # two rows exceed a pack
+        }
+        contenders["shared"]()
         return _time_in_turns(contenders, runs)
 
 

@@ -2,8 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,19 @@ from packing.compat.lookup import PrivateName
 ATTENTION_NAME = PrivateName("transformers:PreTrainedConfig._attn_implementation")
 CAN_SET_ATTENTION = PrivateName("transformers:PreTrainedModel._can_set_attn_implementation")
 SUPPORTS_SDPA = PrivateName("transformers:PreTrainedModel._supports_sdpa")
+
+# The functions through which a model's file mixes tokens. Where one is renamed, its module sees each path whole.
+CONVOLUTION = "causal_conv1d_fn"
+DELTA_RULES = ("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention")
+MAMBA2_SCAN = "mamba2_chunk_scan"
+MAMBA2_FUSED = "mamba2_split_conv1d_scan_combined"  # the convolution, the scan, the norm and the output projection
+MAMBA1_SCAN = "mamba_selective_scan"  # its kernel takes no initial state
+
+
+def model_files(modules: Iterable[nn.Module]) -> set[ModuleType]:
+    """Return the Python modules that define the classes of these torch modules."""
+    names = {type(module).__module__ for module in modules}
+    return {sys.modules[name] for name in names if name in sys.modules}
 
 
 def attention_name(config: Any) -> str:

@@ -100,7 +100,7 @@ class Engine:
         Sharded.reshard_all(packed)  # the checks may have left FSDP's weights gathered
         self.optimizer = make_optimizer(packed, settings)
         self.gradients = Gradients(packed, layout)
-        wrap_layers(packed.model, settings, compiler)
+        wrap_layers(packed.model, settings, compiler, self.sharing)
         unused_parameters = checked.prepared.isolation.unused_parameters
         self.parallel = spread_over_ranks(packed, settings, layout, unused_parameters, replicate)
         self._compiled_heads: dict[Head, Head] = {}

@@ -10,6 +10,7 @@ from packing.core.ragged import offsets_of
 from packing.core.tokens import IGNORE, Packs
 from packing.engine.settings import EngineSettings
 from packing.model.attention.kernel_calls import MOST_KEYS_PER_TOKEN, MOST_SEGMENTS
+from packing.model.isolation.trees.scan_plan import USUAL_CHUNK
 from packing.model.isolation.vision_check import pack_with_images
 
 _SHORT_DOCUMENT = 16
@@ -61,6 +62,15 @@ def crowded_micro_batches(tokens: int, seq_len: int, sharing: bool, vocab_size: 
         random_packs([short] * (tokens // short), vocab_size),
         random_branches(prefix, branch, max((tokens - prefix) // branch, 1), vocab_size),
     ]
+
+
+def forked_micro_batch(tokens: int, seq_len: int, vocab_size: int) -> Packs:
+    """Make a micro-batch that computes this many tokens, on which scans keep as many activations as on any tree.
+
+    Each branch is a token longer than a chunk, so it is padded to twice its length.
+    """
+    length = max(min(USUAL_CHUNK + 1, seq_len // 2, tokens // 2), 1)
+    return random_branches(prefix=length, branch=length, count=max(tokens // length - 1, 1), vocab_size=vocab_size)
 
 
 def _filled_with_images(packs: Packs, setup: ImageSetup) -> Packs:

@@ -9,7 +9,7 @@ from packing.core.errors import PackingError
 from packing.core.tokens import Packs
 from packing.engine.engine import Engine, StepResult
 from packing.engine.layers.compiler import Compiler
-from packing.engine.random_packs import crowded_micro_batches, fullest_step, random_packs
+from packing.engine.random_packs import crowded_micro_batches, forked_micro_batch, fullest_step, random_packs
 from packing.model.devices import random_states
 from packing.model.isolation.regroup import regrouped
 from packing.objectives.base import Objective
@@ -54,6 +54,8 @@ def _run_memory_trial(engine: Engine, objective: Objective) -> None:
     # A scan pads each document to whole chunks, so there such short ones would take many times what real data does.
     if not regrouped(engine.packed):
         crowded = crowded_micro_batches(len(fullest[0].ids), settings.seq_len, engine.sharing, vocab_size)
+    elif engine.sharing:
+        crowded = [forked_micro_batch(len(fullest[0].ids), settings.seq_len, vocab_size)]
     if len(fullest) > 1:
         _try_step(engine, objective, [*fullest, *crowded])  # the later micro-batches run beside the first's gradients
     else:

@@ -26,8 +26,8 @@ from packing.engine.settings import AUTO, EngineSettings
 from packing.model.attention.backends import PACKAGES, AttentionNeeds, Backend, first_backend, why_unsupported
 from packing.model.isolation.check import require_sliceable
 from packing.model.isolation.prepare import describe_way
-from packing.model.isolation.regroup import regrouped, why_documents_stay_whole
-from packing.model.isolation.sharing import DROPOUT_REASON, inexact_sharing_error
+from packing.model.isolation.regroup import regrouped, why_prefixes_stay_apart
+from packing.model.isolation.sharing import DROPOUT_REASON, inexact_sharing_error, why_sharing_saves_nothing
 from packing.model.packed import PackedModel
 from packing.model.structure import layer_list
 from packing.model.weights.towers import vision_modules
@@ -174,12 +174,14 @@ class Tracer:
         return recomputing_tower(spans) if settings.activation_checkpointing else spans
 
     def _why_sharing_is_inexact(self, small: SmallModel, settings: EngineSettings) -> str | None:
-        if reason := why_documents_stay_whole(small.packed.model):
+        if reason := why_prefixes_stay_apart(small.packed.model):
             return reason
         in_attention = any(needs.dropout for needs in small.findings.needs.values())
         in_layers = any(isinstance(module, nn.Dropout) and module.p > 0 for module in self.model.modules())
         if (in_attention or in_layers) and not self.objective.needs_reference:
             return DROPOUT_REASON
+        if settings.share_prefixes == AUTO and (reason := why_sharing_saves_nothing(small.packed.model)):
+            return reason
         return settings.why_router_prevents_sharing(small.packed.router_coefficient)
 
     def _choose_backend(self, small: SmallModel, asked: str) -> Backend:

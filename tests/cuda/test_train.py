@@ -103,16 +103,23 @@ def test_a_mixture_with_its_experts_split_over_two_gpus(saved, corpus, tmp_path)
 
 def test_a_hybrid_with_images_and_lora_on_one_gpu_and_its_verification(vlm, tmp_path):
     model = {"name": str(vlm("Qwen3.5")), "lora": {"rank": 8}}
-    config = config_of(model, write_chats(tmp_path / "chats.parquet", chats(60)), seq_len=256, train=STEPS)
+    rows = []
+    for messages, pictures in chats(30):
+        other_answer = {"role": "assistant", "content": [{"type": "text", "text": "a dog ran"}]}
+        rows += [(messages, pictures), ([*messages[:-1], other_answer], pictures)]
+    config = config_of(model, write_chats(tmp_path / "chats.parquet", rows), seq_len=256, train=STEPS)
     run = train_on_gpus(config, tmp_path, "train.activation_checkpointing=true")
     assert_compiled_in_bfloat16(run)
     assert "Qwen3_5GatedDeltaNet run on groups" in run.output and "also with images" in run.output
+    assert "Prefix sharing: on; Qwen3_5GatedDeltaNet passes a prefix's state" in run.output
+    assert sum(run["computed_tokens"]) < sum(run["tokens"])
     assert_like_the_cpu(run, config)
 
     output = command("verify", config, tmp_path, "--json")
     verified = json.loads(output[output.index("{\n") :])
     assert (verified["device"], verified["dtype"], verified["failures"]) == ("cuda", "bfloat16", [])
     assert verified["images"]["images"] > 0
+    assert "gradient" in verified["shared_prefixes"]
 
 
 def test_muon_on_two_gpus_resumes_on_a_small_one_that_runs_out_of_memory(saved, corpus, tmp_path):

@@ -13,7 +13,7 @@ from packing.model.attention.varlen import KERNELS
 from packing.model.batch import Segments
 from packing.model.weights.adapter_settings import Adapter
 from packing.stream.batching.steps import RankStep
-from tests.engine.steps import SFT, engine_of, figures_of, train_step
+from tests.engine.steps import SFT, engine_of, figures_of, train_step, without_cpp
 from tests.model.tiny import ACCEPTED, gradient, random_tree, tiny_config
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -66,15 +66,34 @@ def test_one_compiled_graph_takes_trees_and_packs_with_nothing_to_share_under_lo
     assert engine.compiler.graphs == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5", "MiniMax"], ids=["passing state", "whole paths"])
+def test_a_compiled_hybrid_takes_any_tree_under_lora_and_compiles_nothing_again(monkeypatch, name):
+    without_cpp(monkeypatch.setattr)
+    trees = [work_of_documents(random_tree(count, seed=count)) for count in (1, 2, 9, 30)]
+
+    def all_figures(engine):
+        engine.packed.router_coefficient = 0
+        results = [train_step(engine, tree, 0.0) for tree in trees]
+        return [figure for result in results for figure in (result.loss, result.grad_norm)]
+
+    settings = {"adapter": Adapter(4), "activation_checkpointing": "selective"}
+    engine = engine_of(family_config(name), share_prefixes=True, compile=True, **settings)
+    graphs = engine.compiler.graphs
+    assert all_figures(engine) == pytest.approx(all_figures(engine_of(family_config(name), **settings)), rel=1e-4)
+    assert engine.compiler.graphs == graphs
+
+
 @pytest.mark.parametrize(
     ("model", "adapter", "reason"),
     [
         (tiny_config("llama", attention_dropout=0.1), None, "dropout"),
         ("llama", Adapter(4, dropout=0.1), "dropout"),
         ("phimoe", None, "noise"),
-        (family_config("LFM2"), None, "Lfm2ShortConv must see each document whole"),
+        (family_config("Bloom"), None, "its whole decoder must see each document whole"),
+        (family_config("Phi-3 with LongRoPE"), None, "rotary embedding changes in documents of over 13 tokens"),
     ],
-    ids=["attention dropout", "LoRA dropout", "a router that samples", "a convolution"],
+    ids=["attention dropout", "LoRA dropout", "a router that samples", "a whole decoder on groups", "LongRoPE"],
 )
 def test_where_it_is_not_exact_auto_leaves_it_off_and_true_says_why(model, adapter, reason):
     engine = engine_of(model, adapter=adapter, shared=0.5)
@@ -91,6 +110,11 @@ def test_auto_changes_a_routers_loss_only_for_a_large_saving():
     assert dense.sharing
     assert dense.settings.batching(share=False, routed=False).regrouped_tokens == 64
     assert dense.settings.batching(share=False, routed=True).regrouped_tokens is None
+
+
+def test_auto_does_not_share_where_whole_paths_are_all_the_work():
+    assert "leaves nothing to save" in engine_of(family_config("Mamba"), shared=0.5).checked.why_not_shared
+    assert engine_of(family_config("Jamba"), shared=0.5).sharing
 
 
 def blind_to_prefixes(query, key, value, segments, options):

@@ -6,7 +6,7 @@ import torch
 from benchmarks.families import family_config
 from benchmarks.shapes import shape
 from packing.engine.loading.blueprint import Blueprint
-from packing.engine.random_packs import fullest_step, random_packs
+from packing.engine.random_packs import fullest_step, random_branches, random_packs
 from packing.engine.settings import EngineSettings
 from packing.model.weights.adapter_settings import Adapter
 from packing.planner.gpus import GPUS
@@ -125,6 +125,18 @@ def test_two_short_rows_stand_for_a_scan_at_full_length(monkeypatch, name):
     whole = estimate_of(family_config(name), **settings)
     assert extrapolated.counts["flops"] == pytest.approx(whole.counts["flops"], rel=0.1)
     assert extrapolated.peak_memory == pytest.approx(whole.peak_memory, rel=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Qwen3.5", "MiniMax"], ids=["passing state", "whole paths"])
+def test_two_short_rows_stand_for_a_scan_over_a_tree(monkeypatch, name):
+    tree = random_branches(prefix=128, branch=64, count=5, vocab_size=300)
+    settings = {"seq_len": 448, "share_prefixes": True, "micro_batches": [tree]}
+    extrapolated = estimate_of(family_config(name), **settings)
+    monkeypatch.setattr(Scans, "replace_in", lambda *_: None)
+    whole = estimate_of(family_config(name), **settings)
+    assert extrapolated.counts["flops"] == pytest.approx(whole.counts["flops"], rel=0.2)
+    assert 0.9 * whole.peak_memory < extrapolated.peak_memory < 1.5 * whole.peak_memory
 
 
 def test_mixtrals_eight_experts_are_not_padded_on_64_gpus():

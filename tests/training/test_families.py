@@ -59,7 +59,9 @@ def test_sequence_parallelism_is_refused_by_name(family_run_config, tmp_path):
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Bloom"])
 def test_verify_passes_and_says_how_documents_are_kept_apart(family_run_config, name):
-    assert "on groups" in packing.verify(family_run_config(name))["isolated_by"]
+    verified = packing.verify(family_run_config(name))
+    assert "on groups" in verified["isolated_by"]
+    assert ("gradient" in verified["shared_prefixes"]) == (name != "Bloom")
 
 
 @pytest.mark.parametrize("name", ["Gemma 4", "Nemotron-H", "Jamba", "DeepSeek V4"])

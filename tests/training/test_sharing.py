@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import packing
+from benchmarks.families import family_model
 from packing.core.errors import PackingError
 from tests.engine.steps import without_cpp
 from tests.formats.chats import jsonl
 from tests.model.tiny import random_tree, tiny_model
-from tests.support import config_of
+from tests.support import config_of, sentences
 from tests.training.ranks import Run, assert_same_training
 
 pytestmark = pytest.mark.slow
@@ -57,6 +58,31 @@ def test_a_run_agrees_with_sharing_and_without(run_with, ranks, settings):
     assert "Warning" not in shared.notices
     if "train.compile=true" in settings:
         assert set(shared["compiled_graphs"]) == {2}
+
+
+@pytest.mark.parametrize(
+    ("name", "sharding", "way"),
+    [
+        ("Qwen3.5", "fsdp", "Qwen3_5GatedDeltaNet passes a prefix's state to its branches"),
+        ("Mamba 2", "ddp", "Mamba2Mixer passes a prefix's state to its branches"),
+        ("RecurrentGemma", "fsdp", "RecurrentGemmaRecurrentBlock sees each path whole"),
+    ],
+    ids=["delta rule", "Mamba 2", "whole paths"],
+)
+def test_dpo_on_a_hybrid_agrees_with_sharing_and_without(model, tmp_path, name, sharding, way):
+    family_model(name).save_pretrained(tmp_path / "base")
+    texts = sentences(60, longest=5)
+    rows = [{"prompt": text * 2, "chosen": " the cat" + text[:9], "rejected": " the dog"} for text in texts]
+    base = {"name": str(tmp_path / "base"), "tokenizer": str(model), "dtype": "float32"}
+    train = {"objective": "dpo", "packs_per_step": 3, "max_steps": 2, "lr": 1e-4}
+    config = config_of(base, jsonl(tmp_path / "a.jsonl", rows), seq_len=128, train=train)
+    settings = (f"train.sharding={sharding}", "train.activation_checkpointing=selective")
+    shared = Run(config, tmp_path / "shared", *settings, ranks=2)
+    plain = Run(config, tmp_path / "plain", "train.share_prefixes=false")
+    assert f"Prefix sharing: on; {way}." in shared.notices
+    assert sum(shared["computed_tokens"]) < 0.8 * sum(shared["tokens"])
+    for key in ("loss", "grad_norm"):
+        assert shared[key] == pytest.approx(plain[key], rel=1e-4), key
 
 
 def test_a_run_may_resume_with_sharing_turned_off(config, run_with, tmp_path):

@@ -15,7 +15,7 @@ from packing.compat import transformers_layers
 from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.selective import as_policy, contexts_for
 from packing.engine.settings import EngineSettings
-from packing.model.isolation.regroup import regrouped
+from packing.model.isolation.regroup import on_whole_paths, regrouped
 from packing.model.structure import layer_list
 from packing.model.weights.towers import vision_modules
 
@@ -26,7 +26,7 @@ _RECOMPUTE_WHOLE = "whole"
 Runner = Callable[..., tuple[Any, list[list[Tensor]]]]
 
 
-def wrap_layers(model: Any, settings: EngineSettings, compiler: Compiler | None) -> None:
+def wrap_layers(model: Any, settings: EngineSettings, compiler: Compiler | None, sharing: bool) -> None:
     """Replace each layer's `forward`. A pass with no gradient still runs the plain one."""
     if any(regrouping.whole for regrouping in regrouped(model).values()):
         compiler = None  # the whole decoder runs on groups of documents, and each group has a shape of its own
@@ -47,7 +47,10 @@ def wrap_layers(model: Any, settings: EngineSettings, compiler: Compiler | None)
         if next(layer.parameters(), None) is None:
             continue  # the planner's placeholder for a layer that it skips
         run = run_regrouped_layer if regrouped(layer) else run_plain_layer
-        layer.forward = functools.partial(_wrapped_forward, layer, run, _policy_of(index, settings))
+        policy = _policy_of(index, settings)
+        if policy and sharing and on_whole_paths(layer):
+            policy = _RECOMPUTE_WHOLE  # a selective one would save the matmuls of every path
+        layer.forward = functools.partial(_wrapped_forward, layer, run, policy)
 
 
 def _policy_of(layer_index: int, settings: EngineSettings) -> str | None:

@@ -44,7 +44,9 @@ class DocumentGroups:
 
     shapes: list[tuple[int, int]]  # the rows and the width of each group
     sources: Tensor  # for each place in the groups, its token. Padding repeats the row's last.
-    places: Tensor  # for each token, its place
+    places: Tensor  # for each token that takes its result from these groups, its place
+    tokens: int  # in the pack
+    repeats_tokens: bool = False  # the rows are paths through a prefix tree
 
     @classmethod
     def of(cls, segments: Segments, limit: float = math.inf, at_least: int = 0) -> "DocumentGroups":
@@ -63,6 +65,7 @@ class DocumentGroups:
                 shapes=[grid.shape for grid in grids],
                 sources=on_device(device, sources, np.int64),
                 places=on_device(device, first_places, np.int64),
+                tokens=len(first_places),
             )
         return segments.groups[limit, at_least]
 
@@ -74,12 +77,12 @@ class DocumentGroups:
 
     def _split_leaf(self, value: Any) -> list[Any]:
         """[..., 1, tokens, ...] → for each group, [..., rows, width, ...]. Any other value is repeated."""
-        tokens = len(self.places)
+        tokens = self.tokens
         dim = token_dim(value, tokens)
         if dim is not None:
             batch_dim = dim - 1
             # One gather for all groups, or backward would allocate the whole pack for each.
-            padded = value.index_select(dim, self.sources).squeeze(batch_dim)
+            padded = self._gather(value, dim).squeeze(batch_dim)
             parts = padded.split([rows * width for rows, width in self.shapes], batch_dim)
             return [part.unflatten(batch_dim, shape) for part, shape in zip(parts, self.shapes, strict=True)]
         if _is_token_counts(value, tokens):
@@ -88,6 +91,12 @@ class DocumentGroups:
                 for rows, width in self.shapes
             ]
         return [value] * len(self.shapes)
+
+    def _gather(self, value: Tensor, dim: int) -> Tensor:
+        """Take each place's token. The gradients of a token's many copies are added in float32."""
+        if self.repeats_tokens and value.dtype == torch.bfloat16:
+            return value.float().index_select(dim, self.sources).bfloat16()
+        return value.index_select(dim, self.sources)
 
     def join(self, outputs: list[Any]) -> Any:
         """Turn a module's nested outputs for the groups into its output for the pack."""

@@ -84,22 +84,24 @@ class _LeakFinder:
             actual.copy_(expected)  # so that the modules around it are not blamed too
 
 
-def find_native(packed: PackedModel, candidates: list[nn.Module], batch: Batch, dtype: torch.dtype) -> list[nn.Module]:
-    """Return those regrouped modules whose own kernels, given the boundaries, give the same output with no groups."""
+def find_unchanged(
+    packed: PackedModel, candidates: list[nn.Module], batch: Batch, dtype: torch.dtype, **changes: Any
+) -> list[nn.Module]:
+    """Return those regrouped modules that give the same output with these changes to their `Regrouping`."""
     regroupings = regrouped(packed)
-    native = []
+    unchanged = []
 
-    def compare_with_native(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        with _regrouped_as(module, replace(regroupings[module], native=True)):
-            native_output = tree_leaves(_try_forward(module, args, kwargs))[0]
-        if native_output is not None and not _differs(native_output, tree_leaves(output)[0], dtype):
-            native.append(module)
+    def compare_with_changed(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        with _regrouped_as(module, replace(regroupings[module], **changes)):
+            changed_output = tree_leaves(_try_forward(module, args, kwargs))[0]
+        if changed_output is not None and not _differs(changed_output, tree_leaves(output)[0], dtype):
+            unchanged.append(module)
 
     with ExitStack() as hooks:
         for module in candidates:
-            hooks.enter_context(module.register_forward_hook(compare_with_native, with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(compare_with_changed, with_kwargs=True))
         _run_pass(packed, batch, dtype)
-    return native
+    return unchanged
 
 
 @contextmanager

@@ -4,6 +4,7 @@ Such a module needs the boundaries, which its model does not hand to it. So this
 functions whose first argument is `former` replace a module's method: see `replace_forward`.
 """
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
@@ -22,6 +23,9 @@ from packing.core.errors import PackingError
 from packing.model.attention.varlen import NO_BOUNDARIES, VARLEN_ATTENTION, BoundaryCarrier
 from packing.model.batch import Segments
 from packing.model.isolation.groups import DocumentGroups
+from packing.model.isolation.trees.branches import has_shared_tokens
+from packing.model.isolation.trees.paths import run_on_paths
+from packing.model.isolation.trees.scans import following_the_tree, may_pass_state
 from packing.model.structure import layer_list
 from packing.model.vision import add_images
 from packing.model.weights.subclassing import replace_forward
@@ -46,6 +50,16 @@ class Regrouping:
     native: bool = False  # its kernels take the boundaries, so it needs no groups
     whole: bool = False  # it is the whole decoder
     rare_weights: tuple[str, ...] = ()  # the names of its weights that only long documents use
+    passes_state: bool = False  # it scans a shared prefix once. Otherwise it sees each path of a prefix tree whole.
+
+    @property
+    def why_not_shared(self) -> str | None:
+        """What about this module rules out shared prefixes, if anything does."""
+        if self.whole:
+            return "its whole decoder must see each document whole"
+        if self.limit < math.inf:
+            return f"its rotary embedding changes in documents of over {self.limit:,} tokens, for their prefixes too"
+        return None
 
 
 def carry_segments(model: PreTrainedModel) -> BoundaryCarrier:
@@ -141,11 +155,29 @@ def regrouped(model: nn.Module) -> dict[nn.Module, Regrouping]:
 
 
 def why_documents_stay_whole(model: nn.Module) -> str | None:
-    """Name the modules that rule out shared prefixes and sequence parallelism. None if there are none."""
+    """Name the modules that rule out sequence parallelism. None if there are none."""
     names = sorted({type(module).__name__ for module in regrouped(model)})
     if not names:
         return None
     return f"{' and '.join(names)} must see each document whole"
+
+
+def why_prefixes_stay_apart(model: nn.Module) -> str | None:
+    """Say why the way in which the model keeps documents apart rules out shared prefixes. None if it does not."""
+    reasons = (regrouping.why_not_shared for regrouping in regrouped(model).values())
+    return next(filter(None, reasons), None)
+
+
+def on_whole_paths(model: nn.Module) -> list[nn.Module]:
+    """Return the modules that see each path of a prefix tree whole."""
+    return [module for module, regrouping in regrouped(model).items() if not regrouping.passes_state]
+
+
+def state_passing_candidates(model: nn.Module) -> list[nn.Module]:
+    """Return the regrouped modules that seem able to scan a shared prefix once."""
+    return [
+        module for module, regrouping in regrouped(model).items() if not regrouping.attends and may_pass_state(module)
+    ]
 
 
 @torch.compiler.disable  # the groups differ in number and shape from pack to pack
@@ -161,27 +193,42 @@ def _forward_in_groups(former: _Method, module: Any, *args: Any, **kwargs: Any) 
             raise PackingError(NO_BOUNDARIES)
         return former(module, *args, **kwargs)
 
-    with _as_plain_transformers(module, regrouping):
-        if regrouping.native:
+    run_groups = functools.partial(_run_groups, former, module, regrouping)
+    if has_shared_tokens(segments):
+        if reason := regrouping.why_not_shared:
+            raise PackingError(f"This model cannot take a batch with shared prefixes, since {reason}.")
+        if regrouping.passes_state:
+            with _as_plain_transformers(module, regrouping), following_the_tree(module, segments, regrouping.native):
+                return former(module, *args, **kwargs)
+        output = run_on_paths(run_groups, segments, (args, kwargs))
+    elif regrouping.native:
+        with _as_plain_transformers(module, regrouping):
             return former(module, *args, **(kwargs | _native_boundaries(segments)))
+    else:
         groups = DocumentGroups.of(segments, regrouping.limit)
         if regrouping.whole:
             kwargs.pop("position_ids", None)  # the decoder counts its own positions, which need not begin at 0
             at_least = _most_groups_on_any_rank(module, len(groups.shapes))
             groups = DocumentGroups.of(segments, regrouping.limit, at_least)
-        outputs = []
-        for (_rows, width), arguments in zip(groups.shapes, groups.split((args, kwargs)), strict=True):
-            if regrouping.masks:
-                arguments = _add_masks(arguments, regrouping, width)
-            group_args, group_kwargs = arguments
-            outputs.append(former(module, *group_args, **group_kwargs))
-    output = groups.join(outputs)
+        output = run_groups(groups, (args, kwargs))
 
     if regrouping.rare_weights and torch.is_grad_enabled():
         # DDP and FSDP need the same gradients from every rank. An empty sum gives each weight a gradient of zero.
         zero = sum(module.get_parameter(name).flatten()[:0].sum() for name in regrouping.rare_weights)
         tree_leaves(output)[0].add_(zero)
     return output
+
+
+def _run_groups(former: _Method, module: Any, regrouping: Regrouping, groups: DocumentGroups, arguments: Any) -> Any:
+    """Run the module on each group, and join its outputs. `arguments` are its `(args, kwargs)` for the pack."""
+    outputs = []
+    with _as_plain_transformers(module, regrouping):
+        for (_rows, width), group_arguments in zip(groups.shapes, groups.split(arguments), strict=True):
+            if regrouping.masks:
+                group_arguments = _add_masks(group_arguments, regrouping, width)
+            args, kwargs = group_arguments
+            outputs.append(former(module, *args, **kwargs))
+    return groups.join(outputs)
 
 
 @contextmanager

@@ -7,9 +7,8 @@ It may still raise once it runs: some of fla's backward kernels do on Hopper, wi
 import importlib.util
 import inspect
 import re
-import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import ModuleType
@@ -18,7 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from packing.compat.transformers import kernel_dispatch_of
+from packing.compat.transformers import kernel_dispatch_of, model_files
 from packing.core.errors import brief
 from packing.model.agreement import first_reason
 from packing.model.devices import autocast
@@ -109,7 +108,7 @@ def missing_kernel_warnings(model: nn.Module, device: torch.device) -> list[str]
     if device.type != "cuda":
         return []
     source_code = ""
-    for model_file in _model_files(regrouped(model)):
+    for model_file in model_files(regrouped(model)):
         with suppress(OSError, TypeError):  # a module may have no file
             source_code += inspect.getsource(model_file)
     warnings = []
@@ -154,16 +153,10 @@ def _packages_in_traceback(error: BaseException) -> Iterator[str]:
             yield frame.f_globals.get("__name__", "").partition(".")[0]
 
 
-def _model_files(modules: Iterable[nn.Module]) -> set[ModuleType]:
-    """Return the Python modules that define the classes of these torch modules."""
-    names = {type(module).__module__ for module in modules}
-    return {sys.modules[name] for name in names if name in sys.modules}
-
-
 def _switches_in_use(model: nn.Module) -> list[_KernelSwitch]:
     """Return a switch for each function of the model's files that calls a package's kernel at present."""
     switches = []
-    for model_file in _model_files(model.modules()):
+    for model_file in model_files(model.modules()):
         for name, value in list(vars(model_file).items()):
             dispatch = kernel_dispatch_of(value)
             if dispatch and dispatch.package in _DISTRIBUTIONS:

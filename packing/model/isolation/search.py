@@ -24,7 +24,7 @@ from packing.model.attention.backends import WIDEST_HEAD, Backend, choose_backen
 from packing.model.attention.varlen import VARLEN_ATTENTION, LayerSetting, NotVarlen
 from packing.model.failures import is_machine_failure, recover_from_failed_pass
 from packing.model.isolation.check import IsolationCheck, IsolationRefused, IsolationResult, UnfitModel
-from packing.model.isolation.leaks import find_leaks, find_native
+from packing.model.isolation.leaks import find_leaks, find_unchanged
 from packing.model.isolation.probe import ProbeFindings
 from packing.model.isolation.regroup import (
     Regrouping,
@@ -212,7 +212,7 @@ class IsolationSearch:
         native: list[nn.Module] = []
         if candidates:
             try:
-                native = find_native(self.packed, candidates, self.check.short, self.check.dtype)
+                native = find_unchanged(self.packed, candidates, self.check.short, self.check.dtype, native=True)
             except Exception as error:
                 self._recover_from(error)
         return [regroupings[module] for module in self._combine_over_ranks(native, set.intersection)]

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from packing.core.errors import PackingError, brief
 from packing.core.prefixes import PrefixTree
-from packing.model.agreement import first_reason
+from packing.model.agreement import first_reason, gather_from_ranks
 from packing.model.batch import Batch, make_batch
 from packing.model.devices import autocast, random_states
 from packing.model.failures import is_machine_failure, recover_from_failed_pass
 from packing.model.isolation.check import IsolationCheck, LogitPair
 from packing.model.isolation.instruments import EmbeddingGradient, noise_in_zero_weights, ordinary_ids
-from packing.model.isolation.regroup import why_documents_stay_whole
+from packing.model.isolation.leaks import find_unchanged
+from packing.model.isolation.regroup import on_whole_paths, regrouped, state_passing_candidates, why_prefixes_stay_apart
+from packing.model.structure import layer_list
 
 DROPOUT_REASON = "it has dropout or other noise, which each document must draw for itself"
 
@@ -22,6 +24,7 @@ _GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.3}  # over its nor
 _BYTE_VALUES = 256
 _FIRST_LENGTH = 23  # of the branching pack's first document
 _BRANCH_LENGTH = 5
+_MOST_WEIGHTS_ON_PATHS = 0.95  # of the layers' weights
 
 
 def inexact_sharing_error(reason: str) -> PackingError:
@@ -32,10 +35,65 @@ def why_not_shared(check: IsolationCheck, tolerance: float, agree: bool = False)
     """Say why sharing prefixes would change this model's maths. None if it would not.
 
     `tolerance` is the isolation check's, for logits. With `agree`, all ranks get the same answer. A model that is tried
-    is left in training mode.
+    is left in training mode, and its scans in the fastest way that is exact: passing their state on, or on whole paths.
     """
-    if reason := why_documents_stay_whole(check.model):
+    if reason := why_prefixes_stay_apart(check.model):
         return reason
+    regroupings = regrouped(check.model)
+    for regrouping in regroupings.values():
+        regrouping.passes_state = False
+    if scans := _find_state_passing(check, agree):
+        for module in scans:
+            regroupings[module].passes_state = True
+        reason = _try_branching_pack(check, tolerance, agree)
+        if reason in (None, DROPOUT_REASON):
+            return reason
+        for module in scans:
+            regroupings[module].passes_state = False
+    return _try_branching_pack(check, tolerance, agree)
+
+
+def why_sharing_saves_nothing(model: nn.Module) -> str | None:
+    """Return a reason if the layers do next to nothing outside the modules that see each path whole, as Mamba's."""
+    modules = nn.ModuleList(on_whole_paths(model))
+    weights_on_paths = sum(weight.numel() for weight in modules.parameters())
+    layer_weights = sum(weight.numel() for weight in layer_list(model).parameters())
+    if weights_on_paths > _MOST_WEIGHTS_ON_PATHS * layer_weights:
+        return f"{type(modules[0]).__name__} must see each path whole, which leaves nothing to save"
+    return None
+
+
+def describe_sharing(model: nn.Module) -> str:
+    """Tell the user that prefixes are shared, and how by the modules that mix tokens outside varlen attention."""
+    ways = set()
+    for module, regrouping in regrouped(model).items():
+        way = "passes a prefix's state to its branches" if regrouping.passes_state else "sees each path whole"
+        ways.add(f"{type(module).__name__} {way}")
+    return "; ".join(["on", *sorted(ways)])
+
+
+def _find_state_passing(check: IsolationCheck, agree: bool) -> list[nn.Module]:
+    """Return the modules of each class that, on every rank, gives the output of whole paths by passing its state on."""
+    candidates = state_passing_candidates(check.model)
+    if not candidates:
+        return []
+    batch = _BranchingPack.draw(check).to_batch(share=True)
+    exact = []
+    try:
+        with noise_in_zero_weights(check.packed):
+            exact = find_unchanged(check.packed, candidates, batch, check.dtype, passes_state=True)
+    except Exception as error:  # a model may raise anything. The check meets it too, and names it.
+        if is_machine_failure(error):
+            raise
+        recover_from_failed_pass(check.packed)
+    failed = {type(module).__name__ for module in candidates if module not in exact}
+    if agree:
+        failed = failed.union(*gather_from_ranks(failed))
+    return [module for module in candidates if type(module).__name__ not in failed]
+
+
+def _try_branching_pack(check: IsolationCheck, tolerance: float, agree: bool) -> str | None:
+    """Say what is wrong with the results of a branching pack, in the way of sharing that is installed."""
     try:
         with noise_in_zero_weights(check.packed):
             reason = _find_fault(check, tolerance)
@@ -98,6 +156,8 @@ def _find_fault(check: IsolationCheck, tolerance: float) -> str | None:
     logit_difference = check.steady_difference(
         _logit_pair(check, seed=0), tolerance, lambda: _logit_pair(check, seed=1)
     )
+    if regrouped(check.model):
+        check.packed.train()  # some kernels of scans are used only in training
     plain_gradient = _embedding_gradient(check, plain)
     shared_gradient = _embedding_gradient(check, shared)
     in_first_document = np.arange(len(pack.ids)) < pack.lengths[0]

@@ -17,6 +17,9 @@ from packing.compat.torch import with_real_tensors
 from packing.model.batch import Segments
 from packing.model.isolation.groups import DocumentGroups, last_tokens, token_dim
 from packing.model.isolation.regroup import carrying, regrouped
+from packing.model.isolation.trees.branches import has_shared_tokens
+from packing.model.isolation.trees.paths import PathPieces
+from packing.model.isolation.trees.scan_plan import MOST_KEPT, USUAL_CHUNK, ScanPlan
 from packing.model.weights.subclassing import replace_forward
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel, Span
@@ -28,6 +31,32 @@ _LONG_ROW = 128
 _KINDS = ("products", "other_kernels")
 
 GroupShapes = list[tuple[int, int]]  # the rows and the width of each group of documents
+
+
+@dataclass(frozen=True)
+class _Workload:
+    """What a scan runs on in one pass."""
+
+    shapes: GroupShapes
+    recomputed: GroupShapes  # those of them that run again in backward
+    kept_tokens: float  # how many tokens' activations it keeps for backward
+
+    @classmethod
+    def of(cls, module: Any, segments: Segments) -> "_Workload":
+        """A module that passes its state on is costed whole on what its scan sees, which errs on the safe side."""
+        passes_state = module.packing_regrouping.passes_state
+        if not has_shared_tokens(segments):
+            parts = [DocumentGroups.of(segments).shapes]
+        elif passes_state:
+            plan = ScanPlan.of(segments, getattr(module, "chunk_size", USUAL_CHUNK))
+            parts = [[call.shape for call in stage.calls] for stage in plan.stages]
+        else:
+            parts = [piece.shapes for piece in PathPieces.of(segments).pieces]
+        kept_tokens: float = max(sum(rows * width for rows, width in part) for part in parts)
+        if passes_state and segments.keys:  # the settings must fit any tree of this size
+            kept_tokens = MOST_KEPT * sum(segments.lengths)
+        recomputed = [shape for part in parts[:-1] for shape in part]
+        return cls([*recomputed, *parts[-1]], recomputed, kept_tokens)
 
 
 @dataclass(frozen=True)
@@ -64,10 +93,9 @@ class _LinearCost:
             for kind, (moved, flops, launches) in zip(_KINDS, work.tolist(), strict=True)
         ]
 
-    def allocate(self, shapes: GroupShapes) -> Tensor:
+    def allocate(self, tokens: float) -> Tensor:
         """Return a tensor as large as the pass's memory."""
         per_token = max(self.long.memory - self.short.memory, 0) / (_LONG_ROW - _SHORT_ROW)
-        tokens = sum(rows * width for rows, width in shapes)
         return torch.empty(round(per_token * tokens), dtype=torch.uint8)
 
 
@@ -155,8 +183,8 @@ def _costed_forward(forward: Any, module: Any, *args: Any, **kwargs: Any) -> Any
         return forward(module, *args, **kwargs)
     cost = scans.cost_of(module, forward, (args, kwargs), tokens)
     states = tree_leaves((args, kwargs))[0]
-    shapes = DocumentGroups.of(segments).shapes
-    output = _CostedScan.apply(cost, meter, shapes, states, *_needing_gradients(module, ()))
+    workload = _Workload.of(module, segments)
+    output = _CostedScan.apply(cost, meter, workload, states, *_needing_gradients(module, ()))
     return tree_map(lambda slot: output if slot is ... else None, cost.output_template)
 
 
@@ -164,18 +192,20 @@ class _CostedScan(torch.autograd.Function):
     """Records a scan's kernels and takes its memory, without running it."""
 
     @staticmethod
-    def forward(ctx: Any, cost: _ScanCost, meter: Meter, shapes: GroupShapes, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, cost: _ScanCost, meter: Meter, workload: _Workload, *inputs: Tensor) -> Tensor:
         ctx.cost = cost
         ctx.meter = meter
-        ctx.shapes = shapes
+        ctx.workload = workload
         ctx.input_types = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        ctx.save_for_backward(cost.forward.allocate(shapes))
-        meter.record(*cost.forward.kernels(shapes))
+        ctx.save_for_backward(cost.forward.allocate(workload.kept_tokens))
+        meter.record(*cost.forward.kernels(workload.shapes))
         return torch.empty_like(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, _gradient: Tensor) -> Any:
         _saved = ctx.saved_tensors  # under activation checkpointing, reading them recomputes the layer
-        ctx.cost.backward.allocate(ctx.shapes)
-        ctx.meter.record(*ctx.cost.backward.kernels(ctx.shapes))
+        ctx.cost.backward.allocate(ctx.workload.kept_tokens)
+        if ctx.workload.recomputed:
+            ctx.meter.record(*ctx.cost.forward.kernels(ctx.workload.recomputed))
+        ctx.meter.record(*ctx.cost.backward.kernels(ctx.workload.shapes))
         return None, None, None, *(torch.empty(shape, dtype=dtype) for shape, dtype in ctx.input_types)

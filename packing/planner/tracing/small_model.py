@@ -13,6 +13,7 @@ from packing.compat.transformers import has_attention_name
 from packing.engine.settings import EngineSettings
 from packing.model.attention.backends import Backend
 from packing.model.isolation.probe import ProbeFindings, probe
+from packing.model.isolation.regroup import regrouped, state_passing_candidates
 from packing.model.isolation.search import install_isolation
 from packing.model.packed import PackedModel
 from packing.model.structure import layer_list
@@ -69,6 +70,9 @@ def make_small_model(
         findings = probe(packed, settings.seq_len, dtype, forward_tokens)
     # Every back end gives the same shapes, and the meter knows which one to cost.
     install_isolation(packed.model, findings, Backend("flash4", {}))
+    regroupings = regrouped(packed.model)
+    for module in state_passing_candidates(packed.model):  # a run's check could only refuse them by their values
+        regroupings[module].passes_state = True
     return SmallModel(packed.train(), findings)
 
 

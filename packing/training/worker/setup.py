@@ -22,6 +22,7 @@ from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up
 from packing.exporting.mirror import Mirror, mirror_base
 from packing.model.agreement import gather_from_ranks
+from packing.model.isolation.sharing import describe_sharing
 from packing.model.packed import router_coefficient
 from packing.objectives.base import Objective
 from packing.planner.tuning import Tuning, tune
@@ -169,7 +170,7 @@ class WorkerSetup:
             model = self.job.config.model
             log(f"Images: model.vision_tower={model.vision_tower} model.projector={model.projector}")
         if engine.sharing:
-            log("Prefix sharing: on.")
+            log(f"Prefix sharing: {describe_sharing(engine.model)}.")
         elif engine.checked.why_not_shared:
             log(f"Prefix sharing: off, since {engine.checked.why_not_shared}.")
 
