@@ -17,6 +17,8 @@ from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS
 from packing.model.devices import autocast
 from packing.model.isolation.check import IsolationCheck
+from packing.model.isolation.prepare import prepare
+from packing.model.isolation.regroup import regrouped
 from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
 from packing.model.weights.adapter_settings import Adapter
@@ -112,6 +114,25 @@ def test_a_back_end_shares_prefixes_and_never_waits_for_the_device(backend):
     with on_waiting_for_the_gpu("error"):
         loss = run_forward_and_backward(packed, random_batch([30, 20, 7], GPU))
     assert loss.isfinite()
+
+
+def test_a_hybrid_shares_prefixes_in_both_ways_and_never_waits_for_the_device():
+    packed = PackedModel(family_model("Qwen3.5").to(GPU))
+    tolerance = prepare(packed, 64, BF16).isolation.tolerance
+    assert why_not_shared(IsolationCheck(packed, BF16, 64), tolerance) is None
+    (regrouping,) = regrouped(packed).values()
+    assert regrouping.passes_state
+
+    documents = random_tree(9)
+    run_forward_and_backward(packed, tree_batch(documents, GPU, share=False))
+    expected = gradient(packed)
+    for passes_state in (True, False):
+        regrouping.passes_state = passes_state
+        run_forward_and_backward(packed, tree_batch(documents, GPU, share=True))  # a shape's first pass may compile
+        packed.zero_grad()
+        with on_waiting_for_the_gpu("error"):
+            run_forward_and_backward(packed, tree_batch(documents, GPU, share=True))
+        assert (gradient(packed) - expected).norm() < 5e-2 * expected.norm()
 
 
 @pytest.mark.parametrize("backend", [*FLASH, "flex", "sdpa"])

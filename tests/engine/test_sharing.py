@@ -67,13 +67,12 @@ def test_one_compiled_graph_takes_trees_and_packs_with_nothing_to_share_under_lo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen3.5", "MiniMax"], ids=["passing state", "whole paths"])
-def test_a_compiled_hybrid_takes_any_tree_under_lora_and_compiles_nothing_again(monkeypatch, name):
+@pytest.mark.parametrize("name", ["Mamba 2", "Mamba"], ids=["passing state", "whole paths"])
+def test_compiled_layers_with_a_scan_take_any_tree_under_lora_and_compile_nothing_again(monkeypatch, name):
     without_cpp(monkeypatch.setattr)
     trees = [work_of_documents(random_tree(count, seed=count)) for count in (1, 2, 9, 30)]
 
     def all_figures(engine):
-        engine.packed.router_coefficient = 0
         results = [train_step(engine, tree, 0.0) for tree in trees]
         return [figure for result in results for figure in (result.loss, result.grad_norm)]
 

@@ -112,7 +112,7 @@ def test_an_image_may_straddle_the_slices_of_sequence_parallelism(vlm, tmp_path,
     assert_exact(vlm(family), tmp_path, chats(12), "train.sequence_parallel=2", "data.packing=none", ranks=2)
 
 
-@pytest.mark.parametrize("family", ["Qwen3-VL", "Gemma 3"])
+@pytest.mark.parametrize("family", ["Qwen3-VL", "Gemma 3", "Qwen3.5"])
 def test_prefixes_are_shared_through_one_image_and_never_through_two(vlm, tmp_path, family):
     first_chat, second_chat, _ = (messages for messages, _ in chats(12)[1::4])
     same = picture(1, (32, 32))  # 16 tokens

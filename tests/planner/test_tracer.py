@@ -8,6 +8,7 @@ from benchmarks.shapes import shape
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step, random_branches, random_packs
 from packing.engine.settings import EngineSettings
+from packing.model.isolation import regroup
 from packing.model.weights.adapter_settings import Adapter
 from packing.planner.gpus import GPUS
 from packing.planner.tracer import Tracer
@@ -128,8 +129,10 @@ def test_two_short_rows_stand_for_a_scan_at_full_length(monkeypatch, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen3.5", "MiniMax"], ids=["passing state", "whole paths"])
-def test_two_short_rows_stand_for_a_scan_over_a_tree(monkeypatch, name):
+@pytest.mark.parametrize("passes_state", [True, False], ids=["passing state", "whole paths"])
+def test_two_short_rows_stand_for_a_scan_over_a_tree(monkeypatch, passes_state):
+    name = "Qwen3.5"
+    monkeypatch.setattr(regroup, "may_pass_state", lambda _: passes_state)
     tree = random_branches(prefix=128, branch=64, count=5, vocab_size=300)
     settings = {"seq_len": 448, "share_prefixes": True, "micro_batches": [tree]}
     extrapolated = estimate_of(family_config(name), **settings)

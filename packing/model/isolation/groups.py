@@ -129,6 +129,20 @@ class DocumentGroups:
         return torch.cat(parts).index_select(0, self.places)
 
 
+def laid_out_as_joined(output: Any) -> Any:
+    """Copy a module's nested output for a pack into what `join` would give: views of [tokens, ...].
+
+    The compiled code after the module would otherwise be compiled again for each way in which the module has run.
+    """
+
+    def copy_row(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.shape[:1] == (1,):
+            return value.squeeze(0).clone(memory_format=torch.contiguous_format)[None]
+        return value
+
+    return tree_map(copy_row, output)
+
+
 def _token_grids(lengths: Sequence[int], limit: float) -> list[np.ndarray]:
     """Return, for each group, the pack's token at each of its places, [rows, width]."""
     starts = np.cumsum([0, *lengths])

@@ -22,7 +22,7 @@ from packing.compat.transformers import attention_name, has_attention_name, set_
 from packing.core.errors import PackingError
 from packing.model.attention.varlen import NO_BOUNDARIES, VARLEN_ATTENTION, BoundaryCarrier
 from packing.model.batch import Segments
-from packing.model.isolation.groups import DocumentGroups
+from packing.model.isolation.groups import DocumentGroups, laid_out_as_joined
 from packing.model.isolation.trees.branches import has_shared_tokens
 from packing.model.isolation.trees.paths import run_on_paths
 from packing.model.isolation.trees.scans import following_the_tree, may_pass_state
@@ -199,11 +199,13 @@ def _forward_in_groups(former: _Method, module: Any, *args: Any, **kwargs: Any) 
             raise PackingError(f"This model cannot take a batch with shared prefixes, since {reason}.")
         if regrouping.passes_state:
             with _as_plain_transformers(module, regrouping), following_the_tree(module, segments, regrouping.native):
-                return former(module, *args, **kwargs)
+                return laid_out_as_joined(former(module, *args, **kwargs))
         output = run_on_paths(run_groups, segments, (args, kwargs))
     elif regrouping.native:
         with _as_plain_transformers(module, regrouping):
-            return former(module, *args, **(kwargs | _native_boundaries(segments)))
+            output = former(module, *args, **(kwargs | _native_boundaries(segments)))
+        if segments.keys:  # the next pass may have a tree
+            output = laid_out_as_joined(output)
     else:
         groups = DocumentGroups.of(segments, regrouping.limit)
         if regrouping.whole:
