@@ -202,7 +202,7 @@ class Batches:
             packs_per_step=train.packs_per_step,
             epochs=train.epoch_limit,
             cost=Cost.from_model_config(self._pretrained.config, trains_tower),
-            batching=Batching(forward_tokens),
+            batching=Batching(forward_tokens, seq_len=self.seq_len),
             ranks=self._size,
             pool=None,
             last_step=train.max_steps,

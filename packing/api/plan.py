@@ -102,7 +102,7 @@ def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
     )
     return _PlanRequest(
         config=config,
-        asked=engine_settings(config, spec.remarks.shared, images),
+        asked=engine_settings(config, spec.remarks.shared, images, spec.limits),
         blueprint=blueprint,
         gpu=gpu,
         ranks=ranks,

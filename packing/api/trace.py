@@ -11,7 +11,7 @@ from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.metrics_log import read_metrics
 from packing.checkpoint.record import place_from_metrics
 from packing.checkpoint.run_folder import RESOLVED
-from packing.checkpoint.upgrade import refuse_step_of_other_stream, upgrade_config
+from packing.checkpoint.upgrade import TRAINED_BEFORE_UPGRADE, refuse_step_of_other_stream, upgrade_config
 from packing.config.loading import read_config
 from packing.core.errors import PackingError, brief
 from packing.core.stages import BatchSize
@@ -58,6 +58,8 @@ def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
     packs = _replay(spec, line, config.train.packs_per_step) if step > stream.start.step else None
     if packs is None:
         message = f"The data no longer gives the tokens that step {step} was trained on."
+        if step <= stream.start.step and not config.run.branch_from:
+            message = f"Step {step} {TRAINED_BEFORE_UPGRADE}"
         if config.run.branch_from:
             message += f" If it is from before the branch, trace it in {config.run.branch_from}."
         raise PackingError(message)

@@ -227,7 +227,7 @@ def _conclude(job: Job, last: Checkpoint, stopped_by: int | None) -> Result:
 
 def _show_totals(job: Job, last: Checkpoint, ending: str) -> None:
     cursor = last.cursor
-    fill = cursor.tokens / (cursor.packs * job.config.data.seq_len)
+    fill = (cursor.tokens - cursor.free_tokens) / (cursor.packs * job.config.data.seq_len)
     notice(
         f"{ending} after {cursor.step:,} steps: {cursor.documents:,} documents, "
         f"{cursor.tokens:,} tokens, {cursor.target_tokens:,} targets, packs {fill:.2%} full."

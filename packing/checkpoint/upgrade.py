@@ -3,6 +3,8 @@
 Release 0.1.0 stored format 1, with one of two streams in it:
 
 - Stream 2 (commit 239e330) is today's stream. Only the layout of the JSON has changed, and the same batches follow.
+  The exception is preference pairs, which paid for their prompt twice, so that fewer went into a pack. There the
+  stream goes on as a branch does, with the rows of the current block that had not been read.
 - Stream 1 (commit 1c6b19a, and the runs that 239e330 continued) read the rows in another order. It divided each epoch
   into windows, and had read every row before the current window. So the stream goes on from that window's start:
   no row is lost, and the rows of that window which had been read come twice.
@@ -10,6 +12,7 @@ Release 0.1.0 stored format 1, with one of two streams in it:
 Each upgrade turns JSON values into the JSON values of today's format, and needs no data file.
 """
 
+import json
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
@@ -17,6 +20,7 @@ from typing import Any, TypeVar
 from packing.checkpoint.record import FORMAT_VERSION, BatchesState, PackProgress, Record, StoredForm
 from packing.core.errors import PackingError
 from packing.core.stages import value_at
+from packing.stream.cursor import Bookmark
 from packing.stream.fingerprint import UNKNOWN_CODE
 from packing.stream.settings import Conventions
 
@@ -51,12 +55,21 @@ OTHER_ORDER = (
     "This stream began with an earlier release, which read the rows in another order. It goes on from each source's "
     "place: no row is lost, at most a window of rows comes twice, and held-out rows stay held out."
 )
+PAIRS_PACKED_ANEW = (
+    "This stream began with an earlier release, which counted a pair's prompt twice. A pack now holds more pairs, so "
+    "an epoch has fewer steps. It goes on from each source's place, and no row is lost."
+)
+TRAINED_BEFORE_UPGRADE = (
+    "was trained by an earlier release, which read the rows in an order that this one cannot replay. Trace it with "
+    "packing 0.1.0 (commit 239e330). If a later release has resumed the run, give 0.1.0 a copy of the run's folder "
+    "without the checkpoints that the later one saved."
+)
 UNCHECKED_ROW_FUNCTION = (
     "An earlier release saved this stream, so its row function (transform) cannot be checked for changes this time. "
     "It is taken to be the same."
 )
 PACKED_AGAIN = (
-    "These packs were begun by an earlier release, which read the rows in another order. "
+    "These packs were begun by an earlier release, which filled them with other rows. "
     "They are made again from the start, so that no row comes twice."
 )
 
@@ -107,11 +120,7 @@ def refuse_step_of_other_stream(line: Json, next_line: Json | None) -> None:
     if "mixture" in line:
         return
     if line["step"] > 1 or (next_line and "mixture" not in next_line):
-        raise PackingError(
-            f"Step {line['step']} was trained by an earlier release, which read the rows in an order that this one "
-            "cannot replay. Trace it with packing 0.1.0 (commit 239e330). If a later release has resumed the run, "
-            "give 0.1.0 a copy of the run's folder without the checkpoints that the later one saved."
-        )
+        raise PackingError(f"Step {line['step']} {TRAINED_BEFORE_UPGRADE}")
 
 
 def _upgrade_record(old: Json) -> Json:
@@ -125,6 +134,10 @@ def _upgrade_record(old: Json) -> Json:
     else:
         cursor = _cursor_of_stream_2(old["cursor"])
         origin = _cursor_of_stream_2(old["origin"])
+        if _has_other_pairs(stream):
+            cursor = _at_unread_rows(cursor, stream)
+            origin = cursor
+            schedule = schedule | {"fixed": True}
     return old | {
         "cursor": cursor,
         "origin": origin,
@@ -132,7 +145,7 @@ def _upgrade_record(old: Json) -> Json:
         "schedule": schedule,
         "model": _upgrade_model(old["model"], config["model"]["lora"]),
         "config": config,
-        "notices": _notices(stream, OTHER_ORDER),
+        "notices": _notices(stream, OTHER_ORDER if stream["version"] == 1 else PAIRS_PACKED_ANEW),
     }
 
 
@@ -148,7 +161,7 @@ def _upgrade_batches_state(old: Json) -> Json:
 def _upgrade_pack_progress(old: Json) -> Json:
     stream = old["stream"]
     progress = old | {"stream": _upgrade_fingerprint(stream), "notices": _notices(stream, PACKED_AGAIN)}
-    if stream["version"] == 2:
+    if stream["version"] == 2 and not _has_other_pairs(stream):
         return progress | {"cursor": _cursor_of_stream_2(old["cursor"])}
     # A packed dataset must have each row exactly once, so no part file is kept.
     names = [source["name"] for source in stream["sources"]]
@@ -156,13 +169,45 @@ def _upgrade_pack_progress(old: Json) -> Json:
     return progress | {"cursor": start, "parts": 0, "columns": []}
 
 
-def _notices(stream: Json, for_stream_1: str) -> list[str]:
+def _notices(stream: Json, for_other_batches: str) -> list[str]:
     notices = []
-    if stream["version"] == 1:
-        notices.append(for_stream_1)
+    if stream["version"] == 1 or _has_other_pairs(stream):
+        notices.append(for_other_batches)
     if any(source["transform"] for source in stream["sources"]):
         notices.append(UNCHECKED_ROW_FUNCTION)
     return notices
+
+
+def _has_other_pairs(stream: Json) -> bool:
+    """Tell whether the stream has pairs that are now packed in another way. Those that `pack` wrote are not."""
+    formats = [json.loads(described) for source in stream["sources"] for described in source["format"]]
+    return any(name == "preference" and "seq_lengths" not in columns for name, columns, *_ in formats)
+
+
+def _at_unread_rows(cursor: Json, stream: Json) -> Json:
+    """Move a cursor of stream 2 to the start of its block, and have each source skip the rows that had been read.
+
+    A row function may have made several pairs of a row, of which only some had been read. Its rows all come again.
+    """
+    address = cursor["address"] | {"part": 0, "turn_in": None}
+    if cursor.get("spans"):
+        read = int.from_bytes(bytes.fromhex(cursor["read"]), "little")
+        bookmarks = []
+        for stored, span, source in zip(address["bookmarks"], cursor["spans"], stream["sources"], strict=True):
+            read, read_of_source = divmod(read, 1 << span)
+            bookmark = Bookmark(*stored)
+            if not source["transform"]:
+                bookmark = bookmark._replace(skip_hex=f"{bookmark.skip | read_of_source:x}")
+            bookmarks.append(list(bookmark))
+        address["bookmarks"] = bookmarks
+    singles = _singles_left(stream["keys"], cursor["step"])
+    return cursor | {"address": address, "pack": 0, "singles": singles, "spans": [], "read": "", "begun": ""}
+
+
+def _singles_left(keys: Json, step: int) -> int:
+    unpacked_steps_left: int = max(keys["train.unpacked_steps"] - step, 0)
+    packs_per_step: int = value_at(keys["train.packs_per_step"], 0)
+    return unpacked_steps_left * packs_per_step
 
 
 def _upgrade_model(old: Json, lora: Json | None) -> Json:
@@ -255,11 +300,10 @@ def _cursor_of_stream_1(old: Json, stream: Json, origin: Json, window_starts: di
         if one_after_another:
             first_window += windows
 
-    unpacked_steps_left = max(keys["train.unpacked_steps"] - old["step"], 0)
     return old | {
         "address": {"epoch": epoch},
         "pack": 0,
-        "singles": unpacked_steps_left * value_at(keys["train.packs_per_step"], 0),
+        "singles": _singles_left(keys, old["step"]),
         "epoch_part": window / epoch_windows,
         "positions": positions,
     }

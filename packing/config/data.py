@@ -107,6 +107,7 @@ class DataConfig(Section):
     seq_len: Annotated[Any, value_or_word(Annotated[Count, Field(ge=2)], "a number from 2", "auto")] = "auto"
     packing: Literal["auto", Packer] = "auto"
     overlong: Overlong = "auto"
+    whole_groups: bool = False
     bad_rows: Literal["error", "skip"] = "error"
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}

@@ -35,6 +35,8 @@ def fit_to_objective(config: Config, kind: Any | None, objectives: ObjectiveTabl
     train.model_extra.clear()
     train.model_extra.update(options)
     data = _with_row_format(config, kind, objectives) if kind else config.data
+    if kind and kind.needs_whole_groups:
+        data = data.model_copy(update={"whole_groups": True})
     return config.model_copy(update={"train": train, "data": data})
 
 

@@ -10,6 +10,9 @@ import numpy as np
 from packing.core.ragged import offsets_of, ranges
 
 WORTH_SHARING = 0.05  # the part of a sample's tokens that sharing has to save
+# A pack or a micro-batch holds at most this many times the tokens that it may compute. However much they share, its
+# tokens take host memory, and each of its targets has a value on the device.
+MOST_TOKENS_PER_COMPUTED = 8
 
 _FIRST_STRIDE = 8  # how many tokens of two segments are compared at first
 _STRIDE_GROWTH = 4
@@ -86,6 +89,11 @@ def shared_with_previous(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarra
         matching = matching[(equal == sizes) & (shared[matching] < most[matching])]
         stride *= _STRIDE_GROWTH
     return shared
+
+
+def room_for(tokens: np.ndarray, shared: np.ndarray) -> np.ndarray:
+    """Give how much of a pack or a micro-batch so many `tokens` take, of which the `shared` ones are not computed."""
+    return np.maximum(tokens - shared, -(-tokens // MOST_TOKENS_PER_COMPUTED))
 
 
 def distinct_tokens(ids: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> int:

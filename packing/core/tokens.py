@@ -9,7 +9,16 @@ import numpy as np
 import xxhash
 
 from packing.core import ragged
-from packing.core.columns import CONTINUES, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, ORIGINS, REJECTED, SOURCE_IDS
+from packing.core.columns import (
+    CONTINUES,
+    IMAGE_KEYS,
+    LABELS,
+    LOSS_WEIGHTS,
+    ORIGINS,
+    REJECTED,
+    SHARED_TOKENS,
+    SOURCE_IDS,
+)
 from packing.core.image_spans import Image, spans_of
 from packing.core.segments import SegmentTable, join_tables
 
@@ -64,6 +73,20 @@ class Packs(SegmentTable):
     def pack_offsets(self) -> np.ndarray:
         """[packs + 1]: pack i holds the tokens `pack_offsets[i]:pack_offsets[i + 1]`."""
         return self.offsets[self.bounds]
+
+    @property
+    def pack_tokens(self) -> np.ndarray:
+        """[packs]: how many tokens each holds."""
+        return np.diff(self.pack_offsets)
+
+    @property
+    def shared_tokens(self) -> np.ndarray:
+        """[packs]: how many of those repeat a prefix within a pair or a group."""
+        return ragged.sums(self.column(SHARED_TOKENS), self.bounds)
+
+    def free_tokens(self, seq_len: int) -> np.ndarray:
+        """Give [packs]: the tokens that do not count toward `fill`, since they are shared or overfill their pack."""
+        return np.maximum(self.shared_tokens, self.pack_tokens - seq_len)
 
     @cached_property
     def segment_targets(self) -> np.ndarray:
@@ -120,6 +143,27 @@ class Packs(SegmentTable):
         sizes = self.pack_offsets[packs + 1] - starts
         table = self._select(segments, self.lengths[segments], lambda values: ragged.gather(values, starts, sizes))
         return Packs.from_table(table, ragged.offsets_of(segment_counts)).with_images(self.images)
+
+    def split_packs(self, is_split: np.ndarray, most_tokens: int) -> "Packs":
+        """Cut the packs of this [packs] mask between examples, into packs of up to `most_tokens` that share nothing.
+
+        An example with more tokens becomes a pack of its own. No token is moved or copied.
+        """
+        if not is_split.any():
+            return self
+        example_bounds = np.append(np.flatnonzero(ragged.run_starts(self.examples)), len(self.lengths))
+        example_offsets = self.offsets[example_bounds]
+        # For each example: if a pack began with it, the example that the next pack would begin with.
+        next_first = ragged.runs_at(example_offsets, example_offsets[:-1] + most_tokens).tolist()
+        edges = np.searchsorted(example_bounds, self.bounds).tolist()
+        cuts = []
+        for pack in np.flatnonzero(is_split).tolist():
+            example = edges[pack]
+            while (example := max(next_first[example], example + 1)) < edges[pack + 1]:
+                cuts.append(example)
+        shared = np.where(np.repeat(is_split, np.diff(self.bounds)), 0, self.column(SHARED_TOKENS))
+        bounds = np.union1d(self.bounds, example_bounds[cuts])
+        return replace(self, bounds=bounds).with_columns({SHARED_TOKENS: shared})
 
     def digest(self) -> str:
         """Hash all that the loss may depend on.

@@ -36,8 +36,9 @@ def random_branches(prefix: int, branch: int, count: int, vocab_size: int) -> Pa
 
 def fullest_step(settings: EngineSettings, ranks: int, vocab_size: int = 2) -> list[Packs]:
     """Make a rank's micro-batches as large as they can be. If the data has images, they are full of images."""
-    rank_tokens = settings.packs_per_rank(ranks) * settings.seq_len
-    tokens = min(rank_tokens, settings.micro_batch_tokens)
+    rank_packs = settings.packs_per_rank(ranks)
+    most_rank_tokens = rank_packs * settings.limits.pack_tokens(settings.seq_len)
+    tokens = min(most_rank_tokens, settings.most_pass_tokens)
     full_documents, rest = divmod(tokens, settings.seq_len)
     lengths = [settings.seq_len] * full_documents
     if rest:
@@ -45,7 +46,9 @@ def fullest_step(settings: EngineSettings, ranks: int, vocab_size: int = 2) -> l
     packs = random_packs(lengths, vocab_size)
     if settings.images:
         packs = _filled_with_images(packs, settings.images)
-    return [packs] * math.ceil(rank_tokens / tokens)
+    # Any later micro-batch runs beside the gradients of the first, and so takes more memory.
+    least_count = 2 if most_rank_tokens > settings.micro_batch_tokens else 1
+    return [packs] * max(math.ceil(rank_packs * settings.seq_len / tokens), least_count)
 
 
 def crowded_micro_batches(tokens: int, seq_len: int, sharing: bool, vocab_size: int) -> list[Packs]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from packing.core.image_spans import ImageSetup
+from packing.core.pack_limits import PackLimits
 from packing.core.prefixes import WORTH_SHARING
 from packing.stream.batching.micro_batches import Batching
 
@@ -44,6 +45,7 @@ class EngineSettings:
     # From the data.
     shared: float = 0  # the share of the sample's tokens that sharing prefixes would save
     images: ImageSetup | None = field(default=None, compare=False, repr=False)  # if the data has any
+    limits: PackLimits = field(default_factory=PackLimits)
 
     # For and from the planner.
     may_split: tuple[str, ...] = ()  # those of `SPLITS` that it may raise if nothing else fits
@@ -67,6 +69,11 @@ class EngineSettings:
         return self.forward_tokens or self.seq_len
 
     @property
+    def most_pass_tokens(self) -> int:
+        """The most tokens that one pass may compute. A pair is never divided, so it may exceed a micro-batch."""
+        return max(self.micro_batch_tokens, self.limits.example_tokens(self.seq_len))
+
+    @property
     def wants_sharing(self) -> bool:
         if self.share_prefixes == AUTO:
             return self.shared >= WORTH_SHARING
@@ -85,7 +92,9 @@ class EngineSettings:
         packs merely to balance the ranks.
         """
         regroups = share or (self.share_prefixes and not routed)
-        return Batching(self.forward_tokens, self.micro_batch_tokens if regroups else None, share, self.sharded)
+        return Batching(
+            self.forward_tokens, self.micro_batch_tokens if regroups else None, share, self.sharded, self.seq_len
+        )
 
     def packs_per_rank(self, ranks: int) -> int:
         return math.ceil(self.packs_per_step / (ranks // self.sequence_parallel))
@@ -110,10 +119,11 @@ class EngineSettings:
 
     def untuned(self) -> "EngineSettings":
         """Replace each `auto` by what it means on a CPU."""
+        packs = self.limits.packs_worth_joining if self.wants_sharing else 1
         return self._replace_auto(
             sharding="fsdp" if self.needs_fsdp else "ddp",
             activation_checkpointing=False,
-            forward_tokens=None,
+            forward_tokens=packs * self.seq_len if packs > 1 else None,
             compile=False,
         )
 

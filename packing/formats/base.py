@@ -77,7 +77,7 @@ class RowFormat(ABC):
     gives_prompts = False  # it implements `prompts`, so that `group_by: auto` can find its related rows
     lists_answers = False  # a row's examples are answers to one prompt, and `group_by: auto` always makes them a group
     prepacked = False  # each row is a whole pack
-    cuts_pairs = False  # each example is two segments, and if it is too long, the longer one is cut first
+    cuts_pairs = False  # each example is two segments that share their prefix. Each may have data.seq_len tokens.
 
     @property
     def parts(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from packing.core.columns import GROUP_KEYS
 from packing.core.tokens import IGNORE, Packs, StepCounts
 from packing.model.batch import on_device
 from packing.model.heads.base import Head
@@ -45,6 +46,7 @@ class Targets:
     num_segments: int
     num_examples: int
     reference: Tensor | None = None  # its log-probability under the reference model, if the objective needs one
+    group: Tensor | None = None  # the key of its example's group, or 0 if that is in none. None: no example is in one.
 
     @classmethod
     def of(cls, packs: Packs, device: torch.device, reference: Tensor | None = None) -> Self:
@@ -52,6 +54,9 @@ class Targets:
         segments = np.searchsorted(packs.offsets, tokens, side="right") - 1
         examples = packs.examples
         columns = {column.name: packs.column_at(column, tokens) for column in packs.user_columns()}
+        group = None
+        if GROUP_KEYS in packs.columns:
+            group = on_device(device, packs.column_at(GROUP_KEYS, tokens), np.int64)
         return cls(
             segment=on_device(device, segments, np.int64),
             example=on_device(device, examples[segments], np.int64),
@@ -59,6 +64,7 @@ class Targets:
             num_segments=len(examples),
             num_examples=int(examples[-1]) + 1,
             reference=reference,
+            group=group,
         )
 
 
@@ -85,6 +91,9 @@ class Objective:
     # None: they are not known beforehand, so the ranks have to tell each other.
     metrics: ClassVar[tuple[str, ...] | None] = ()
     may_train_on_prompts: ClassVar[bool] = True  # whether data.targets=all is allowed
+    # Whether all examples of a group must lie in one step, where `for_step` finds them by `Targets.group`. They may lie
+    # in several micro-batches, and on several ranks. It sets data.whole_groups.
+    needs_whole_groups: ClassVar[bool] = False
     is_cross_entropy: ClassVar[bool] = False  # if so, `eval_loss` is the plain mean over all targets
     learning_rates: ClassVar[LearningRates] = LearningRates()
 

@@ -203,8 +203,9 @@ class Search:
         packs = layout.packs_per_rank(ranks)
         most_tokens = micro_batch_limit(self.tracer.model.config.get_text_config())
         micro_batch_counts = {math.ceil(packs / 2**power) for power in range(packs.bit_length() + 1)}
-        sizes = sorted({math.ceil(packs / count) * layout.seq_len for count in micro_batch_counts})
-        return [size for size in sizes if size == layout.seq_len or size <= most_tokens]
+        least = layout.limits.example_tokens(layout.seq_len)  # a smaller size would save no memory
+        sizes = sorted({max(math.ceil(packs / count) * layout.seq_len, least) for count in micro_batch_counts})
+        return [size for size in sizes if size == least or size <= most_tokens]
 
     def _choices_of(self, layout: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
         """Yield a layout's lightest choice, and the fastest that fits at each micro-batch size, while growing pays."""
@@ -217,7 +218,8 @@ class Search:
                 yield best
             if number == 0:
                 yield choices[-1]
-            if best is None or best.seconds_per_token * _LEAST_SPEED_UP > previous_seconds:
+            divides_groups = self.tracer.sharing and (size or 0) < layout.limits.packs_worth_joining * layout.seq_len
+            if best is None or (best.seconds_per_token * _LEAST_SPEED_UP > previous_seconds and not divides_groups):
                 return
             previous_seconds = best.seconds_per_token
 
@@ -284,6 +286,8 @@ class Search:
     def _choice_from(self, timeline: Timeline, settings: EngineSettings, ranks: int) -> Choice:
         estimate = self.tracer.estimate(timeline)
         tokens = sum(len(packs.ids) for packs in fullest_step(settings, ranks)) / settings.sequence_parallel
+        if self.tracer.sharing:  # a larger micro-batch joins the parts of a group again
+            tokens /= settings.limits.division_cost(settings.micro_batch_tokens / settings.seq_len)
         return Choice(settings, estimate.peak_memory, estimate.step_s / tokens)
 
     def _trace_fullest_step(self, settings: EngineSettings, ranks: int) -> Timeline:

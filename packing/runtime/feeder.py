@@ -94,6 +94,7 @@ class _Feeder:
 
         step_tokens_per_rank = feed.spec.packing.seq_len * math.ceil(feed.most_packs / feed.ranks)
         delivery_tokens_per_rank = min(_DELIVERY_TOKENS_PER_RANK, _DELIVERY_TOKENS // feed.ranks)
+        self.delivery_tokens = delivery_tokens_per_rank * feed.ranks  # packs that share prefixes reach this sooner
         self.steps_per_delivery = min(max(delivery_tokens_per_rank // step_tokens_per_rank, 1), _DELIVERY_STEPS)
 
         self.next_number = 0
@@ -128,13 +129,17 @@ class _Feeder:
     def make_delivery(self) -> list[_Delivery]:
         """Take the next few steps from the stream, and return each rank's part of them."""
         steps: list[GlobalStep] = []
+        tokens = 0
         pixel_bytes = 0
         is_last = False
         try:
-            while not self.error and len(steps) < self.steps_per_delivery and pixel_bytes < _DELIVERY_PIXEL_BYTES:
+            while not self.error and len(steps) < self.steps_per_delivery:
                 step = next(self.steps)
                 steps.append(step)
                 pixel_bytes += sum(image.nbytes for image in step.packs.images.values())
+                tokens += step.info.tokens
+                if tokens >= self.delivery_tokens or pixel_bytes >= _DELIVERY_PIXEL_BYTES:
+                    break
         except StopIteration:
             is_last = True
         except PackingError as error:

@@ -66,6 +66,7 @@ def skip_steps(spec: StreamSpec, cursor: Cursor, packs_per_step: BatchSize, step
         packs=cursor.packs,
         documents=cursor.documents,
         target_tokens=cursor.target_tokens,
+        free_tokens=cursor.free_tokens,
         source_tokens=cursor.source_tokens,
     )
 

@@ -28,6 +28,7 @@ class Counts:
     target_tokens: int = 0
     images: int = 0
     image_tokens: int = 0  # the placeholders of those images
+    free_tokens: int = 0  # those of `tokens` that do not count toward the fill: see `Packs.free_tokens`
     skipped_by_reason: dict[str, int] = field(default_factory=dict)
     skipped_examples: list[str] = field(default_factory=list)
     omitted: dict[str, int] = field(default_factory=dict)  # by kind of content: the rows whose tokens leave it out
@@ -51,6 +52,7 @@ class Counts:
             "target_tokens": self.target_tokens,
             "images": self.images,
             "image_tokens": self.image_tokens,
+            "free_tokens": self.free_tokens,
         }
 
     def __add__(self, other: "Counts") -> "Counts":
@@ -181,10 +183,11 @@ class Cursor:
 
     address: Address = Address()  # of the block that holds the next pack
     pack: int = 0  # the next pack's index in that block
-    step: int = 0  # this and the next four fields count what has been trained on so far
+    step: int = 0  # this and the next five fields count what has been trained on so far
     packs: int = 0
     documents: int = 0
     target_tokens: int = 0
+    free_tokens: int = 0  # as in `Counts`
     source_tokens: dict[str, int] = field(default_factory=dict)  # a branch keeps those of the sources that it dropped
     counts: tuple[Counts, ...] = ()  # for each source, of every block that has been begun
     singles: int = 0  # single-document packs (train.unpacked_steps) still due when the block at `address` began

@@ -72,6 +72,8 @@ def deciding_keys(data: DataConfig, has_prompts: bool) -> dict[str, Any]:
         names += _CHAT_KEYS
     if data.keep_columns:
         names.append("keep_columns")
+    if data.whole_groups:
+        names.append("whole_groups")
     values = data.model_dump(include=set(names))
     return _as_json({f"data.{name}": values[name] for name in names})
 
@@ -179,8 +181,9 @@ def _key_differences(stored: dict[str, Any], current: dict[str, Any]) -> list[st
             continue  # no row has been too long yet, so every policy would have given the same batches
         if key in current and current[key] != was:
             changes.append(f"{key} was {was} and is now {current[key]}")
-    if ("data.keep_columns" in stored) != ("data.keep_columns" in current):
-        changes.append("data.keep_columns differs")
+    for key in ("data.keep_columns", "data.whole_groups"):
+        if (key in stored) != (key in current):
+            changes.append(f"{key} differs")
     return changes
 
 

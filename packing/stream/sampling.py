@@ -2,21 +2,20 @@
 
 import numpy as np
 
-from packing.config.data import Packer
+from packing.stream.pack.bundles import bundle
 from packing.stream.pack.packers import lay_out
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.estimates import BIN_COUNT, BIN_EDGES, RATE_UNIT, SourceEstimate, TokenRates, sum_by_size_bin
 from packing.stream.read.sample import Sample
+from packing.stream.settings import PackSettings
 
 
-def estimate_source(
-    sample: Sample, tokenized: Tokenized, *, seq_len: int, packer: Packer
-) -> tuple[SourceEstimate, TokenRates]:
+def estimate_source(sample: Sample, tokenized: Tokenized, packing: PackSettings) -> tuple[SourceEstimate, TokenRates]:
     """Scale the sample up to one pass over its source. `tokenized` has the documents of `sample.chunks`."""
     row_of_document = tokenized.opens_row.cumsum() - 1  # a row function may make several documents of one row
     tokens_per_byte = _tokens_per_byte(sample, tokenized, row_of_document)
     tokens = float(sample.bytes @ tokens_per_byte)
-    sample_packs, sample_tokens = _pack_sample(sample, tokenized, row_of_document, seq_len, packer)
+    sample_packs, sample_tokens = _pack_sample(sample, tokenized, row_of_document, packing)
     estimate = SourceEstimate(
         bytes=float(sample.bytes.sum()),
         rows=sample.rows,
@@ -52,18 +51,19 @@ def _tokens_per_byte(sample: Sample, tokenized: Tokenized, row_of_document: np.n
 
 
 def _pack_sample(
-    sample: Sample, tokenized: Tokenized, row_of_document: np.ndarray, seq_len: int, packer: Packer
+    sample: Sample, tokenized: Tokenized, row_of_document: np.ndarray, packing: PackSettings
 ) -> tuple[float, int]:
     """Pack the sample's documents, each repeated by its row's weight. Return the number of packs and their tokens."""
     if len(sample.weights) == 0:
         return 0.0, 0
     copies = np.rint(sample.weights / sample.weights.mean()).astype(int)[row_of_document]
     lengths = np.repeat(tokenized.kept, copies)
+    rooms = np.repeat(bundle(tokenized, packing).rooms, copies)
     is_prepacked = np.repeat(tokenized.prepacked, copies)  # such a row is a pack already
-    layout = lay_out(lengths[~is_prepacked], seq_len, packer)
+    layout = lay_out(rooms[~is_prepacked], packing.seq_len, packing.packer)
     packs = len(layout) + float(is_prepacked.sum())
-    if not sample.whole and len(layout) > 1 and packer != "none":
+    if not sample.whole and len(layout) > 1 and packing.packer != "none":
         # The emptiest pack is left over only because the sample ends, so it counts for as much as it is full.
         emptiest = np.add.reduceat(layout.length, layout.bounds[:-1]).min()
-        packs -= 1 - emptiest / seq_len
+        packs -= 1 - emptiest / packing.seq_len
     return packs, int(lengths.sum())

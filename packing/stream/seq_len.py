@@ -1,4 +1,4 @@
-"""What a tokenized sample says of `data.seq_len`: the value of `auto`, and the targets that a length would lose."""
+"""What a tokenized sample says of `data.seq_len`: the value of `auto`, and what a length costs in targets and work."""
 
 import json
 from collections.abc import Sequence
@@ -6,17 +6,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from packing.core.columns import ANSWER_ENDS
+from packing.core.columns import ANSWER_ENDS, GROUP_KEYS
+from packing.core.pack_limits import PACKS_JOINED, SMALL_DIVISION_COST, PackLimits
 from packing.core.ragged import run_starts
 from packing.core.tokens import LONGEST_AUTO_SEQ_LEN
 from packing.sources.listing import MANIFEST
 from packing.storage.location import Location
+from packing.stream.pack.bundles import Bundles, number_groups
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.sample import Sample
 from packing.stream.read.source import Source
 from packing.stream.spec import TargetLoss
 
 _MOST_TARGETS_LOST = 0.1
+_GROWTHS_FOR_GROUPS = (1, 2, 4)
 
 
 def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) -> int:
@@ -27,13 +30,46 @@ def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) 
     if not rows.prepacked.any():
         return min(max(_round_up(_longest_unsplittable(rows)), least), LONGEST_AUTO_SEQ_LEN)
     # Each row stays one pack. So a shorter length is an error, and a longer one would only leave room unused.
-    longest_pack = int(rows.documents.lengths.max())
+    longest_pack = int(rows.needed_lengths.max())
     parents = [source.file(chunk.file).location.parent for chunk in sample.chunks]
     distinct_folders = {folder.key: folder for folder in parents}.values()
     packed_at = max(_packed_at(folder) for folder in distinct_folders)
     if packed_at >= longest_pack:
         return packed_at
     return max(_round_up(longest_pack), least)
+
+
+def seq_len_for_groups(rows: Tokenized, least: int) -> int:
+    """Return `least`, or twice or four times that if it would divide the groups of `rows` at a cost in shared tokens."""
+    costs = _division_costs(rows, [packs * least for packs in _GROWTHS_FOR_GROUPS])
+    enough = SMALL_DIVISION_COST * min(costs)
+    growth = next(growth for growth, cost in zip(_GROWTHS_FOR_GROUPS, costs, strict=True) if cost <= enough)
+    return min(growth * least, max(LONGEST_AUTO_SEQ_LEN, least))
+
+
+def find_limits(
+    sources: Sequence[Source], tokenized: Sequence[Tokenized], weights: np.ndarray, seq_len: int
+) -> PackLimits:
+    """Find what the sources' pairs and groups mean for micro-batches. `tokenized` has a sample of each source."""
+    capacities = [packs * seq_len for packs in PACKS_JOINED]
+    costs = np.array([_division_costs(rows, capacities) for rows in tokenized])  # [sources, capacities]
+    return PackLimits(
+        has_pairs=any(file_format.kind.cuts_pairs for source in sources for file_format in source.formats),
+        has_groups=any(GROUP_KEYS in rows.segments.columns for rows in tokenized),
+        division_costs=tuple(np.average(costs, axis=0, weights=weights if weights.any() else None).tolist()),
+    )
+
+
+def _division_costs(rows: Tokenized, capacities: list[int]) -> list[float]:
+    """For each capacity, give the tokens that are computed if groups must fit it, over those if they need not."""
+    if GROUP_KEYS not in rows.segments.columns or not rows.kept.any():
+        return [1.0] * len(capacities)
+    groups = number_groups(rows)
+    return [
+        Bundles.of(rows, groups, capacity).computed_tokens
+        / Bundles.of(rows, groups, capacity, whole_groups=True).computed_tokens
+        for capacity in capacities
+    ]
 
 
 def _packed_at(folder: Location) -> int:
@@ -48,6 +84,7 @@ def _longest_unsplittable(rows: Tokenized) -> int:
     """Return the length of the longest example that has targets and must lie in one pack, or 0 if none must.
 
     Only plain text can be split: one segment, with a loss on every token, and with no answer and no image.
+    A pair counts as its longer side.
     """
     table = rows.segments
     targets = table.count_targets(table.lengths)
@@ -60,6 +97,8 @@ def _longest_unsplittable(rows: Tokenized) -> int:
     is_unsplittable = has_several_segments | (np.bincount(example_of_segment, stays_whole) > 0)
     has_targets = np.bincount(example_of_segment, targets) > 0
     lengths = np.bincount(example_of_segment, table.lengths)
+    if rows.is_pair.any():
+        lengths = np.maximum.reduceat(table.lengths, np.flatnonzero(run_starts(table.examples)))
     return int(lengths[is_unsplittable & has_targets].max(initial=0))
 
 

@@ -96,12 +96,20 @@ class PackSettings:
     overlong: Overlong
     bad_rows: str
     chat: ChatSettings
+    whole_groups: bool = False
 
     @classmethod
     def from_config(cls, data: DataConfig) -> Self:
         """`data` has no `auto` for its length or its packer."""
         chat = chat_settings(data)
-        return cls(seq_len=data.seq_len, packer=data.packer, overlong=data.overlong, bad_rows=data.bad_rows, chat=chat)
+        return cls(
+            seq_len=data.seq_len,
+            packer=data.packer,
+            overlong=data.overlong,
+            bad_rows=data.bad_rows,
+            chat=chat,
+            whole_groups=data.whole_groups,
+        )
 
 
 def chat_settings(data: DataConfig) -> ChatSettings:

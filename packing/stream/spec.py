@@ -8,6 +8,7 @@ from typing import Any
 
 from packing.config.train import TrainConfig
 from packing.core.errors import PackingError
+from packing.core.pack_limits import PackLimits
 from packing.core.stages import stages_of, value_at
 from packing.formats.chat.template import Templates
 from packing.storage.credentials import Credentials
@@ -78,6 +79,7 @@ class StreamSpec:
     mixture: Mixture  # reads the sources' rows into blocks
     credentials: Credentials
     remarks: Remarks
+    limits: PackLimits
     is_new: bool = True  # false if it goes on from a stream that had the same length
     processor: Processor | None = None  # set if a source has images
     image_files: tuple[dict[str, int], ...] = ()  # for each source: `Tokenized.image_files` of its sample

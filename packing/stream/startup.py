@@ -31,7 +31,7 @@ from packing.stream.read.sample import Sample, draw_sample
 from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
 from packing.stream.sampling import estimate_source
-from packing.stream.seq_len import find_losses, measure_loss, needed_seq_len
+from packing.stream.seq_len import find_limits, find_losses, measure_loss, needed_seq_len
 from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings, chat_settings
 from packing.stream.spec import StreamSpec, no_yield_error
 from packing.tokenization.encoder import Encoder, checked_encoder
@@ -90,10 +90,7 @@ def make_spec(
         _tokenize_sample(tokenize, source, sample, pretrained.position_limit)
         for source, sample in zip(sources, samples, strict=True)
     ]
-    measured = [
-        estimate_source(sample, rows, seq_len=packing.seq_len, packer=packing.packer)
-        for sample, rows in zip(samples, tokenized_samples, strict=True)
-    ]
+    measured = [estimate_source(sample, rows, packing) for sample, rows in zip(samples, tokenized_samples, strict=True)]
     estimates = tuple(source_estimate for source_estimate, _ in measured)
     rates = tuple(source_rates for _, source_rates in measured)
 
@@ -125,6 +122,7 @@ def make_spec(
         mixture=Mixture(reading, sources, estimates, rates),
         credentials=Credentials.of_this_process(),
         remarks=replace(remarks, losses=losses),
+        limits=find_limits(sources, tokenized_samples, weights, packing.seq_len),
         is_new=conventions.auto_seq_len != seq_len,
         processor=processor,
         image_files=tuple(rows.image_files for rows in tokenized_samples),

@@ -30,7 +30,7 @@ def check_model(
         settings.seq_len,
         dtype,
         attention=settings.attention,
-        forward_tokens=settings.micro_batch_tokens,
+        forward_tokens=settings.most_pass_tokens,
         weight_gradients=needs_weight_gradients,
         agree=has_other_ranks,
         images=settings.images,

@@ -149,6 +149,7 @@ class PackedPairs(Packed):
     required = (*Packed.required, REJECTED.name)
     output_columns = (REJECTED,)
     only_for_objective = True
+    cuts_pairs = True
 
     def documents(self, rows: RowBatch, encoder: RowEncoder) -> Documents:
         documents = super().documents(rows, encoder)

@@ -161,3 +161,4 @@ class PackedExamples(Packed):
         self.modifiers = tuple(part for part in Packed.modifiers if part not in self.required)  # type: ignore[assignment]
         self.output_columns = original.output_columns
         self.only_for_objective = original.only_for_objective
+        self.cuts_pairs = original.cuts_pairs

@@ -98,6 +98,7 @@ class _OpenStep:
             packs=before.packs + len(packs),
             documents=before.documents + len(packs.lengths),
             target_tokens=before.target_tokens + int(packs.segment_targets.sum()),
+            free_tokens=before.free_tokens + int(packs.free_tokens(self.spec.packing.seq_len).sum()),
             source_tokens=source_tokens,
             counts=counts,
             singles=singles,

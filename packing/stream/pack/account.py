@@ -16,6 +16,7 @@ def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dic
 
     def numbers_of(some_counts: Counts) -> dict[str, int]:
         numbers = some_counts.numbers()
+        del numbers["free_tokens"]  # they show in `fill`
         if spec.processor:
             return numbers
         return {name: number for name, number in numbers.items() if not name.startswith("image")}
@@ -26,7 +27,7 @@ def make_manifest(spec: StreamSpec, packs: int, counts: Sequence[Counts]) -> dic
         "format_version": PACK_FORMAT_VERSION,
         **numbers_of(total),
         "packs": packs,
-        "fill": total.tokens / max(packs * seq_len, 1),
+        "fill": (total.tokens - total.free_tokens) / max(packs * seq_len, 1),
         "seq_len": seq_len,
         "packing": spec.packing.packer,
     }

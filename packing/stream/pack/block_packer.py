@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from packing.core import seeded
-from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS
+from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, SHARED_TOKENS
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import IGNORE, Packs
 from packing.sources.base import digest_of
 from packing.storage.location import Location
 from packing.stream.cursor import Address, Counts, Cursor
+from packing.stream.pack.bundles import Bundles, bundle
 from packing.stream.pack.cache import TokenCache
 from packing.stream.pack.decoding import decode_part, split_into_parts
 from packing.stream.pack.packed_block import PackedBlock
@@ -62,20 +63,17 @@ class BlockPacker:
         remainders = Remainders.of(block, tokenized)
         tokenized = remainders.tokenized
         order = self._document_order(block, tokenized)
-        # Until the tokens are copied, the layouts number the documents by their place in `order`.
-        unpacked_lengths = np.where(tokenized.prepacked, 0, tokenized.kept)[order]
-        single_packs = split(unpacked_lengths if singles else unpacked_lengths[:0], self.packing.seq_len)
-        single_packs = single_packs.take_packs(np.arange(min(singles, len(single_packs))))
+        single_packs = self._lay_out_singles(tokenized, order, singles)
+        bundles = bundle(tokenized, self.packing, alone=single_packs.document)
 
-        layout = self._lay_out_rest(tokenized, order, single_packs)
+        layout = bundles.with_members(self._lay_out_rest(tokenized, bundles, order, single_packs))
         if self.reading.shuffle and len(layout):
-            layout = self._shuffle_packs(block, layout, tokenized.origins["source"][order])
-        layout = single_packs + layout
-        layout = replace(layout, document=order[layout.document])
+            layout = self._shuffle_packs(block, layout, tokenized.origins["source"])
+        layout = bundles.with_members(single_packs) + bundles.with_parts_adjacent(layout)
 
-        packs = _copy_into_packs(tokenized, layout)
+        packs = _copy_into_packs(tokenized, layout, bundles.shared)
         outcomes = _row_outcomes(tokenized)
-        return PackedBlock(
+        packed = PackedBlock(
             address=block.address,
             following=block.following,
             packs=packs,
@@ -88,6 +86,7 @@ class BlockPacker:
             ordinals=block.ordinals,
             images_digest=_digest_images(packs),
         )
+        return packed.count_free_tokens(self.packing.seq_len)
 
     def _document_order(self, block: Block, tokenized: Tokenized) -> np.ndarray:
         count = len(tokenized.kept)
@@ -98,18 +97,29 @@ class BlockPacker:
         # A block has one source after another. Interleave them, each in its own order.
         return np.argsort(even_paces(tokenized.kept + 1, tokenized.origins["source"]), kind="stable")
 
-    def _lay_out_rest(self, tokenized: Tokenized, order: np.ndarray, single_packs: Layout) -> Layout:
-        """Lay out all that `single_packs` has not taken."""
-        seq_len = self.packing.seq_len
-        kept = tokenized.kept[order]
-        prepacked = tokenized.prepacked[order]
-        taken = np.bincount(single_packs.document, single_packs.length, len(kept)).astype(np.int64)
-        remaining = np.where(prepacked, 0, kept) - taken
+    def _lay_out_singles(self, tokenized: Tokenized, order: np.ndarray, singles: int) -> Layout:
+        """Give the first `singles` segments of `order` a pack each. The layout is one of rooms: see `Bundles`."""
+        rooms = np.zeros(0, np.int64)
+        if singles:
+            bundles = bundle(tokenized, replace(self.packing, packer="none"))
+            rooms = np.where(tokenized.prepacked, 0, bundles.rooms)[order]
+        layout = split(rooms, self.packing.seq_len)
+        layout = layout.take_packs(np.arange(min(singles, len(layout))))
+        return replace(layout, document=order[layout.document])
 
-        # `wrap` would cut an image, or a document of several segments, in two. So those are laid out beside it.
+    def _lay_out_rest(self, tokenized: Tokenized, bundles: Bundles, order: np.ndarray, single_packs: Layout) -> Layout:
+        """Lay out all the rooms that `single_packs` has not taken."""
+        seq_len = self.packing.seq_len
+        # Until the end, the documents are numbered by their place in `order`.
+        rooms = bundles.rooms[order]
+        prepacked = tokenized.prepacked[order]
+        taken = np.bincount(single_packs.document, single_packs.length, len(rooms)).astype(np.int64)[order]
+        remaining = np.where(prepacked, 0, rooms) - taken
+
+        # `wrap` would cut an image, a bundle or a document of several segments in two. So those are laid out beside it.
         set_aside = np.zeros_like(remaining)
         if self.packing.packer == "wrap":
-            stays_whole = (tokenized.segment_counts > 1) | (tokenized.documents.image_counts > 0)
+            stays_whole = (tokenized.segment_counts > 1) | (tokenized.documents.image_counts > 0) | bundles.is_bundled
             set_aside = np.where(stays_whole[order], remaining, 0)
 
         layout = lay_out(remaining - set_aside, seq_len, self.packing.packer)
@@ -117,8 +127,8 @@ class BlockPacker:
         if set_aside.any():
             layout += lay_out(set_aside, seq_len, "in_order")
         if prepacked.any():
-            layout += split(np.where(prepacked, kept, 0), seq_len)
-        return layout
+            layout += split(np.where(prepacked, rooms, 0), 2 * seq_len)  # a pack of pairs may have that many
+        return replace(layout, document=order[layout.document])
 
     def _shuffle_packs(self, block: Block, layout: Layout, document_sources: np.ndarray) -> Layout:
         """Shuffle the packs, and then order them so that every prefix has about the block's share of each source."""
@@ -189,20 +199,22 @@ def _row_outcomes(tokenized: Tokenized) -> RowOutcomes:
         sources=tokenized.origins["source"][first_documents],
         lengths=np.bincount(row_of_document, documents.lengths),
         kept=kept,
-        is_split=np.bincount(row_of_document, tokenized.kept > tokenized.seq_len) > 0,
+        is_split=np.bincount(row_of_document, tokenized.is_split) > 0,
         is_dropped=(kept == 0) & ~np.isin(first_documents, list(documents.problems)),
         omits=omits,
     )
 
 
-def _copy_into_packs(tokenized: Tokenized, layout: Layout) -> Packs:
-    """Copy the tokens and their columns to where the layout puts them."""
+def _copy_into_packs(tokenized: Tokenized, layout: Layout, shared: np.ndarray) -> Packs:
+    """Copy the tokens and their columns to where the layout puts them. `shared` is that of `Bundles`."""
     # A document of several segments was laid out whole, as one piece, and now becomes its segments again.
     segment_counts = tokenized.segment_counts[layout.document]
     segments = ranges(tokenized.bounds[layout.document], segment_counts)
     piece = np.repeat(np.arange(len(segment_counts)), segment_counts)
     lengths = np.where(segment_counts[piece] > 1, tokenized.kept_segment_lengths()[segments], layout.length[piece])
     table = tokenized.segments.without_columns(ANSWER_ENDS, RECORD_NUMBERS)
+    if shared.any():
+        table = table.with_columns({SHARED_TOKENS: shared})
     table_in_packs = table.take_pieces(segments, layout.start[piece], lengths)
     packs = Packs.from_table(table_in_packs, offsets_of(segment_counts)[layout.bounds])
 

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from packing.core.columns import IMAGE_KEYS
+from packing.core.columns import IMAGE_KEYS, SHARED_TOKENS
 from packing.core.errors import PackingError
 from packing.core.image_spans import Image
 from packing.core.problems import Problem
@@ -116,7 +116,8 @@ def decode_part(spec: StreamSpec, part: PackedBlock) -> PackedBlock:
         packs, skipped = _drop_rows_with_bad_images(spec, packs, problems)
         counts = add_counts(counts, skipped)
     packs = replace(packs, images={}).with_images(images)
-    return replace(part, packs=packs, counts=add_counts(counts, _count_tokens(packs, len(counts))))
+    decoded = replace(part, packs=packs, counts=add_counts(counts, _count_tokens(packs, len(counts))))
+    return decoded.count_free_tokens(spec.packing.seq_len)
 
 
 def with_pixels(packs: Packs, processor: Processor, map_images: Callable[..., Iterable[Image]] = map) -> Packs:
@@ -161,7 +162,9 @@ def _drop_rows_with_bad_images(
 
     kept = np.flatnonzero(~np.isin(pack.origins, pack.origins[list(bad_segments)]))
     bounds = np.array([0, len(kept)] if len(kept) else [0], np.int64)
-    return Packs.from_table(pack.take_pieces(kept, 0, pack.lengths[kept]), bounds), tuple(counts)
+    # A skipped row may have held the prefix that the others of its group share.
+    table = pack.take_pieces(kept, 0, pack.lengths[kept]).without_columns(SHARED_TOKENS)
+    return Packs.from_table(table, bounds), tuple(counts)
 
 
 def _count_tokens(packs: Packs, source_count: int) -> tuple[Counts, ...]:

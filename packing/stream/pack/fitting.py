@@ -3,7 +3,7 @@
 import numpy as np
 
 from packing.config.data import Overlong
-from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, RECORD_NUMBERS
+from packing.core.columns import ANSWER_ENDS, GROUP_KEYS, IMAGE_KEYS, LABELS, RECORD_NUMBERS
 from packing.core.documents import Documents
 from packing.core.image_spans import move_cuts_before_images
 from packing.core.ragged import run_starts
@@ -14,11 +14,16 @@ def group_into_documents(table: Documents, together: np.ndarray, prepacked: np.n
     """Group the segments into documents, which are what a packer places. Give [documents + 1] bounds.
 
     As a rule each example is a document. The two [rows] masks name the exceptions. The examples of a `prepacked` row
-    are one document. So are those of a row that is to stay `together`, as far as they fit in one pack.
+    are one document. So are those of a row that is to stay `together`, as far as they fit in one pack, unless they
+    are in one group: that keeps them together too, and counts their common prefixes once.
     """
     opens_example = run_starts(table.examples)
     opens_record = run_starts(table.rows) | run_starts(table.column_by_segment(RECORD_NUMBERS))
-    joins_previous = opens_example & ~opens_record & (together | prepacked)[table.rows]
+    stays_with_row = together[table.rows]
+    if GROUP_KEYS in table.columns:
+        keys = table.column_by_segment(GROUP_KEYS)
+        stays_with_row &= (keys == 0) | run_starts(keys)
+    joins_previous = opens_example & ~opens_record & (stays_with_row | prepacked[table.rows])
     opens_document = opens_example & ~joins_previous
 
     joining = np.flatnonzero(joins_previous & ~prepacked[table.rows])
@@ -75,14 +80,13 @@ def kept_lengths(documents: Documents, capacity: int, policy: Overlong) -> np.nd
 
 
 def kept_pair_lengths(table: Documents, sides: np.ndarray, capacity: int) -> np.ndarray:
-    """Give how many first tokens of each side of some pairs fit in one pack together, as [pairs, 2].
+    """Give how many first tokens of each side of some pairs are kept, as [pairs, 2].
 
-    `sides` is [pairs, 2], and has the numbers of their segments. The longer side is cut first. Both lengths are 0 if
+    `sides` is [pairs, 2], and has the numbers of their segments. Each side is cut to `capacity`. Both lengths are 0 if
     either side would keep no target or would end inside an image, or if the cut would make the sides equal.
     """
     lengths = table.lengths[sides]
-    longest_allowed = np.maximum(capacity // 2, capacity - lengths.min(axis=1))
-    kept = np.minimum(lengths, longest_allowed[:, None])
+    kept = np.minimum(lengths, capacity)
 
     starts = table.offsets[sides]
     stops = starts + kept
@@ -90,7 +94,7 @@ def kept_pair_lengths(table: Documents, sides: np.ndarray, capacity: int) -> np.
     is_usable = np.searchsorted(targets, stops) > np.searchsorted(targets, starts + 1)
     if IMAGE_KEYS in table.columns:
         is_usable &= move_cuts_before_images(table.columns[IMAGE_KEYS], stops) == stops
-    for pair in np.flatnonzero((kept < lengths).all(axis=1)).tolist():
+    for pair in np.flatnonzero((kept < lengths).any(axis=1)).tolist():
         chosen, rejected = map(slice, starts[pair], stops[pair])
         compared = (table.ids, table.columns.get(IMAGE_KEYS, table.ids))
         if all(np.array_equal(values[chosen], values[rejected]) for values in compared):

@@ -57,6 +57,17 @@ class PackedBlock:
     images_digest: str = ""  # of the whole block's images, if any of them is a file of its own
     later_tokens: int = 0  # in the block's further parts
 
+    def count_free_tokens(self, seq_len: int) -> "PackedBlock":
+        """Set `Counts.free_tokens` to what the packs now have. A pack's all count under its first segment's source."""
+        packs = self.packs
+        if not len(packs):
+            free_tokens = np.zeros(len(self.counts))
+        else:
+            sources = packs.origins["source"][packs.bounds[:-1]]
+            free_tokens = np.bincount(sources, packs.free_tokens(seq_len), len(self.counts))
+        counts = [replace(old, free_tokens=int(free)) for old, free in zip(self.counts, free_tokens, strict=True)]
+        return replace(self, counts=tuple(counts))
+
     def counts_ahead(self, pack: int) -> tuple[Counts, ...]:
         """Return `Cursor.counts_ahead` for the place before one of `packs`."""
         packs_read = self.address.part + pack

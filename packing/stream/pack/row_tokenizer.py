@@ -257,7 +257,7 @@ class RowTokenizer:
     def _refuse_long_documents(self, tokenized: Tokenized) -> None:
         seq_len = self.settings.seq_len
         overlong = self.settings.overlong
-        lengths = tokenized.documents.lengths
+        lengths = tokenized.needed_lengths
         too_long = lengths > seq_len
 
         def refuse(is_refused: np.ndarray, remedy: str) -> None:
@@ -269,8 +269,11 @@ class RowTokenizer:
         refuse(too_long & tokenized.prepacked, "Raise it to the length that the data was packed at.")
         truncate_or_drop = "Raise it, or set data.overlong to truncate or drop."
         if overlong in ("split", "error"):
-            remedy = f"{truncate_or_drop} A pair counts both its sides, each with the prompt."
+            remedy = f"{truncate_or_drop} Each side of a pair must fit, with the prompt."
             refuse(too_long & tokenized.is_pair, remedy)
+        if self.settings.whole_groups and GROUP_KEYS in tokenized.segments.columns:
+            is_grouped = tokenized.segments.column_by_segment(GROUP_KEYS)[tokenized.bounds[:-1]] != 0
+            refuse(tokenized.is_split & is_grouped, f"{truncate_or_drop} Under data.whole_groups, it cannot be split.")
         if overlong == "split":
             has_images = tokenized.documents.image_counts > 0
             refuse(too_long & has_images, f"{truncate_or_drop} A row with images is never split.")

@@ -23,7 +23,7 @@ class Tokenized:
     segments: Documents  # with the column ORIGINS
     bounds: np.ndarray  # [documents + 1]: document i holds the segments bounds[i]:bounds[i + 1]
     prepacked: np.ndarray  # [documents]: it is a whole pack already
-    is_pair: np.ndarray  # [documents]: it is a preference pair, which is cut as a pair
+    is_pair: np.ndarray  # [documents]: it is a preference pair, which is cut as a pair, or a pack of such pairs
     cache_hit: np.ndarray  # [documents]: it is the first of a row that was found in the token cache
     cache_miss: np.ndarray  # [documents]: it is the first of a row that was tokenized and stored there
     images: dict[int, Image]  # by key; measured, and not yet decoded
@@ -99,21 +99,35 @@ class Tokenized:
         return (example_counts < self.segment_counts) & ~self.prepacked & ~self.is_pair
 
     @cached_property
+    def needed_lengths(self) -> np.ndarray:
+        """[documents]: the shortest data.seq_len that it fits. Each side of a pair may have that length."""
+        lengths = self.documents.lengths
+        if not self.is_pair.any():
+            return lengths
+        longest_segments = np.maximum.reduceat(self.segments.lengths, self.bounds[:-1])
+        return np.where(self.is_pair, np.maximum(longest_segments, -(-lengths // 2)), lengths)
+
+    @cached_property
     def kept(self) -> np.ndarray:
         """[documents]: how many of its tokens are packed."""
         if self.decided_kept is not None:
             return self.decided_kept
         return self.kept_at(self.seq_len, self.overlong)
 
+    @property
+    def is_split(self) -> np.ndarray:
+        """[documents]: it is one segment that is kept, and is too long for one pack."""
+        return (self.kept > self.seq_len) & (self.segment_counts == 1)
+
     def kept_at(self, capacity: int, policy: Overlong) -> np.ndarray:
         """Give what `kept` would be under another data.seq_len and data.overlong."""
         lengths = self.documents.lengths
-        fits = lengths <= capacity
+        fits = self.needed_lengths <= capacity
         whole_or_nothing = np.where(fits, lengths, 0)
         kept = kept_lengths(self.documents, capacity, policy)
         kept = np.where(self.is_indivisible | self.prepacked, whole_or_nothing, kept)
         if self.is_pair.any():
-            kept[self.is_pair] = 0  # this stands for those that lack a side
+            kept[self.is_pair & ~self.prepacked] = 0  # this stands for those that lack a side
             kept[self._full_pairs] = kept_pair_lengths(self.segments, self._sides, capacity).sum(axis=1)
             if policy not in ("auto", "truncate"):
                 kept[self.is_pair & ~fits] = 0
@@ -130,7 +144,7 @@ class Tokenized:
     @property
     def _full_pairs(self) -> np.ndarray:
         """[documents]: it is a pair that has both its sides. A bad row has neither."""
-        return self.is_pair & (self.segment_counts == 2)
+        return self.is_pair & ~self.prepacked & (self.segment_counts == 2)
 
     @property
     def _sides(self) -> np.ndarray:

@@ -33,6 +33,7 @@ def step_metrics(
 ) -> dict[str, Any]:
     """`before` is the cursor before the step. `step_s` includes `data_wait_s`."""
     step = work.info
+    free_tokens = step.cursor.free_tokens - before.free_tokens
     metrics: dict[str, Any] = {
         "step": step.number,
         "epoch": step.epoch,
@@ -57,7 +58,7 @@ def step_metrics(
         "target_tokens": step.target_tokens,
         "consumed_tokens": step.cursor.tokens,
         "source_tokens": step.cursor.source_tokens,
-        "fill": step.tokens / (step.packs * job.config.data.seq_len),
+        "fill": (step.tokens - free_tokens) / (step.packs * job.config.data.seq_len),
         "tokens_per_s": step.tokens / step_s,
         "step_s": step_s,
         "data_wait_s": data_wait_s,

@@ -8,6 +8,7 @@ from packing.config.model import ModelConfig
 from packing.config.schema import Config
 from packing.config.train import TrainConfig
 from packing.core.image_spans import ImageSetup
+from packing.core.pack_limits import PackLimits
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.loading.initial_weights import InitialWeights, SpecialTokens
 from packing.engine.settings import SPLITS, EngineSettings
@@ -20,8 +21,10 @@ from packing.tokenization.downloads import ADAPTER_FILES, download_files
 from packing.training.job.job import Job
 
 
-def engine_settings(config: Config, shared: float = 0, images: ImageSetup | None = None) -> EngineSettings:
-    """`shared` and `images` are what the sample has shown of the data: see `EngineSettings`."""
+def engine_settings(
+    config: Config, shared: float = 0, images: ImageSetup | None = None, limits: PackLimits | None = None
+) -> EngineSettings:
+    """`shared`, `images` and `limits` are what the sample has shown of the data: see `EngineSettings`."""
     train = config.train
     may_split = [key for key in SPLITS if key not in train.model_fields_set]
     if train.optimizer != "adamw" and "expert_parallel" in may_split:
@@ -49,6 +52,7 @@ def engine_settings(config: Config, shared: float = 0, images: ImageSetup | None
         compile=train.compile,
         shared=shared,
         images=images,
+        limits=limits or PackLimits(),
         may_split=tuple(may_split),
     )
 

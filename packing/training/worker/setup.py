@@ -131,7 +131,7 @@ class WorkerSetup:
 
     def _tune(self, lazy_model: LazyModel, objective: Objective, precision: Precision) -> Tuning:
         job = self.job
-        asked = engine_settings(job.config, job.spec.remarks.shared, job.images)
+        asked = engine_settings(job.config, job.spec.remarks.shared, job.images, job.spec.limits)
         blueprint = lazy_model.weights.blueprint
         tuning = tune(blueprint, asked, precision.name, self.device, self.context.log, job.memory_limit, objective)
         self.lower_memory_limit = tuning.lower_limit
