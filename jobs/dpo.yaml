@@ -6,7 +6,7 @@ model:
 data:
   sources: [runs/demo-data/pairs.jsonl]
   holdout: 0.1
-  seq_len: 1024  # it holds both sides of a pair, each with the prompt
+  seq_len: 1024  # each side of a pair may be this long, with the prompt
 train:
   objective: dpo
   beta: 0.1

@@ -35,7 +35,7 @@ from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin
 from packing.stream.pack.account import describe_account, make_manifest
 from packing.stream.pack.block_packer import in_stages
 from packing.stream.pack.journal import Journal
-from packing.stream.pack.output import PartWriter, cut_block, packs_table
+from packing.stream.pack.output import PartWriter, cut_block, packs_table, split_into_rows
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
@@ -259,9 +259,10 @@ class _Output:
                 for table in self.journal.saved_tables():
                     self.writer.write(table, _name_part(self.part_count))
                 for block in blocks:
+                    block = replace(block, packs=split_into_rows(block.packs, spec))
                     if self.max_tokens and cursor.tokens + len(block.packs.ids) > self.max_tokens:
                         block = cut_block(block, self.max_tokens - cursor.tokens)
-                    cursor = self._write_block(block, cursor)
+                    cursor = self._write_block(block.count_free_tokens(spec.packing.seq_len), cursor)
                     progress.show(f"{cursor.packs:,} packs  {cursor.tokens:,} tokens", cursor.tokens / expected_tokens)
                     if time.monotonic() - polled_at > _POLL_NODES_EVERY_S:
                         visibility.poll()

@@ -1,4 +1,4 @@
-"""What pairs and groups mean for the size of a micro-batch. The stream finds it, and the engine and the planner use it."""
+"""What pairs and groups mean for the size of a micro-batch. The stream finds it, for the engine and the planner."""
 
 from dataclasses import dataclass
 

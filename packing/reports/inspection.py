@@ -131,7 +131,7 @@ def _errors_by_source(spec: StreamSpec, source_errors: tuple[dict[str, float], .
 
 
 def _round_up(errors: dict[str, float]) -> dict[str, int]:
-    return {name: math.ceil(error) for name, error in errors.items()}
+    return {name: math.ceil(error) for name, error in errors.items() if name != "free_tokens"}  # as in a manifest
 
 
 def describe_forecast(spec: StreamSpec, forecast: Forecast) -> Result:

@@ -1,7 +1,7 @@
 """The documents' lengths that a survey has seen, and what other packers, lengths and policies would do with them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from packing.config.data import Overlong, Packer
 from packing.core import seeded
 from packing.core.tokens import IGNORE
+from packing.stream.pack.bundles import Bundles, number_groups
 from packing.stream.pack.packers import lay_out, split
 from packing.stream.pack.tokenized import Tokenized
 
@@ -30,7 +31,8 @@ class ExampleDocument:
 class LengthTable:
     """The sizes, in tokens, of some documents."""
 
-    # int64 [documents, 2 + len(seq_lens)]: the length, what truncation would keep, and what is kept at each seq_len.
+    # int64 [documents, 3 + 2 * len(seq_lens)]: the length, what truncation would keep, the seq_len that it needs, what
+    # is kept at each seq_len, and the room that it takes at each.
     values: np.ndarray
     seq_lens: list[int]
 
@@ -43,9 +45,18 @@ class LengthTable:
         """What `data.overlong: truncate` would keep at the config's seq_len."""
         return self.values[:, 1]
 
+    @property
+    def needed_lengths(self) -> np.ndarray:
+        """The shortest seq_len that each fits: for a pair, its longer side."""
+        return self.values[:, 2]
+
     def kept_at(self, seq_len: int) -> np.ndarray:
         """Return what the config's data.overlong keeps at one of `seq_lens`."""
-        return self.values[:, 2 + self.seq_lens.index(seq_len)]
+        return self.values[:, 3 + self.seq_lens.index(seq_len)]
+
+    def rooms_at(self, seq_len: int) -> np.ndarray:
+        """Return what each takes of a pack. The first of a group has the room of them all: see `Bundles`."""
+        return self.values[:, 3 + len(self.seq_lens) + self.seq_lens.index(seq_len)]
 
 
 class LengthRecorder:
@@ -62,8 +73,11 @@ class LengthRecorder:
 
     def add(self, tokenized: Tokenized) -> None:
         lengths = tokenized.documents.lengths
-        columns = [lengths, tokenized.kept_at(self.seq_len, "truncate")]
-        columns += [tokenized.kept_at(seq_len, self.overlong) for seq_len in self.seq_lens]
+        columns = [lengths, tokenized.kept_at(self.seq_len, "truncate"), tokenized.needed_lengths]
+        groups = number_groups(tokenized)
+        variants = [replace(tokenized, seq_len=seq_len, overlong=self.overlong) for seq_len in self.seq_lens]
+        columns += [variant.kept for variant in variants]
+        columns += [Bundles.of(variant, groups, variant.seq_len).rooms for variant in variants]
         values = np.stack(columns, axis=1)
         for source, recorded in enumerate(self._values_by_source):
             in_source = tokenized.origins["source"] == source
@@ -74,7 +88,7 @@ class LengthRecorder:
                 self.examples[source] = _pick_example(tokenized, usable)
 
     def source_table(self, source: int) -> LengthTable:
-        no_documents = np.zeros((0, 2 + len(self.seq_lens)), np.int64)
+        no_documents = np.zeros((0, 3 + 2 * len(self.seq_lens)), np.int64)
         return LengthTable(np.concatenate([no_documents, *self._values_by_source[source]]), self.seq_lens)
 
     def mix_sources(self, epoch_rows: list[int], seed: int) -> LengthTable:
@@ -105,9 +119,9 @@ def _pick_example(tokenized: Tokenized, candidates: np.ndarray) -> ExampleDocume
 
 def describe_lengths(table: LengthTable, seq_len: int) -> dict[str, Any]:
     """Summarise one source's lengths, and the share of its tokens that each data.overlong would lose."""
-    lengths = table.lengths
+    lengths = table.needed_lengths
     too_long = lengths > seq_len
-    total = max(int(lengths.sum()), 1)
+    total = max(int(table.lengths.sum()), 1)
     edges = np.geomspace(max(lengths.min(), 1), lengths.max() + 1, _HISTOGRAM_EDGES)
     edges = np.unique(edges.round().astype(int))
     documents, _ = np.histogram(lengths, edges)
@@ -118,8 +132,8 @@ def describe_lengths(table: LengthTable, seq_len: int) -> dict[str, Any]:
         "overlong_rows": float(too_long.mean()),
         "lost_tokens": {
             "split": 0.0,
-            "truncate": float((lengths - table.truncated_lengths)[too_long].sum() / total),
-            "drop": float(lengths[too_long].sum() / total),
+            "truncate": float((table.lengths - table.truncated_lengths)[too_long].sum() / total),
+            "drop": float(table.lengths[too_long].sum() / total),
         },
     }
 
@@ -139,23 +153,27 @@ class PackingSimulation:
 
     def count_packs(self, seq_len: int, packer: Packer) -> PackCount:
         """Pack the documents a block at a time, as the stream does."""
-        kept = self.table.kept_at(seq_len)
-        block_count = max(1, int(len(kept) / self.block_documents + 0.25))  # rounded up only if nearly one more
-        layouts = [lay_out(block, seq_len, packer) for block in np.array_split(kept, block_count)]
+        rooms = self.table.rooms_at(seq_len)
+        in_anothers_room = np.count_nonzero(self.table.kept_at(seq_len)[rooms == 0])
+        block_count = max(1, int(len(rooms) / self.block_documents + 0.25))  # rounded up only if nearly one more
+        layouts = [lay_out(block, seq_len, packer) for block in np.array_split(rooms, block_count)]
         return PackCount(
             packs=sum(len(layout) for layout in layouts),
-            segments=sum(len(layout.length) for layout in layouts),
+            segments=sum(len(layout.length) for layout in layouts) + int(in_anothers_room),
         )
+
+    def _fill(self, seq_len: int, count: PackCount) -> float:
+        return float(self.table.rooms_at(seq_len).sum() / max(count.packs * seq_len, 1))
 
     def compare_packers(self, seq_len: int, epoch_tokens: int, packs_per_step: int) -> list[dict[str, Any]]:
         """Compare every packer, and padded batches of `packs_per_step` documents. Steps are scaled up to an epoch."""
         kept = self.table.kept_at(seq_len)
         tokens = max(int(kept.sum()), 1)
 
-        def describe(name: str, count: PackCount, capacity: int) -> dict[str, Any]:
+        def describe(name: str, count: PackCount, fill: float) -> dict[str, Any]:
             return {
                 "packer": name,
-                "fill": tokens / max(capacity, 1),
+                "fill": fill,
                 "documents_per_pack": count.segments / max(count.packs, 1),
                 "steps": math.ceil(count.packs * epoch_tokens / tokens / packs_per_step),
             }
@@ -163,7 +181,7 @@ class PackingSimulation:
         comparisons = []
         for packer in get_args(Packer):
             count = self.count_packs(seq_len, packer)
-            comparisons.append(describe(packer, count, capacity=count.packs * seq_len))
+            comparisons.append(describe(packer, count, fill=self._fill(seq_len, count)))
 
         # Each batch is padded to its longest sequence.
         sequences = split(kept, seq_len).length
@@ -171,7 +189,7 @@ class PackingSimulation:
         batch_sizes = np.diff(np.append(batch_starts, len(sequences)))
         padded_tokens = int(np.maximum.reduceat(sequences, batch_starts) @ batch_sizes)
         one_in_each = PackCount(packs=len(sequences), segments=len(sequences))
-        comparisons.append(describe("padded batches", one_in_each, capacity=padded_tokens))
+        comparisons.append(describe("padded batches", one_in_each, fill=tokens / max(padded_tokens, 1)))
         return comparisons
 
     def compare_seq_lens(self, packer: Packer) -> list[dict[str, Any]]:
@@ -180,12 +198,11 @@ class PackingSimulation:
         comparisons = []
         for seq_len in self.table.seq_lens:
             kept_tokens = self.table.kept_at(seq_len).sum()
-            capacity = self.count_packs(seq_len, packer).packs * seq_len
             comparisons.append(
                 {
                     "seq_len": seq_len,
-                    "fill": float(kept_tokens / max(capacity, 1)),
-                    "overlong_rows": float((lengths > seq_len).mean()),
+                    "fill": self._fill(seq_len, self.count_packs(seq_len, packer)),
+                    "overlong_rows": float((self.table.needed_lengths > seq_len).mean()),
                     "lost_tokens": float(1 - kept_tokens / lengths.sum()),
                 }
             )

@@ -21,10 +21,9 @@ from packing.runtime.placement import Pool
 from packing.stream.cursor import Address
 from packing.stream.pack.block_packer import BlockPacker, Blocks
 from packing.stream.pack.decoding import decode_part, in_batches, largest_batch, split_into_parts
-from packing.stream.pack.output import packs_table
+from packing.stream.pack.output import packs_table, split_into_rows
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.mixture import ReadTask
-from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
 
 PIPELINE_ERRORS = (ray.exceptions.RayError, OSError)  # after these, the pipeline may be started again
@@ -79,7 +78,7 @@ def build_packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> "ray.data.D
     blocks.context.target_max_block_size = max(1, spec.reading.block_bytes // 2)  # or each pack would be a Ray block
     return blocks.map_batches(
         _to_rows,
-        fn_args=(spec.sources, bool(spec.remarks.weighted)),
+        fn_args=(spec,),
         batch_size=None,
         batch_format="pyarrow",
         num_cpus=_TO_ROWS_CPUS,
@@ -218,6 +217,7 @@ class _Decoder:
             yield serialize(error)
 
 
-def _to_rows(table: pa.Table, sources: tuple[Source, ...], weighted: bool) -> pa.Table:
+def _to_rows(table: pa.Table, spec: StreamSpec) -> pa.Table:
     """Turn packed blocks into a table with a row for each pack, as `packing pack` writes them."""
-    return pa.concat_tables(packs_table(block.packs, sources, weighted) for block in _packed_blocks_in(table))
+    rows = [split_into_rows(block.packs, spec) for block in _packed_blocks_in(table)]
+    return pa.concat_tables(packs_table(packs, spec.sources, bool(spec.remarks.weighted)) for packs in rows)

@@ -40,7 +40,7 @@ def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) 
 
 
 def seq_len_for_groups(rows: Tokenized, least: int) -> int:
-    """Return `least`, or twice or four times that if it would divide the groups of `rows` at a cost in shared tokens."""
+    """Return `least`, or twice or four times that if dividing the groups of `rows` would repeat many tokens."""
     costs = _division_costs(rows, [packs * least for packs in _GROWTHS_FOR_GROUPS])
     enough = SMALL_DIVISION_COST * min(costs)
     growth = next(growth for growth, cost in zip(_GROWTHS_FOR_GROUPS, costs, strict=True) if cost <= enough)

@@ -1,4 +1,4 @@
-"""What commit 239e330 stored with today's stream. All of it goes on with the very same batches."""
+"""What commit 239e330 stored with today's stream. All of it but pairs goes on with the very same batches."""
 
 import json
 from collections import Counter
@@ -10,7 +10,7 @@ import pytest
 import packing
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import announce_changes
-from packing.checkpoint.upgrade import OTHER_ORDER, UNCHECKED_ROW_FUNCTION
+from packing.checkpoint.upgrade import OTHER_ORDER, PAIRS_PACKED_ANEW, UNCHECKED_ROW_FUNCTION, read_record
 from packing.storage.location import Location
 from tests.checkpoint.stored import enter_copy, expected_of, told
 from tests.support import segments_of, sentences, steps_of, write
@@ -24,7 +24,7 @@ def stored(tmp_path, monkeypatch):
     return enter_copy("upgraded", tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("name", ["text", "text_branch", "chats", "lora", "dpo", "row_function"])
+@pytest.mark.parametrize("name", ["text", "text_branch", "chats", "lora", "row_function"])
 def test_a_stopped_run_ends_as_it_would_have(stored, capsys, name):
     expected = EXPECTED[name]
     run = Run(f"{name}.yaml", stored / name)
@@ -39,8 +39,35 @@ def test_a_stopped_run_ends_as_it_would_have(stored, capsys, name):
         assert sorted([source, row] for source, _, row in origins) == expected["held_out"]
 
     notices = told(capsys)
-    assert OTHER_ORDER not in notices
+    assert OTHER_ORDER not in notices and PAIRS_PACKED_ANEW not in notices
     assert (UNCHECKED_ROW_FUNCTION in notices) == (name == "row_function")
+
+
+def test_a_stopped_run_on_pairs_goes_on_with_the_pairs_that_it_had_not_read(stored, capsys):
+    expected = EXPECTED["dpo"]
+    run = Run("dpo.yaml", stored / "dpo")
+    assert PAIRS_PACKED_ANEW in told(capsys)
+    assert run["lr"] == expected["lr"] and run["batch_digest"][:3] == expected["batch_digest"][:3]
+    assert run["reward_margin"][3] != 0  # the reference is still the model that the run began with
+
+    rest = [row for step in steps_of(run.job.spec, cursor=run.job.start) for row in step.packs.origins["row"][::2]]
+    assert len(rest) == len(set(rest)) == 60 - sum(run["documents"][:3]) // 2
+    assert packing.trace("dpo", 4)["batch_digest"] == run["batch_digest"][3]
+    with pytest.raises(packing.PackingError, match="Step 2 was trained by an earlier release"):
+        packing.trace("dpo", 2)
+
+
+def test_pairs_that_the_release_had_read_of_its_current_block_do_not_come_again(stored):
+    def rows_to_come(**cursor):
+        file = stored / "dpo/checkpoints/step-00000003/checkpoint.json"
+        record = json.loads(file.read_text())
+        start = read_record(record | {"cursor": record["cursor"] | cursor}).cursor
+        return Counter(row for step in steps_of(spec, cursor=start) for row in step.packs.origins["row"][::2])
+
+    spec = job_of("dpo.yaml").spec
+    all_rows = rows_to_come()
+    rest = rows_to_come(pack=1, spans=[7], read="15")
+    assert not rest - all_rows and (all_rows - rest).total() == 3
 
 
 def test_the_history_carries_over():
@@ -120,7 +147,7 @@ def test_a_state_of_batches_goes_on(stored):
     assert [step.digest for step in batches] == EXPECTED["text_state"]["batch_digest"]
 
 
-@pytest.mark.parametrize(("name", "step"), [("text", 1), ("text", 3), ("text_branch", 4), ("dpo", 2)])
+@pytest.mark.parametrize(("name", "step"), [("text", 1), ("text", 3), ("text_branch", 4)])
 def test_a_step_of_the_release_can_be_traced(stored, name, step):
     config = packing.load_config(f"{name}.yaml")
     moved = [f"data.sources.{index}.path={source.path}" for index, source in enumerate(config.data.sources)]

@@ -19,6 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.api.load_config import load_config
+from packing.core.pack_limits import PackLimits
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step, random_packs
 from packing.engine.settings import describe_choices
@@ -60,8 +61,9 @@ def read_recipe(recipe, overrides, layers):
     hub_name = yaml.safe_load(recipe.read_text())["model"]["name"]
     model = shape(SHAPE_OF_HUB_MODEL[hub_name], **changes)
     blueprint = Blueprint(model, adapter=choose_adapter(config, None), quantized=bool(config.model.quantize))
-    shared = 0.5 if config.train.objective == "dpo" else 0  # a pair's sides have the same prompt
-    return blueprint, engine_settings(config, shared), objective_of(config.train)
+    has_pairs = config.train.objective == "dpo"
+    shared = 0.5 if has_pairs else 0  # a pair's sides have the same prompt
+    return blueprint, engine_settings(config, shared, limits=PackLimits(has_pairs)), objective_of(config.train)
 
 
 def plan(blueprint, asked, objective, ranks):

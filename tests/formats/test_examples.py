@@ -132,26 +132,28 @@ def test_pairs_of_texts_take_no_template(model, tmp_path, row):
 
 
 @pytest.mark.parametrize("packer", ["best_fit", "wrap"])
-def test_a_long_pair_is_cut_as_a_pair_and_counted(model, tmp_path, packer):
-    sizes = [(2, 3, 4), (2, 40, 3), (2, 3, 40), (2, 40, 50), (19, 3, 3)]
+def test_only_a_side_that_exceeds_seq_len_is_cut_and_its_pair_is_counted(model, tmp_path, packer):
+    sizes = [(2, 3, 4), (2, 40, 3), (2, 3, 40), (2, 40, 50), (19, 3, 3), (2, 29, 29), (32, 3, 3)]
     rows = [{"prompt": "7" * p, "chosen": "8" * c, "rejected": "9" * r} for p, c, r in sizes]
     config = pair_config(model, jsonl(tmp_path / "a.jsonl", rows), seq_len=32, packing=packer)
     whole = documents_of(config | {"data": config["data"] | {"seq_len": 999}})
     packs, counts = epoch_of(config)
     sides = [
-        (ids[:size], labels[:size]) for (ids, labels), size in zip(whole, [6, 8, 26, 6, 6, 26, 16, 16], strict=False)
+        (ids[:size], labels[:size])
+        for (ids, labels), size in zip(whole, [6, 8, 32, 6, 6, 32, 32, 32, 23, 23, 32, 32], strict=False)
     ]
-    assert documents_of(config) == sides and packs.continues.tolist() == [False, True] * 4
+    assert documents_of(config) == sides and packs.continues.tolist() == [False, True] * 6
     assert (counts.truncated_rows, counts.dropped_rows) == (3, 1)
     assert counts.input_tokens == counts.tokens + counts.truncated_tokens + counts.dropped_tokens
     inspected = packing.inspect(config)
     numbers = counts.numbers()
     assert numbers.pop("images") == numbers.pop("image_tokens") == 0 and "images" not in inspected
+    assert numbers.pop("free_tokens") and 0.7 < inspected["fill"] <= 1
     assert {key: inspected[key] for key in numbers} == numbers
     config["data"]["overlong"] = "drop"
     assert epoch_of(config)[1].dropped_rows == 4
     config["data"]["overlong"] = "split"
-    with pytest.raises(PackingError, match=r"a.jsonl, row 1: .* A pair counts both"):
+    with pytest.raises(PackingError, match=r"a.jsonl, row 1: .* Each side of a pair must fit"):
         epoch_of(config)
 
 

@@ -49,7 +49,7 @@ WHOLE_PACKS = Batching()
 
 @dataclass(frozen=True)
 class Assignment:
-    """Which rank trains on which units of a step, in which micro-batches. A unit is a pack, a part of one, or an example."""
+    """Which rank trains on which units of a step, in which micro-batches. A unit is a pack, or examples."""
 
     bounds: np.ndarray  # [units + 1]: unit i has the step's segments bounds[i]:bounds[i + 1]
     units: list[list[list[int]]]  # units[rank][micro_batch] lists unit numbers

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from packing.core.columns import CONTINUES, LOSS_WEIGHTS
+from packing.core.columns import CONTINUES, LOSS_WEIGHTS, SHARED_TOKENS
 from packing.core.errors import PackingError
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import Packs
@@ -86,6 +86,13 @@ class PartWriter:
                 weights = _as_lists(offsets, np.ones(offsets[-1], LOSS_WEIGHTS.dtype))
                 self.write(table.append_column(LOSS_WEIGHTS.name, weights), name)
             self._write_row_group()
+
+
+def split_into_rows(packs: Packs, spec: StreamSpec) -> Packs:
+    """Cut packs to the size of a dataset's rows, whose readers do not share prefixes: `seq_len`, or twice for pairs."""
+    most_tokens = spec.limits.example_tokens(spec.packing.seq_len)
+    rows = packs.split_packs(packs.pack_tokens > most_tokens, most_tokens)
+    return rows if spec.limits.has_pairs else rows.without_columns(SHARED_TOKENS)
 
 
 def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = False) -> pa.Table:
