@@ -5,6 +5,7 @@ then fails its check before step 1, and `model.attention=auto` takes the next.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ HAS_AVX512_BFLOAT16 = PrivateName("torch.cpu:_is_avx512_bf16_supported")
 
 ATEN_FLASH_FORWARD = PrivateName("torch:ops.aten._flash_attention_forward")
 ATEN_FLASH_BACKWARD = PrivateName("torch:ops.aten._flash_attention_backward")
+CPU_FLASH_FORWARD = PrivateName("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
+CPU_FLASH_BACKWARD = PrivateName("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
 
 PATCH_DYNAMO_CONFIG = PrivateName("torch._dynamo.config:patch")
 SPECIALIZE_FLOAT = PrivateName("torch._dynamo.config:specialize_float")
@@ -35,6 +38,8 @@ MAYBE_MARK_DYNAMIC = PrivateName("torch._dynamo:maybe_mark_dynamic")
 
 ALL_TO_ALL = PrivateName("torch.distributed._functional_collectives:all_to_all_single_autograd")
 WAIT_TENSOR = PrivateName("torch.distributed._functional_collectives:wait_tensor")
+
+_States = tuple[Tensor, Tensor, Tensor]  # the query, key and value, or their gradients
 
 
 @contextmanager
@@ -117,6 +122,67 @@ class AtenFlash:
             "window_size_left": self.window_size_left,
             "window_size_right": self.window_size_right,
         }
+
+
+@dataclass(frozen=True)
+class FlashAttnBackward:
+    """The backward kernels of flash-attn 2 and 3, with no dropout. They take the output and the log-sum-exp.
+
+    The fields have the names of `flash_attn_varlen_func`'s arguments. flash-attn is optional, so its private names are
+    not among those above.
+    """
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    softmax_scale: float
+    causal: bool
+    window_size: tuple[int, int]
+    softcap: float
+
+    def version2(self, grad_output: Tensor, states: _States, output: Tensor, lse: Tensor) -> _States:
+        """Return the gradients of the query, key and value. The head size must divide by 8."""
+        kernel = PrivateName("flash_attn.flash_attn_interface:_flash_attn_varlen_backward").get()
+        gradients = _empty_gradients(states)
+        kernel(
+            grad_output,
+            *states,
+            output,
+            lse,
+            *gradients,
+            self.cu_seqlens_q,
+            self.cu_seqlens_k,
+            self.max_seqlen_q,
+            self.max_seqlen_k,
+            dropout_p=0.0,
+            softmax_scale=self.softmax_scale,
+            causal=self.causal,
+            window_size_left=self.window_size[0],
+            window_size_right=self.window_size[1],
+            softcap=self.softcap,
+            alibi_slopes=None,
+            deterministic=False,
+        )
+        return gradients
+
+    def version3(self, grad_output: Tensor, states: _States, output: Tensor, lse: Tensor) -> _States:
+        """Return the gradients of the query, key and value."""
+        kernel = PrivateName("flash_attn_interface:_flash_attn_backward").get()
+        gradients = _empty_gradients(states)
+        bounds = (self.cu_seqlens_q, self.cu_seqlens_k)
+        used_lengths = (None, None)
+        longest = (self.max_seqlen_q, self.max_seqlen_k)
+        # Builds from before the kernel became a torch operator take the window as one argument.
+        window = (self.window_size,) if "window_size" in inspect.signature(kernel).parameters else self.window_size
+        settings = (self.softmax_scale, self.causal, *window, self.softcap)
+        kernel(grad_output, *states, output, lse, *bounds, *used_lengths, *longest, *gradients, *settings)
+        return gradients
+
+
+def _empty_gradients(states: _States) -> _States:
+    query, key, value = states
+    return query.new_empty(query.shape), key.new_empty(key.shape), value.new_empty(value.shape)
 
 
 def flash4_backward_kernel() -> Callable[..., tuple[Tensor, Tensor, Tensor]]:

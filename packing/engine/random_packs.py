@@ -9,7 +9,7 @@ from packing.core.image_spans import ImageSetup
 from packing.core.ragged import offsets_of
 from packing.core.tokens import IGNORE, Packs
 from packing.engine.settings import EngineSettings
-from packing.model.attention.kernel_calls import MOST_KEYS_PER_TOKEN, MOST_SEGMENTS
+from packing.model.attention.tree_layout import MOST_KEYS_PER_TOKEN, MOST_SEGMENTS
 from packing.model.isolation.trees.scan_plan import USUAL_CHUNK
 from packing.model.isolation.vision_check import pack_with_images
 
@@ -54,8 +54,9 @@ def fullest_step(settings: EngineSettings, ranks: int, vocab_size: int = 2) -> l
 def crowded_micro_batches(tokens: int, seq_len: int, sharing: bool, vocab_size: int) -> list[Packs]:
     """Make the micro-batches of this size on which attention takes the most memory.
 
-    One has very short documents. The other is the largest single call that kernel_calls.py allows: all the tokens, in
+    One has very short documents. The other is the largest single call that tree_layout.py allows: all the tokens, in
     the most segments. With `sharing` those are branches of one prefix, so that the call has the most keys too.
+    That prefix is too short to become a stem, and a call of stems is held to less memory than this one takes.
     """
     short = min(_SHORT_DOCUMENT, seq_len)
     prefix_copies = MOST_KEYS_PER_TOKEN - 1 if sharing else 0

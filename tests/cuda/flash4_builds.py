@@ -12,8 +12,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from packing.model.attention import flash4
-from packing.model.attention.kernel_calls import MOST_SEGMENTS
 from packing.model.attention.kernels import AttentionOptions
+from packing.model.attention.tree_layout import MOST_SEGMENTS
 from packing.model.batch import Segments
 
 HEADS = {  # query heads, key-value heads, their size, and the options

@@ -24,6 +24,10 @@ def _scores(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softc
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     sizes = list(zip(cu_q.diff().tolist(), cu_k.diff().tolist(), strict=True))
+    if not causal and left < 0 and right < 0:  # a segment may then have more queries than keys
+        return scores.masked_fill(
+            ~torch.block_diag(*(torch.ones(size, dtype=torch.bool) for size in sizes)), -torch.inf
+        )
     places = [place for stop, (n, _) in zip(cu_k.tolist()[1:], sizes, strict=True) for place in range(stop - n, stop)]
     behind = torch.tensor(places)[:, None] - torch.arange(len(k))  # masks are aligned to the bottom right
     same = torch.block_diag(*(torch.ones(size, dtype=torch.bool) for size in sizes))
@@ -55,21 +59,46 @@ def _backward(outer, q, k, v, out, lse, *settings):
 
 def flash2(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False,
-    window_size=(-1, -1), softcap=0.0,
+    window_size=(-1, -1), softcap=0.0, return_attn_probs=False,
 ):  # fmt: skip
-    """flash-attn 2.8.3."""
+    """flash-attn 2.8.3, as is the next."""
     assert isinstance(softcap, float) and not (softcap and dropout_p) and None not in window_size
     bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return _forward(q, k, v, *bounds, softmax_scale, causal, *window_size, softcap)[0]
+    output, lse = _forward(q, k, v, *bounds, softmax_scale, causal, *window_size, softcap)
+    return (output, lse, None) if return_attn_probs else output
+
+
+def flash2_backward(
+    dout, q, k, v, out, softmax_lse, dq, dk, dv, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p,
+    softmax_scale, causal, window_size_left, window_size_right, softcap, alibi_slopes, deterministic, rng_state=None,
+):  # fmt: skip
+    assert q.shape[2] % 8 == 0 and isinstance(softmax_scale, float) and dropout_p == 0 and alibi_slopes is None
+    bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    settings = (softmax_scale, causal, window_size_left, window_size_right, softcap)
+    gradients = _backward(dout, q, k, v, out, softmax_lse, *bounds, *settings)
+    for target, gradient in zip((dq, dk, dv), gradients, strict=True):
+        target.copy_(gradient)
 
 
 def flash3(
     q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, seqused_k=None,
-    softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0,
+    softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, return_attn_probs=False,
 ):  # fmt: skip
     assert seqused_q is seqused_k is None
     bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return flash2(q, k, v, *bounds, 0.0, softmax_scale, causal, window_size, softcap)
+    results = flash2(q, k, v, *bounds, 0.0, softmax_scale, causal, window_size, softcap, return_attn_probs)
+    return results[:2] if return_attn_probs else results
+
+
+def flash3_backward(
+    dout, q, k, v, out, softmax_lse, cu_seqlens_q=None, cu_seqlens_k=None, sequed_q=None, sequed_k=None,
+    max_seqlen_q=None, max_seqlen_k=None, dq=None, dk=None, dv=None, softmax_scale=None, is_causal=False,
+    window_size_left=-1, window_size_right=-1, softcap=0.0, deterministic=False,
+):  # fmt: skip
+    assert sequed_q is sequed_k is None
+    bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    settings = (0.0, softmax_scale, is_causal, window_size_left, window_size_right, softcap, None, deterministic)
+    flash2_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, *bounds, *settings)
 
 
 def flash4(
@@ -110,7 +139,8 @@ def install(monkeypatch):
     """Makes the CPU pass for an H100 with every package. Returns a library to destroy afterwards."""
     modules = {
         "flash_attn": {"flash_attn_varlen_func": flash2},
-        "flash_attn_interface": {"flash_attn_varlen_func": flash3},
+        "flash_attn.flash_attn_interface": {"_flash_attn_varlen_backward": flash2_backward},
+        "flash_attn_interface": {"flash_attn_varlen_func": flash3, "_flash_attn_backward": flash3_backward},
         "flash_attn.cute": {"flash_attn_varlen_func": flash4},
         "flash_attn.cute.interface": {"_flash_attn_bwd": flash4_backward},
     }

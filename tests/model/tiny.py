@@ -123,6 +123,13 @@ def random_tree(count, longest=60, seed=0, vocab=VOCAB):
     return documents
 
 
+def prompts_with_answers(prompts, prompt, answers, answer, vocab=VOCAB):
+    """Documents of `prompt` and then `answer` tokens. Each of the `prompts` has that many `answers`."""
+    rng = np.random.default_rng(0)
+    starts = rng.integers(3, vocab, (prompts, prompt)).tolist()
+    return [start + rng.integers(3, vocab, answer).tolist() for start in starts for _ in range(answers)]
+
+
 def tree_batch(documents, device=CPU, **options):
     ids = np.concatenate(documents)
     return make_batch(ids, ids, np.array(list(map(len, documents))), device, **options)

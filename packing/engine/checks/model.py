@@ -6,6 +6,7 @@ import torch
 
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import AUTO, EngineSettings
+from packing.model.attention.backends import why_trees_fail
 from packing.model.isolation.check import IsolationCheck, check_sequence_parallel
 from packing.model.isolation.prepare import PrepareResult, prepare
 from packing.model.isolation.sharing import inexact_sharing_error, why_not_shared, why_sharing_saves_nothing
@@ -41,6 +42,8 @@ def check_model(
         return CheckedModel(prepared)
 
     reason = settings.why_router_prevents_sharing(packed.router_coefficient)
+    if reason is None:
+        reason = why_trees_fail(prepared.backend, next(packed.parameters()).device, dtype, has_other_ranks)
     if reason is None:
         check = IsolationCheck(packed, dtype, settings.seq_len)
         reason = why_not_shared(check, prepared.isolation.tolerance, has_other_ranks)

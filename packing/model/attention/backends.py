@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from packing.core.errors import PackingError, brief
 from packing.model.agreement import first_reason
+from packing.model.attention.custom_op import OWN_OPERATORS, RUN_TWICE
 from packing.model.attention.kernels import AttentionKernel, AttentionOptions
 from packing.model.attention.sdpa import sdpa
 from packing.model.attention.varlen import KERNELS
-from packing.model.batch import make_batch
+from packing.model.batch import Segments, make_batch
 from packing.model.devices import AMPERE, HOPPER, Capability, capability
 from packing.model.failures import is_machine_failure
 
@@ -25,6 +26,8 @@ _NARROWEST_FLEX_HEAD = 16
 # A kernel against float32 SDPA, over the norm of each result. A wrong mask or scale gives 0.2 and more.
 _CHECK_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 3e-2}
 _CHECK_LENGTHS = np.array([300, 1, 3, 141])  # across the kernels' blocks of 128
+_CHECK_PROMPT = 300  # of the tree, in which it becomes a stem
+_CHECK_ANSWERS = (2, 1, 3, 2, 1, 1, 3, 2)
 _CHECK_KV_HEADS = 2
 _CHECK_WINDOW = 5
 _CHECK_SOFTCAP = 2.0
@@ -49,6 +52,7 @@ class Backend:
     name: str
     skipped: dict[str, str]  # each faster one, and why it is unsupported
     for_wide_heads: str | None = None  # the back end of those layers whose heads are too wide for this one
+    needs: AttentionNeeds | None = field(default=None, compare=False)  # what it was checked for
 
     def __str__(self) -> str:
         names_by_reason: dict[str, list[str]] = {}
@@ -74,9 +78,19 @@ def choose_backend(
             or why_not_loadable(name)
             or _why_check_fails(name, needs, device, dtype)
         )
+        if not reason and name in OWN_OPERATORS:  # gathered keys, also an image's, take other functions of theirs
+            reason = _why_check_fails(name, needs, device, dtype, on_tree=True)
         return first_reason(reason, agree)
 
-    return first_backend(wanted, find_obstacle)
+    return replace(first_backend(wanted, find_obstacle), needs=needs)
+
+
+def why_trees_fail(backend: Backend, device: torch.device, dtype: torch.dtype, agree: bool = False) -> str | None:
+    """Say why a chosen back end is wrong on a prefix tree that has a stem. This also builds the kernels for stems."""
+    reason = None
+    if backend.needs and backend.name not in RUN_TWICE:
+        reason = _why_check_fails(backend.name, backend.needs, device, dtype, on_tree=True)
+    return first_reason(reason and f"on a prefix tree, the attention back end {backend.name} {reason}", agree)
 
 
 def first_backend(wanted: str, find_obstacle: Callable[[str], str | None]) -> Backend:
@@ -150,14 +164,16 @@ def why_not_loadable(name: str) -> str | None:
     return None if has_kernel else "is not installed"
 
 
-def _why_check_fails(name: str, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype) -> str | None:
+def _why_check_fails(
+    name: str, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype, on_tree: bool = False
+) -> str | None:
     """Compare a back end's output and gradients with float32 SDPA's, and say what is wrong.
 
     The check uses random states and no collective, so a kernel may raise and leave no harm.
     """
     if name == "sdpa":
         return None
-    trial = _KernelTrial(needs, device, dtype)
+    trial = _KernelTrial(needs, _check_segments(device, on_tree), device, dtype)
     windows = [None, _CHECK_WINDOW] if needs.window else [None]
     for window in windows:
         options = AttentionOptions(
@@ -176,16 +192,28 @@ def _why_check_fails(name: str, needs: AttentionNeeds, device: torch.device, dty
     return None
 
 
+def _check_segments(device: torch.device, on_tree: bool) -> Segments:
+    """Return documents of awkward lengths, or the tree of one prompt with several answers."""
+    if on_tree:
+        prompt = np.zeros(_CHECK_PROMPT)
+        documents = [np.append(prompt, [number] * length) for number, length in enumerate(_CHECK_ANSWERS, start=1)]
+    else:
+        documents = [np.zeros(length) for length in _CHECK_LENGTHS]
+    ids = np.concatenate(documents).astype(np.int64)
+    lengths = np.array([len(document) for document in documents])
+    return make_batch(ids, ids, lengths, device, share=on_tree).segments
+
+
 class _KernelTrial:
     """Random states with a model's head size, on which kernels run forward and backward."""
 
-    def __init__(self, needs: AttentionNeeds, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, needs: AttentionNeeds, segments: Segments, device: torch.device, dtype: torch.dtype) -> None:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator).to(device, dtype)
 
-        tokens = int(_CHECK_LENGTHS.sum())
+        tokens = sum(segments.lengths)
         heads = _CHECK_KV_HEADS * needs.heads_per_key
         self.dtype = dtype
         self.grad_output = draw(tokens, heads, needs.head_size)
@@ -193,12 +221,12 @@ class _KernelTrial:
         self.key = draw(tokens, _CHECK_KV_HEADS, needs.head_size)
         self.value = draw(tokens, _CHECK_KV_HEADS, needs.head_size)
         self.sinks = draw(heads) if needs.sinks else None
-        self.segments = make_batch(np.zeros(tokens), np.zeros(tokens), _CHECK_LENGTHS, device).segments
+        self.segments = segments
 
     def difference_from_sdpa(self, kernel: AttentionKernel, options: AttentionOptions) -> float:
         """Return the largest relative difference, among the output and the gradients."""
         actual_results = self._run(kernel, self.dtype, options)
-        expected_results = self._run(sdpa, torch.float32, options)
+        expected_results = self._run(_sdpa_on_whole_paths, torch.float32, options)
         differences = [
             (actual - expected).norm() / expected.norm()
             for actual, expected in zip(actual_results, expected_results, strict=True)
@@ -222,3 +250,12 @@ class _KernelTrial:
             leaves.append(sinks)
         output = kernel(query, key, value, self.segments, options)
         return [output, *torch.autograd.grad(output, leaves, self.grad_output.to(dtype))]
+
+
+def _sdpa_on_whole_paths(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+) -> Tensor:
+    if segments.key_places is not None:
+        key = key.index_select(0, segments.key_places)
+        value = value.index_select(0, segments.key_places)
+    return sdpa(query, key, value, segments, options)

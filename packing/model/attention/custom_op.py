@@ -4,7 +4,7 @@ The compiler sees a single node whose boundaries are a tensor, so one graph serv
 segments. Selective recomputation knows the node by its name, and `plan` reads its arguments to cost it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,23 +13,22 @@ import torch
 from torch import Tensor
 
 from packing.compat.torch_attention import plain_dispatcher
-from packing.model.attention.flash import flash2, flash3, torch_varlen_backward, torch_varlen_forward, widen_value
+from packing.model.attention import flash
+from packing.model.attention.cpu_flash import cpu_flash_backward, cpu_flash_forward
 from packing.model.attention.flash4 import flash4_backward, flash4_forward
 from packing.model.attention.flex import flex
-from packing.model.attention.kernel_calls import (
-    CumulativeLengths,
-    KernelCall,
-    calls_with_gathered_keys,
-    calls_within_segments,
-)
-from packing.model.attention.kernels import AttentionKernel, AttentionOptions, States
+from packing.model.attention.kernel_calls import KernelCall, StemCall, calls_with_gathered_keys, calls_within_segments
+from packing.model.attention.kernels import AttentionKernel, AttentionOptions, States, merge_by_lse
 from packing.model.attention.sdpa import sdpa
 from packing.model.batch import Segments
 
 
 @dataclass(frozen=True)
 class _FlashPair:
-    """A forward that also gives the log-sum-exp, and a backward that takes it."""
+    """A forward that also gives the log-sum-exp, and a backward that takes it.
+
+    Given the output and the log-sum-exp of all that a query sees, the backward is exact for any part of its keys.
+    """
 
     forward: Callable[..., tuple[Tensor, Tensor]]
     backward: Callable[..., States]
@@ -37,32 +36,35 @@ class _FlashPair:
 
 _FLASH_PAIRS = {
     "flash4": _FlashPair(flash4_forward, flash4_backward),
-    "torch_varlen": _FlashPair(torch_varlen_forward, torch_varlen_backward),
+    "flash3": _FlashPair(flash.flash3_forward, flash.flash3_backward),
+    "flash": _FlashPair(flash.flash2_forward, flash.flash2_backward),
+    "torch_varlen": _FlashPair(flash.torch_varlen_forward, flash.torch_varlen_backward),
 }
+_CPU_PAIR = _FlashPair(cpu_flash_forward, cpu_flash_backward)  # it serves sdpa where keys are gathered
 # These have only autograd's backward, whose graph cannot leave the operator. So backward runs their forward again.
 RUN_TWICE: dict[str, AttentionKernel] = {"flex": flex, "sdpa": sdpa}
-# These are operators already. They run inside ours only where keys are gathered, as ours does not keep those keys.
-_OWN_OPERATORS: dict[str, AttentionKernel] = {"flash3": flash3, "flash": flash2}
-_AUTOGRAD_KERNELS = RUN_TWICE | _OWN_OPERATORS
+# These are operators already. Ours takes their place only where keys are gathered, as ours does not keep those keys.
+OWN_OPERATORS: dict[str, AttentionKernel] = {"flash3": flash.flash3, "flash": flash.flash2}
+_AUTOGRAD_KERNELS = RUN_TWICE | OWN_OPERATORS
 
 # The operator's inputs. `attend`, this schema and `_Inputs` must list them in the same order.
 _INPUT_SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor? seed, Tensor cu_seqlens, Tensor host_cu_seqlens, "
-    "Tensor? key_places, Tensor? cu_seqlens_k, Tensor? host_cu_seqlens_k, "
+    "Tensor? key_places, Tensor? host_cu_seqlens_k, "
     "str backend, float? scale, float dropout, int? window, float? softcap, bool causal"
 )
-_TENSOR_INPUTS = 10  # the first ones
+_TENSOR_INPUTS = 9  # the first ones
 
 
 def attend(
     backend: str, query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     """Run the kernel of a back end, as one operator. kernels.py has the shapes."""
-    if backend in _OWN_OPERATORS and segments.keys is None:
-        return _OWN_OPERATORS[backend](query, key, value, segments, options)
+    if backend in OWN_OPERATORS and segments.keys is None:
+        return OWN_OPERATORS[backend](query, key, value, segments, options)
     value_size = value.shape[-1]
     if backend in _FLASH_PAIRS:
-        value = widen_value(value, query)
+        value = flash.widen_value(value, query)
     # With its seed as an input, the operator is a pure function, which may be recomputed.
     seed = torch.randint(1 << 31, (), device="cpu") if options.dropout else None
     keys = segments.keys
@@ -75,7 +77,6 @@ def attend(
         segments.cu_seqlens,
         segments.host_cu_seqlens,
         segments.key_places,
-        keys.cu_seqlens if keys else None,
         keys.host_cu_seqlens if keys else None,
         backend,
         options.scale,
@@ -97,8 +98,7 @@ class _Inputs(NamedTuple):
     seed: Tensor | None  # of the dropout
     cu_seqlens: Tensor
     host_cu_seqlens: Tensor
-    key_places: Tensor | None  # this and the next two are given together, or not at all
-    cu_seqlens_k: Tensor | None
+    key_places: Tensor | None  # this and the next are given together, or not at all
     host_cu_seqlens_k: Tensor | None
     backend: str
     scale: float | None
@@ -111,19 +111,49 @@ class _Inputs(NamedTuple):
     def options(self) -> AttentionOptions:
         return AttentionOptions(self.scale, self.dropout, self.window, self.softcap, self.causal, self.sinks)
 
-    def divide_into_calls(self) -> list[KernelCall]:
-        queries = CumulativeLengths(self.cu_seqlens, self.host_cu_seqlens)
-        if self.key_places is None or self.cu_seqlens_k is None or self.host_cu_seqlens_k is None:
-            return calls_within_segments(queries)
+    def flash_pair(self) -> _FlashPair | None:
+        """Return the kernels that give and take a log-sum-exp, or None if only autograd can differentiate this."""
+        if self.dropout:
+            return None
+        if self.backend != "sdpa":
+            return _FLASH_PAIRS.get(self.backend)
+        if self.host_cu_seqlens_k is None or self.query.device.type != "cpu":
+            return None
+        has_window = self.window is not None and self.window < int(self.host_cu_seqlens_k.diff().max())
+        if has_window or self.softcap is not None or self.value.shape[-1] != self.query.shape[-1]:
+            return None
+        return _CPU_PAIR
+
+    def divide_into_calls(self, can_merge: bool) -> tuple[list[KernelCall], list[StemCall]]:
+        """Return the calls that have each query once, and with `can_merge` any whose results are merged into those."""
         tokens = len(self.key)
-        if self.causal and len(self.key_places) <= tokens:
-            # A prefix tree in which nothing is shared lists each token once, and needs no gathering.
-            return calls_within_segments(queries)
-        keys = CumulativeLengths(self.cu_seqlens_k, self.host_cu_seqlens_k)
-        return calls_with_gathered_keys(queries, keys, self.key_places, tokens)
+        # A prefix tree in which nothing is shared lists each token once, and needs no gathering.
+        if (
+            self.key_places is None
+            or self.host_cu_seqlens_k is None
+            or (self.causal and len(self.key_places) <= tokens)
+        ):
+            return calls_within_segments(self.cu_seqlens, self.host_cu_seqlens), []
+        is_tree = self.causal  # the others are image blocks
+        return calls_with_gathered_keys(
+            self.host_cu_seqlens,
+            self.host_cu_seqlens_k,
+            self.key_places,
+            tokens,
+            window=self.window,
+            query_cost=self.query.shape[1] / self.key.shape[1] if can_merge and is_tree else None,
+        )
 
     def states_of(self, call: KernelCall) -> States:
         return self.query[call.tokens], call.select_keys(self.key), call.select_keys(self.value)
+
+    def stem_states_of(self, call: StemCall) -> States:
+        query = self.query.index_select(0, call.queries)
+        return query, self.key.index_select(0, call.key_places), self.value.index_select(0, call.key_places)
+
+    @property
+    def stem_options(self) -> AttentionOptions:
+        return AttentionOptions(scale=self.scale, softcap=self.softcap, causal=False)
 
     def seed_of(self, call: KernelCall) -> int | None:
         """Return a seed that differs from call to call, and is the same in forward and backward."""
@@ -143,25 +173,35 @@ class _Gradients(NamedTuple):
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Return the output, and the log-sum-exp of each query's scores, [heads, tokens]."""
     inputs = _Inputs(*arguments)
-    run_call = _flash_forward if inputs.backend in _FLASH_PAIRS else _autograd_forward
-    outputs = []
-    lses = []
-    for call in inputs.divide_into_calls():
-        output, lse = run_call(inputs, call)
-        outputs.append(output)
-        lses.append(lse)
-    return _concatenate(outputs, dim=0), _concatenate(lses, dim=1)
+    pair = inputs.flash_pair()
+    calls, stem_calls = inputs.divide_into_calls(can_merge=pair is not None)
+    if pair is None:
+        return _join([_autograd_forward(inputs, call) for call in calls])
 
-
-def _flash_forward(inputs: _Inputs, call: KernelCall) -> tuple[Tensor, Tensor]:
-    output, lse = _FLASH_PAIRS[inputs.backend].forward(inputs.states_of(call), call.segments, inputs.options)
+    output, lse = _join([pair.forward(inputs.states_of(call), call.segments, inputs.options) for call in calls])
+    for stem_call in stem_calls:
+        _merge_stems(pair, inputs, stem_call, output, lse)
     if inputs.sinks is None:
         return output, lse
-    # A sink takes probability and has no value. Given the output and the log-sum-exp that include it, a flash kernel's
-    # own backward is exact.
+    # A sink is one more key, which takes probability and has no value.
     sinks = inputs.sinks.float()[:, None]
     left_for_keys = torch.sigmoid(lse - sinks)  # [heads, tokens]
     return output.mul_(left_for_keys.T[..., None]), torch.logaddexp(lse, sinks)
+
+
+def _join(results: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """Join the outputs and the log-sum-exps of consecutive calls."""
+    outputs, lses = zip(*results, strict=True)
+    return _concatenate(outputs, dim=0), _concatenate(lses, dim=1)
+
+
+def _merge_stems(pair: _FlashPair, inputs: _Inputs, call: StemCall, output: Tensor, lse: Tensor) -> None:
+    """Attend to some stems, and merge the result into the tails' `output` and `lse`, in place."""
+    on_stems = pair.forward(inputs.stem_states_of(call), call.segments, inputs.stem_options)
+    on_tails = (output.index_select(0, call.queries), lse.index_select(1, call.queries))
+    merged_output, merged_lse = merge_by_lse(on_stems, on_tails)
+    output.index_copy_(0, call.queries, merged_output)
+    lse.index_copy_(1, call.queries, merged_lse)
 
 
 def _autograd_forward(inputs: _Inputs, call: KernelCall) -> tuple[Tensor, Tensor]:
@@ -183,32 +223,46 @@ def _autograd_forward(inputs: _Inputs, call: KernelCall) -> tuple[Tensor, Tensor
 def _backward(grad_output: Tensor, output: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     """Return the gradients of the query, key and value, and of the sinks if there are any."""
     inputs = _Inputs(*arguments)
+    pair = inputs.flash_pair()
+    calls, stem_calls = inputs.divide_into_calls(can_merge=pair is not None)
     query_gradients = []
     key_gradient = _KeyGradient(inputs.key)
     value_gradient = _KeyGradient(inputs.value)
     sink_gradients = []
-    for call in inputs.divide_into_calls():
+    for call in calls:
         tokens = call.tokens
-        if inputs.backend in _FLASH_PAIRS:
-            gradients = _flash_backward(inputs, call, grad_output[tokens], output[tokens], lse[:, tokens])
+        if pair:
+            gradients = _flash_backward(pair, inputs, call, grad_output[tokens], output[tokens], lse[:, tokens])
         else:
             gradients = _autograd_backward(inputs, call, grad_output[tokens])
         query_gradients.append(gradients.query)
-        key_gradient.add(call, gradients.key)
-        value_gradient.add(call, gradients.value)
+        key_gradient.add(call.segments.key_places, gradients.key)
+        value_gradient.add(call.segments.key_places, gradients.value)
         if gradients.sinks is not None:
             sink_gradients.append(gradients.sinks)
         del gradients  # frees those of the gathered keys before the next call makes its own
-    results = [_concatenate(query_gradients, dim=0), key_gradient.total(), value_gradient.total()]
+    query_gradient = _concatenate(query_gradients, dim=0)
+    del query_gradients
+
+    for stem_call in stem_calls:
+        assert pair is not None
+        gradients = _stem_backward(pair, inputs, stem_call, grad_output, output, lse)
+        query_gradient.index_add_(0, stem_call.queries, gradients.query)
+        key_gradient.add(stem_call.key_places, gradients.key)
+        value_gradient.add(stem_call.key_places, gradients.value)
+        del gradients
+
+    results = [query_gradient, key_gradient.total(), value_gradient.total()]
     if sink_gradients:
         results.append(torch.stack(sink_gradients).sum(0))
     return results
 
 
-def _flash_backward(inputs: _Inputs, call: KernelCall, grad_output: Tensor, output: Tensor, lse: Tensor) -> _Gradients:
-    backward = _FLASH_PAIRS[inputs.backend].backward
+def _flash_backward(
+    pair: _FlashPair, inputs: _Inputs, call: KernelCall, grad_output: Tensor, output: Tensor, lse: Tensor
+) -> _Gradients:
     states = inputs.states_of(call)
-    gradients = backward(grad_output.contiguous(), states, output, lse.contiguous(), call.segments, inputs.options)
+    gradients = pair.backward(grad_output.contiguous(), states, output, lse.contiguous(), call.segments, inputs.options)
     if inputs.sinks is None:
         return _Gradients(*gradients)
     # A higher sink shrinks a query's output in proportion to the probability that the sink has. Both: [heads, tokens].
@@ -216,6 +270,21 @@ def _flash_backward(inputs: _Inputs, call: KernelCall, grad_output: Tensor, outp
     sink_probabilities = torch.exp(inputs.sinks.float()[:, None] - lse)
     sink_gradient = -(output_slopes * sink_probabilities).sum(1).to(inputs.sinks.dtype)
     return _Gradients(*gradients, sinks=sink_gradient)
+
+
+def _stem_backward(
+    pair: _FlashPair, inputs: _Inputs, call: StemCall, grad_output: Tensor, output: Tensor, lse: Tensor
+) -> _Gradients:
+    """Differentiate attention to some stems. The last three arguments are those of the whole micro-batch."""
+    gradients = pair.backward(
+        grad_output.index_select(0, call.queries),
+        inputs.stem_states_of(call),
+        output.index_select(0, call.queries),
+        lse.index_select(1, call.queries),
+        call.segments,
+        inputs.stem_options,
+    )
+    return _Gradients(*gradients)
 
 
 def _autograd_backward(inputs: _Inputs, call: KernelCall, grad_output: Tensor) -> _Gradients:
@@ -242,13 +311,13 @@ class _KeyGradient:
         self.parts: list[Tensor] = []  # where the calls have consecutive keys
         self.sum: Tensor | None = None  # where they have gathered keys
 
-    def add(self, call: KernelCall, gradient: Tensor) -> None:
-        if call.segments.key_places is None:
+    def add(self, key_places: Tensor | None, gradient: Tensor) -> None:
+        if key_places is None:
             self.parts.append(gradient)
             return
         if self.sum is None:  # a shared key has many gradients, so they are added in float32
             self.sum = self.states.new_zeros(self.states.shape, dtype=torch.float32)
-        self.sum.index_add_(0, call.segments.key_places, gradient.float())
+        self.sum.index_add_(0, key_places, gradient.float())
 
     def total(self) -> Tensor:
         if self.sum is None:
@@ -256,9 +325,9 @@ class _KeyGradient:
         return self.sum.to(self.states.dtype)
 
 
-def _concatenate(parts: list[Tensor], dim: int) -> Tensor:
+def _concatenate(parts: Sequence[Tensor], dim: int) -> Tensor:
     """Join the calls' results into a contiguous tensor, with no copy where there was only one call."""
-    joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+    joined = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
     return joined.contiguous()
 
 

@@ -1,7 +1,7 @@
 """Flash attention: flash-attn 2 and 3, and the copy of version 2 that ships with torch.
 
-flash-attn 2 and 3 are torch operators already, and compile as they are. torch's kernel is given as a forward and a
-backward function, which custom_op.py makes into one operator. So is flash-attn 4, in flash4.py.
+Each is given as a forward and a backward function, which custom_op.py makes into one operator. So is flash-attn 4, in
+flash4.py. flash-attn 2 and 3 are also torch operators already, and run as they are where no keys are gathered.
 """
 
 from typing import Any
@@ -9,11 +9,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from packing.compat.torch_attention import AtenFlash
+from packing.compat.torch_attention import AtenFlash, FlashAttnBackward
 from packing.model.attention.kernels import AttentionOptions, States, key_boundaries
 from packing.model.batch import Segments
 
 _NO_LIMIT = -1  # as a side of a window
+_HEAD_SIZE_MULTIPLE = 8
 
 
 def flash2(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions) -> Tensor:
@@ -41,6 +42,53 @@ def flash3(query: Tensor, key: Tensor, value: Tensor, segments: Segments, option
         window_size=_window_size(options),
     )
     return output[..., : value.shape[-1]]
+
+
+def flash2_forward(states: States, segments: Segments, options: AttentionOptions) -> tuple[Tensor, Tensor]:
+    """Return the output, and the log-sum-exp of each query's scores, [heads, tokens]. It has no dropout."""
+    from flash_attn import flash_attn_varlen_func
+
+    output, lse, _probabilities = flash_attn_varlen_func(
+        *states, **flash_arguments(segments, options), window_size=_window_size(options), return_attn_probs=True
+    )
+    return output, lse
+
+
+def flash2_backward(
+    grad_output: Tensor, states: States, output: Tensor, lse: Tensor, segments: Segments, options: AttentionOptions
+) -> States:
+    size = output.shape[-1]
+    backward = _flash_attn_backward(segments, options, size).version2
+    missing = -size % _HEAD_SIZE_MULTIPLE
+    if not missing:
+        return backward(grad_output, states, output, lse)
+    # The public forward pads such heads by itself.
+    grad_output, query, key, value, output = (F.pad(tensor, (0, missing)) for tensor in (grad_output, *states, output))
+    grad_query, grad_key, grad_value = backward(grad_output, (query, key, value), output, lse)
+    return grad_query[..., :size], grad_key[..., :size], grad_value[..., :size]
+
+
+def flash3_forward(states: States, segments: Segments, options: AttentionOptions) -> tuple[Tensor, Tensor]:
+    """Return the output, and the log-sum-exp of each query's scores, [heads, tokens]."""
+    from flash_attn_interface import flash_attn_varlen_func
+
+    output, lse = flash_attn_varlen_func(
+        *states, **flash_arguments(segments, options), window_size=_window_size(options), return_attn_probs=True
+    )
+    return output, lse
+
+
+def flash3_backward(
+    grad_output: Tensor, states: States, output: Tensor, lse: Tensor, segments: Segments, options: AttentionOptions
+) -> States:
+    return _flash_attn_backward(segments, options, output.shape[-1]).version3(grad_output, states, output, lse)
+
+
+def _flash_attn_backward(segments: Segments, options: AttentionOptions, head_size: int) -> FlashAttnBackward:
+    arguments = flash_arguments(segments, options)
+    if options.scale is None:
+        arguments["softmax_scale"] = head_size**-0.5
+    return FlashAttnBackward(**arguments, window_size=_window_size(options))
 
 
 def torch_varlen_forward(states: States, segments: Segments, options: AttentionOptions) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from packing.compat.torch_attention import fake_tensors, flash4_backward_kernel
 from packing.model.attention.flash import flash_arguments, window_left
-from packing.model.attention.kernel_calls import MOST_SEGMENTS
 from packing.model.attention.kernels import AttentionOptions, States
+from packing.model.attention.tree_layout import MOST_SEGMENTS
 from packing.model.batch import Segments
 from packing.model.devices import BLACKWELL
 

@@ -1,19 +1,21 @@
 """Dividing a micro-batch's attention into kernel calls, so that its memory does not depend on the documents.
 
 Two things would otherwise grow far past what a pack of long documents takes. A flash kernel's backward pads every
-segment by 128 rows, in float32. And with shared prefixes, a prefix's keys are gathered once for each of its branches.
-Most micro-batches are within both limits, and take one call.
+segment by 128 rows, in float32. And with shared prefixes, a key may be gathered for several branches.
+Most micro-batches are within both limits, and take one call, and one or two more if their tree has stems.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from packing.model.batch import Segments
+from packing.model.attention.tree_layout import MOST_SEGMENTS, CallLayout, lay_out_tree
+from packing.model.batch import Segments, on_device
 
-MOST_SEGMENTS = 256  # in one call. For more, flash-attn 4 would also build other kernels, in the middle of a run.
-MOST_KEYS_PER_TOKEN = 2  # gathered for one call, for each token of the micro-batch
+_CACHED_LAYOUTS = 4  # a micro-batch has one for each kind of layer, and as many again for its images
 
 
 @dataclass(frozen=True)
@@ -30,56 +32,93 @@ class KernelCall:
 
 
 @dataclass(frozen=True)
-class CumulativeLengths:
-    """Where each segment begins, int32 [segments + 1]. The host's copy is read, so that no layer waits for the GPU."""
+class StemCall:
+    """Attention of some branches' queries to their stems, with no mask. See stems.py."""
 
-    on_device: Tensor
-    on_host: Tensor
-
-    def token_slice(self, first: int, stop: int) -> slice:
-        """Return the tokens of the segments from `first` up to `stop`."""
-        return slice(int(self.on_host[first]), int(self.on_host[stop]))
-
-    def take_segments(
-        self, first: int, stop: int, key_places: Tensor | None = None, keys: Segments | None = None
-    ) -> Segments:
-        """Return the boundaries of the segments from `first` up to `stop`, counted from 0."""
-        on_device = self.on_device[first : stop + 1]
-        on_host = self.on_host[first : stop + 1]
-        if first:
-            start = int(on_host[0])
-            on_device = on_device - start
-            on_host = on_host - start
-        longest = max(int(on_host.diff().max()), 2)  # flash kernels have a special case for 1
-        return Segments(on_device, on_host, longest, key_places=key_places, keys=keys)
+    queries: Tensor  # int64 [queries]: which token each is
+    key_places: Tensor  # int32 [keys]
+    segments: Segments  # one for each stem
 
 
-def calls_within_segments(queries: CumulativeLengths) -> list[KernelCall]:
-    """Return the calls for segments that each attend to their own tokens."""
-    segment_count = len(queries.on_host) - 1
+def calls_within_segments(cu_seqlens: Tensor, host_cu_seqlens: Tensor) -> list[KernelCall]:
+    """Return the calls for segments that each attend to their own tokens.
+
+    Only the host's copy of the boundaries is read, so that no layer waits for the GPU.
+    """
     calls = []
-    for first in range(0, segment_count, MOST_SEGMENTS):
-        stop = min(first + MOST_SEGMENTS, segment_count)
-        calls.append(KernelCall(queries.token_slice(first, stop), queries.take_segments(first, stop)))
+    for first in range(0, len(host_cu_seqlens) - 1, MOST_SEGMENTS):
+        bounds = cu_seqlens[first : first + MOST_SEGMENTS + 1]
+        host_bounds = host_cu_seqlens[first : first + MOST_SEGMENTS + 1]
+        tokens = slice(int(host_bounds[0]), int(host_bounds[-1]))
+        if first:
+            bounds = bounds - tokens.start
+            host_bounds = host_bounds - tokens.start
+        longest = max(int(host_bounds.diff().max()), 2)  # flash kernels have a special case for 1
+        calls.append(KernelCall(tokens, Segments(bounds, host_bounds, longest)))
     return calls
 
 
 def calls_with_gathered_keys(
-    queries: CumulativeLengths, keys: CumulativeLengths, key_places: Tensor, tokens: int
-) -> list[KernelCall]:
-    """Return the calls for segments whose keys are the tokens that `key_places` lists, as with shared prefixes."""
-    key_offsets = np.array(keys.on_host.tolist())
-    segment_count = len(key_offsets) - 1
-    calls = []
-    first = 0
-    while first < segment_count:
-        key_limit = key_offsets[first] + MOST_KEYS_PER_TOKEN * tokens
-        # At least one segment fits, since none has more keys than the micro-batch has tokens.
-        stop_for_keys = int(np.searchsorted(key_offsets, key_limit, side="right")) - 1
-        stop = min(stop_for_keys, first + MOST_SEGMENTS)
-        segments = queries.take_segments(
-            first, stop, key_places=key_places[keys.token_slice(first, stop)], keys=keys.take_segments(first, stop)
+    host_cu_seqlens: Tensor,
+    host_cu_seqlens_k: Tensor,
+    key_places: Tensor,
+    tokens: int,
+    window: int | None,
+    query_cost: float | None,
+) -> tuple[list[KernelCall], list[StemCall]]:
+    """Return the calls for segments whose keys are the tokens that `key_places` lists, as with shared prefixes.
+
+    `lay_out_tree` describes the last three arguments.
+    """
+    query_bounds = tuple(host_cu_seqlens.tolist())
+    key_bounds = tuple(host_cu_seqlens_k.tolist())
+    tails, stems = _layout_on_device(query_bounds, key_bounds, tokens, window, query_cost, key_places.device)
+    calls = [KernelCall(tail.query_span, tail.segments_with(key_places)) for tail in tails]
+    stem_calls = []
+    for stem, queries in stems:
+        segments = stem.segments_with(key_places)
+        assert segments.key_places is not None
+        stem_calls.append(StemCall(queries, segments.key_places, segments))
+    return calls, stem_calls
+
+
+@dataclass(frozen=True)
+class _DeviceLayout:
+    """A `CallLayout` as tensors. It follows from the lengths alone, so all layers use the same."""
+
+    query_span: slice  # from the first query to the last
+    queries: Segments
+    keys: Segments
+    key_indices: Tensor  # int32 [keys], into the micro-batch's `key_places`
+
+    @classmethod
+    def of(cls, layout: CallLayout, device: torch.device) -> "_DeviceLayout":
+        return cls(
+            query_span=slice(int(layout.query_starts[0]), int(layout.query_starts[-1] + layout.query_lengths[-1])),
+            queries=Segments.of(layout.query_lengths, device),
+            keys=Segments.of(layout.key_lengths, device),
+            key_indices=on_device(device, layout.key_indices(), np.int32),
         )
-        calls.append(KernelCall(queries.token_slice(first, stop), segments))
-        first = stop
-    return calls
+
+    def segments_with(self, key_places: Tensor) -> Segments:
+        queries = self.queries
+        places = key_places.index_select(0, self.key_indices)
+        return Segments(queries.cu_seqlens, queries.host_cu_seqlens, queries.longest, key_places=places, keys=self.keys)
+
+
+@functools.lru_cache(_CACHED_LAYOUTS)
+def _layout_on_device(
+    query_bounds: tuple[int, ...],
+    key_bounds: tuple[int, ...],
+    tokens: int,
+    window: int | None,
+    query_cost: float | None,
+    device: torch.device,
+) -> tuple[list[_DeviceLayout], list[tuple[_DeviceLayout, Tensor]]]:
+    """Return the calls of the tails, and those of the stems with the places of their queries."""
+    layout = lay_out_tree(np.diff(query_bounds), np.diff(key_bounds), tokens, window, query_cost)
+    tails = [_DeviceLayout.of(call, device) for call in layout.tails]
+    stems = [
+        (_DeviceLayout.of(call, device), on_device(device, call.query_indices(), np.int64)) for call in layout.stems
+    ]
+    return tails, stems

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from packing.core.prefixes import PrefixTree
-from packing.model.attention import kernel_calls
+from packing.model.attention import kernel_calls, tree_layout
 from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.sdpa import sdpa
 from packing.model.attention.varlen import KERNELS
@@ -15,7 +15,18 @@ from tests.model.tiny import CPU, random_batch, random_tree, tree_batch
 
 
 @pytest.fixture
-def calls(monkeypatch):
+def limit_segments(monkeypatch):
+    def limit(count):
+        monkeypatch.setattr(kernel_calls, "MOST_SEGMENTS", count)
+        monkeypatch.setattr(tree_layout, "MOST_SEGMENTS", count)
+        kernel_calls._layout_on_device.cache_clear()
+
+    yield limit
+    kernel_calls._layout_on_device.cache_clear()
+
+
+@pytest.fixture
+def calls(monkeypatch, limit_segments):
     """The segments and keys of each call of a flash kernel, under a limit of three segments."""
     seen = []
     forward = stand_ins._forward
@@ -25,7 +36,7 @@ def calls(monkeypatch):
         return forward(query, key, value, cu_seqlens, *settings)
 
     monkeypatch.setattr(stand_ins, "_forward", noting)
-    monkeypatch.setattr(kernel_calls, "MOST_SEGMENTS", 3)
+    limit_segments(3)
     library = stand_ins.install(monkeypatch)
     yield seen
     library._destroy()
@@ -64,21 +75,27 @@ def test_several_calls_keep_to_both_limits_and_give_the_same_output_and_gradient
         assert all(segments <= 3 and keys <= 2 * batch.computed_tokens for segments, keys in calls)
 
 
-def test_many_branches_of_a_long_prefix_are_divided_by_their_keys(calls):
+@pytest.mark.parametrize("backend", ["flash4", "flash3", "flash", "torch_varlen"])
+@pytest.mark.parametrize(
+    ("window", "expected"),
+    [(None, [(3, 63), (3, 3), (1, 60)]), (61, [(3, 63), (3, 3), (1, 60)]), (50, [(2, 111), (2, 100), (2, 100)])],
+    ids=["a stem", "a window that hides nothing", "only the keys in the window"],
+)
+def test_a_long_prefix_is_gathered_once_and_backward_repeats_no_forward(calls, backend, window, expected):
     batch = tree_batch([[*range(3, 63), last] for last in range(70, 76)], share=True)
-    query, key, value = torch.randn(3, batch.computed_tokens, 2, 16).bfloat16()
-    KERNELS["torch_varlen"](query, key, value, batch.segments, AttentionOptions())
-    assert batch.computed_tokens == 66 and calls == [(2, 122)] * 3
+    query, key, value = torch.randn(3, batch.computed_tokens, 2, 16).bfloat16().requires_grad_()
+    KERNELS[backend](query, key, value, batch.segments, AttentionOptions(window=window)).sum().backward()
+    assert calls == expected
 
 
-def test_an_image_sees_itself_both_ways_in_several_calls(calls, monkeypatch):
-    monkeypatch.setattr(kernel_calls, "MOST_SEGMENTS", 1)
+def test_an_image_sees_itself_both_ways_in_several_calls(calls, limit_segments):
+    limit_segments(1)
     assert blocks_error("torch_varlen", CPU, torch.bfloat16, window=None) < 1e-2
     assert {segments for segments, _ in calls} == {1}
 
 
-def test_each_call_draws_its_own_dropout_and_the_same_again_in_backward(monkeypatch):
-    monkeypatch.setattr(kernel_calls, "MOST_SEGMENTS", 1)
+def test_each_call_draws_its_own_dropout_and_the_same_again_in_backward(limit_segments):
+    limit_segments(1)
     torch.manual_seed(0)
     query, key = torch.randn(2, 9, 1, 9).repeat(1, 2, 1, 1)  # two equal segments
     value = torch.eye(9).repeat(2, 1)[:, None].requires_grad_()  # so the output is the weights, after dropout
