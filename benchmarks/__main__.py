@@ -20,6 +20,7 @@ from benchmarks import (
     start,
     steps,
     training,
+    tree_attention,
 )
 from benchmarks.common import describe_machine, print_results
 
@@ -44,6 +45,7 @@ CASES = {
     "shared-pairs": steps.shared_pairs,
     "shared-text": steps.shared_text,
     "shared-hybrid": steps.shared_hybrid,
+    "tree-attention": tree_attention.tree_attention,
     "dpo": steps.dpo,
     "hybrid": steps.hybrid,
     "modelled": modelled.modelled,

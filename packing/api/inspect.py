@@ -26,6 +26,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained, load_pretrained
 from packing.training.job.auto_values import with_step_size
+from packing.training.job.dropout import dropout_warning
 from packing.training.job.run_length import Pace, batch_warnings, forecast_run
 from packing.training.job.schedule import make_schedule
 
@@ -111,6 +112,8 @@ def _inspect_epoch(config: Config, sources: tuple[Source, ...], pretrained: Pret
     if config.train.objective == "sft":
         result["warnings"] += rating_warnings(spec)
     _add_prefix_sharing(result, spec, config.train, survey.first_packs)
+    if warning := dropout_warning(config, pretrained.config, spec):
+        result["warnings"].append(warning)
 
     if eval_sources := evaluation_sources(config.data, sources):
         eval_spec = _make_spec_without_pixels(config.data, eval_sources, pretrained)

@@ -12,6 +12,7 @@ from packing.core.errors import PackingError
 from packing.core.prefixes import distinct_tokens
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings, describe_choices
+from packing.model.isolation.sharing import DROPOUT_REASON
 from packing.model.packed import router_coefficient
 from packing.planner.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
 from packing.planner.process import TraceError, planner
@@ -27,6 +28,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.job.auto_values import resolve_auto
+from packing.training.job.dropout import dropout_warning
 from packing.training.job.lora import choose_adapter
 from packing.training.job.run_length import forecast_run
 from packing.training.job.schedule import make_schedule
@@ -56,6 +58,7 @@ class _PlanRequest:
     steps: int  # of the whole run
     cost: Cost
     data_warnings: list[str]
+    dropout_warning: str | None
 
 
 def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | None = None) -> Plan:
@@ -110,6 +113,7 @@ def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
         steps=_count_steps(config, spec),
         cost=cost_of(config, pretrained, spec),
         data_warnings=loss_warnings(spec),
+        dropout_warning=dropout_warning(config, pretrained.config, spec),
     )
 
 
@@ -153,6 +157,10 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
     speed = tokens / estimate.step_s / ranks
     hours = request.steps * estimate.step_s / 3600
 
+    warnings = list(request.data_warnings)
+    if request.dropout_warning and tracer.why_not_shared == DROPOUT_REASON:
+        warnings.append(request.dropout_warning)
+
     fewest_gpus = search.fewest_gpus()
     if fits:
         fewest_gpus = min(fewest_gpus or ranks, ranks)
@@ -175,6 +183,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         "step_tokens": tokens,
         "computed_tokens": computed_tokens,
         "prefix_sharing": _describe_sharing(request.asked, tracer),
+        "shared_keys_memory_bytes": estimate.shared_keys_memory,
         "step_s": estimate.step_s,
         "hours": hours,
         "hours_range": [hours / factor for factor in reversed(SPEED_RANGE)],
@@ -186,7 +195,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         "attention": str(tracer.backend),
         "isolated_by": tracer.isolated_by,
         "warnings": [
-            *request.data_warnings,
+            *warnings,
             *(notice.removeprefix("Warning: ") for notice in choice.notices),
             *choice.settings.idle_notices(ranks),
         ],

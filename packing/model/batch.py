@@ -21,7 +21,8 @@ class Segments:
     host_cu_seqlens: Tensor  # the same on the host, so that no layer waits for the device
     longest: int  # at least 2: the compiler and the flash kernels have a special case for 1
     group: Any = None  # under sequence parallelism, the ranks that each hold a slice of these tokens
-    # With shared prefixes a segment is a branch. Its keys are its prefix's tokens, and then its own.
+    # With shared prefixes a segment is a branch. Its keys are its prefix's tokens, and then its own. Attention relies
+    # on the tree's order, in which a branch's prefix is the start of the keys of the branch before it.
     key_places: Tensor | None = None  # int32 [keys]: which token each key is
     keys: "Segments | None" = None  # the boundaries between the branches' keys
     blocks: "Blocks | None" = None  # for a model whose image tokens attend to each other in both directions

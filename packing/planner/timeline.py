@@ -12,7 +12,9 @@ Phase = Literal["forward", "backward", "root", "tower", "optimizer"]  # "root" i
 
 @dataclass(frozen=True)
 class Kernel:
-    kind: str  # "products" (matmuls), "attention", "other_kernels", "wait" (the host's), or a collective's name
+    # "products" (matmuls), "attention", "shared_keys" (gathering and merging for attention over a prefix tree),
+    # "other_kernels", "wait" (the host's), or a collective's name
+    kind: str
     bytes: float = 0  # read and written; for a collective, the size of the whole tensor
     flops: float = 0
     itemsize: int = 2  # of its operands, which decides its rate
@@ -20,6 +22,7 @@ class Kernel:
     order: int | None = None  # for a matmul that selective checkpointing may save: its place in the layer's code
     ranks: tuple[int, ...] = ()  # of a collective
     launches: int = 1
+    workspace: float = 0  # the memory that it takes only while it runs
 
 
 @dataclass(eq=False)
@@ -115,7 +118,7 @@ def _checkpoint_layer(forward: Span, backward: Span, saved_matmuls: tuple[int, .
     saved = []
     if saved_matmuls is not None:
         saved += [kernel for number, kernel in enumerate(forward.savable_matmuls()) if number in saved_matmuls]
-        saved += [kernel for kernel in forward.layer_kernels if kernel.kind == "attention"]
+        saved += [kernel for kernel in forward.layer_kernels if kernel.kind in ("attention", "shared_keys")]
     freed = max(0, forward.activations - forward.input_bytes - sum(kernel.output_bytes for kernel in saved))
     saved_ids = set(map(id, saved))  # two matmuls of one shape are equal
     recomputed = [kernel for kernel in forward.layer_kernels if id(kernel) not in saved_ids]

@@ -8,7 +8,7 @@ from packing.planner import gpus
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel, Span, Timeline
 
-_PARTS = ("products", "attention", "other_kernels", "communication", "host")
+_PARTS = ("products", "attention", "shared_keys", "other_kernels", "communication", "host")
 _COUNTS = ("collective_bytes", "flops", "bytes", "launches", "host_waits")
 
 
@@ -19,6 +19,7 @@ class StepEstimate:
     peak_memory: int
     seconds: dict[str, float]  # by part, adding up to the step's time
     counts: dict[str, int]  # these depend on no rate
+    shared_keys_memory: int  # the most that gathered keys take at once, which `peak_memory` includes
 
     @property
     def step_s(self) -> float:
@@ -28,7 +29,12 @@ class StepEstimate:
 def estimate_step(timeline: Timeline, gpu: Gpu, attention_efficiency: float) -> StepEstimate:
     """`attention_efficiency` is the share of the GPU's peak that the attention back end reaches."""
     spans = timeline.spans()
-    return StepEstimate(timeline.peak_memory(), _simulate(spans, gpu, attention_efficiency), _count_work(spans))
+    return StepEstimate(
+        peak_memory=timeline.peak_memory(),
+        seconds=_simulate(spans, gpu, attention_efficiency),
+        counts=_count_work(spans),
+        shared_keys_memory=round(max((kernel.workspace for span in set(spans) for kernel in span.kernels), default=0)),
+    )
 
 
 def _count_work(spans: Sequence[Span]) -> dict[str, int]:

@@ -101,6 +101,16 @@ def describe_cluster_check(result: Result) -> str:
     return text
 
 
+def _describe_shared_keys(result: Result) -> list[str]:
+    if not result["shared_keys_memory_bytes"]:
+        return []
+    share = result["time_s"]["shared_keys"] / result["step_s"]
+    return [
+        f"Attention over the prefix tree: gathering and merging shared keys take {share:.1%} of a step, "
+        f"and up to {result['shared_keys_memory_bytes'] / 1e9:.2f} GB, which the peak includes."
+    ]
+
+
 def describe_plan(result: Result) -> list[str]:
     """Write the lines that come before the tables of `plan`."""
     verdict = "Fits" if result["fits"] else "Does NOT fit"
@@ -126,6 +136,7 @@ def describe_plan(result: Result) -> list[str]:
         f"Isolation: {result['isolated_by']}",
         f"Prefix sharing: {result['prefix_sharing']}. A step computes {result['computed_tokens']:,} of its "
         f"{result['step_tokens']:,} tokens.",
+        *_describe_shared_keys(result),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     ]
 

@@ -172,10 +172,13 @@ def _step_time_table(result: Result) -> Table:
     labels = {
         "products": "matmuls",
         "attention": "attention",
+        "shared_keys": "gathering and merging shared keys",
         "other_kernels": "other kernels",
         "communication": "waiting for collectives",
         "host": "waiting for the host's launches",
     }
+    if result["prefix_sharing"] != "on":
+        del labels["shared_keys"]
     seconds = result["time_s"]
     rows = [
         [label, f"{seconds[name]:.3f}", f"{seconds[name] / result['step_s']:.0%}"] for name, label in labels.items()

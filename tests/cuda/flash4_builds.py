@@ -31,7 +31,7 @@ def segments_of(lengths, **more):
     return Segments(bounds, bounds, max(*lengths, 2), **more)
 
 
-def attend(model, lengths, prefix=0):
+def attend(model, lengths, prefix=0, stems=False):
     """Run forward and backward on fake tensors. Each segment has `prefix` more keys than queries."""
     heads, key_heads, size, options = HEADS[model]
     key_lengths = [prefix + length for length in lengths]
@@ -39,6 +39,8 @@ def attend(model, lengths, prefix=0):
     with FakeTensorMode(), torch.no_grad():
         states = tuple(torch.empty(*shape, size, dtype=torch.bfloat16, device="cuda") for shape in shapes)
         segments = segments_of(lengths, keys=segments_of(key_lengths) if prefix else None)
+        if stems:
+            options = {"causal": False}
         arguments = (segments, AttentionOptions(size**-0.5, **options))
         output, lse = flash4.flash4_forward(states, *arguments)
         gradients = flash4.flash4_backward(output, states, output, lse, *arguments)
@@ -47,7 +49,7 @@ def attend(model, lengths, prefix=0):
 
 
 def later_calls():
-    """Yield the lengths and shared prefix of calls that kernel_calls.py may make, from a filler to a long document."""
+    """Yield the lengths and shared prefix of calls that tree_layout.py may make, from a filler to a long document."""
     rng = np.random.default_rng(0)
     for count in (1, 2, 7, 40, MOST_SEGMENTS):
         for longest in (1, 20, 100, 700, 4000, 32768):
@@ -73,9 +75,12 @@ def main(count_only):
     for model in HEADS if count_only else ["Llama 3 8B"]:
         attend(model, [11, 1, 17, 6, 16])  # the isolation check's
         first_builds += len(built)
+        attend(model, [13], 287, stems=True)  # that of the check of a prefix tree
         built.clear()
         for lengths, prefix in later_calls():
             attend(model, lengths, prefix)
+            if prefix:
+                attend(model, lengths, prefix, stems=True)
             if built:
                 later_builds.append(f"{model}, {len(lengths)} of up to {max(lengths)} after {prefix}: {built}")
                 built.clear()

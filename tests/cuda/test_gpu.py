@@ -30,6 +30,7 @@ from tests.model.tiny import (
     gradient,
     packed_and_separate,
     prepared,
+    prompts_with_answers,
     random_batch,
     random_tree,
     tiny_config,
@@ -73,7 +74,7 @@ def test_bfloat16_packed_equals_separate(backend, kind):
 
 def assert_sharing_equals_whole_documents(packed, tolerance):
     assert why_not_shared(IsolationCheck(packed, BF16, 1024), tolerance) is None
-    documents = random_tree(20, longest=700)
+    documents = random_tree(20, longest=700) + prompts_with_answers(1, 300, 12, 5)  # which have a stem
     whole_batch = tree_batch(documents, GPU, share=False)
     shared_batch = tree_batch(documents, GPU, share=True)
     assert shared_batch.computed_tokens < whole_batch.computed_tokens
@@ -112,6 +113,7 @@ def test_a_back_end_shares_prefixes_and_never_waits_for_the_device(backend):
 
     run_forward_and_backward(packed, random_batch([30, 20, 7], GPU))  # the first pass of a shape may compile
     with on_waiting_for_the_gpu("error"):
+        run_forward_and_backward(packed, tree_batch(prompts_with_answers(1, 100, 12, 3), GPU, share=True))
         loss = run_forward_and_backward(packed, random_batch([30, 20, 7], GPU))
     assert loss.isfinite()
 

@@ -34,9 +34,10 @@ def peak_of(function):
 
 
 def hard_micro_batches(sharing):
-    """Make micro-batches that compute at most TOKENS. The trees have eight keys a token, the most that is allowed."""
+    """Make micro-batches that compute at most TOKENS. The trees have stems, or just too little to gain from them."""
     documents = [random_packs([length] * (TOKENS // length), VOCAB) for length in (2, 16, 63, 150, 8192)]
-    trees = [random_branches(*sizes, VOCAB) for sizes in ((4096, 438, 28), (112, 16, 1016), (7680, 512, 16))]
+    shapes = ((4096, 438, 28), (112, 16, 1016), (7680, 512, 16), (8000, 64, 128), (250, 63, 256))
+    trees = [random_branches(*sizes, VOCAB) for sizes in shapes]
     return documents + trees if sharing else documents
 
 

@@ -96,6 +96,19 @@ def test_flops_and_collectives_are_those_of_the_formulas():
     assert counts["host_waits"] == 1
 
 
+def test_a_tree_is_costed_for_its_stems_and_for_the_memory_of_gathered_keys():
+    """With a small vocabulary and MLP, the peak is in attention."""
+    config = shape("Llama-3-8B", num_hidden_layers=1, vocab_size=64, intermediate_size=64, num_key_value_heads=32)
+    tree = random_branches(8000, 32, 32, vocab_size=1 << 20)
+    plain = estimate_of(config, micro_batches=[random_packs([9024], 2)], seq_len=9024, share_prefixes=False)
+    shared = estimate_of(config, micro_batches=[tree], seq_len=9024, share_prefixes=True)
+    assert plain.seconds["shared_keys"] == plain.shared_keys_memory == 0
+    assert shared.shared_keys_memory > 2 * (2 * 9024) * 2 * 32 * 128 * 2  # two keys a token, and their gradients
+    assert plain.peak_memory < shared.peak_memory < plain.peak_memory + 1.01 * shared.shared_keys_memory
+    copying_each_prefix = 31 * 8000 * 2 * 32 * 128 * 2 * 4  # keys and values, read and written, in both passes
+    assert copying_each_prefix / 31 < shared.counts["bytes"] - plain.counts["bytes"] < copying_each_prefix / 2
+
+
 @pytest.mark.parametrize("kind", ACCEPTED)
 def test_every_accepted_family_can_be_traced_and_waits_for_the_gpu_once(kind):
     """Of four layers, the third is skipped."""

@@ -123,6 +123,8 @@ def test_plan_costs_only_what_is_computed(config, forked_planner):
     shared = packing.plan(config, "train.compile=false")
     plain = packing.plan(config, "train.compile=false", "train.share_prefixes=false")
     assert shared["prefix_sharing"] == "on"
+    assert shared["time_s"]["shared_keys"] > plain["time_s"]["shared_keys"] == 0
+    assert shared["shared_keys_memory_bytes"] > plain["shared_keys_memory_bytes"] == 0
     assert shared["computed_tokens"] < 0.6 * shared["step_tokens"]
     assert plain["computed_tokens"] == plain["step_tokens"]
     assert flops_per_token(shared) < 0.7 * flops_per_token(plain)

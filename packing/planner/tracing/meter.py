@@ -53,15 +53,19 @@ class Meter:
     def __call__(self, operator: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         """Record an operator that has just run."""
         if operator.namespace != "prim" and not operator.is_view:
-            self.record(*self.costs.kernels_of(operator, args, kwargs, output))
             self.track(*tensors_in(output))
+            self.record(*self.costs.kernels_of(operator, args, kwargs, output))
 
     def begin_span(self, phase: Phase, layer: int | None = None) -> None:
         self.spans.append(Span(phase, layer))
         self._bytes_at_span_start = self.bytes_in_use
 
     def record(self, *kernels: Kernel) -> None:
-        self.spans[-1].kernels += kernels
+        """Add kernels whose outputs are tracked already."""
+        span = self.spans[-1]
+        span.kernels += kernels
+        for kernel in kernels:
+            span.peak = max(span.peak, span.growth + kernel.workspace)
 
     def track(self, *tensors: Tensor) -> None:
         """Count these tensors' memory until it is freed."""

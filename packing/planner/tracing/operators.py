@@ -12,8 +12,10 @@ from packing.compat.torch import leaves_of, operator_name
 from packing.compat.torch_tracing import process_group_named
 from packing.engine.layers.selective import is_numbered, matmul_shape
 from packing.model.attention.custom_op import RUN_TWICE
+from packing.model.attention.tree_layout import lay_out_tree
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel
+from packing.planner.tracing.tree_costs import HeadShape, tree_overhead, tree_workspace
 
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "wait_tensor", "_wrap_tensor", "_record_function")
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
@@ -35,6 +37,7 @@ class OperatorCosts:
         # Attention's work depends on these, and fake tensors cannot hold them. Set them for each micro-batch.
         self.segment_lengths = np.zeros(0)
         self.shared_prefixes = np.zeros(0)  # how many tokens each segment shares with one before it
+        self.sharing = False
 
     def kernels_of(self, operator: Any, args: Any, kwargs: Any, output: Any) -> list[Kernel]:
         """Return what one call of an operator launches."""
@@ -49,7 +52,7 @@ class OperatorCosts:
             return _collective(name, args, inputs + outputs)
         moved = _bytes_moved(name, args, inputs, outputs)
         if operator.namespace == "packing":
-            return [self._attention(name, args, moved, outputs)]
+            return [self._attention(name, args, moved, outputs), *self._shared_keys(name, args)]
         if name in _MATMULS or "grouped_mm" in name:
             return self._matmul(operator, args, moved, outputs[0])
         return [Kernel("other_kernels", bytes=moved)]
@@ -97,6 +100,26 @@ class OperatorCosts:
             output_bytes=sum(map(_bytes_of, outputs)),
             launches=launches,
         )
+
+    def _shared_keys(self, name: str, args: Any) -> list[Kernel]:
+        """Count this tree's gathering and merging. The memory is the worst tree's, as a plan must hold for all."""
+        if not self.sharing:
+            return []
+        backward = name.endswith("backward")
+        query, key = args[3:5] if backward else args[:2]
+        tokens, heads, size = query.shape
+        shape = HeadShape(heads, kv_heads=key.shape[1], size=size, itemsize=query.itemsize)
+        overhead = Kernel("shared_keys", launches=0)
+        if self.shared_prefixes.any():
+            layout = lay_out_tree(
+                lengths=self.segment_lengths - self.shared_prefixes,
+                key_lengths=self.segment_lengths,
+                tokens=tokens,
+                window=args[-3],
+                query_cost=None if self.backend in RUN_TWICE else heads / shape.kv_heads,
+            )
+            overhead = tree_overhead(layout, shape, backward)
+        return [replace(overhead, workspace=tree_workspace(tokens, shape, backward))]
 
 
 def tensors_in(nested: Any) -> list[Tensor]:

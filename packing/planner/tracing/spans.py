@@ -60,6 +60,7 @@ def at_full_depth(spans: list[Span], stand_ins: StandIns) -> list[Span]:
 
 
 def _set_attention_lengths(meter: Meter, packs: Packs, sharing: bool) -> None:
+    meter.costs.sharing = sharing
     if sharing:
         tree = PrefixTree.of(packs.ids, packs.lengths)
         meter.costs.segment_lengths = tree.key_lengths

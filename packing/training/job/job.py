@@ -69,6 +69,7 @@ class Job:
     start: Cursor  # where the run or the branch began
     parent: Checkpoint | None  # what a branch begins with, as long as it has no checkpoint of its own
     differs_from_parent: bool = False  # that branch reads another stream than its parent did
+    dropout_warning: str | None = None  # for the workers to give, if dropout is what keeps them from sharing prefixes
     memory_limit: float | None = None  # the GPU memory for `auto` to plan for, once the run has had an OOM
     lease: Lease | None = None  # on the folder, if its storage has no locks
 

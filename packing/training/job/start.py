@@ -22,6 +22,7 @@ from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import write_options_into
 from packing.training.job.auto_values import resolve_auto
+from packing.training.job.dropout import dropout_warning
 from packing.training.job.job import Job, JobModel
 from packing.training.job.lora import choose_adapter
 from packing.training.job.run_stream import RunStream, open_run_stream
@@ -98,6 +99,7 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         start=stream.start,
         parent=stream.parent,
         differs_from_parent=stream.differs_from_parent,
+        dropout_warning=dropout_warning(config, stream.pretrained.config, stream.spec),
     )
 
 

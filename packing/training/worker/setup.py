@@ -22,7 +22,7 @@ from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up
 from packing.exporting.mirror import Mirror, mirror_base
 from packing.model.agreement import gather_from_ranks
-from packing.model.isolation.sharing import describe_sharing
+from packing.model.isolation.sharing import DROPOUT_REASON, describe_sharing
 from packing.model.packed import router_coefficient
 from packing.objectives.base import Objective
 from packing.planner.tuning import Tuning, tune
@@ -173,6 +173,8 @@ class WorkerSetup:
             log(f"Prefix sharing: {describe_sharing(engine.model)}.")
         elif engine.checked.why_not_shared:
             log(f"Prefix sharing: off, since {engine.checked.why_not_shared}.")
+            if self.job.dropout_warning and engine.checked.why_not_shared == DROPOUT_REASON:
+                log(f"Warning: {self.job.dropout_warning}")
 
 
 def find_intact_checkpoint(job: Job, context: WorkerContext) -> Checkpoint | None:
