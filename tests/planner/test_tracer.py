@@ -97,8 +97,9 @@ def test_flops_and_collectives_are_those_of_the_formulas():
 
 
 def test_a_tree_is_costed_for_its_stems_and_for_the_memory_of_gathered_keys():
-    """With a small vocabulary and MLP, the peak is in attention."""
-    config = shape("Llama-3-8B", num_hidden_layers=1, vocab_size=64, intermediate_size=64, num_key_value_heads=32)
+    """With a small vocabulary, width and MLP, the peak is in attention."""
+    sizes = {"vocab_size": 64, "hidden_size": 256, "intermediate_size": 64, "head_dim": 128, "num_key_value_heads": 32}
+    config = shape("Llama-3-8B", num_hidden_layers=1, **sizes)
     tree = random_branches(8000, 32, 32, vocab_size=1 << 20)
     plain = estimate_of(config, micro_batches=[random_packs([9024], 2)], seq_len=9024, share_prefixes=False)
     shared = estimate_of(config, micro_batches=[tree], seq_len=9024, share_prefixes=True)
