@@ -176,12 +176,12 @@ class Tracer:
     def _why_sharing_is_inexact(self, small: SmallModel, settings: EngineSettings) -> str | None:
         if reason := why_prefixes_stay_apart(small.packed.model):
             return reason
+        if settings.share_prefixes == AUTO and (reason := why_sharing_saves_nothing(small.packed.model)):
+            return reason
         in_attention = any(needs.dropout for needs in small.findings.needs.values())
         in_layers = any(isinstance(module, nn.Dropout) and module.p > 0 for module in self.model.modules())
         if (in_attention or in_layers) and not self.objective.needs_reference:
             return DROPOUT_REASON
-        if settings.share_prefixes == AUTO and (reason := why_sharing_saves_nothing(small.packed.model)):
-            return reason
         return settings.why_router_prevents_sharing(small.packed.router_coefficient)
 
     def _choose_backend(self, small: SmallModel, asked: str) -> Backend:

@@ -9,7 +9,12 @@ from packing.engine.settings import AUTO, EngineSettings
 from packing.model.attention.backends import why_trees_fail
 from packing.model.isolation.check import IsolationCheck, check_sequence_parallel
 from packing.model.isolation.prepare import PrepareResult, prepare
-from packing.model.isolation.sharing import inexact_sharing_error, why_not_shared, why_sharing_saves_nothing
+from packing.model.isolation.sharing import (
+    DROPOUT_REASON,
+    inexact_sharing_error,
+    why_not_shared,
+    why_sharing_saves_nothing,
+)
 from packing.model.packed import PackedModel
 
 
@@ -47,8 +52,8 @@ def check_model(
     if reason is None:
         check = IsolationCheck(packed, dtype, settings.seq_len)
         reason = why_not_shared(check, prepared.isolation.tolerance, has_other_ranks)
-    if reason is None and settings.share_prefixes == AUTO:
-        reason = why_sharing_saves_nothing(packed.model)
+    if reason in (None, DROPOUT_REASON) and settings.share_prefixes == AUTO:  # then dropout is not to blame
+        reason = why_sharing_saves_nothing(packed.model) or reason
     if reason and settings.share_prefixes is True:
         raise inexact_sharing_error(reason)
     return CheckedModel(prepared, shares_prefixes=not reason, why_not_shared=reason)

@@ -148,8 +148,7 @@ class _Inputs(NamedTuple):
         return self.query[call.tokens], call.select_keys(self.key), call.select_keys(self.value)
 
     def stem_states_of(self, call: StemCall) -> States:
-        query = self.query.index_select(0, call.queries)
-        return query, self.key.index_select(0, call.key_places), self.value.index_select(0, call.key_places)
+        return self.query.index_select(0, call.queries), call.select_keys(self.key), call.select_keys(self.value)
 
     @property
     def stem_options(self) -> AttentionOptions:
@@ -248,8 +247,8 @@ def _backward(grad_output: Tensor, output: Tensor, lse: Tensor, *arguments: Any)
         assert pair is not None
         gradients = _stem_backward(pair, inputs, stem_call, grad_output, output, lse)
         query_gradient.index_add_(0, stem_call.queries, gradients.query)
-        key_gradient.add(stem_call.key_places, gradients.key)
-        value_gradient.add(stem_call.key_places, gradients.value)
+        key_gradient.add(stem_call.segments.key_places, gradients.key)
+        value_gradient.add(stem_call.segments.key_places, gradients.value)
         del gradients
 
     results = [query_gradient, key_gradient.total(), value_gradient.total()]

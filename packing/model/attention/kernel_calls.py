@@ -36,8 +36,12 @@ class StemCall:
     """Attention of some branches' queries to their stems, with no mask. See stems.py."""
 
     queries: Tensor  # int64 [queries]: which token each is
-    key_places: Tensor  # int32 [keys]
-    segments: Segments  # one for each stem
+    segments: Segments  # one for each stem, with the places of its keys
+
+    def select_keys(self, states: Tensor) -> Tensor:
+        """Return the stems' keys or values, from the micro-batch's [tokens, kv_heads, size]."""
+        assert self.segments.key_places is not None
+        return states.index_select(0, self.segments.key_places)
 
 
 def calls_within_segments(cu_seqlens: Tensor, host_cu_seqlens: Tensor) -> list[KernelCall]:
@@ -74,11 +78,7 @@ def calls_with_gathered_keys(
     key_bounds = tuple(host_cu_seqlens_k.tolist())
     tails, stems = _layout_on_device(query_bounds, key_bounds, tokens, window, query_cost, key_places.device)
     calls = [KernelCall(tail.query_span, tail.segments_with(key_places)) for tail in tails]
-    stem_calls = []
-    for stem, queries in stems:
-        segments = stem.segments_with(key_places)
-        assert segments.key_places is not None
-        stem_calls.append(StemCall(queries, segments.key_places, segments))
+    stem_calls = [StemCall(queries, stem.segments_with(key_places)) for stem, queries in stems]
     return calls, stem_calls
 
 

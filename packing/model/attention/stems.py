@@ -29,6 +29,7 @@ class Stems:
 
     @classmethod
     def of(cls, stems: list[tuple[int, int, int]]) -> "Stems":
+        """Each stem is given as its first branch, its number of branches and its length."""
         return cls(*np.array(stems, np.int64).reshape(-1, 3).T)
 
     def length_by_branch(self, branches: int) -> np.ndarray:
