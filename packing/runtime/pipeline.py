@@ -82,6 +82,7 @@ def build_packs_dataset(spec: StreamSpec, epoch: int, pool: Pool) -> "ray.data.D
         batch_size=None,
         batch_format="pyarrow",
         num_cpus=_TO_ROWS_CPUS,
+        compute=ray.data.TaskPoolStrategy(size=2 * pool.most),  # or Ray would start a process for each waiting block
     )
 
 
