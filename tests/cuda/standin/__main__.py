@@ -91,6 +91,7 @@ def main(command):
             "TRITON_LIBCUDA_PATH": str(driver),
             "PYTHONPATH": os.pathsep.join(python_path),
             "STANDIN_MESSAGES": messages,
+            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # the CPU's many large temporaries then take fewer page faults
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # starting its pool of processes would take longer than the builds
             "TORCH_DISABLE_NATIVE_JIT": "1",  # or a few eager operators would build Triton kernels too
             # Kernels that were tuned on the stand-in's made-up timings must never reach a real GPU's cache.

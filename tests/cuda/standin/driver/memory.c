@@ -25,6 +25,7 @@ int cudaMalloc(void **start, size_t bytes) {
     if (fits) {
         *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (*start == MAP_FAILED || block_count == MOST_BLOCKS) fail("the host cannot map any more device memory.");
+        if (!getenv("STANDIN_NO_VALUES")) madvise(*start, bytes, MADV_HUGEPAGE); /* for fewer page faults */
         blocks[block_count].start = *start;
         blocks[block_count++].bytes = bytes;
         used_bytes += bytes;
