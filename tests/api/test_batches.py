@@ -116,7 +116,13 @@ def test_its_state_resumes_on_any_size_and_refuses_another_stream(config):
         packing.Batches(config, "data.seed=1").load_state_dict(json.loads(states[1]))
 
 
-@pytest.mark.usefixtures("cluster")
+@pytest.fixture
+def no_dashboard_polling(monkeypatch):
+    """Leave out Ray Train's cleaner of placement groups, which waits 12 s for a dashboard that the tests lack."""
+    monkeypatch.setattr("ray.train.v2.api.data_parallel_trainer.PlacementGroupCleanerCallback", ray.train.UserCallback)
+
+
+@pytest.mark.usefixtures("cluster", "no_dashboard_polling")
 def test_the_example_job_runs(config, model, tmp_path):
     main = runpy.run_path(str(ROOT / "jobs/own_loop.py"))["main"]
     result = main(
@@ -131,7 +137,7 @@ def test_the_example_job_runs(config, model, tmp_path):
     assert result.metrics["loss"] == pytest.approx(plain_loop(model, steps, [0] * 6)[0][-1], abs=1e-5)
 
 
-@pytest.mark.usefixtures("cluster")
+@pytest.mark.usefixtures("cluster", "no_dashboard_polling")
 def test_peers_get_identical_batches_and_the_dataset_can_be_sharded(config, tmp_path):
     def work():
         steps = [[batch["input_ids"].tolist() for batch in step.batches] for step in packing.Batches(config)]

@@ -17,11 +17,6 @@ from tests.model.tiny import tiny_config
 from tests.planner.broken_torch import MISSING, break_torch_for_the_planner
 from tests.support import ROOT, config_of, sentences, spec_of, steps_of, write
 
-RECIPES = [
-    path
-    for path in sorted(ROOT.glob("jobs/*.yaml"))
-    if "\nmodel:" in path.read_text() and path.stem not in ("demo", "vision")  # those two run on a CPU
-]
 # `auto` falls back on these, so a recipe fits if it does with them. Given, they spare the search and its compiling.
 LIGHTEST_EAGER = ["train.compile=false", "train.activation_checkpointing=true", "train.forward_tokens=null"]
 
@@ -43,9 +38,9 @@ def plan_recipe(recipe, tokenizer, corpus, folder, overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)
-def test_each_recipe_fits_the_hardware_that_its_comment_names(model, corpus, tmp_path, forked_planner, recipe):
-    plan = plan_recipe(recipe, model, corpus, tmp_path, LIGHTEST_EAGER)
+def test_the_qlora_recipe_fits_the_hardware_that_its_comment_names(model, corpus, tmp_path, forked_planner):
+    """tests/cuda/test_at_size.py plans every recipe, and then runs it on that hardware."""
+    plan = plan_recipe(ROOT / "jobs/qlora.yaml", model, corpus, tmp_path, LIGHTEST_EAGER)
     assert plan["fits"]
     assert plan["counts"]["host_waits"] == 1
 

@@ -20,9 +20,9 @@ def test_a_run_that_a_callback_stopped_has_a_model_and_can_go_on(config, tmp_pat
         AutoModelForCausalLM.from_pretrained(result.model_dir)
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 4", "Nemotron-H", "DeepSeek V4"])
-def test_two_ray_workers_under_fsdp_equal_one(family_run_config, tmp_path, name):
-    config = family_run_config(name)
+def test_two_ray_workers_under_fsdp_equal_one(family_run_config, tmp_path):
+    """Ray treats every family alike. test_families.py holds the others to the same, on forked ranks."""
+    config = family_run_config("Qwen3.5")
     config["train"]["max_steps"] = 2
     layout = ("train.workers=2", "train.sharding=fsdp", "data.actors=1")
     result = packing.train(config, f"run.dir={tmp_path / 'ray'}", *layout)
