@@ -11,7 +11,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import peer
-from benchmarks.common import DATA, MODEL, in_new_process, read_json_lines, spec_for, take_turns
+from benchmarks.common import (
+    DATA,
+    MODEL,
+    in_new_process,
+    packing_command,
+    read_json_lines,
+    run_command,
+    spec_for,
+    take_turns,
+)
 from packing.core.prefixes import distinct_tokens
 from packing.core.tokens import Packs
 from packing.reports.inspection import measure_prefix_sharing
@@ -52,7 +61,8 @@ def paths_of(node, before=()):
 def count_savings(spec):
     """Give an epoch's tokens over those that its steps compute, and over those of one tree of all its rows."""
     steps = [step.packs for step in steps_from(spec, spec.start(), PACKS_PER_STEP, epochs=1)]
-    computed = sum(measure_prefix_sharing(packs, spec.packing.seq_len)["computed_tokens"] for packs in steps)
+    micro_batch_tokens = spec.limits.packs_worth_joining * spec.packing.seq_len  # as on a CPU
+    computed = sum(measure_prefix_sharing(packs, micro_batch_tokens)["computed_tokens"] for packs in steps)
     epoch = Packs.join(steps)
     tokens = len(epoch.ids)
     return {
@@ -62,7 +72,7 @@ def count_savings(spec):
     }
 
 
-def _write(file, rows, row_group=None):
+def write_rows(file, rows, row_group=None):
     if file.suffix == ".jsonl":
         file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     else:
@@ -73,12 +83,15 @@ def _write(file, rows, row_group=None):
 def savings(_runs, scratch):
     """Count, with no model, what sharing saves with and without groups."""
     rows = answered_prompts(400)
-    chats = [chat for tree in read_json_lines(TREES) for chat in paths_of(tree["prompt"])]
     files = {
-        "adjacent": _write(scratch / "adjacent.parquet", rows, row_group=100),
-        "scattered": _write(scratch / "scattered.jsonl", random.Random(0).sample(rows, len(rows))),
-        "trees": _write(scratch / "trees.jsonl", chats),
+        "adjacent": write_rows(scratch / "adjacent.parquet", rows, row_group=100),
+        "scattered": write_rows(scratch / "scattered.jsonl", random.Random(0).sample(rows, len(rows))),
     }
+    if TREES.exists():
+        chats = [chat for tree in read_json_lines(TREES) for chat in paths_of(tree["prompt"])]
+        files["trees"] = write_rows(scratch / "trees.jsonl", chats)
+    else:
+        print(f"  The trees are left out, since {TREES} is missing.")
 
     def count(path, group_by):
         return count_savings(spec_for({"path": path, "group_by": group_by}, seq_len="auto"))
@@ -91,45 +104,31 @@ def savings(_runs, scratch):
     return take_turns(contenders, runs=1)
 
 
-def _load_model(tiny):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    if tiny:
-        return peer.tiny_model_and_tokenizer()[0]
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-
-
-def measure_ours(corpus, tiny):
-    """Time the stream and the steps of one epoch, once the sample is drawn and the model is checked."""
-    from benchmarks.steps import one_rank, start_engine
-    from packing.objectives.next_token import NextToken
-    from packing.stream.batching.cost import Cost
-    from packing.stream.batching.steps import split_step
-
-    spec = spec_for(corpus, seq_len=SEQ_LEN)
-    with one_rank():
-        engine = start_engine(_load_model(tiny), share_prefixes=True, limits=spec.limits)
-        cost = Cost.from_model_config(engine.model.config)
-        tokens = 0
-        computed_tokens = 0
-        began = time.perf_counter()
-        for step in steps_from(spec, spec.start(), PACKS_PER_STEP, epochs=1):
-            (work,) = split_step(step, ranks=1, cost=cost, batching=engine.settings.batching(True))
-            computed_tokens += engine.forward_backward(work, NextToken()).computed_tokens
-            engine.optim_step(lr=2e-5)
-            tokens += step.info.tokens
-        return {"seconds": time.perf_counter() - began, "tokens": tokens, "computed_tokens": computed_tokens}
+def measure_ours(corpus, model, scratch):
+    """Run `packing train` at its defaults, and time its steps. TRL's time has no tokenizing, so nor has this."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        config = {
+            "model": {"name": model, "dtype": "float32"},
+            "data": {"sources": [corpus]},
+            "run": {"dir": folder},
+        }
+        run_command(packing_command("train", config, scratch))
+        steps = read_json_lines(Path(folder, "metrics.jsonl"))
+    totals = {
+        name: sum(step[name] for step in steps) for name in ("step_s", "data_wait_s", "tokens", "computed_tokens")
+    }
+    return {"seconds": totals.pop("step_s") - totals["data_wait_s"], **totals}
 
 
-def measure_trl(corpus, tiny):
+def measure_trl(corpus, model):
     """Time one epoch, once the rows are tokenized and packed."""
-    from transformers import AutoTokenizer
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     with tempfile.TemporaryDirectory() as out:
         trainer = peer.make_trainer(
-            _load_model(tiny),
-            AutoTokenizer.from_pretrained(MODEL),
+            AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
+            AutoTokenizer.from_pretrained(model),
             peer.read_rows(corpus, out),
             out,
             packing=True,
@@ -144,13 +143,13 @@ def measure_trl(corpus, tiny):
         return {"seconds": time.perf_counter() - began, "tokens": trainer._total_train_tokens}
 
 
-def epoch(runs, scratch, tiny=False):
-    """Train SmolLM2-135M for an epoch on a few long prompts, with their answers as rows in a random order."""
+def epoch(runs, scratch, model=MODEL):
+    """Train for an epoch on a few long prompts, with their answers as rows in a random order."""
     corpus = Path(tempfile.mkdtemp(dir=scratch))
     rows = answered_prompts(TIMED_PROMPTS)
-    _write(corpus / "rows.parquet", random.Random(0).sample(rows, len(rows)))
+    write_rows(corpus / "rows.parquet", random.Random(0).sample(rows, len(rows)))
     contenders = {
-        "packing": partial(in_new_process, measure_ours, corpus, tiny),
-        "TRL, packed": partial(in_new_process, measure_trl, corpus, tiny),
+        "packing": partial(measure_ours, corpus, model, scratch),
+        "TRL, packed": partial(in_new_process, measure_trl, corpus, model),
     }
     return take_turns(contenders, runs)

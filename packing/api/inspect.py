@@ -17,7 +17,7 @@ from packing.core.tokens import Packs
 from packing.reports import inspection
 from packing.reports.pages import Shown
 from packing.reports.row import describe_row
-from packing.reports.survey import take_survey
+from packing.reports.survey import Survey, take_survey
 from packing.stream.read.opening import evaluation_sources, open_eval_sources, open_sources
 from packing.stream.read.source import Source
 from packing.stream.remarks import describe_remarks, overlap_warnings, rating_warnings, run_warnings
@@ -95,9 +95,9 @@ def _inspect_epoch(config: Config, sources: tuple[Source, ...], pretrained: Pret
     config = with_step_size(config, spec)
     survey = take_survey(spec, full)
     result = Inspection(inspection.describe_epoch(spec, survey, pretrained.tokenizer, config.train.most_packs))
-    _add_steps(result, spec, config.train)
+    _add_steps(result, spec, survey, config.train)
     if survey.errors is not None:
-        result["errors"] = inspection.describe_errors(spec, survey.errors, result)
+        result["errors"] = inspection.describe_errors(spec, survey, result)
 
     forecast = forecast_run(config.train, spec, spec.start())
     result["run"] = inspection.describe_forecast(spec, forecast)
@@ -127,15 +127,18 @@ def _make_spec_without_pixels(
     return replace(make_spec(data, sources, pretrained, conventions), pixels=False)
 
 
-def _add_steps(result: Inspection, spec: StreamSpec, train: TrainConfig) -> None:
+def _add_steps(result: Inspection, spec: StreamSpec, survey: Survey, train: TrainConfig) -> None:
     """Add how many steps an epoch has, and what a step holds."""
     tokens = result["tokens"]
     pace = Pace(train, tokens / result["packs"])  # it follows a batch size that changes during the run
     result["steps_per_epoch"] = math.ceil(pace.steps(0, tokens))
 
     full_size_steps = max(result["packs"] / train.most_packs, 1)
-    used_rows = result["rows"] - result["skipped_rows"] - result["filtered_rows"] - result["dropped_rows"]
-    result["examples_per_step"] = used_rows / full_size_steps
+    examples = 0.0
+    for index, counts in enumerate(survey.counts):
+        used_rows = counts.rows - counts.skipped_rows - counts.filtered_rows - counts.dropped_rows
+        examples += used_rows * survey.groups.examples_per_row(index)
+    result["examples_per_step"] = examples / full_size_steps
     result["tokens_per_step"] = tokens / full_size_steps
     result["details"]["files_per_step"] = inspection.count_files_per_step(spec, value_at(train.packs_per_step, 0))
 
@@ -143,8 +146,10 @@ def _add_steps(result: Inspection, spec: StreamSpec, train: TrainConfig) -> None
 def _add_prefix_sharing(result: Inspection, spec: StreamSpec, train: TrainConfig, first_packs: Packs) -> None:
     """Add what train.share_prefixes would save in the first step."""
     first_step = first_packs.slice(0, min(len(first_packs), train.most_packs))
-    # Only the planner could resolve `auto`. Without a number, a micro-batch is taken to have one pack's size.
-    micro_batch_tokens = train.forward_tokens if isinstance(train.forward_tokens, int) else spec.packing.seq_len
+    # Only the planner could resolve `auto`. Without a number, a micro-batch is taken to be as on a CPU.
+    micro_batch_tokens = spec.limits.packs_worth_joining * spec.packing.seq_len
+    if isinstance(train.forward_tokens, int):
+        micro_batch_tokens = train.forward_tokens
     sharing = inspection.measure_prefix_sharing(first_step, micro_batch_tokens)
     result["prefix_sharing"] = sharing
     if spec.remarks.shared >= WORTH_SHARING:

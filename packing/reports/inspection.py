@@ -59,6 +59,7 @@ def describe_epoch(spec: StreamSpec, survey: Survey, tokenizer: Any, packs_per_s
 
     result = make_manifest(spec, packs, survey.counts)
     result["estimated"] = survey.errors is not None
+    result["groups"] = survey.groups.describe([counts.tokens for counts in survey.counts])
     result["details"] = {
         "packs_per_step": packs_per_step,
         "overlong": spec.packing.overlong,
@@ -116,11 +117,15 @@ def _describe_sources(spec: StreamSpec, survey: Survey, tokenizer: Any) -> dict[
     return descriptions
 
 
-def describe_errors(spec: StreamSpec, source_errors: tuple[dict[str, float], ...], result: Result) -> Result:
+def describe_errors(spec: StreamSpec, survey: Survey, result: Result) -> Result:
     """Return the `errors` key of an estimated result: those of the totals, and under `sources` each source's own."""
+    source_errors = survey.errors
+    assert source_errors is not None
     # The sources were sampled independently, so their errors add in quadrature.
     totals = {name: math.hypot(*(errors[name] for errors in source_errors)) for name in source_errors[0]}
-    relative_pack_error = math.hypot(totals["tokens"] / result["tokens"], _SIMULATED_FILL_ERROR)
+    relative_pack_error = math.hypot(
+        totals["tokens"] / result["tokens"], _SIMULATED_FILL_ERROR, survey.groups.relative_room_error
+    )
     for name in ("packs", "steps_per_epoch"):
         totals[name] = result[name] * relative_pack_error
     return {**_round_up(totals), "sources": _errors_by_source(spec, source_errors)}

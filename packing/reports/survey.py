@@ -6,9 +6,11 @@ from itertools import islice
 
 from packing.core.tokens import Packs
 from packing.reports.estimation import SourceEstimator, tokenizing_work
+from packing.reports.groups import GroupRecorder
 from packing.reports.lengths import LengthRecorder
 from packing.stream.cursor import Address, Counts, add_counts
 from packing.stream.pack.block_packer import BlockPacker, Blocks, in_stages
+from packing.stream.read.grouping import sample_whole_groups
 from packing.stream.spec import StreamSpec
 
 _TEXT_BYTES = 128 << 20  # the work of a sample, as in `tokenizing_work`. It takes about a second.
@@ -23,6 +25,7 @@ class Survey:
     errors: tuple[dict[str, float], ...] | None  # of each of those counts, for 95% confidence; None if they are exact
     packs: int | None  # known only if the counts are exact
     lengths: LengthRecorder
+    groups: GroupRecorder
     first_packs: Packs  # of the first block that has any
 
 
@@ -51,6 +54,7 @@ def _count_exactly(spec: StreamSpec) -> Survey:
             yield from packer.finished(packer.pack(block, latest_tokenized))
 
     lengths = _make_length_recorder(spec)
+    groups = GroupRecorder(spec)
     counts = (Counts(),) * len(spec.sources)
     pack_count = 0
     first_packs: list[Packs] = []
@@ -60,13 +64,21 @@ def _count_exactly(spec: StreamSpec) -> Survey:
         if not is_later_part:
             assert latest_tokenized is not None
             lengths.add(latest_tokenized)
+            groups.add(latest_tokenized)
         wants_packs = not first_packs or (is_later_part and pack_count < _FIRST_PACKS)
         if wants_packs and len(packed.packs):
             first_packs.append(packed.packs)
         counts = add_counts(counts, packed.counts)
         pack_count += len(packed.packs)
     spec.require_yield(counts)
-    return Survey(counts=counts, errors=None, packs=pack_count, lengths=lengths, first_packs=Packs.join(first_packs))
+    return Survey(
+        counts=counts,
+        errors=None,
+        packs=pack_count,
+        lengths=lengths,
+        groups=groups,
+        first_packs=Packs.join(first_packs),
+    )
 
 
 def _estimate_from_sample(spec: StreamSpec) -> Survey:
@@ -75,10 +87,20 @@ def _estimate_from_sample(spec: StreamSpec) -> Survey:
     packer = BlockPacker(spec)
     lengths = _make_length_recorder(spec)
     work_budget = _TEXT_BYTES / math.sqrt(len(spec.sources))  # for each source
-    estimates = [
-        SourceEstimator(spec, index, packer, lengths).estimate_epoch(passes, work_budget)
-        for index, passes in enumerate(spec.mixture.passes)
-    ]
+    groups = GroupRecorder(spec)
+    estimates = []
+    for index, (source, passes) in enumerate(zip(spec.sources, spec.mixture.passes, strict=True)):
+        # The estimator takes single chunks, which may hold only parts of groups. So those get a sample of their own.
+        estimator = SourceEstimator(spec, index, packer, _make_length_recorder(spec) if source.grouping else lengths)
+        estimate = estimator.estimate_epoch(passes, work_budget)
+        if source.grouping:
+            whole_groups = packer.tokenize(sample_whole_groups(source, index))
+            lengths.add(whole_groups)
+            groups.add(whole_groups)
+            sampled = groups.counts[index]
+            free_tokens = round(estimate.counts.tokens * (1 - sampled.room / max(sampled.tokens, 1)))
+            estimate = replace(estimate, counts=replace(estimate.counts, free_tokens=free_tokens))
+        estimates.append(estimate)
     counts = tuple(estimate.counts for estimate in estimates)
     errors = tuple(estimate.errors for estimate in estimates)
     spec.require_yield(counts)
@@ -86,7 +108,7 @@ def _estimate_from_sample(spec: StreamSpec) -> Survey:
     packed_blocks = (packer(block) for block in spec.mixture.blocks(Address(), 1))
     first_block = next(packed for packed in packed_blocks if len(packed.packs))
     first_packs = Packs.join([part.packs for part in islice(packer.finished(first_block), _FIRST_PACKS)])
-    return Survey(counts=counts, errors=errors, packs=None, lengths=lengths, first_packs=first_packs)
+    return Survey(counts=counts, errors=errors, packs=None, lengths=lengths, groups=groups, first_packs=first_packs)
 
 
 def _make_length_recorder(spec: StreamSpec) -> LengthRecorder:

@@ -48,6 +48,8 @@ def inspection_tables(result: Result) -> list[Table]:
     tables = [_sources_table(result)]
     if len(result["run"]["shares"]) > 1:
         tables.append(_stages_table(result["run"]))
+    if result["groups"]:
+        tables.append(_groups_table(result))
     tables.append(account_table(result))
     if "eval" in result:
         tables.append(account_table(result["eval"], "The same for evaluation"))
@@ -69,6 +71,21 @@ def _sources_table(result: Result) -> Table:
     ]
     head = ["source", "format", "files", "share of tokens", "passes in an epoch", "passes in the run"]
     return Table("Sources", head, rows)
+
+
+def _groups_table(result: Result) -> Table:
+    about = "≈ " if result["estimated"] else ""
+    rows = [
+        [
+            name,
+            "prompt" if groups["group_by"] == "auto" else f"column {groups['group_by']}",
+            f"{about}{groups['groups']:,}",
+            f"{about}{groups['examples_per_group']:.1f}",
+            f"{about}{groups['saving']:.2f}×",
+        ]
+        for name, groups in result["groups"].items()
+    ]
+    return Table("Groups", ["source", "grouped by", "groups", "examples in a group", "saving"], rows)
 
 
 def _stages_table(run: Result) -> Table:

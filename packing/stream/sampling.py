@@ -1,5 +1,7 @@
 """From a source's tokenized sample to its token rates, and to an estimate of its tokens and packs."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from packing.stream.pack.bundles import bundle
@@ -7,20 +9,31 @@ from packing.stream.pack.packers import lay_out
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.estimates import BIN_COUNT, BIN_EDGES, RATE_UNIT, SourceEstimate, TokenRates, sum_by_size_bin
 from packing.stream.read.sample import Sample
+from packing.stream.read.source import Source
 from packing.stream.settings import PackSettings
 
 
-def estimate_source(sample: Sample, tokenized: Tokenized, packing: PackSettings) -> tuple[SourceEstimate, TokenRates]:
-    """Scale the sample up to one pass over its source. `tokenized` has the documents of `sample.chunks`."""
+class TokenizedSample(NamedTuple):
+    sample: Sample
+    tokenized: Tokenized  # the documents of `sample.chunks`
+
+
+def estimate_source(
+    source: Source, rows: TokenizedSample, whole_groups: TokenizedSample, packing: PackSettings
+) -> tuple[SourceEstimate, TokenRates]:
+    """Scale a sample of `rows` up to one pass over the source. How its packs fill is taken from `whole_groups`."""
+    sample, tokenized = rows
     row_of_document = tokenized.opens_row.cumsum() - 1  # a row function may make several documents of one row
     tokens_per_byte = _tokens_per_byte(sample, tokenized, row_of_document)
     tokens = float(sample.bytes @ tokens_per_byte)
-    sample_packs, sample_tokens = _pack_sample(sample, tokenized, row_of_document, packing)
+    sample_packs, sample_tokens = _pack_sample(*whole_groups, packing)
+    examples_per_row = tokenized.segments.num_examples / max(len(tokenized.segments), 1)
     estimate = SourceEstimate(
         bytes=float(sample.bytes.sum()),
         rows=sample.rows,
         tokens=tokens,
         packs=sample_packs * tokens / max(sample_tokens, 1),
+        examples_per_row=examples_per_row if source.lists_answers else 1,
     )
     # No rate may be 0, or the mixture could take any number of such rows for nothing.
     whole_rates = np.maximum(np.rint(tokens_per_byte * RATE_UNIT), 1).astype(int)
@@ -50,13 +63,11 @@ def _tokens_per_byte(sample: Sample, tokenized: Tokenized, row_of_document: np.n
     return rates
 
 
-def _pack_sample(
-    sample: Sample, tokenized: Tokenized, row_of_document: np.ndarray, packing: PackSettings
-) -> tuple[float, int]:
+def _pack_sample(sample: Sample, tokenized: Tokenized, packing: PackSettings) -> tuple[float, int]:
     """Pack the sample's documents, each repeated by its row's weight. Return the number of packs and their tokens."""
     if len(sample.weights) == 0:
         return 0.0, 0
-    copies = np.rint(sample.weights / sample.weights.mean()).astype(int)[row_of_document]
+    copies = np.rint(sample.weights / sample.weights.mean()).astype(int)[tokenized.opens_row.cumsum() - 1]
     lengths = np.repeat(tokenized.kept, copies)
     rooms = np.repeat(bundle(tokenized, packing).rooms, copies)
     is_prepacked = np.repeat(tokenized.prepacked, copies)  # such a row is a pack already

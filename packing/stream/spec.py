@@ -97,11 +97,14 @@ class StreamSpec:
         def total(per_pass: list[float]) -> float:
             return math.fsum(size * passes for size, passes in zip(per_pass, self.mixture.passes, strict=True))
 
+        rows = total([estimate.rows for estimate in self.estimates])
+        examples = total([estimate.rows * estimate.examples_per_row for estimate in self.estimates])
         return SourceEstimate(
             bytes=total([estimate.bytes for estimate in self.estimates]),
-            rows=total([estimate.rows for estimate in self.estimates]),
+            rows=rows,
             tokens=total([estimate.tokens for estimate in self.estimates]),
             packs=total([estimate.packs for estimate in self.estimates]),
+            examples_per_row=examples / rows if rows else 1,
         )
 
     def start(self, train: TrainConfig | None = None) -> Cursor:

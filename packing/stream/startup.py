@@ -24,13 +24,13 @@ from packing.stream.pack.image_sizes import detect_images, expect_images
 from packing.stream.pack.output import check_packed_with
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
-from packing.stream.read.grouping import settle_groupings
+from packing.stream.read.grouping import sample_whole_groups, settle_groupings
 from packing.stream.read.mixture import Mixture
 from packing.stream.read.opening import evaluation_sources, map_in_threads
 from packing.stream.read.sample import Sample, draw_sample
 from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
-from packing.stream.sampling import estimate_source
+from packing.stream.sampling import TokenizedSample, estimate_source
 from packing.stream.seq_len import find_limits, find_losses, measure_loss, needed_seq_len
 from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings, chat_settings
 from packing.stream.spec import StreamSpec, no_yield_error
@@ -53,6 +53,7 @@ class _SampledSources:
     sources: tuple[Source, ...]  # they now know their EOS, their images and their groupings
     conventions: Conventions  # with those groupings
     samples: list[Sample]
+    group_samples: list[Sample]  # of whole groups. Where `samples` divides none, it is the same object.
     chat: ChatSettings
     encoder: Encoder
     templates: Templates
@@ -90,14 +91,19 @@ def make_spec(
         _tokenize_sample(tokenize, source, sample, pretrained.position_limit)
         for source, sample in zip(sources, samples, strict=True)
     ]
-    measured = [estimate_source(sample, rows, packing) for sample, rows in zip(samples, tokenized_samples, strict=True)]
+    tokenized_groups = []
+    measured = []
+    for source, sample, rows, groups in zip(sources, samples, tokenized_samples, sampled.group_samples, strict=True):
+        tokenized_groups.append(rows if groups is sample else tokenize(groups.chunks))
+        whole_groups = TokenizedSample(groups, tokenized_groups[-1])
+        measured.append(estimate_source(source, TokenizedSample(sample, rows), whole_groups, packing))
     estimates = tuple(source_estimate for source_estimate, _ in measured)
     rates = tuple(source_rates for _, source_rates in measured)
 
     weights = _highest_weights(sources)
     if not weights.any():
         weights = np.array([source_estimate.tokens for source_estimate in estimates])
-    shared_by_source = [_shared_prefix_share(rows, packing.seq_len) for rows in tokenized_samples]
+    shared_by_source = [_shared_prefix_share(rows, packing.seq_len) for rows in tokenized_groups]
     shared = float(weights @ shared_by_source / (weights.sum() or 1))
 
     sampled_tokens = _added_tokens_in(tokenized_samples, encoder.tokenizer)
@@ -122,7 +128,7 @@ def make_spec(
         mixture=Mixture(reading, sources, estimates, rates),
         credentials=Credentials.of_this_process(),
         remarks=replace(remarks, losses=losses),
-        limits=find_limits(sources, tokenized_samples, weights, packing.seq_len),
+        limits=find_limits(sources, tokenized_groups, weights, packing.seq_len),
         is_new=conventions.auto_seq_len != seq_len,
         processor=processor,
         image_files=tuple(rows.image_files for rows in tokenized_samples),
@@ -155,6 +161,7 @@ def _sample_sources(
     with _reading_data():
         sources, conventions = settle_groupings(sources, data.targets, conventions)
         samples = _draw_samples(sources, data.seed)
+        group_samples = [_with_whole_groups(sources[index], index, sample) for index, sample in enumerate(samples)]
     for source, sample in zip(sources, samples, strict=True):
         if conventions.strict_rows and not source.gives_held_out_rows:
             refuse_blank_answers(source, sample)
@@ -164,6 +171,7 @@ def _sample_sources(
         sources=sources,
         conventions=conventions,
         samples=samples,
+        group_samples=group_samples,
         chat=chat,
         encoder=checked_encoder(tokenizer, pretrained.tokenizer, texts),
         templates=templates,
@@ -214,6 +222,14 @@ def _draw_samples(sources: Sequence[Source], seed: int) -> list[Sample]:
         source.function and (source.holdout or source.grouping or source.lists_answers) for source in sources
     )
     return list(map_in_threads(draw, range(len(sources)), 1 if calls_function else _SOURCES_SAMPLED_AT_ONCE))
+
+
+def _with_whole_groups(source: Source, index: int, sample: Sample) -> Sample:
+    """Return a sample that shows what the source's groups share. One of single rows has only parts of them."""
+    if not source.grouping or sample.whole:
+        return sample
+    chunks = sample_whole_groups(source, index)
+    return replace(sample, chunks=chunks, weights=np.ones(sum(len(chunk.kept) for chunk in chunks)))
 
 
 @contextmanager

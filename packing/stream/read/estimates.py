@@ -33,6 +33,7 @@ class SourceEstimate:
     rows: float
     tokens: float  # those that are left after the policy for long documents
     packs: float
+    examples_per_row: float = 1  # more only where a row lists answers
 
 
 @dataclass(frozen=True)

@@ -118,9 +118,9 @@ def _steps_until_epoch(config: TrainConfig, spec: StreamSpec, start: Cursor, epo
 
 
 def describe_batch(config: TrainConfig, spec: StreamSpec) -> tuple[float, float]:
-    """Return the estimated rows and tokens of a step."""
+    """Return the estimated examples and tokens of a step."""
     steps_per_epoch = max(spec.epoch.packs / config.most_packs, 1)
-    return spec.epoch.rows / steps_per_epoch, spec.epoch.tokens / steps_per_epoch
+    return spec.epoch.rows * spec.epoch.examples_per_row / steps_per_epoch, spec.epoch.tokens / steps_per_epoch
 
 
 def batch_warnings(config: TrainConfig, steps: int, examples: float) -> list[str]:
