@@ -159,7 +159,7 @@ def _sample_sources(
         if conventions.strict_rows:
             sources = tuple(resolve_as_chat(source, tokenizer.added) for source in sources)
     with _reading_data():
-        sources, conventions = settle_groupings(sources, data.targets, conventions)
+        sources, conventions = settle_groupings(sources, data, conventions)
         samples = _draw_samples(sources, data.seed)
         group_samples = [_with_whole_groups(sources[index], index, sample) for index, sample in enumerate(samples)]
     for source, sample in zip(sources, samples, strict=True):

@@ -48,12 +48,12 @@ def test_the_usual_column_names_are_known(model, tmp_path, prompt, answers):
 def values_by_text(packs, tokenizer):
     """Give the reward and the label that an objective finds for each segment."""
     targets = Targets.of(packs, torch.device("cpu"))
-    found = zip(
+    by_target = zip(
         targets.segment.tolist(), *(targets.columns[name].tolist() for name in ("reward", "label")), strict=True
     )
     return {
         (tokenizer.decode(packs.ids[slice(*packs.offsets[segment : segment + 2])], skip_special_tokens=True), *values)
-        for segment, *values in found
+        for segment, *values in by_target
     }
 
 

@@ -24,9 +24,9 @@ def answered_ids(prompts):
 
 @pytest.fixture(scope="module")
 def scattered(model, tmp_path_factory):
-    """400 prompts in about four blocks, in a random order."""
-    path = save(tmp_path_factory.mktemp("groups") / "a.parquet", shuffled(answered_ids(400)), row_group=100)
-    return tree_of(model, path, seq_len=256, block_bytes=450_000)
+    """160 prompts in about four blocks, in a random order."""
+    path = save(tmp_path_factory.mktemp("groups") / "a.parquet", shuffled(answered_ids(160)), row_group=100)
+    return tree_of(model, path, seq_len=256, block_bytes=180_000)
 
 
 def test_an_epoch_computes_each_prompt_once(scattered):
@@ -56,17 +56,18 @@ def test_the_paths_of_a_tree_share_their_answers_too(model, tmp_path):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_inspect_and_the_estimates_count_packs_of_whole_groups(scattered, monkeypatch, is_large):
     if is_large:
-        monkeypatch.setattr(survey, "_TEXT_BYTES", 400_000)
+        monkeypatch.setattr(survey, "_TEXT_BYTES", 160_000)
         monkeypatch.setattr(sample, "_TOKENIZED_ROWS", 100)
     packs, _ = epoch_of(scattered)
     result = packing.inspect(scattered)
     assert result["estimated"] == is_large
-    expected = {"group_by": "auto", "groups": 400, "examples_per_group": 8, "saving": 5}
+    assert result["groups"]["a"].pop("group_by") == "auto"
+    expected = {"groups": 160, "examples_per_group": 8, "saving": 5}
     assert result["groups"] == {"a": pytest.approx(expected, rel=0.01)}
-    assert len(packs) == 200 == pytest.approx(result["packs"], rel=0.02)
+    assert len(packs) == 80 == pytest.approx(result["packs"], rel=0.02)
     assert result["fill"] == pytest.approx(2 * 112 / 256, rel=0.02)
     assert result["examples_per_step"] == pytest.approx(128, rel=0.02)
-    assert result["run"]["steps"] in (25, 26)
+    assert result["run"]["steps"] in (10, 11)
     assert spec_of(scattered).remarks.shared > 0.79
 
 

@@ -22,7 +22,7 @@ class PromptCompletion(ChatFormat):
     """Only the completion is trained on, even if the prompt holds earlier answers."""
 
     name = "prompt_completion"
-    required = ("prompt", "completion")
+    required: tuple[str, ...] = ("prompt", "completion")
     modifiers = (*ChatFormat.modifiers, "input")
     text_or_chat = required
     answers = ("completion",)

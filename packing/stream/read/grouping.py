@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from packing.config.data import DataConfig
 from packing.core import seeded
 from packing.core.ragged import offsets_of
 from packing.formats.prompted import Prompted
@@ -35,7 +36,7 @@ _MOSTLY_ADJACENT = 0.9  # of the rows that repeat a key, the part that directly 
 
 # So many bytes of consecutive rows come into the shuffle buffer together.
 _ADJACENT_RUN_BYTES = 1 << 20
-_SCATTERED_RUN_BYTES = 16 << 20
+_SCATTERED_RUN_BYTES = 32 << 20
 
 # A prompt with more than both of these is a fixed instruction, which every step shares without any group.
 _COMMON_PROMPT_SHARE = 1 / 8
@@ -51,13 +52,13 @@ def with_known_grouping(source: Source, conventions: Conventions) -> Source:
 
 
 def settle_groupings(
-    sources: Sequence[Source], targets: str, conventions: Conventions
+    sources: Sequence[Source], data: DataConfig, conventions: Conventions
 ) -> tuple[tuple[Source, ...], Conventions]:
-    """Give each source its grouping, and return the conventions that hold them all. `targets` is data.targets."""
+    """Give each source its grouping, and return the conventions that hold them all."""
     groupings = dict(conventions.groupings)
     for source in sources:
         if _may_be_grouped(source, conventions) and _identity(source) not in groupings:
-            groupings[_identity(source)] = _choose_grouping(source, targets)
+            groupings[_identity(source)] = _choose_grouping(source, data)
     conventions = replace(conventions, groupings=groupings)
     return tuple(with_known_grouping(source, conventions) for source in sources), conventions
 
@@ -77,10 +78,10 @@ def _may_be_grouped(source: Source, conventions: Conventions) -> bool:
     return source.lists_answers or (conventions.auto_groups and source.formats[0].kind.gives_prompts)
 
 
-def _choose_grouping(source: Source, targets: str) -> Grouping | None:
-    grouping = Grouping(column=source.config.group_column, last_turn=targets == "last_turn")
-    is_asked_for = grouping.column is not None or source.lists_answers
-    if not is_asked_for and targets == "all" and not source.formats[0].kind.tokenized:
+def _choose_grouping(source: Source, data: DataConfig) -> Grouping | None:
+    grouping = Grouping(column=source.config.group_column, last_turn=data.targets == "last_turn")
+    is_asked_for = grouping.column is not None or source.lists_answers or data.whole_groups
+    if not is_asked_for and data.targets == "all" and not source.formats[0].kind.tokenized:
         return None  # nothing comes before the first target
 
     look = _look_at(source, grouping, _FIRST_LOOK_BYTES)

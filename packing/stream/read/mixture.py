@@ -27,7 +27,7 @@ _BLOCKS_PER_TASK = 1 << 17
 _BUFFERS_PER_WINDOW = 2
 _MAX_ROUNDS_PER_WINDOW = 16  # of lanes. Groups so small that this binds need no more shuffling than their own order.
 _MAX_HELD_OUT_CHUNK_BYTES = 1 << 20
-_SCATTERED_LANE_THRIFT = 16  # with this many times fewer lanes, each brings several blocks of its rows to a buffer
+_SCATTERED_LANE_THRIFT = 64  # a buffer's edge divides groups in every lane, so such a source has far fewer
 
 
 @dataclass(frozen=True)

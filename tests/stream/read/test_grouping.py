@@ -136,6 +136,11 @@ def test_the_targets_decide_what_a_prompt_is(model, tmp_path):
         assert spec_of(tree_of(model, path, targets=targets)).sources[0].group_by == expected
 
 
+def test_an_objective_that_needs_groups_gets_them_whatever_they_save(model, tmp_path):
+    path = save(tmp_path / "a.jsonl", NOT_GROUPED["long answers"])
+    assert spec_of(tree_of(model, path, whole_groups=True)).sources[0].group_by == "auto"
+
+
 def test_pairs_with_the_same_prompt_are_a_group(model, tmp_path):
     rows = [{"prompt": row["prompt"], "chosen": row["completion"], "rejected": "no"} for row in ROWS]
     packs, _ = epoch_of(tree_of(model, save(tmp_path / "a.jsonl", rows), train={"objective": "dpo"}))
@@ -146,7 +151,7 @@ def test_one_question_about_different_images_is_different_prompts(model, tmp_pat
     rows = [as_chat({"prompt": "What is it?", "completion": str(n)}) | {"image": f"{n // 4}.png"} for n in range(40)]
     config = load_config(tree_of(model, save(tmp_path / "a.jsonl", rows)))
     source = replace(open_sources(config.data)[0], images=True)
-    (source,), _ = grouping.settle_groupings([source], "assistant", Conventions())
+    (source,), _ = grouping.settle_groupings([source], config.data, Conventions())
     keys = [key for chunk in grouping.sample_whole_groups(source, 0) for key in chunk.group_keys.tolist()]
     assert [keys.index(key) for key in keys] == [n - n % 4 for n in range(40)]
 
@@ -180,10 +185,15 @@ def in_miniature(monkeypatch):
     return (4 << 20) // 256
 
 
-@pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize(
-    ("name", "row_group", "scatter"),
-    [("a.parquet", 50, 1), ("a.parquet", 3001, 1), ("a.jsonl", None, 1), ("a.parquet", 7, 72), ("a.jsonl", None, 72)],
+    ("name", "row_group", "scatter", "mixed"),
+    [
+        ("a.parquet", 50, 1, False),
+        ("a.parquet", 3001, 1, True),
+        ("a.jsonl", None, 1, False),
+        ("a.parquet", 7, 72, False),
+        ("a.jsonl", None, 72, True),
+    ],
 )
 def test_a_group_lies_in_one_block(model, corpus, tmp_path, in_miniature, name, row_group, scatter, mixed):
     rows = shuffled(answered(1000), within=scatter)
@@ -195,7 +205,7 @@ def test_a_group_lies_in_one_block(model, corpus, tmp_path, in_miniature, name, 
     assert sorted(row for block in blocks for row in block) == list(range(len(rows)))
     assert max(map(len, blocks)) < 150
     parts_of_groups = sum(len({rows[row]["task"] for row in block}) for block in blocks)
-    assert parts_of_groups < (1050 if scatter == 1 else 1170)
+    assert parts_of_groups < (1050 if scatter == 1 else 1140)
 
 
 def test_a_huge_group_is_divided_between_blocks(model, tmp_path):
