@@ -31,6 +31,7 @@ from benchmarks.lengths import PROMPT_SHARE, draw_lengths
 from benchmarks.shapes import TOY, shape
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import IGNORE, Packs
+from packing.engine.allocator import use_expandable_segments
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
 from packing.engine.loading.blueprint import Blueprint
@@ -41,7 +42,7 @@ from packing.model.devices import autocast, capability, compute_dtype
 from packing.model.packed import router_coefficient
 from packing.model.weights.adapter_settings import Adapter
 from packing.objectives.next_token import NextToken
-from packing.planner.gpus import GPUS, USABLE_MEMORY
+from packing.planner.gpus import GPUS, usable_memory
 from packing.planner.process import planner
 from packing.planner.tuning import gpu_of_the_ranks
 from packing.stream.batching.cost import Cost
@@ -187,7 +188,7 @@ def plan_steps(blueprint, asked, gpu, dtype, steps):
     from packing.planner.tracer import Tracer
 
     tracer = Tracer(blueprint, asked, gpu, dtype)
-    settings = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(1).settings
+    settings = Search(tracer, asked, usable_memory(gpu.memory, ranks=1)).fastest(1).settings
     speeds = []
     peaks = []
     for step in steps:
@@ -428,6 +429,7 @@ def main():
         parser.error("torch sees no GPU. With --toy, it runs on the CPU.")
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    use_expandable_segments(device)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     with tempfile.TemporaryDirectory() as folder:
         backend = "nccl" if device.type == "cuda" else "gloo"

@@ -16,7 +16,7 @@ from packing.engine.settings import SPLITS, EngineSettings, describe_choices
 from packing.model.heads.cross_entropy import LogProbs
 from packing.model.weights.adapter_settings import Adapter
 from packing.objectives.next_token import NextToken
-from packing.planner.gpus import GPUS, USABLE_MEMORY, Gpu
+from packing.planner.gpus import GPUS, Gpu, usable_memory
 from packing.planner.search import Search
 from packing.planner.tracer import Tracer
 
@@ -130,7 +130,7 @@ def model_workload(name):
     blueprint = Blueprint(shape(workload.model), adapter=workload.adapter)
     asked = EngineSettings(workload.seq_len, workload.packs_per_step, attention="torch_varlen", may_split=SPLITS)
     tracer = Tracer(blueprint, asked, gpu)
-    chosen = Search(tracer, asked, USABLE_MEMORY * gpu.memory).fastest(ranks).settings
+    chosen = Search(tracer, asked, usable_memory(gpu.memory, ranks)).fastest(ranks).settings
 
     figures = {"auto": _model_a_step(tracer, chosen, ranks)}
     if workload.eager:

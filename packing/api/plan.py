@@ -14,7 +14,7 @@ from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.model.isolation.sharing import DROPOUT_REASON
 from packing.model.packed import router_coefficient
-from packing.planner.gpus import SPEED_RANGE, USABLE_MEMORY, Gpu, named_gpu
+from packing.planner.gpus import SPEED_RANGE, Gpu, named_gpu, usable_memory
 from packing.planner.process import TraceError, planner
 from packing.planner.search import Search
 from packing.planner.tracer import Tracer
@@ -141,7 +141,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
     config = request.config
     gpu = request.gpu
     ranks = request.ranks
-    limit = USABLE_MEMORY * gpu.memory
+    limit = usable_memory(gpu.memory, ranks)
     tracer = Tracer(request.blueprint, request.asked, gpu, config.model.dtype, objective=objective_of(config.train))
     search = Search(tracer, request.asked, limit)
     choice = search.fastest(ranks)

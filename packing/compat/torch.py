@@ -31,6 +31,7 @@ _VERSION_COUNTER = PrivateName("torch:Tensor._version")
 _OPERATOR_NAME = PrivateName("torch:ops.aten.mm.default._opname")
 _FOREACH_NORM = PrivateName("torch:_foreach_norm")
 _FOREACH_MUL = PrivateName("torch:_foreach_mul_")
+_SET_ALLOCATOR_SETTINGS = PrivateName("torch._C:_accelerator_setAllocatorSettings")
 
 _LOCAL_TENSOR = PrivateName("torch.distributed.tensor:DTensor._local_tensor")
 SHARD_PLACEMENT = PrivateName("torch.distributed.fsdp._fully_shard._fsdp_common:ShardPlacementResult")
@@ -141,6 +142,11 @@ def norms_of(tensors: list[Any]) -> list[Any]:
 
 def scale_in_place(tensors: list[Any], factor: float) -> None:
     _FOREACH_MUL.get()(tensors, factor)
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Apply settings in the form of PYTORCH_ALLOC_CONF, which torch itself reads only once."""
+    _SET_ALLOCATOR_SETTINGS.get()(settings)
 
 
 def local_shard(distributed_tensor: Any) -> Any:

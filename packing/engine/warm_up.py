@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
+from packing.engine.allocator import with_memory_to_spare
 from packing.engine.engine import Engine, StepResult
 from packing.engine.layers.compiler import Compiler
 from packing.engine.random_packs import crowded_micro_batches, forked_micro_batch, fullest_step, random_packs
@@ -24,10 +26,13 @@ _USUAL_TOKENS = 2048  # enough for the compiler to choose the kernels that suit 
 
 def warm_up(engine: Engine, objective: Objective, trial: bool) -> None:
     """Change no weight. With `trial`, run out of GPU memory now if any step of full packs would."""
-    try_and_compile(engine, objective, trial)
-    if engine.compiler:
-        _compare_with_eager(engine, engine.compiler, objective)
-        engine.compiler.recompiled()  # only later graphs are news
+    with with_memory_to_spare(engine.device) if trial else nullcontext():
+        try_and_compile(engine, objective, trial)
+        if engine.compiler:
+            agrees = _compare_with_eager(engine, engine.compiler, objective)
+            engine.compiler.recompiled()  # only later graphs are news
+            if trial and not agrees:  # the steps will run eagerly, which takes more memory
+                _run_memory_trial(engine, objective)
 
 
 def try_and_compile(engine: Engine, objective: Objective, trial: bool) -> None:
@@ -77,8 +82,11 @@ def _try_step(engine: Engine, objective: Objective, micro_batches: Sequence[Pack
     return result
 
 
-def _compare_with_eager(engine: Engine, compiler: Compiler, objective: Objective) -> None:
-    """The loss and the gradient's norm come from collectives, so all ranks reach the same verdict."""
+def _compare_with_eager(engine: Engine, compiler: Compiler, objective: Objective) -> bool:
+    """Return whether a compiled step agrees with the eager one, and switch the compiler off if not.
+
+    The loss and the gradient's norm come from collectives, so all ranks reach the same verdict.
+    """
     lengths = [min(length, engine.settings.seq_len) for length in _CHECKED_LENGTHS]
     packs = random_packs(lengths, _text_vocab_size(engine))
     compiled = _try_step(engine, objective, [packs])
@@ -92,7 +100,7 @@ def _compare_with_eager(engine: Engine, compiler: Compiler, objective: Objective
     norms_agree = math.isclose(compiled.grad_norm, eager.grad_norm, rel_tol=_GRAD_NORM_TOLERANCE[engine.dtype])
     # The compiler draws other random numbers for dropout, so with dropout the two steps cannot be compared.
     if _drew_random_numbers(engine.device) or (losses_agree and norms_agree):
-        return
+        return True
     compiler.enabled = False
     compiler.failure = (
         f"the compiled step gives a loss and a gradient norm of {compiled_loss:.4g} and {compiled.grad_norm:.4g}, "
@@ -101,6 +109,7 @@ def _compare_with_eager(engine: Engine, compiler: Compiler, objective: Objective
     if not compiler.may_run_eager:
         raise PackingError(f"train.compile=true, but {compiler.failure}.")
     compiler.log(f"Warning: {compiler.failure}, so the step runs eagerly.")
+    return False
 
 
 def _drew_random_numbers(device: torch.device) -> bool:

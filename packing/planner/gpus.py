@@ -11,6 +11,7 @@ They are set once, from the sources below. Never move one to reach a target.
   that. Version 2 is reported at 50 to 73% of an A100's. Each is taken near its low end. The B200's are assumed.
 - Links: NVLink's or PCIe's rate in one direction, and one network card for each GPU as in NVIDIA's reference nodes.
   Cards on PCIe are given 50 or 100 Gb/s each. That these and the memory reach 80% of their rate is assumed.
+- Memory outside torch's allocator: the sizes for CUDA and for NCCL are assumed. A run's trial meets the real ones.
 - Launches: transformers' `integrations/moe.py` reports 9 to 16 µs for a kernel that is launched from Python.
 """
 
@@ -18,7 +19,12 @@ from dataclasses import dataclass, replace
 
 from packing.core.errors import PackingError, suggestion
 
-USABLE_MEMORY = 0.8  # the rest is headroom for the CUDA context, NCCL's buffers and the allocator's fragments
+USABLE_MEMORY = 0.9  # of a large card. See `usable_memory`.
+USABLE_WITH_FIXED_SEGMENTS = 0.8  # without the allocator's `expandable_segments`
+TENSOR_SHARE = 0.95  # of what the allocator holds. The rest is gaps, and what it keeps for other streams.
+_CUDA_BYTES = 1.5e9  # the driver, the context and the kernels' code
+_NCCL_BYTES = 1.5e9
+_MOST_LIBRARY_SHARE = 0.25
 MATMUL_EFFICIENCY = 650 / 989  # of the peak
 BANDWIDTH_EFFICIENCY = 0.8  # of the memory's rate, and of a link's
 SHORTEST_KERNEL_S = 4e-6
@@ -59,6 +65,13 @@ GPUS = {  # a name comes before any that it begins with
         Gpu("L4", (8, 9), 23034 * _MIB, 121 * _T, 30.3 * _T, 0.55, 0.55, 0.3 * _T, 32 * _G, 6.25 * _G),
     )
 }
+
+
+def usable_memory(memory: float, ranks: int) -> float:
+    """Return how many bytes of a card tensors may take. CUDA and NCCL need as much of a small card as of a large."""
+    libraries = _CUDA_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
+    for_the_allocator = memory - min(libraries, _MOST_LIBRARY_SHARE * memory)
+    return min(USABLE_MEMORY * memory, TENSOR_SHARE * for_the_allocator)
 
 
 def named_gpu(name: str) -> Gpu:

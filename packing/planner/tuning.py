@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from packing.engine.allocator import available_memory, has_expandable_segments
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.objectives.base import Objective
-from packing.planner.gpus import USABLE_MEMORY, Gpu, gpu_like
+from packing.planner.gpus import TENSOR_SHARE, USABLE_WITH_FIXED_SEGMENTS, Gpu, gpu_like, usable_memory
 from packing.planner.process import TraceError, planner
 
 _SHARE_AFTER_OOM = 0.85  # of the planned memory, for the next attempt
-_SHARE_OF_FREE_MEMORY = 0.9  # for where another process holds some of the GPU
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ def tune(
     tuning = Tuning(asked.untuned())
     detected = gpu_of_the_ranks(device)
     if detected:
-        gpu, usable_memory = detected
+        gpu, usable = detected
         if dist.get_rank() == 0:
-            limit = min(usable_memory, limit or usable_memory)
+            limit = min(usable, limit or usable)
             tuning = _ask_planner(blueprint, asked, dtype=dtype, gpu=gpu, limit=limit, log=log, objective=objective)
         message = [tuning]
         dist.broadcast_object_list(message)
@@ -61,9 +61,13 @@ def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:
     """Return the ranks' GPU with the least memory, and how many bytes tensors may take there. None on a CPU."""
     if device.type != "cuda":
         return None
-    free, total = torch.cuda.mem_get_info(device)
+    total = torch.cuda.mem_get_info(device)[1]
+    available = available_memory(device)  # another process may hold some of the GPU
+    usable = min(usable_memory(total, dist.get_world_size()), TENSOR_SHARE * available)
+    if not has_expandable_segments(device):
+        usable = min(usable, USABLE_WITH_FIXED_SEGMENTS * total, 0.9 * available)
     this_rank = _RankGpu(
-        usable_memory=min(USABLE_MEMORY * total, _SHARE_OF_FREE_MEMORY * free),
+        usable_memory=usable,
         name=torch.cuda.get_device_name(device),
         capability=torch.cuda.get_device_capability(device),
         memory=total,
@@ -101,7 +105,7 @@ def _ask_planner(
         log(notice)
     memory = f"{choice.peak_memory / 1e9:.3g} GB of the {gpu.memory / 1e9:.3g} that each {gpu.name} has"
     log(f"Memory: tensors take up to {memory} (modelled).")
-    if choice.peak_memory > USABLE_MEMORY * gpu.memory:
+    if choice.peak_memory > usable_memory(gpu.memory, ranks):
         log("Warning: that leaves little or no headroom. `packing plan` gives the fewest GPUs that would do.")
     if not choice.has_lighter:
         return Tuning(choice.settings)

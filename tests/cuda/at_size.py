@@ -20,13 +20,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.api.load_config import load_config
 from packing.core.pack_limits import PackLimits
+from packing.engine.allocator import trial_ballast, use_expandable_segments, with_memory_to_spare
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step, random_packs
 from packing.engine.settings import describe_choices
 from packing.engine.warm_up import try_and_compile
 from packing.model.devices import capability
 from packing.model.isolation.check import IsolationCheck
-from packing.planner.gpus import USABLE_MEMORY, gpu_like
+from packing.planner.gpus import gpu_like, usable_memory
 from packing.planner.process import planner
 from packing.training.job.lora import choose_adapter
 from packing.training.worker.settings import engine_settings, objective_of
@@ -40,7 +41,7 @@ class Measurement:
     planned_peak: float  # bytes, as are the next three
     peak: int  # of tensors, in a step of full packs
     worst_peak: int  # in the trial or any step
-    reserved: int  # the most that the allocator held
+    reserved: int  # the most that the allocator held in a step
     launches: int  # in a step of full packs
     host_s: float  # the CPU time of that step
     waits: list[int]  # in each step
@@ -71,7 +72,7 @@ def plan(blueprint, asked, objective, ranks):
     memory = torch.cuda.mem_get_info()[1]
     gpu = gpu_like(torch.cuda.get_device_name(), capability(GPU), memory, per_node=min(ranks, 8))
     with planner() as call:
-        arguments = (blueprint, asked, gpu, "auto", ranks, USABLE_MEMORY * memory, objective)
+        arguments = (blueprint, asked, gpu, "auto", ranks, usable_memory(memory, ranks), objective)
         return call("packing.planner.search:choose", *arguments)
 
 
@@ -102,19 +103,21 @@ def uneven_micro_batches(settings):
 
 def measure(blueprint, asked, objective, ranks):
     """Plan, warm up as a run does, and then measure two steps of full packs and a dozen uneven ones."""
+    use_expandable_segments(GPU)
     choice = plan(blueprint, asked, objective, ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     engine = unchecked_engine(blueprint, choice.settings)
     if objective.needs_reference:
         engine.keep_reference()
     run_the_isolation_checks_passes(engine)
-    try_and_compile(engine, objective, trial=choice.has_lighter)
+    with with_memory_to_spare(GPU):
+        try_and_compile(engine, objective, trial=choice.has_lighter)
+        peaks = [torch.cuda.max_memory_allocated() - trial_ballast(GPU)]
     engine.compiler.recompiled()  # from here on, it reports only later graphs
     graphs = engine.compiler.graphs
     waits = []
     recompiles = []
-    peaks = [torch.cuda.max_memory_allocated()]
-    reserved = [torch.cuda.max_memory_reserved()]
+    reserved = []
 
     def measure_step(micro_batches):
         torch.cuda.reset_peak_memory_stats()

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from packing.planner.gpus import USABLE_MEMORY, named_gpu
+from packing.planner.gpus import named_gpu, usable_memory
 from tests.cuda.at_size import Measurement, hardware_of
 from tests.support import ROOT
 
@@ -24,12 +24,12 @@ def test_no_recipe_is_left_out():
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_takes_the_memory_that_was_planned_waits_once_a_step_and_never_recompiles(name):
     recipe = ROOT / "jobs" / f"{name}.yaml"
-    card, _ = hardware_of(recipe)
+    card, ranks = hardware_of(recipe)
     env = os.environ | {"STANDIN_GPU": card}
     output = subprocess.check_output([sys.executable, "-m", "tests.cuda.at_size", recipe], cwd=ROOT, env=env)
     measured = Measurement(**json.loads(output))
     print(measured)
-    assert measured.planned_peak <= USABLE_MEMORY * named_gpu(card).memory  # so `plan` says that it fits
+    assert measured.planned_peak <= usable_memory(named_gpu(card).memory, ranks)  # so `plan` says that it fits
     assert measured.peak == pytest.approx(measured.planned_peak, rel=0.05)
     assert measured.worst_peak < 1.05 * measured.planned_peak
     assert set(measured.waits) == {1}

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from packing.checkpoint.folders import Checkpoint
 from packing.core.errors import PackingError, brief, whole_traceback
+from packing.engine.allocator import use_expandable_segments
 from packing.engine.checks.hardware import refuse_unbuilt_gpu
 from packing.runtime import compat
 from packing.runtime.cluster import this_node
@@ -70,6 +71,7 @@ def _set_up_device(use_gpu: bool) -> torch.device:
     device = ray.train.torch.get_device()
     torch.cuda.set_device(device)
     refuse_unbuilt_gpu(device)
+    use_expandable_segments(device)
     return device
 
 

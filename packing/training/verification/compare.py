@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from packing.core.console import notice
 from packing.core.tokens import Packs
+from packing.engine.allocator import use_expandable_segments
 from packing.engine.checks.model import CheckedModel
 from packing.engine.loading.build import set_precision
 from packing.model.devices import emulated
@@ -44,6 +45,7 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
     config = job.config
     seq_len = config.data.seq_len
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    use_expandable_segments(device)
     model = initial_weights(job).load(notice).model
     precision = choose_precision(
         config.model.dtype,

@@ -7,6 +7,7 @@ STANDIN_GPU        H100 (the default), A100, A10, L4, L40S, T4, B200 or 5090
 STANDIN_COUNT      how many GPUs (1 by default). Ranks on this machine really exchange their tensors.
 STANDIN_MIB        the memory of each, in place of the card's own
 STANDIN_NO_VALUES  set it to compute nothing: for memory, launches and waits, at any size of model
+STANDIN_NO_VIRTUAL_MEMORY  set it for a driver that cannot make expandable segments
 """
 
 import hashlib

@@ -18,20 +18,31 @@ bool is_card_full(void) { return free_bytes() < LIBRARY_ALLOCATION; }
 
 bool skips_copy(size_t bytes) { return bytes >= LARGE_COPY && getenv("STANDIN_NO_VALUES"); }
 
-int cudaMalloc(void **start, size_t bytes) {
+/* Count bytes as used, if the card has that many free. */
+static bool take_bytes(size_t bytes) {
     use_context();
     pthread_mutex_lock(&lock);
     bool fits = bytes <= free_bytes();
-    if (fits) {
-        *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-        if (*start == MAP_FAILED || block_count == MOST_BLOCKS) fail("the host cannot map any more device memory.");
-        if (!getenv("STANDIN_NO_VALUES")) madvise(*start, bytes, MADV_HUGEPAGE); /* for fewer page faults */
-        blocks[block_count].start = *start;
-        blocks[block_count++].bytes = bytes;
-        used_bytes += bytes;
-    }
+    if (fits) used_bytes += bytes;
     pthread_mutex_unlock(&lock);
-    return fits ? cudaSuccess : cudaErrorMemoryAllocation;
+    return fits;
+}
+
+static void *new_block(size_t bytes, int protection) {
+    pthread_mutex_lock(&lock);
+    void *start = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED || block_count == MOST_BLOCKS) fail("the host cannot map any more device memory.");
+    if (!getenv("STANDIN_NO_VALUES")) madvise(start, bytes, MADV_HUGEPAGE); /* for fewer page faults */
+    blocks[block_count].start = start;
+    blocks[block_count++].bytes = bytes;
+    pthread_mutex_unlock(&lock);
+    return start;
+}
+
+int cudaMalloc(void **start, size_t bytes) {
+    if (!take_bytes(bytes)) return cudaErrorMemoryAllocation;
+    *start = new_block(bytes, PROT_READ | PROT_WRITE);
+    return cudaSuccess;
 }
 
 /* The block that holds an address, or -1. The caller holds the lock. */
@@ -41,17 +52,50 @@ static int block_at(const char *address) {
     return -1;
 }
 
-int cudaFree(void *start) {
+static int free_block(void *start, bool counts_as_used) {
     pthread_mutex_lock(&lock);
     int index = block_at(start);
     if (index >= 0) {
         munmap(start, blocks[index].bytes);
-        used_bytes -= blocks[index].bytes;
+        if (counts_as_used) used_bytes -= blocks[index].bytes;
         blocks[index] = blocks[--block_count];
     }
     pthread_mutex_unlock(&lock);
     return cudaSuccess;
 }
+
+int cudaFree(void *start) { return free_block(start, true); }
+
+/* The driver's virtual memory, for the allocator's expandable segments. Addresses are reserved apart from the memory
+   that is later mapped to them. A handle to such memory is just its size. */
+int cuMemAddressReserve(void **start, size_t bytes) {
+    if (getenv("STANDIN_NO_VIRTUAL_MEMORY")) return cudaErrorNotSupported;
+    *start = new_block(bytes, PROT_NONE);
+    return cudaSuccess;
+}
+
+int cuMemAddressFree(void *start) { return free_block(start, false); }
+
+int cuMemCreate(size_t *handle, size_t bytes) {
+    *handle = bytes;
+    return take_bytes(bytes) ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+int cuMemRelease(size_t handle) {
+    pthread_mutex_lock(&lock);
+    used_bytes -= handle;
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+int cuMemMap(void *start, size_t bytes) { return mprotect(start, bytes, PROT_READ | PROT_WRITE); }
+
+int cuMemUnmap(void *start, size_t bytes) {
+    madvise(start, bytes, MADV_DONTNEED);
+    return mprotect(start, bytes, PROT_NONE);
+}
+
+int cuMemGetAllocationGranularity(size_t *bytes) { return *bytes = 2 << 20, cudaSuccess; }
 
 int cudaMemGetInfo(size_t *available, size_t *total) {
     use_context();
