@@ -51,7 +51,8 @@ class _Workload:
             plan = ScanPlan.of(segments, getattr(module, "chunk_size", USUAL_CHUNK))
             parts = [[call.shape for call in stage.calls] for stage in plan.stages]
         else:
-            parts = [piece.shapes for piece in PathPieces.of(segments).pieces]
+            pieces = sorted(PathPieces.of(segments).pieces, key=lambda piece: len(piece.sources))
+            parts = [piece.shapes for piece in pieces]
         kept_tokens: float = max(sum(rows * width for rows, width in part) for part in parts)
         if passes_state and segments.keys:  # the settings must fit any tree of this size
             kept_tokens = MOST_KEPT * sum(segments.lengths)

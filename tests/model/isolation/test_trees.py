@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 from benchmarks.families import VOCAB, family_model, gradient_error, loss_alone
 from packing.compat.transformers import unwrap_kernel_module
 from packing.core.errors import PackingError
+from packing.engine.random_packs import forked_micro_batch
 from packing.model.batch import make_batch
 from packing.model.isolation.check import IsolationCheck
 from packing.model.isolation.prepare import prepare
@@ -151,6 +153,16 @@ def test_tiny_forks_make_no_depth_and_answers_of_like_length_share_a_call():
     batch = batch_of([(3, [(1000, answers), (900, answers)])])[0]
     (stage,) = ScanPlan.of(batch.segments).stages
     assert [call.shape for call in stage.calls] == [(2, 1003), (16, 120)]
+
+
+@pytest.mark.parametrize("chunk", [64, 256])
+def test_the_trial_makes_a_scan_keep_as_many_chunks_as_it_ever_will(chunk):
+    packs = forked_micro_batch(tokens=8192, seq_len=2048, vocab_size=50_000)
+    batch = make_batch(packs.ids, packs.labels, packs.lengths, CPU, share=True)
+    kept_calls = ScanPlan.of(batch.segments, chunk).stages[-1].calls
+    kept_chunks = sum(rows * math.ceil(width / chunk) for rows, width in (call.shape for call in kept_calls))
+    assert 8192 - 65 < batch.computed_tokens <= 8192
+    assert kept_chunks * chunk == pytest.approx(MOST_KEPT * 8192, rel=0.03)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Next", "Mamba 2", "MiniMax"])

@@ -1,7 +1,7 @@
 """Running any causal module on a prefix tree: it sees each path whole, and each token takes one copy's result.
 
 The paths may hold many times the tokens of the pass. So they run in pieces that are no larger than the pass, and all
-but the last piece are recomputed in backward. The module then keeps no more activations than it does with no sharing.
+but the largest are recomputed in backward. The module then keeps no more activations than it does with no sharing.
 """
 
 import functools
@@ -81,10 +81,14 @@ def run_on_paths(run_groups: Callable[[DocumentGroups, Any], Any], segments: Seg
     def run_piece(piece: DocumentGroups, *piece_leaves: Any) -> Any:
         return run_groups(piece, tree_unflatten(list(piece_leaves), structure))
 
-    outputs = []
-    for piece in paths.pieces:
-        if piece is paths.pieces[-1] or not torch.is_grad_enabled():
-            outputs.append(run_piece(piece, *leaves))
+    outputs: list[Any] = [None] * len(paths.pieces)
+    # The largest runs last, so that backward has freed its activations before it recomputes another.
+    *smaller, largest = sorted(range(len(outputs)), key=lambda number: len(paths.pieces[number].sources))
+    for number in smaller:
+        piece = paths.pieces[number]
+        if torch.is_grad_enabled():
+            outputs[number] = checkpoint(run_piece, piece, *leaves, use_reentrant=False, preserve_rng_state=False)
         else:
-            outputs.append(checkpoint(run_piece, piece, *leaves, use_reentrant=False, preserve_rng_state=False))
+            outputs[number] = run_piece(piece, *leaves)
+    outputs[largest] = run_piece(paths.pieces[largest], *leaves)
     return paths.joiner.join(outputs)

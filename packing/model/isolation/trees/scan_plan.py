@@ -150,7 +150,8 @@ def _group_runs(runs: list[_Run], chunk: int, varlen: bool, budget: float) -> li
                 continue
         groups.append([run])
         needed = chunks
-    return groups
+    # The last calls are not recomputed, so those are the largest.
+    return sorted(groups, key=lambda group: (group[0].depth, _chunks_of_call(group, chunk, varlen)))
 
 
 def _chunks_of(run: _Run, chunk: int) -> int:
