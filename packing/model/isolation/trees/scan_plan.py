@@ -80,7 +80,7 @@ def _make_plan(segments: Segments, chunk: int, varlen: bool) -> ScanPlan:
     continued_runs = {run.parent for run in runs}
     calls_by_depth: dict[int, list[int]] = {}
     states_by_depth: dict[int, dict[_Run | None, int]] = {}  # each continued run's number among those of its depth
-    calls = []
+    calls: list[ScanCall] = []
     grids = []
     for group in groups:
         depth = group[0].depth

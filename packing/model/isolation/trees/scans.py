@@ -156,11 +156,11 @@ def _scan_tree(scan: _Scan, plan: ScanPlan, vectors: list[Tensor], gates: list[T
     final_states: list[Tensor | None] = []  # for each call so far
     for stage in plan.stages:
         # A checkpoint around the layer can drop only those tensors that are the inner checkpoint's own arguments.
-        arguments = (stage, *vectors, *gates, *final_states)
+        tensors = (*vectors, *gates, *final_states)
         if stage is plan.stages[-1] or not torch.is_grad_enabled():
-            output, new_states = run_stage(*arguments)
+            output, new_states = run_stage(stage, *tensors)
         else:
-            output, new_states = checkpoint(run_stage, *arguments, use_reentrant=False, preserve_rng_state=False)
+            output, new_states = checkpoint(run_stage, stage, *tensors, use_reentrant=False, preserve_rng_state=False)
         outputs.append(output)
         final_states += new_states
     return _concatenate(outputs).index_select(0, plan.order)[None]
