@@ -80,6 +80,8 @@ SOURCE_IDS = Column("source_ids", "segment", np.int32)
 GROUP_KEYS = Column("group_keys", "example", np.int64)
 # After packing: how many of a segment's first tokens its pack holds already, in another segment of its pair or group.
 SHARED_TOKENS = Column("shared_tokens", "segment", np.int64)
+# In a packed dataset with groups: the same on all rows that one pack has been cut into, and 0 if that had no group.
+PACK_KEYS = Column("pack_key", "segment", np.int64)
 
 # These two exist only before packing.
 # True on the last token of each answer. A long chat is cut after one of these.
@@ -89,7 +91,7 @@ RECORD_NUMBERS = Column("record_numbers", "example", np.int64)
 
 # Objectives do not see these among their columns, and `pack` writes them in other forms or not at all.
 INTERNAL_COLUMNS = frozenset(
-    {LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, GROUP_KEYS, SHARED_TOKENS, ANSWER_ENDS, RECORD_NUMBERS}
+    {LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, GROUP_KEYS, SHARED_TOKENS, PACK_KEYS, ANSWER_ENDS, RECORD_NUMBERS}
 )
 
 # In a packed dataset, true for each segment that belongs to the same example as the one before it.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from packing.core.prefixes import MOST_TOKENS_PER_COMPUTED
 
-PACKS_JOINED = (1, 2, 4, 8)  # the sizes, in packs, at which `PackLimits.division_costs` is measured
+PACKS_JOINED = (1, 2, 4)  # the sizes, in packs, at which `PackLimits.division_costs` is measured
 SMALL_DIVISION_COST = 1.05
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from packing.core.code_digest import code_digest
-from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, Column
+from packing.core.columns import ANSWER_ENDS, GROUP_KEYS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, Column
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
 from packing.core.problems import Problem
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 
 Converted = TypeVar("Converted")
 
-_COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS)  # any format may give these, and none declares them
+# Any format may give these, and none declares them.
+_COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS, GROUP_KEYS)
 _IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|filename|name|url|uri|bytes|base64|\d+)s?)?")
 
 

@@ -50,7 +50,7 @@ def describe_epoch(spec: StreamSpec, survey: Survey, tokenizer: Any, packs_per_s
 
     packs = survey.packs
     if not packs:
-        is_prepacked = all(file_format.kind.prepacked for source in spec.sources for file_format in source.formats)
+        is_prepacked = all(source.is_prepacked and not source.grouping for source in spec.sources)
         packs = round((len(kept) if is_prepacked else simulated.packs) * scale_to_epoch)
 
     pictured = survey.first_packs.slice(0, min(len(survey.first_packs), _PICTURED_PACKS))

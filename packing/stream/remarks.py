@@ -15,7 +15,7 @@ from packing.formats.rows.answer_list import LABEL, REWARD
 from packing.formats.rows.preference import EQUAL_SIDES
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
-from packing.stream.read.blocks import Chunk
+from packing.stream.read.blocks import Chunk, shuffle_buffer_bytes
 from packing.stream.read.forecast import Forecast, weight_changes
 from packing.stream.read.overlap import find_overlaps
 from packing.stream.read.sample import Sample
@@ -33,6 +33,7 @@ def remarks_on(
     tokenized: Sequence[Tokenized],
     styles: list[Style],
     shared: float,
+    block_bytes: int,
 ) -> Remarks:
     """Gather what the sample has shown. `samples` and `tokenized` have an entry for each source."""
     ignored = {}
@@ -55,6 +56,8 @@ def remarks_on(
         omissions = Counter(what for row_omissions in documents.omitted.values() for what in row_omissions)
         omitted[source.name] = (omissions, int(sample.opens_row.sum()))
     warnings = _chat_warnings(tokenize, styles)
+    if tokenize.settings.whole_groups:
+        warnings += _ungathered_group_warnings(tokenize.sources, samples, block_bytes)
     return Remarks(
         ignored=ignored,
         weighted=weighted,
@@ -213,6 +216,20 @@ def run_warnings(spec: StreamSpec, forecast: Forecast) -> list[str]:
             f"so the weights for {unreached[0]:,} tokens never apply."
         )
     return warnings
+
+
+def _ungathered_group_warnings(sources: Sequence[Source], samples: Sequence[Sample], block_bytes: int) -> list[str]:
+    """Warn of each source whose groups are several rows, if it exceeds its part of the shuffle buffer."""
+    sizes = [float(sample.bytes.sum()) for sample in samples]
+    if sum(sizes) <= shuffle_buffer_bytes(block_bytes):
+        return []
+    return [
+        f"Groups are to be whole, but the data is larger than the shuffle buffer. So the rows of a group of "
+        f"'{source.name}' may lie in different steps, unless they follow each other in one row group. "
+        "Store each group as one row with a list of answers, or raise data.block_bytes."
+        for source in sources
+        if source.grouping and (source.grouping.column or not source.lists_answers)
+    ]
 
 
 def _chat_warnings(tokenize: RowTokenizer, styles: list[Style]) -> list[str]:

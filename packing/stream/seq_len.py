@@ -8,11 +8,12 @@ import numpy as np
 
 from packing.core.columns import ANSWER_ENDS, GROUP_KEYS
 from packing.core.pack_limits import PACKS_JOINED, SMALL_DIVISION_COST, PackLimits
-from packing.core.ragged import run_starts
+from packing.core.ragged import run_starts, sums
 from packing.core.tokens import LONGEST_AUTO_SEQ_LEN
 from packing.sources.listing import MANIFEST
 from packing.storage.location import Location
 from packing.stream.pack.bundles import Bundles, number_groups
+from packing.stream.pack.packers import lay_out
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.sample import Sample
 from packing.stream.read.source import Source
@@ -20,6 +21,7 @@ from packing.stream.spec import TargetLoss
 
 _MOST_TARGETS_LOST = 0.1
 _GROWTHS_FOR_GROUPS = (1, 2, 4)
+_LOW_FILL = 0.75
 
 
 def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) -> int:
@@ -27,7 +29,7 @@ def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) 
 
     It is not below `least`, unless the source is known to have been packed at a shorter length.
     """
-    if not rows.prepacked.any():
+    if not source.is_prepacked or not len(rows.kept):
         return min(max(_round_up(_longest_unsplittable(rows)), least), LONGEST_AUTO_SEQ_LEN)
     # Each row stays one pack. So a shorter length is an error, and a longer one would only leave room unused.
     longest_pack = int(rows.needed_lengths.max())
@@ -40,11 +42,23 @@ def needed_seq_len(source: Source, sample: Sample, rows: Tokenized, least: int) 
 
 
 def seq_len_for_groups(rows: Tokenized, least: int) -> int:
-    """Return `least`, or twice or four times that if dividing the groups of `rows` would repeat many tokens."""
+    """Return `least`, or twice or four times that if it suits the groups of `rows` much better.
+
+    It grows while dividing them would repeat many tokens. It also doubles, once, if they would fill its packs badly.
+    """
     costs = _division_costs(rows, [packs * least for packs in _GROWTHS_FOR_GROUPS])
     enough = SMALL_DIVISION_COST * min(costs)
     growth = next(growth for growth, cost in zip(_GROWTHS_FOR_GROUPS, costs, strict=True) if cost <= enough)
+    if growth == 1 and _fill_of_groups(rows, least) < _LOW_FILL:
+        growth = 2
     return min(growth * least, max(LONGEST_AUTO_SEQ_LEN, least))
+
+
+def _fill_of_groups(rows: Tokenized, seq_len: int) -> float:
+    """Give the fill of all packs but the emptiest, which is left over because the sample ends."""
+    layout = lay_out(Bundles.of(rows, number_groups(rows), seq_len).rooms, seq_len, "best_fit")
+    sizes = np.sort(sums(layout.length, layout.bounds))[1:]
+    return float(sizes.mean()) / seq_len if len(sizes) else 1.0
 
 
 def find_limits(
@@ -55,7 +69,7 @@ def find_limits(
     costs = np.array([_division_costs(rows, capacities) for rows in tokenized])  # [sources, capacities]
     return PackLimits(
         has_pairs=any(file_format.kind.cuts_pairs for source in sources for file_format in source.formats),
-        has_groups=any(GROUP_KEYS in rows.segments.columns for rows in tokenized),
+        has_groups=any(source.grouping for source in sources),
         division_costs=tuple(np.average(costs, axis=0, weights=weights if weights.any() else None).tolist()),
     )
 

@@ -31,7 +31,7 @@ from packing.stream.read.sample import Sample, draw_sample
 from packing.stream.read.source import Source, naming_file
 from packing.stream.remarks import remarks_on
 from packing.stream.sampling import TokenizedSample, estimate_source
-from packing.stream.seq_len import find_limits, find_losses, measure_loss, needed_seq_len
+from packing.stream.seq_len import find_limits, find_losses, measure_loss, needed_seq_len, seq_len_for_groups
 from packing.stream.settings import NEW_STREAM, Conventions, PackSettings, ReadSettings, chat_settings
 from packing.stream.spec import StreamSpec, no_yield_error
 from packing.tokenization.encoder import Encoder, checked_encoder
@@ -62,6 +62,10 @@ class _SampledSources:
 
     def row_tokenizer(self, packing: PackSettings) -> RowTokenizer:
         return RowTokenizer(packing, self.sources, self.encoder, self.templates, processor=self.processor)
+
+    def tokenize_uncut(self, sample: Sample) -> Tokenized:
+        uncut = PackSettings(seq_len=_ENDLESS_PACK, packer="none", overlong="auto", bad_rows="skip", chat=self.chat)
+        return self.row_tokenizer(uncut)(sample.chunks)
 
 
 def make_spec(
@@ -112,7 +116,7 @@ def make_spec(
         added_tokens.discard(processor.token)  # an image's features replace its placeholders' embeddings
 
     has_prompts = any(source.has_prompts for source in sources)
-    remarks = remarks_on(tokenize, samples, tokenized_samples, styles, shared)
+    remarks = remarks_on(tokenize, samples, tokenized_samples, styles, shared, data.block_bytes)
     losses = find_losses(sources, samples, tokenized_samples, pretrained.position_limit)
     return StreamSpec(
         reading=reading,
@@ -188,14 +192,22 @@ def _choose_seq_len(
     if eval_sources := evaluation_sources(data, training.sources):
         needed += _needed_seq_lens(_sample_sources(data, eval_sources, pretrained, conventions), least=0)
     seq_len = max(needed)
+    if data.packing != "none":
+        seq_len = _with_room_for_groups(training, seq_len)
     return min(seq_len, pretrained.position_limit or seq_len)
 
 
+def _with_room_for_groups(sampled: _SampledSources, least: int) -> int:
+    lengths = [least]
+    for source, sample in zip(sampled.sources, sampled.group_samples, strict=True):
+        if source.grouping and not source.is_prepacked:
+            lengths.append(seq_len_for_groups(sampled.tokenize_uncut(sample), least))
+    return max(lengths)
+
+
 def _needed_seq_lens(sampled: _SampledSources, least: int) -> list[int]:
-    uncut = PackSettings(seq_len=_ENDLESS_PACK, packer="none", overlong="auto", bad_rows="skip", chat=sampled.chat)
-    tokenize = sampled.row_tokenizer(uncut)
     return [
-        needed_seq_len(source, sample, tokenize(sample.chunks), least)
+        needed_seq_len(source, sample, sampled.tokenize_uncut(sample), least)
         for source, sample in zip(sampled.sources, sampled.samples, strict=True)
     ]
 

@@ -1,10 +1,12 @@
 """The settings that `auto` chooses, for the shapes of public models."""
 
 import dataclasses
+import math
 
 import pytest
 
 from benchmarks.shapes import shape
+from packing.core.pack_limits import PackLimits
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import SPLITS, EngineSettings
 from packing.model.weights.adapter_settings import Adapter
@@ -42,6 +44,17 @@ def test_auto_recomputes_more_as_memory_shrinks_and_always_fits():
     assert hopeless.activation_checkpointing is True
     seconds = [choice.seconds_per_token for choice in choices]
     assert seconds == sorted(seconds)
+
+
+def test_a_micro_batch_grows_to_join_divided_groups_though_its_passes_are_no_faster():
+    search = search_of("Llama-3-8B", seq_len=8192, packs_per_step=16, activation_checkpointing=True, shared=0.8)
+
+    def forward_tokens(limits):
+        asked = search.asked.updated(limits=limits, sharding="ddp")
+        return Search(search.tracer, asked, limit=math.inf).fastest(8).settings.forward_tokens
+
+    assert forward_tokens(PackLimits(has_groups=True)) == 8192
+    assert forward_tokens(PackLimits(has_groups=True, division_costs=(2, 1, 1))) == 2 * 8192
 
 
 def test_a_small_model_gets_larger_micro_batches():

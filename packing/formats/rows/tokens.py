@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from packing.core.columns import CONTINUES, Column
+from packing.core.columns import CONTINUES, GROUP_KEYS, PACK_KEYS, Column
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.tokens import IGNORE
@@ -19,7 +19,7 @@ from packing.sources.column_types import integers, is_list
 from packing.sources.records import BadRow, Record, parse_json
 from packing.tokenization.processor import Processor
 
-_NOT_LISTS_OF_NUMBERS = (*ROW_WEIGHTS, "images", REFERENCES)
+_NOT_LISTS_OF_NUMBERS = (*ROW_WEIGHTS, "images", REFERENCES, PACK_KEYS.name)
 _ANY_VOCABULARY = 2**31 - 1
 
 
@@ -44,7 +44,7 @@ class TokenIds(RowFormat):
 
     def _read(self, rows: RowBatch, vocab_size: int) -> Documents:
         lists, problems = self._lists_of_columns(rows) if rows.columnar else self._lists_of_records(rows)
-        return TokenReader(lists, rows.format.named, problems).documents(vocab_size, self.output_columns)
+        return TokenReader(lists, rows.format.named, problems).documents(vocab_size, (*self.output_columns, GROUP_KEYS))
 
     def prompts(self, rows: RowBatch, last_turn: bool) -> list[Prompted]:
         documents = self._read(rows, _ANY_VOCABULARY)
@@ -146,7 +146,15 @@ class Packed(TokenIds):
     name = "packed"
     required: tuple[str, ...] = ("input_ids", "seq_lengths")
     optional = ("labels",)
-    modifiers = (*ROW_WEIGHTS, *TOKEN_WEIGHTS, "position_ids", "attention_mask", "images")
+    modifiers = (
+        *ROW_WEIGHTS,
+        *TOKEN_WEIGHTS,
+        "position_ids",
+        "attention_mask",
+        "images",
+        GROUP_KEYS.name,
+        PACK_KEYS.name,
+    )
     notes = ("sources", "files", "rows", CONTINUES)
     prepacked = True
     gives_prompts = False

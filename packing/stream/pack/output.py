@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from packing.core.columns import CONTINUES, LOSS_WEIGHTS, SHARED_TOKENS
+from packing.core.columns import CONTINUES, GROUP_KEYS, LOSS_WEIGHTS, PACK_KEYS, SHARED_TOKENS
 from packing.core.errors import PackingError
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import Packs
@@ -90,13 +90,17 @@ class PartWriter:
 
 def split_into_rows(packs: Packs, spec: StreamSpec) -> Packs:
     """Cut packs to the size of a dataset's rows, whose readers do not share prefixes: `seq_len`, or twice for pairs."""
+    if GROUP_KEYS in packs.columns and len(packs):
+        keys = packs.column_by_segment(GROUP_KEYS).view(np.uint64)
+        highest_keys = np.maximum.reduceat(keys, packs.bounds[:-1]).view(np.int64)
+        packs = packs.with_columns({PACK_KEYS: np.repeat(highest_keys, np.diff(packs.bounds))})
     most_tokens = spec.limits.example_tokens(spec.packing.seq_len)
     rows = packs.split_packs(packs.pack_tokens > most_tokens, most_tokens)
     return rows if spec.limits.has_pairs else rows.without_columns(SHARED_TOKENS)
 
 
 def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = False) -> pa.Table:
-    """Make a table with one row for each pack. Each cell is a list, with an entry for each token or each segment.
+    """Make a table with one row for each pack. A cell is a list, with an entry for each token or each segment.
 
     An example column is repeated for each of the example's segments. Every column that a source's format declares is
     written, so that all blocks get the same columns. So are the loss weights, if the stream is `weighted`.
@@ -131,6 +135,10 @@ def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = Fals
         table[name] = _as_lists(packs.pack_offsets, values)
     for name in sorted(by_segment):
         table[name] = _as_lists(packs.bounds, by_segment[name])
+    if any(source.grouping for source in sources):
+        table[GROUP_KEYS.name] = _as_lists(packs.bounds, packs.column_by_segment(GROUP_KEYS))
+        pack_keys = packs.column(PACK_KEYS)[packs.bounds[:-1]]
+        table[PACK_KEYS.name] = pa.array(pack_keys, mask=pack_keys == 0)
     if any(source.images for source in sources):
         image_files = pa.array([{"bytes": image.file} for image in packs.images_in_order()], _IMAGE)
         table["images"] = _as_lists(offsets_of(packs.image_counts)[packs.bounds], image_files)

@@ -78,6 +78,8 @@ class RowTokenizer:
         table = table.with_columns({ORIGINS: _row_origins(chunks, row_counts)[table.rows]})
         formats = [self.sources[chunk.source].formats[chunk.file].kind for chunk in chunks]
         prepacked = for_each_row([row_format.prepacked for row_format in formats])
+        if GROUP_KEYS in table.columns:  # the rows that `pack` has cut a pack of groups into are packed again
+            prepacked &= ~np.concatenate([_are_in_groups(chunk) for chunk in chunks])
         together = for_each_row([row_format.keeps_rows_together for row_format in formats])
         bounds = group_into_documents(table, together, prepacked, self.settings.seq_len)
 
@@ -162,6 +164,8 @@ class RowTokenizer:
         with naming_file(source, chunk.file):
             documents = rows.documents(self.row_encoder)
             if not source.grouping:
+                return documents.without_columns(GROUP_KEYS)
+            if source.is_prepacked:  # its segments have their own keys
                 return documents
             keys = record_keys(rows, source.grouping).view(np.int64)
         records = documents.columns.get(RECORD_NUMBERS, documents.rows[run_starts(documents.examples)])
@@ -284,6 +288,13 @@ class RowTokenizer:
 
     def _error_at(self, tokenized: Tokenized, document: int, fault: str) -> PackingError:
         return PackingError(f"{self.where(tokenized.origins[document], exact=True)}: {fault}")
+
+
+def _are_in_groups(chunk: Chunk) -> np.ndarray:
+    """Give a mask over the chunk's kept rows."""
+    if chunk.group_keys is None:
+        return np.zeros(len(chunk.kept), bool)
+    return chunk.group_keys[chunk.kept] != 0
 
 
 def _keys_in_stream(keys: np.ndarray, source: int) -> np.ndarray:

@@ -15,6 +15,7 @@ import numpy as np
 
 from packing.config.data import DataConfig
 from packing.core import seeded
+from packing.core.errors import PackingError
 from packing.core.ragged import offsets_of
 from packing.formats.prompted import Prompted
 from packing.sources.base import digest_of
@@ -60,7 +61,14 @@ def settle_groupings(
         if _may_be_grouped(source, conventions) and _identity(source) not in groupings:
             groupings[_identity(source)] = _choose_grouping(source, data)
     conventions = replace(conventions, groupings=groupings)
-    return tuple(with_known_grouping(source, conventions) for source in sources), conventions
+    sources = tuple(with_known_grouping(source, conventions) for source in sources)
+    for source in sources:
+        if data.whole_groups and source.config.group_by == "auto" and not source.grouping:
+            raise PackingError(
+                f"data.whole_groups or train.objective needs groups, and none are known of the source '{source.name}'. "
+                "Set its `group_by` to a column, or to none if its rows are unrelated."
+            )
+    return sources, conventions
 
 
 def _identity(source: Source) -> str:
@@ -75,11 +83,13 @@ def _identity(source: Source) -> str:
 def _may_be_grouped(source: Source, conventions: Conventions) -> bool:
     if source.config.group_by != "auto":
         return source.config.group_by != "none"
-    return source.lists_answers or (conventions.auto_groups and source.formats[0].kind.gives_prompts)
+    if source.lists_answers or source.group_column:
+        return True
+    return conventions.auto_groups and source.formats[0].kind.gives_prompts
 
 
 def _choose_grouping(source: Source, data: DataConfig) -> Grouping | None:
-    grouping = Grouping(column=source.config.group_column, last_turn=data.targets == "last_turn")
+    grouping = Grouping(column=source.group_column, last_turn=data.targets == "last_turn")
     is_asked_for = grouping.column is not None or source.lists_answers or data.whole_groups
     if not is_asked_for and data.targets == "all" and not source.formats[0].kind.tokenized:
         return None  # nothing comes before the first target

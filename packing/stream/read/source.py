@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from packing.config.data import SourceConfig
 from packing.core import seeded
+from packing.core.columns import GROUP_KEYS, PACK_KEYS
 from packing.core.errors import PackingError
 from packing.core.ragged import offsets_of, ranges, run_starts
 from packing.core.user_code import RowFunction
@@ -82,6 +83,19 @@ class Source:
     @cached_property
     def lists_answers(self) -> bool:
         return any(file_format.kind.lists_answers for file_format in self.formats)
+
+    @cached_property
+    def is_prepacked(self) -> bool:
+        return any(file_format.kind.prepacked for file_format in self.formats)
+
+    @property
+    def group_column(self) -> str | None:
+        """The column whose equal values keep rows together: the config's, or the one that `pack` writes for groups."""
+        if self.config.group_by == "auto" and self.is_prepacked:
+            parts = {GROUP_KEYS.name, PACK_KEYS.name}
+            if all(parts <= file_format.modifiers.keys() for file_format in self.formats):
+                return self.formats[0].modifiers[PACK_KEYS.name]
+        return self.config.group_column
 
     @property
     def group_by(self) -> str:
