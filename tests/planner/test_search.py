@@ -1,7 +1,6 @@
 """The settings that `auto` chooses, for the shapes of public models."""
 
 import dataclasses
-import math
 
 import pytest
 
@@ -47,11 +46,11 @@ def test_auto_recomputes_more_as_memory_shrinks_and_always_fits():
 
 
 def test_a_micro_batch_grows_to_join_divided_groups_though_its_passes_are_no_faster():
-    search = search_of("Llama-3-8B", seq_len=8192, packs_per_step=16, activation_checkpointing=True, shared=0.8)
+    settings = {"seq_len": 8192, "packs_per_step": 2, "activation_checkpointing": True, "share_prefixes": True}
+    search = search_of("Llama-3-8B", adapter=Adapter(rank=8), **settings)
 
     def forward_tokens(limits):
-        asked = search.asked.updated(limits=limits, sharding="ddp")
-        return Search(search.tracer, asked, limit=math.inf).fastest(8).settings.forward_tokens
+        return Search(search.tracer, search.asked.updated(limits=limits), search.limit).fastest(1).settings.forward_tokens
 
     assert forward_tokens(PackLimits(has_groups=True)) == 8192
     assert forward_tokens(PackLimits(has_groups=True, division_costs=(2, 1, 1))) == 2 * 8192
