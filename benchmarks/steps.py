@@ -33,7 +33,7 @@ from packing.model.isolation.regroup import regrouped
 from packing.objectives.next_token import NextToken
 from packing.objectives.preference import Dpo, Simpo
 from packing.stream.batching.cost import Cost
-from packing.stream.batching.steps import RankStep, split_step
+from packing.stream.batching.steps import GlobalStep, RankStep, split_step
 from packing.stream.local import steps_from
 
 CPU = torch.device("cpu")
@@ -122,7 +122,9 @@ def shared_pairs(runs, scratch):
     """Measure sharing under SimPO, which has no reference pass."""
     pairs = str(corpora.gsm8k_pairs(scratch, count=64, shots=2))
     step = _first_step(pairs, packs_per_step=1, packing="in_order", objective="simpo")
-    return _with_and_without_sharing(runs, step, Simpo())
+    # Only as many pairs as fit one pass without sharing, so that both sides take one.
+    packs = step.packs.split_packs(np.array([True]), SEQ_LEN).slice(0, 1)
+    return _with_and_without_sharing(runs, GlobalStep(RankStep.made_up([packs]).info, packs), Simpo())
 
 
 def shared_text(runs, scratch):

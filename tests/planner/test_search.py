@@ -50,7 +50,9 @@ def test_a_micro_batch_grows_to_join_divided_groups_though_its_passes_are_no_fas
     search = search_of("Llama-3-8B", adapter=Adapter(rank=8), **settings)
 
     def forward_tokens(limits):
-        return Search(search.tracer, search.asked.updated(limits=limits), search.limit).fastest(1).settings.forward_tokens
+        return (
+            Search(search.tracer, search.asked.updated(limits=limits), search.limit).fastest(1).settings.forward_tokens
+        )
 
     assert forward_tokens(PackLimits(has_groups=True)) == 8192
     assert forward_tokens(PackLimits(has_groups=True, division_costs=(2, 1, 1))) == 2 * 8192

@@ -60,11 +60,10 @@ class PackedBlock:
     def count_free_tokens(self, seq_len: int) -> "PackedBlock":
         """Set `Counts.free_tokens` to what the packs now have. A pack's all count under its first segment's source."""
         packs = self.packs
-        if not len(packs):
-            free_tokens = np.zeros(len(self.counts))
-        else:
+        free_tokens = np.zeros(len(self.counts), np.int64)
+        if len(packs):
             sources = packs.origins["source"][packs.bounds[:-1]]
-            free_tokens = np.bincount(sources, packs.free_tokens(seq_len), len(self.counts))
+            np.add.at(free_tokens, sources, packs.free_tokens(seq_len))
         counts = [replace(old, free_tokens=int(free)) for old, free in zip(self.counts, free_tokens, strict=True)]
         return replace(self, counts=tuple(counts))
 
