@@ -83,6 +83,11 @@ SHARED_TOKENS = Column("shared_tokens", "segment", np.int64)
 # In a packed dataset with groups: the same on all rows that one pack has been cut into, and 0 if that had no group.
 PACK_KEYS = Column("pack_key", "segment", np.int64)
 
+# Each target's log-probability under the reference model, in rows that `score` has written.
+STORED_REFERENCE = Column("stored_reference", "token", np.float32, fill=np.nan)
+# Only while scoring: the number of a segment's block, and where it begins among that block's tokens.
+PLACES = Column("places_in_stream", "segment", np.int64, shape=(2,))
+
 # These two exist only before packing.
 # True on the last token of each answer. A long chat is cut after one of these.
 ANSWER_ENDS = Column("answer_ends", "token", bool)
@@ -92,6 +97,7 @@ RECORD_NUMBERS = Column("record_numbers", "example", np.int64)
 # Objectives do not see these among their columns, and `pack` writes them in other forms or not at all.
 INTERNAL_COLUMNS = frozenset(
     {LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, GROUP_KEYS, SHARED_TOKENS, PACK_KEYS, ANSWER_ENDS, RECORD_NUMBERS}
+    | {STORED_REFERENCE, PLACES}
 )
 
 # In a packed dataset, true for each segment that belongs to the same example as the one before it.

@@ -23,13 +23,14 @@ from packing.engine.distributed.replication import Replicate, Sharded, replicate
 from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.wrapping import wrap_layers
 from packing.engine.optimizer import make_optimizer
-from packing.engine.reference import Reference
+from packing.engine.reference import Reference, stored_reference
 from packing.engine.settings import EngineSettings
 from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
 from packing.engine.sums import DeviceSums, Totals
 from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
+from packing.model.heads.cross_entropy import LogProbs
 from packing.model.packed import PackedModel
 from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
@@ -98,8 +99,9 @@ class Engine:
         self.reference: Reference | None = None
 
         Sharded.reshard_all(packed)  # the checks may have left FSDP's weights gathered
-        self.optimizer = make_optimizer(packed, settings)
-        self.gradients = Gradients(packed, layout)
+        if settings.trains:
+            self.optimizer = make_optimizer(packed, settings)
+            self.gradients = Gradients(packed, layout)
         wrap_layers(packed.model, settings, compiler, self.sharing)
         unused_parameters = checked.prepared.isolation.unused_parameters
         self.parallel = spread_over_ranks(packed, settings, layout, unused_parameters, replicate)
@@ -235,8 +237,11 @@ class Engine:
             correct_tokens=self._correct_tokens(totals),
         )
 
-    def log_probs(self, work: RankStep, *, of_reference: bool = False) -> list[Tensor]:
-        """Return each target's log-probability, for each of this rank's micro-batches. No gradient, and no dropout."""
+    def log_probs(self, work: RankStep, *, of_reference: bool = False, head: Head | None = None) -> list[Tensor]:
+        """Return each target's log-probability, for each of this rank's micro-batches. No gradient, and no dropout.
+
+        With another `head`, return that head's values.
+        """
         weights: AbstractContextManager[None] = nullcontext()
         if of_reference:
             assert self.reference, "call keep_reference() first"
@@ -246,7 +251,7 @@ class Engine:
         # One autocast for all passes casts each weight once. It must end before the weights change places again.
         with weights, self._evaluating(), autocast(self.device, self.dtype):
             for micro_batch in self._micro_batches(work, objective=None):
-                output = self.packed(micro_batch.batch)
+                output = self.packed(micro_batch.batch, head or LogProbs())
                 if micro_batch.packs is not None:
                     log_probs.append(self._of_all_slices(output.values, micro_batch.batch, micro_batch.packs))
                 self.heartbeat()
@@ -265,8 +270,10 @@ class Engine:
     def _prepare_objective(self, work: RankStep, objective: Objective) -> tuple[Objective, Iterator[Targets]]:
         """Run the passes that precede the loss. Return the step's objective, and each micro-batch's targets."""
         references: list[Tensor | None] = [None] * len(work.micro_batches)
-        if objective.needs_reference:
+        if objective.holds_reference:
             references = list(self.log_probs(work, of_reference=True))
+        elif objective.needs_reference:
+            references = [stored_reference(packs, self.device) for packs in work.micro_batches]
 
         def targets_of_each() -> Iterator[Targets]:
             for packs, reference in zip(work.micro_batches, references, strict=True):

@@ -1,18 +1,27 @@
 """The reference model of DPO and its like: the weights that train or have trained, as they were when the run began.
 
 It is no second model. For its pass, its weights and the model's change places. So it is sharded as the model is, and
-under LoRA it is only a copy of the adapter.
+under LoRA it is only a copy of the adapter. Rows that `score` has written bring its log-probabilities, and need none.
 """
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from packing.core.columns import STORED_REFERENCE
+from packing.core.tokens import IGNORE, Packs
 from packing.engine.distributed.layout import local
+from packing.model.batch import on_device
 
 REFERENCE = "reference/"  # the prefix of its tensors' names in a checkpoint
+
+
+def stored_reference(packs: Packs, device: torch.device) -> Tensor:
+    """Return [targets]: the reference's log-probabilities that the rows have brought."""
+    return on_device(device, packs.columns[STORED_REFERENCE][packs.labels != IGNORE], np.float32)
 
 
 class Reference:

@@ -42,6 +42,9 @@ class EngineSettings:
     forward_tokens: Any = AUTO  # the tokens of a micro-batch; None: one pack
     compile: bool | Literal["auto"] = "auto"
 
+    # False: the model is only run. Its weights are frozen and in the compute precision, and it has no optimizer.
+    trains: bool = True
+
     # From the data.
     shared: float = 0  # the share of the sample's tokens that sharing prefixes would save
     images: ImageSetup | None = field(default=None, compare=False, repr=False)  # if the data has any

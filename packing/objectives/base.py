@@ -97,6 +97,9 @@ class Objective:
     is_cross_entropy: ClassVar[bool] = False  # if so, `eval_loss` is the plain mean over all targets
     learning_rates: ClassVar[LearningRates] = LearningRates()
 
+    # The rows were written by `score`, and `targets.reference` is their log-probabilities.
+    reference_in_rows: bool = field(default=False, kw_only=True)
+
     @property
     def needs_reference(self) -> bool:
         """Whether `loss` reads `targets.reference`, from a frozen copy of the model as the run began.
@@ -104,6 +107,11 @@ class Objective:
         The model then trains without dropout, so that the two agree for as long as their weights do.
         """
         return False
+
+    @property
+    def holds_reference(self) -> bool:
+        """Whether the engine must keep the reference's weights, and make a pass with them."""
+        return self.needs_reference and not self.reference_in_rows
 
     @property
     def head(self) -> Head:

@@ -60,7 +60,7 @@ class Search:
         self._forecast_correction = 0.0
 
         trained_bytes = _TRAINED_WEIGHT_BYTES
-        if tracer.objective.needs_reference:
+        if tracer.objective.holds_reference:
             trained_bytes += _REFERENCE_WEIGHT_BYTES
         self._unsharded_state_bytes = sum(
             weight.numel() * (trained_bytes if weight.requires_grad else tracer.dtype.itemsize)

@@ -141,7 +141,7 @@ class Tracer:
         self._scans.replace_in(model, meter)
         self._adapt(packed)
         engine = make_fake_engine(packed, settings, layout, self.dtype, log=self.notices.append)
-        if self.objective.needs_reference:
+        if self.objective.holds_reference:
             engine.keep_reference()
         give_all_weights_a_backward(model, self._has_frozen_layers)
         return engine

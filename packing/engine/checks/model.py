@@ -1,8 +1,10 @@
 """The checks that a model passes before it trains: that packing, and sharing prefixes, leave its maths alone."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import AUTO, EngineSettings
@@ -29,6 +31,20 @@ def check_model(
     packed: PackedModel, settings: EngineSettings, layout: ParallelLayout, dtype: torch.dtype
 ) -> CheckedModel:
     """Make the model safe for packs, in place, and decide whether it shares prefixes. Every rank calls it."""
+    if settings.trains:
+        return _check_model(packed, settings, layout, dtype)
+    with packed.model.get_input_embeddings().register_forward_hook(_start_gradient):
+        return _check_model(packed, settings, layout, dtype)
+
+
+def _start_gradient(_embedding: nn.Module, _args: Any, output: Tensor) -> Tensor:
+    """Give the checks' backward passes somewhere to end, in a model whose weights are all frozen."""
+    return output.requires_grad_().clone() if torch.is_grad_enabled() else output
+
+
+def _check_model(
+    packed: PackedModel, settings: EngineSettings, layout: ParallelLayout, dtype: torch.dtype
+) -> CheckedModel:
     has_other_ranks = layout.ranks > 1
     needs_weight_gradients = has_other_ranks or settings.sharded
     prepared = prepare(

@@ -101,6 +101,6 @@ def spread_over_ranks(
     """Under FSDP, `packed` is sharded already."""
     if settings.sharded:
         return Sharded(packed, settings.gathered_layers)
-    if layout.ranks > 1:
+    if layout.ranks > 1 and settings.trains:
         return Replicated(replicate(packed, unused_parameters), unused_parameters)
     return Alone(packed)

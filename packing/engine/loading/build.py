@@ -55,7 +55,9 @@ def assemble(
     model: Any, settings: EngineSettings, layout: ParallelLayout, dtype: torch.dtype, gpu: Capability
 ) -> PackedModel:
     """Apply, in place and in this order: precision, the experts' grouped matmuls, float8, sharding."""
-    set_precision(model, dtype)
+    if not settings.trains:
+        model.requires_grad_(False)
+    set_precision(model, dtype, lightest=not settings.trains)
     if settings.float8:
         use_float8(layers_of(model), dtype, gpu)
     packed = PackedModel(model)

@@ -99,7 +99,7 @@ class WorkerSetup:
         batching = settings.batching(share=engine.sharing, routed=has_router_loss)
         steps = steps or self._open_stream(batching, layout)
 
-        if objective.needs_reference:
+        if objective.holds_reference:
             engine.keep_reference()
         if self.origin:
             self._restore(engine, self.origin)
