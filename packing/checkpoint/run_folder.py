@@ -23,6 +23,7 @@ from packing.storage.location import Location, writing_to
 RUN = "run.json"
 RESOLVED = "resolved.yaml"
 LOGS = "logs"
+PROFILE = "profile"
 INDEX = "index"
 EVALUATION = "evaluation"
 EXPORTS = ("model", "adapter", "best")

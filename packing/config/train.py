@@ -36,6 +36,12 @@ def _callbacks(value: Any) -> tuple[Any, ...]:
     return tuple(entry if isinstance(entry, str) else load_user_function(entry, "callback") for entry in entries)
 
 
+def _profile(value: Any) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise ValueError("should be true, false or a number of steps")
+    return value
+
+
 def _int_if_whole(value: float) -> float:
     return int(value) if value == int(value) else value
 
@@ -88,6 +94,7 @@ class TrainConfig(Section):
     compile: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
     float8: bool = False
     peak_flops: Positive | None = None
+    profile: Annotated[Any, PlainValidator(_profile)] = False
 
     @property
     def objective_options(self) -> dict[str, Any]:

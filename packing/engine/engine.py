@@ -23,6 +23,7 @@ from packing.engine.distributed.replication import Replicate, Sharded, replicate
 from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.wrapping import wrap_layers
 from packing.engine.optimizer import make_optimizer
+from packing.engine.phases import phase
 from packing.engine.reference import Reference, stored_reference
 from packing.engine.settings import EngineSettings
 from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
@@ -179,20 +180,22 @@ class Engine:
             # DDP and FSDP average the gradients over the ranks. The loss is multiplied by `ranks` to make that a sum.
             for micro_batch in self._micro_batches(work, objective, weight_factor=ranks):
                 with self.parallel.syncing_gradients(micro_batch.is_last):
-                    with autocast(self.device, self.dtype):
+                    with phase("forward"), autocast(self.device, self.dtype):
                         output = self.parallel.module(micro_batch.batch, head, self.settings.token_accuracy)
                     loss = self._loss(objective, output, micro_batch, targets_of_each, step, sums, factor=ranks)
                     if output.router_loss is not None:
                         loss = loss + self._router_loss(output.router_loss, micro_batch, step, sums)
-                    loss.backward()
+                    with phase("backward"):
+                        loss.backward()
                 if micro_batch.packs is not None:
                     computed_tokens += micro_batch.batch.computed_tokens
                 self.heartbeat()
 
         sums.put("computed_tokens", [computed_tokens])
         sums.put("signals", signals())
-        sums.put("squared_norm", self.gradients.squared_norm()[None])
-        totals = sums.reduce(objective.metrics)
+        with phase("gradient reduction"):
+            sums.put("squared_norm", self.gradients.squared_norm()[None])
+            totals = sums.reduce(objective.metrics)
         self._grad_norm = math.sqrt(totals.scalar("squared_norm"))
         return StepResult(
             loss=totals.scalar("loss") - head.z_loss * totals.scalar("z_loss") if step.target_tokens else None,
@@ -208,11 +211,12 @@ class Engine:
 
     def optim_step(self, lr: float) -> None:
         """Clip the gradients that `forward_backward` has left, update the weights, and clear the gradients."""
-        self.gradients.clip(self._grad_norm, self.settings.max_grad_norm)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
-        self.zero_grad()
+        with phase("optimizer"):
+            self.gradients.clip(self._grad_norm, self.settings.max_grad_norm)
+            self.optimizer.step()
+            self.zero_grad()
 
     def zero_grad(self) -> None:
         """Clear the gradients. Call it in place of `optim_step` to skip a step."""
@@ -271,7 +275,8 @@ class Engine:
         """Run the passes that precede the loss. Return the step's objective, and each micro-batch's targets."""
         references: list[Tensor | None] = [None] * len(work.micro_batches)
         if objective.holds_reference:
-            references = list(self.log_probs(work, of_reference=True))
+            with phase("reference pass"):
+                references = list(self.log_probs(work, of_reference=True))
         elif objective.needs_reference:
             references = [stored_reference(packs, self.device) for packs in work.micro_batches]
 
@@ -285,7 +290,8 @@ class Engine:
             log_probs=functools.partial(self.log_probs, work),
             sum_over_ranks=self._sum_over_ranks,
         )
-        return objective.for_step(whole_step), targets_of_each()
+        with phase("objective's own pass"):
+            return objective.for_step(whole_step), targets_of_each()
 
     def _loss(
         self,
@@ -372,16 +378,17 @@ class Engine:
             weights = objective.token_weights(packs, work.info) if objective else None
             if weights is not None:
                 weights = weight_factor * weights
-            batch = make_batch(
-                packs.ids,
-                packs.labels,
-                packs.lengths,
-                self.device,
-                weights,
-                source=packs.source_ids,
-                images=packs,
-                **shape,
-            )
+            with phase("making the batch"):
+                batch = make_batch(
+                    packs.ids,
+                    packs.labels,
+                    packs.lengths,
+                    self.device,
+                    weights,
+                    source=packs.source_ids,
+                    images=packs,
+                    **shape,
+                )
             yield _MicroBatch(batch, packs, is_last=number == count)
         for number in range(len(work.micro_batches) + 1, count + 1):
             yield _MicroBatch(filler_batch(self.device, **shape), None, is_last=number == count)

@@ -15,6 +15,7 @@ from packing.engine.settings import EngineSettings, describe_choices
 from packing.objectives.base import Objective
 from packing.planner.gpus import TENSOR_SHARE, USABLE_WITH_FIXED_SEGMENTS, Gpu, gpu_like, usable_memory
 from packing.planner.process import TraceError, planner
+from packing.planner.search import Choice
 
 _SHARE_AFTER_OOM = 0.85  # of the planned memory, for the next attempt
 
@@ -23,6 +24,7 @@ _SHARE_AFTER_OOM = 0.85  # of the planned memory, for the next attempt
 class Tuning:
     settings: EngineSettings
     lower_limit: float | None = None  # the bytes to plan for after an OOM; None if no settings would take less
+    planned: Choice | None = None  # None on a CPU, and if the planner has failed
 
 
 class _RankGpu(NamedTuple):
@@ -108,8 +110,8 @@ def _ask_planner(
     if choice.peak_memory > usable_memory(gpu.memory, ranks):
         log("Warning: that leaves little or no headroom. `packing plan` gives the fewest GPUs that would do.")
     if not choice.has_lighter:
-        return Tuning(choice.settings)
-    return Tuning(choice.settings, lower_limit=_SHARE_AFTER_OOM * min(choice.peak_memory, limit))
+        return Tuning(choice.settings, planned=choice)
+    return Tuning(choice.settings, lower_limit=_SHARE_AFTER_OOM * min(choice.peak_memory, limit), planned=choice)
 
 
 def _describe_memory_savers(settings: EngineSettings) -> str:

@@ -14,6 +14,7 @@ from packing.checkpoint.limits import limit_reached
 from packing.checkpoint.metrics_log import MetricsLog
 from packing.core.errors import PackingError, StepDown
 from packing.engine.engine import StepResult
+from packing.engine.phases import phase
 from packing.model.agreement import gather_from_ranks
 from packing.model.failures import is_out_of_gpu_memory
 from packing.storage.retries import report_outages_to, trust_all_stores
@@ -26,6 +27,7 @@ from packing.training.callbacks.builtin import (
     WorkerCallback,
 )
 from packing.training.callbacks.samples import Samples
+from packing.training.callbacks.speed import Profile, SpeedReport
 from packing.training.callbacks.user import UserCallbacks
 from packing.training.job.job import Job
 from packing.training.worker.context import Finished, Ready, StepDone, WorkerContext
@@ -34,7 +36,15 @@ from packing.training.worker.metrics import step_metrics
 from packing.training.worker.saver import Saver
 from packing.training.worker.setup import ReadyWorker, WorkerSetup, find_intact_checkpoint
 
-CALLBACKS: list[type[WorkerCallback]] = [BestEvaluation, Samples, CompiledGraphs, ReportCheckpoints, UserCallbacks]
+CALLBACKS: list[type[WorkerCallback]] = [
+    BestEvaluation,
+    Samples,
+    CompiledGraphs,
+    SpeedReport,  # before `Profile`, which says whether the next step is profiled
+    Profile,
+    ReportCheckpoints,
+    UserCallbacks,
+]
 
 OUT_OF_MEMORY = (
     "Out of GPU memory. Any of these takes less: train.activation_checkpointing=true; train.sharding=fsdp with more "
@@ -86,7 +96,7 @@ class Trainer:
         history, why_anew = job.history_of(resumed)
         if why_anew:
             context.log(why_anew)
-        self.state = TrainerState(job, context, self.engine, cursor, history)
+        self.state = TrainerState(job, context, self.engine, cursor, history, worker.planned)
         self.callbacks = [callback(self.state) for callback in CALLBACKS]
         self.first_step = cursor.step + 1
         self.recompile_reason: str | None = None
@@ -138,7 +148,7 @@ class Trainer:
                 return
 
     def _next_step(self) -> RankStep:
-        with self._saving_on_bad_data():
+        with phase("waiting for data"), self._saving_on_bad_data():
             work = next(self.worker.steps, None)
             if work is None:  # as for a branch that drops all that its parent had left of the last epoch
                 raise PackingError(
@@ -232,7 +242,7 @@ class Trainer:
         spec = self.job.evaluation
         assert spec
         steps = self.context.steps(spec, spec.start(), 1, self.worker.batching, self.engine.layout)
-        with closing(steps):
+        with phase("evaluation"), closing(steps):
             return evaluate(self.engine, self.worker.objective, steps, spec.names)
 
     def _evaluate_before_training(self) -> Metrics:
@@ -257,7 +267,8 @@ class Trainer:
         record = self.job.record(
             self.state.cursor, self.state.history, self.worker.fresh_tokens, self.worker.precision.bfloat16_usable
         )
-        self.saver.start(tensors, record, snapshot)
+        with phase("checkpoint"):
+            self.saver.start(tensors, record, snapshot)
         self.saved_at = time.monotonic()
 
     @contextmanager

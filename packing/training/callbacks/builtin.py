@@ -7,6 +7,7 @@ from typing import Any
 from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.record import History
 from packing.engine.engine import Engine
+from packing.planner.search import Choice
 from packing.stream.cursor import Cursor
 from packing.training.job.job import Job
 from packing.training.worker.context import WorkerContext
@@ -35,6 +36,8 @@ class TrainerState:
     engine: Engine
     cursor: Cursor
     history: History
+    planned: Choice | None = None
+    is_profiling: bool = False
     # Set on any rank, it stops all ranks, with a checkpoint. They stop at this step if it is set in `on_evaluate` or if
     # the config has train.callbacks, and otherwise at the next.
     stop: bool = False

@@ -25,6 +25,7 @@ from packing.model.agreement import gather_from_ranks
 from packing.model.isolation.sharing import DROPOUT_REASON, describe_sharing
 from packing.model.packed import router_coefficient
 from packing.objectives.base import Objective
+from packing.planner.search import Choice
 from packing.planner.tuning import Tuning, tune
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
@@ -47,6 +48,7 @@ class ReadyWorker:
     precision: Precision
     fresh_tokens: list[int]
     mirror: Mirror
+    planned: Choice | None
 
 
 class WorkerSetup:
@@ -68,7 +70,8 @@ class WorkerSetup:
         objective = objective_of(job.config.train)
         lazy_model = LazyModel(initial_weights(job, self.origin), log, self.device)
         precision = self._agree_on_precision(lazy_model)
-        settings = self._tune(lazy_model, objective, precision).settings
+        tuning = self._tune(lazy_model, objective, precision)
+        settings = tuning.settings
 
         layout = ParallelLayout.of(settings, self.device)
         for group in layout.groups():
@@ -106,7 +109,7 @@ class WorkerSetup:
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)
         if engine.compiler and not engine.compiler.failure:
             log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
-        return ReadyWorker(engine, objective, steps, batching, precision, built.fresh_tokens, mirror)
+        return ReadyWorker(engine, objective, steps, batching, precision, built.fresh_tokens, mirror, tuning.planned)
 
     def _agree_on_precision(self, lazy_model: LazyModel) -> Precision:
         """The first rank checks the model, unless the run has done so before, and tells the others."""
