@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# flash-attn 4 serves Hopper and newer GPUs, of compute capability 9 and up. Its compiler is large, so others go without.
+NEW_GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^(9|[1-9][0-9])\.')
+EXTRAS ?= $(if $(NEW_GPUS),[flash])
 # PyPI's torch has CUDA. "===" keeps pip from preferring a "+cpu" build from another index on a GPU host.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch===2.13.0,torch==2.13.0)
 # Further versions to install with the test tools, such as the oldest that pyproject.toml allows.
@@ -31,7 +34,7 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable . $(PINS)
+	$(BIN)/pip install --quiet --editable '.$(EXTRAS)' $(PINS)
 	touch $@
 
 $(VENV)/.installed-dev: $(VENV)/.installed

@@ -93,6 +93,7 @@ file_mounts:
 setup_commands:
   - test -d ~/env || (sudo apt-get update && sudo apt-get install -y python3-dev python3-venv && python3 -m venv ~/env)
   - grep -q env/bin/activate ~/.bashrc || echo 'source ~/env/bin/activate' >> ~/.bashrc
+  # The list has flash-attn 4, which builds its kernels on the GPU nodes before step 1.
   - ~/env/bin/pip install -r ~/requirements.txt -c ~/constraints.txt 'ray[default]' boto3
 
 # Ray runs each command in a subshell, whose limits are the ones to raise: $$ would be its parent.

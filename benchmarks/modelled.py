@@ -1,4 +1,4 @@
-"""Modelled GPU speeds. Every contender is traced at the same rates, and with torch's own attention kernel.
+"""Modelled GPU speeds. Every contender is traced at the same rates, and with flash-attn 4.
 
 Each pack is one document of the full length, in which every token is a target.
 """
@@ -128,7 +128,7 @@ def model_workload(name):
     ranks = workload.gpus
     gpu = GPUS["H100"]
     blueprint = Blueprint(shape(workload.model), adapter=workload.adapter)
-    asked = EngineSettings(workload.seq_len, workload.packs_per_step, attention="torch_varlen", may_split=SPLITS)
+    asked = EngineSettings(workload.seq_len, workload.packs_per_step, attention="flash4", may_split=SPLITS)
     tracer = Tracer(blueprint, asked, gpu)
     chosen = Search(tracer, asked, usable_memory(gpu.memory, ranks)).fastest(ranks).settings
 

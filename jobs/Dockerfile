@@ -11,6 +11,7 @@ RUN wget -qO- https://efa-installer.amazonaws.com/aws-efa-installer-${EFA_VERSIO
  && rm -r /tmp/aws-efa-installer && test -e /opt/amazon/ofi-nccl/lib/libnccl-net.so
 ENV LD_LIBRARY_PATH=/opt/amazon/ofi-nccl/lib:/opt/amazon/efa/lib:$LD_LIBRARY_PATH PATH=/env/bin:$PATH
 
+# The list has flash-attn 4, which needs no CUDA toolkit.
 COPY jobs /app/jobs
 RUN python3 -m venv /env \
  && pip install --no-cache-dir -r /app/jobs/requirements.txt -c /app/jobs/constraints.txt 'ray[default]'

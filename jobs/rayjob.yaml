@@ -1,5 +1,5 @@
 # The shape of cluster.yaml, for KubeRay 1.6 or newer: kubectl apply -f jobs/rayjob.yaml
-# Build the image from jobs/Dockerfile. docs/cluster.md says what has been tested.
+# Build the image from jobs/Dockerfile, which installs flash-attn 4. docs/cluster.md says what has been tested.
 apiVersion: v1
 kind: ServiceAccount  # every pod reads data or writes the run. KubeRay also gives it the autoscaler's role.
 metadata:

@@ -142,7 +142,14 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
     gpu = request.gpu
     ranks = request.ranks
     limit = usable_memory(gpu.memory, ranks)
-    tracer = Tracer(request.blueprint, request.asked, gpu, config.model.dtype, objective=objective_of(config.train))
+    tracer = Tracer(
+        request.blueprint,
+        request.asked,
+        gpu,
+        config.model.dtype,
+        objective=objective_of(config.train),
+        assumes_flash4=True,
+    )
     search = Search(tracer, request.asked, limit)
     choice = search.fastest(ranks)
     fits = choice.peak_memory <= limit

@@ -12,6 +12,7 @@ from packing.engine.allocator import with_memory_to_spare
 from packing.engine.engine import Engine, StepResult
 from packing.engine.layers.compiler import Compiler
 from packing.engine.random_packs import crowded_micro_batches, forked_micro_batch, fullest_step, random_packs
+from packing.model.attention.flash4 import build_non_causal_kernels
 from packing.model.devices import random_states
 from packing.model.isolation.regroup import regrouped
 from packing.objectives.base import Objective
@@ -33,6 +34,7 @@ def warm_up(engine: Engine, objective: Objective, trial: bool) -> None:
             engine.compiler.recompiled()  # only later graphs are news
             if trial and not agrees:  # the steps will run eagerly, which takes more memory
                 _run_memory_trial(engine, objective)
+    build_non_causal_kernels(stems=engine.sharing, image_blocks=_has_image_blocks(engine))
 
 
 def try_and_compile(engine: Engine, objective: Objective, trial: bool) -> None:
@@ -67,6 +69,12 @@ def _run_memory_trial(engine: Engine, objective: Objective) -> None:
         for packs in [*fullest, *crowded]:
             _try_step(engine, objective, [packs])
     del stand_in_state
+
+
+def _has_image_blocks(engine: Engine) -> bool:
+    """Return whether the data has images whose tokens see each other both ways."""
+    layer_settings = [getattr(module, "packing_setting", None) for module in engine.model.modules()]
+    return bool(engine.settings.images) and any(setting and setting.both_ways for setting in layer_settings)
 
 
 def _text_vocab_size(engine: Engine) -> int:

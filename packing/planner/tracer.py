@@ -58,10 +58,12 @@ class Tracer:
         dtype: str = AUTO,
         adapt: Callable[[PackedModel], Any] = lambda _: None,
         objective: Objective | None = None,
+        assumes_flash4: bool = False,
     ) -> None:
         """Decide what a run's checks would: how documents are kept apart, prefix sharing and the attention back end.
 
         `adapt` may change each model before it is traced, so that another trainer's step can be costed.
+        `assumes_flash4` is for another machine's GPUs: flash-attn 4 counts as installed there, even if it is not here.
         """
         torch_tracing.require_names()
         if dtype == AUTO:
@@ -75,6 +77,7 @@ class Tracer:
         self.depth = len(layer_list(self.model))
 
         self._adapt = adapt
+        self._assumes_flash4 = assumes_flash4
         self._has_frozen_layers = bool(blueprint.frozen)
         self._fake_mode = torch_tracing.fake_tensor_mode()
         self._scans = Scans(self._fake_mode, gpu)
@@ -195,6 +198,8 @@ class Tracer:
         reason = why_unsupported(backend, needs, self.gpu.capability, self.dtype)
         if reason or is_named or backend not in PACKAGES:
             return reason
+        if backend == "flash4" and self._assumes_flash4:
+            return None
         with suppress(ImportError):
             spec = importlib.util.find_spec(PACKAGES[backend])
             if spec and spec.origin:

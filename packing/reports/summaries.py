@@ -119,6 +119,7 @@ def describe_plan(result: Result) -> list[str]:
     gpu_gb = result["gpu_memory_bytes"] / 1e9
     slowest, fastest = result["tokens_per_s_per_gpu_range"]
     fewest_hours, most_hours = result["hours_range"]
+    needs_extra = ", which the GPUs' hosts get from the `flash` extra" if result["attention"] == "flash4" else ""
     fewest_gpus = result["fewest_gpus"]
     if not fewest_gpus:
         fewest_gpus = "none. Try train.sequence_parallel, a lower data.seq_len, model.lora or `auto`"
@@ -132,7 +133,7 @@ def describe_plan(result: Result) -> list[str]:
         f"for {result['steps']:,} steps.",
         f"Fewest GPUs that would do: {fewest_gpus}.",
         f"Settings: {result['settings_summary']}",
-        f"Attention: {result['attention']}",
+        f"Attention: {result['attention']}{needs_extra}",
         f"Isolation: {result['isolated_by']}",
         f"Prefix sharing: {result['prefix_sharing']}. A step computes {result['computed_tokens']:,} of its "
         f"{result['step_tokens']:,} tokens.",

@@ -65,7 +65,7 @@ def test_the_figures_of_an_8b_model_agree_with_arithmetic(model, tmp_path, forke
 
     matmul_weights = 7.505e9  # all but the embedding
     matmul_s = 6 * matmul_weights * 8192 / 650e12
-    attention_s = 14 * 32 * 4096 * 8192**2 / 2 / 330e12
+    attention_s = 14 * 32 * 4096 * 8192**2 / 2 / 494.5e12  # flash-attn 4, also where it is not installed
     assert plan["time_s"]["products"] == pytest.approx(matmul_s, rel=0.01)
     assert plan["time_s"]["attention"] == pytest.approx(attention_s, rel=0.01)
 

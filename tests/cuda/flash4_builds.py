@@ -31,7 +31,7 @@ def segments_of(lengths, **more):
     return Segments(bounds, bounds, max(*lengths, 2), **more)
 
 
-def attend(model, lengths, prefix=0, stems=False):
+def attend(model, lengths, prefix=0, stems=False, image_blocks=False):
     """Run forward and backward on fake tensors. Each segment has `prefix` more keys than queries."""
     heads, key_heads, size, options = HEADS[model]
     key_lengths = [prefix + length for length in lengths]
@@ -41,6 +41,8 @@ def attend(model, lengths, prefix=0, stems=False):
         segments = segments_of(lengths, keys=segments_of(key_lengths) if prefix else None)
         if stems:
             options = {"causal": False}
+        if image_blocks:
+            options = options | {"causal": False}
         arguments = (segments, AttentionOptions(size**-0.5, **options))
         output, lse = flash4.flash4_forward(states, *arguments)
         gradients = flash4.flash4_backward(output, states, output, lse, *arguments)
@@ -75,12 +77,13 @@ def main(count_only):
     for model in HEADS if count_only else ["Llama 3 8B"]:
         attend(model, [11, 1, 17, 6, 16])  # the isolation check's
         first_builds += len(built)
-        attend(model, [13], 287, stems=True)  # that of the check of a prefix tree
+        flash4.build_non_causal_kernels(stems=True, image_blocks=True)
         built.clear()
         for lengths, prefix in later_calls():
             attend(model, lengths, prefix)
             if prefix:
                 attend(model, lengths, prefix, stems=True)
+                attend(model, lengths, prefix, image_blocks=True)
             if built:
                 later_builds.append(f"{model}, {len(lengths)} of up to {max(lengths)} after {prefix}: {built}")
                 built.clear()

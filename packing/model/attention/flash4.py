@@ -4,10 +4,10 @@ A build takes about ten seconds, during which every other rank waits. So all bui
 step 1, and are kept on disk for the next run.
 """
 
-import functools
 import itertools
 import os
 import warnings
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from packing.model.batch import Segments
 from packing.model.devices import BLACKWELL
 
 # flash-attn reads this as it is imported. The cache is in the temporary folder, or FLASH_ATTENTION_CUTE_DSL_CACHE_DIR.
+# Ranks may share it: flash-attn locks each entry, and renames it into place.
 os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
 # `max_seqlen` is only a bound. Told one that fits in a single tile, flash-attn would build kernels for that case.
@@ -30,16 +31,45 @@ _SEGMENT_COUNTS = (1, 4, 32, MOST_SEGMENTS)
 _SEGMENT_LENGTHS = (2, 64, 512, 2048, 8192)
 
 
+@dataclass(frozen=True)
+class _Kind:
+    """What tells the kernels of one layer from those of another."""
+
+    query_heads: torch.Size  # [heads, size], as is the next
+    key_heads: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    window: int | None
+    softcap: float | None
+    causal: bool
+
+
+_kinds_met: set[_Kind] = set()  # in this process
+
+
 def flash4_forward(states: States, segments: Segments, options: AttentionOptions) -> tuple[Tensor, Tensor]:
     """Return the output, and the log-sum-exp of each query's scores, [heads, tokens]."""
     query, key, _value = states
-    if query.is_cuda and torch.cuda.get_device_capability(query.device)[0] >= BLACKWELL:
-        # The sinks are left out: they are applied outside the kernel, and each layer's would miss the cache.
-        kernel_options = AttentionOptions(
-            scale=options.scale, window=options.window, softcap=options.softcap, causal=options.causal
-        )
-        _build_for_all_shapes(query.shape[1:], key.shape[1:], query.dtype, query.device, kernel_options)
+    kind = _Kind(
+        query.shape[1:], key.shape[1:], query.dtype, query.device, options.window, options.softcap, options.causal
+    )
+    if kind not in _kinds_met and query.is_cuda:
+        if _has_kernels_by_shape(kind.device):
+            _build_kernels(kind)
+        _kinds_met.add(kind)
     return _run_forward(states, segments, options)
+
+
+def build_non_causal_kernels(stems: bool, image_blocks: bool) -> None:
+    """Build the kernels that only some micro-batches need, for every kind of layer that has run so far."""
+    wanted = set()
+    for kind in _kinds_met:
+        if stems:
+            wanted.add(replace(kind, causal=False, window=None))
+        if image_blocks:
+            wanted.add(replace(kind, causal=False))
+    for kind in wanted - _kinds_met:
+        _build_kernels(kind)
 
 
 def flash4_backward(
@@ -66,18 +96,24 @@ def _flash4_arguments(segments: Segments, options: AttentionOptions) -> dict[str
     return arguments
 
 
-@functools.cache
-def _build_for_all_shapes(
-    query_heads: torch.Size, key_heads: torch.Size, dtype: torch.dtype, device: torch.device, options: AttentionOptions
-) -> None:
-    """Build every kernel that this kind of attention may need. `query_heads` and `key_heads` are [heads, size]."""
+def _has_kernels_by_shape(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= BLACKWELL
+
+
+def _build_kernels(kind: _Kind) -> None:
+    """Build every kernel, forward and backward, that this kind of attention may need."""
+    shapes = [(1, _LEAST_MAX_SEQLEN)]
+    if _has_kernels_by_shape(kind.device):
+        shapes = list(itertools.product(_SEGMENT_COUNTS, _SEGMENT_LENGTHS))
+    options = AttentionOptions(window=kind.window, softcap=kind.softcap, causal=kind.causal)
     # On fake tensors, flash-attn builds its kernels and launches none. torch warns that those tensors have no memory.
     with fake_tensors(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        for count, length in itertools.product(_SEGMENT_COUNTS, _SEGMENT_LENGTHS):
-            query = torch.empty(count * length, *query_heads, dtype=dtype, device=device)
-            key = torch.empty(count * length, *key_heads, dtype=dtype, device=device)
+        for count, length in shapes:
+            query = torch.empty(count * length, *kind.query_heads, dtype=kind.dtype, device=kind.device)
+            key = torch.empty(count * length, *kind.key_heads, dtype=kind.dtype, device=kind.device)
             states = (query, key, key)
-            bounds = torch.empty(count + 1, dtype=torch.int32, device=device)
+            bounds = torch.empty(count + 1, dtype=torch.int32, device=kind.device)
             segments = Segments(bounds, bounds, longest=length)
             output, lse = _run_forward(states, segments, options)
             flash4_backward(output, states, output, lse, segments, options)
+    _kinds_met.add(kind)
