@@ -15,7 +15,7 @@ _HOMES = {
     "prepare_model": "packing.api.prepare_model",
     **{
         name: f"packing.api.{name}"
-        for name in ("dataset", "export", "inspect", "pack", "plan", "report", "trace", "train", "verify")
+        for name in ("dataset", "export", "inspect", "pack", "plan", "report", "score", "trace", "train", "verify")
     },
 }
 __all__ = sorted(_HOMES)

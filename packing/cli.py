@@ -80,6 +80,20 @@ def pack(
 
 
 @app.command()
+def score(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URI for each row's scores.")] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="With --out: also the K likeliest tokens.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model over the data without training: evaluate it, or write each row's scores."""
+    result = _run_and_show(lambda: packing.score(config, *(overrides or ()), out=out, top_k=top_k), as_json)
+    if result["stopped_by"]:
+        raise typer.Exit(128 + result["stopped_by"])
+
+
+@app.command()
 def export(
     run_dir: Annotated[str, typer.Argument(metavar="RUN_DIR", help="A run, or one of its checkpoints.")],
     out: Annotated[str | None, typer.Option(metavar="DIR", help="A folder or URI to write to.")] = None,

@@ -35,7 +35,7 @@ from packing.stream.fingerprint import differences, fingerprint, keep_rates, pin
 from packing.stream.pack.account import describe_account, make_manifest
 from packing.stream.pack.block_packer import in_stages
 from packing.stream.pack.journal import Journal
-from packing.stream.pack.output import PartWriter, cut_block, packs_table, split_into_rows
+from packing.stream.pack.output import PartWriter, cut_block, name_part, packs_table, split_into_rows
 from packing.stream.pack.packed_block import PackedBlock
 from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
@@ -127,11 +127,6 @@ def _read_progress(folder: Location) -> PackProgress | None:
         ) from None
 
 
-def _name_part(number: int) -> str:
-    millions, rest = divmod(number, 10**6)
-    return f"part-{millions:06}-{rest:06}.parquet"
-
-
 class _Output:
     """The folder that is being filled. Its progress is saved as it goes, so that the same command can finish it.
 
@@ -186,7 +181,7 @@ class _Output:
         self.cursor = earlier.cursor
         self.part_count = earlier.parts
         self.column_sets = list(earlier.columns)
-        counted = {_name_part(number) for number in range(self.part_count)}
+        counted = {name_part(number) for number in range(self.part_count)}
         for name in self._list_parts():
             if name not in counted:  # its rows lie after the cursor
                 (self.folder / name).delete()
@@ -257,7 +252,7 @@ class _Output:
         try:
             with closing(blocks), self.writer.open:  # an error discards the file that is open
                 for table in self.journal.saved_tables():
-                    self.writer.write(table, _name_part(self.part_count))
+                    self.writer.write(table, name_part(self.part_count))
                 for block in blocks:
                     block = replace(block, packs=split_into_rows(block.packs, spec))
                     if self.max_tokens and cursor.tokens + len(block.packs.ids) > self.max_tokens:
@@ -280,7 +275,7 @@ class _Output:
                 self._close_part(before)
             if table.column_names not in self.column_sets:
                 self.column_sets.append(table.column_names)
-            self.writer.write(table, _name_part(self.part_count))
+            self.writer.write(table, name_part(self.part_count))
             self.journal.add(table)
 
         counts = add_counts(before.counts, block.counts)

@@ -30,6 +30,7 @@ from packing.tokenization.pretrained import load_pretrained
 from packing.training.job.auto_values import resolve_auto
 from packing.training.job.dropout import dropout_warning
 from packing.training.job.lora import choose_adapter
+from packing.training.job.reference import with_reference_of_rows
 from packing.training.job.run_length import forecast_run
 from packing.training.job.schedule import make_schedule
 from packing.training.job.start import cost_of
@@ -59,6 +60,7 @@ class _PlanRequest:
     cost: Cost
     data_warnings: list[str]
     dropout_warning: str | None
+    reference_in_rows: bool
 
 
 def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | None = None) -> Plan:
@@ -114,6 +116,7 @@ def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
         cost=cost_of(config, pretrained, spec),
         data_warnings=loss_warnings(spec),
         dropout_warning=dropout_warning(config, pretrained.config, spec),
+        reference_in_rows=with_reference_of_rows(objective_of(config.train), spec).reference_in_rows,
     )
 
 
@@ -147,7 +150,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         request.asked,
         gpu,
         config.model.dtype,
-        objective=objective_of(config.train),
+        objective=replace(objective_of(config.train), reference_in_rows=request.reference_in_rows),
         assumes_flash4=True,
     )
     search = Search(tracer, request.asked, limit)

@@ -12,6 +12,7 @@ from packing.formats.rows.answer_list import AnswerList
 from packing.formats.rows.messages import Messages
 from packing.formats.rows.preference import PackedPairs, PreferencePairs, RejectedResponse
 from packing.formats.rows.prompt_completion import PromptCompletion
+from packing.formats.rows.scored import ScoredExamples
 from packing.formats.rows.text import LabelledPieces, PlainText
 from packing.formats.rows.tokens import Packed, PackedExamples, TokenIds
 
@@ -36,6 +37,18 @@ FORMATS: list[RowFormat] = [
     PackedPairs(),
 ]
 
+
+def _scored_forms(row_formats: list[RowFormat]) -> list[RowFormat]:
+    """Make the formats in which what `score` writes of these is read back, if they are only for an objective."""
+    originals = [row_format for row_format in row_formats if row_format.only_for_objective and not row_format.prepacked]
+    distinct = {(original.name, original.output_columns): original for original in originals}
+    return [ScoredExamples(original) for original in distinct.values()]
+
+
+FORMATS += [ScoredExamples(TokenIds()), *_scored_forms(FORMATS)]
+
+ANY_FORMAT = "any"  # what `auto` becomes for `score`: rows that only some objective trains on are read as it reads them
+
 _NEED_OBJECTIVE = "need train.objective=dpo or its like"
 _LISTED_COLUMNS = 40  # in a message
 _LISTED_CHARS = 60  # of each
@@ -52,6 +65,7 @@ def add_format(row_format: RowFormat) -> None:
     added = [row_format]
     if row_format.has_own_packed_form and not row_format.prepacked:
         added.append(PackedExamples(row_format))
+    added += _scored_forms([row_format])
     replaced = {(new.name, new.required) for new in added}
     FORMATS[:] = [old for old in FORMATS if (old.name, old.required) not in replaced] + added
 
@@ -67,6 +81,10 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
     Names match whatever their case, though an exact match wins. A format that requires all the parts of another, and
     more, wins over that one.
     """
+    if source.format == ANY_FORMAT:
+        names = dict.fromkeys(row_format.name for row_format in FORMATS if row_format.only_for_objective)
+        by_name = (fitting_formats(present, source.model_copy(update={"format": name})) for name in (*names, "auto"))
+        return next(filter(None, by_name), [])
     ignored = _ignored_columns(source)
     present = [name for name in present if _spelling(name) not in ignored]
     column_by_name = {_spelling(name): name for name in present} | {name: name for name in present}
@@ -109,6 +127,13 @@ def find_format(where: str, present: list[str], source: SourceConfig) -> FileFor
             raise PackingError(f"Unknown key '{part}' in the columns of {source.path}.{hint}")
 
     fitting = fitting_formats(present, source)
+    if source.format == ANY_FORMAT:
+        if fitting and fitting[0].kind.only_for_objective:
+            source = source.model_copy(update={"format": fitting[0].kind.name})
+        else:
+            source = source.model_copy(update={"format": "auto"})
+    elif source.format == "auto":
+        _refuse_scores_of_bad_answers(where, present, source)
     if len(fitting) > 1:
         names = " and ".join(file_format.kind.name for file_format in fitting)
         raise PackingError(f"The columns of {where} fit the formats {names}. Set the source's `format` to one.")
@@ -119,6 +144,17 @@ def find_format(where: str, present: list[str], source: SourceConfig) -> FileFor
     if not fitting:
         raise PackingError(_why_no_format_fits(where, present, source))
     return fitting[0]
+
+
+def _refuse_scores_of_bad_answers(where: str, present: list[str], source: SourceConfig) -> None:
+    """Refuse scored pairs and their like as plain token rows, in which the rejected answers would be trained on."""
+    for file_format in fitting_formats(present, source.model_copy(update={"format": ANY_FORMAT})):
+        row_format = file_format.kind
+        if isinstance(row_format, ScoredExamples) and row_format.only_for_objective:
+            raise PackingError(
+                f"{where} holds scored rows of the format {row_format.name}, which {_NEED_OBJECTIVE}. To train on "
+                "every answer, good or bad, set the source's `format` to tokens."
+            )
 
 
 def check_types(where: str, schema: pa.Schema, file_format: FileFormat) -> None:

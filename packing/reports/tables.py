@@ -213,3 +213,18 @@ def _step_counts_table(counts: Result) -> Table:
         "host waits": f"{counts['host_waits']:,}",
     }
     return Table("What the slowest rank does in that step, counted", list(cells), [list(cells.values())])
+
+
+def scores_table(result: Result) -> Table:
+    """Tabulate the figures of `score`, for each source and for all."""
+    formats = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f", "mean_reward": ".4f"}
+    formats |= {"segments": ",", "target_tokens": ","}
+    names = [name for name in formats if name in result]
+    entries = [(source, figures) for source, figures in result["sources"].items() if "segments" in figures]
+    if len(entries) > 1:
+        entries.append(("all", result))
+    rows = [
+        [source, *("none" if figures[name] is None else format(figures[name], formats[name]) for name in names)]
+        for source, figures in entries
+    ]
+    return Table("Scores", ["source", *(name.replace("_", " ") for name in names)], rows)

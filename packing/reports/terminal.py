@@ -103,6 +103,10 @@ def _show_report(printer: _Printer, result: Result) -> None:
     printer.print_text(f"{summaries.describe_run(result)}\n{result['verdict']}")
 
 
+def _show_scores(printer: _Printer, result: Result) -> None:
+    printer.print_table(tables.scores_table(result))
+
+
 _VIEWS: dict[str, Callable[[_Printer, Result], None]] = {
     "inspection": _show_inspection,
     "row": _show_row,
@@ -111,4 +115,5 @@ _VIEWS: dict[str, Callable[[_Printer, Result], None]] = {
     "plan": _show_plan,
     "trace": _show_trace,
     "report": _show_report,
+    "scores": _show_scores,
 }

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ MANIFEST = "_manifest.json"
 PACK_PROGRESS = "_unfinished.json"
 PACKED_PART = re.compile(r"part-\d{6}-\d{6}\.parquet$")
 PACK_FORMAT_VERSION = 1
+SCORE_PROGRESS = "_scoring.json"  # `score` writes this in place of `PACK_PROGRESS`, and keeps it
 
 _WILDCARD = re.compile(r"[*?\[]")
 _HIDDEN = re.compile(r"(^|/)([._]|~\$)")  # .crc, _SUCCESS, _temporary/, a spreadsheet's lock file
@@ -33,7 +35,7 @@ _NOT_DATA = re.compile(
 )
 # Files that nobody would take for data. Any other file that is skipped is named in a notice.
 _SKIPPED_SILENTLY = re.compile(
-    r"(^|/)(\.|~\$|_(success|started|committed|(common_)?metadata|manifest\.json|logs/|delta_log/|_macosx/)"
+    r"(^|/)(\.|~\$|_(success|started|committed|(common_)?metadata|(manifest|scoring)\.json|logs/|delta_log/|_macosx/)"
     r"|(readme|licen[cs]e)(\.\w+)?$|(dataset_infos?|dataset_dict)\.json$)|\.(jpe?g|png|webp|gif|bmp|tiff?|avif)$",
     re.IGNORECASE,
 )
@@ -205,11 +207,22 @@ def _listed(names: list[str]) -> str:
     return listed
 
 
+def _check_scored_output(folder: Location) -> None:
+    if not (folder / MANIFEST).exists():
+        raise PackingError(f"{folder} is an unfinished output of `packing score`. Run that command again to finish it.")
+    with suppress(ValueError, KeyError, TypeError):
+        if json.loads((folder / MANIFEST).read())["images"]:
+            raise PackingError(f"{folder} has the scores of rows with images, but not the images, so it is no source.")
+
+
 def _sources_of_packed_output(folder: Location) -> list[str]:
     """Return the sources that `pack` made a folder from, or none if it is not `pack`'s.
 
     Raise if the folder is unfinished, or is in a newer format.
     """
+    if (folder / SCORE_PROGRESS).exists():
+        _check_scored_output(folder)
+        return []
     if not (folder / MANIFEST).exists():
         if (folder / PACK_PROGRESS).exists():
             raise PackingError(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from packing.core.stages import BatchSize, value_at
 from packing.stream.batching.cutting import cut_steps
+from packing.stream.batching.scoring_steps import cut_scoring_steps
 from packing.stream.batching.steps import GlobalStep
 from packing.stream.cursor import Address, Cursor
 from packing.stream.pack.block_packer import BlockPacker, Blocks, in_stages
@@ -50,4 +51,7 @@ def steps_from(
         else:
             yield from local_blocks(spec, address, epochs)
 
-    return cut_steps(spec, in_stages(spec, cursor, blocks_from), cursor, packs_per_step)
+    blocks = in_stages(spec, cursor, blocks_from)
+    if spec.reading.for_scoring:
+        return cut_scoring_steps(spec, blocks, cursor, value_at(packs_per_step, 0))
+    return cut_steps(spec, blocks, cursor, packs_per_step)

@@ -68,6 +68,8 @@ class ReadSettings:
     holdout: float
     cache_dir: str | None
     weighted: bool  # there are several sources, and they are mixed by weight
+    # For `score`, which does not shuffle: a block is a run of consecutive rows, and its segments keep their `PLACES`.
+    for_scoring: bool = False
 
     @property
     def shuffle_seed(self) -> int | None:

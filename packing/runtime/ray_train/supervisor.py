@@ -26,7 +26,7 @@ from packing.runtime.ray_train.work_order import WorkOrder
 from packing.runtime.visibility import FIRST_CHECK_WAIT_S, SharedPath, VisibilityCheck, list_data_paths, marking_folder
 from packing.storage.location import Location, log_failure
 from packing.training.job.job import Job
-from packing.training.worker.context import Failed, Finished, Log, Placed, Ready, Saved, StepDone
+from packing.training.worker.context import Advanced, Failed, Finished, Log, Placed, Ready, Saved, StepDone
 
 if TYPE_CHECKING:
     from packing.config.train import RunConfig
@@ -80,16 +80,21 @@ class Supervisor:
         patience: Patience,
         on_step: Callable[[dict[str, Any]], None] | None = None,
         logs: Location | None = None,
+        activity: str = "Training",
+        folder_setting: str = "run.dir",
     ) -> None:
         """`entry` is the "module:function" that each worker calls, with the job, a `WorkerContext` and its device.
 
         `on_step` is called here with each step's metrics. Failure logs go to `logs`, by default in the job's folder.
+        In messages, `activity` is what the workers do, and `folder_setting` is what has named that folder.
         """
         self.job = job
         self.placement = placement
         self.entry = entry
         self.patience = patience
         self.on_step = on_step
+        self.activity = activity
+        self.folder_setting = folder_setting
         self.logs = logs or job.folder / LOGS
 
         self.progress = Progress()
@@ -101,7 +106,7 @@ class Supervisor:
 
     def run(self) -> Outcome:
         """Run the job until the workers have reached a limit, or have saved after a signal."""
-        with self._catching_signals(), self.progress, marking_folder(self.job.folder, "run.dir") as markers:
+        with self._catching_signals(), self.progress, marking_folder(self.job.folder, self.folder_setting) as markers:
             visibility = VisibilityCheck(markers + _list_input_paths(self.job))
             visibility.poll(FIRST_CHECK_WAIT_S)
             while cause := self._attempt_until_it_fits(visibility):
@@ -116,10 +121,11 @@ class Supervisor:
             raise PackingError(f"The run failed while it was stopping, and keeps its last checkpoint: {cause}")
         if self.failure_count > allowed:
             raise PackingError(
-                f"Training failed more than run.max_failures={allowed} times with no new checkpoint: {cause}"
+                f"{self.activity} failed more than run.max_failures={allowed} times with no new checkpoint: {cause}"
             )
         warn(
-            f"Training failed ({self.failure_count} of {allowed} allowed), and returns to its last checkpoint: {cause}"
+            f"{self.activity} failed ({self.failure_count} of {allowed} allowed), and returns to its last checkpoint: "
+            f"{cause}"
         )
 
     def _attempt_until_it_fits(self, visibility: VisibilityCheck) -> str | None:
@@ -200,6 +206,9 @@ class Supervisor:
                 _show_evaluation(metrics)
                 if self.on_step:
                     self.on_step(metrics)
+            case Advanced(text, share_done):
+                self.attempt.has_stepped = True
+                self.progress.show(text, share_done)
             case Saved():
                 self.failure_count = 0
             case Finished():

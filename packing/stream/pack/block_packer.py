@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from packing.core import seeded
-from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, SHARED_TOKENS
+from packing.core.columns import ANSWER_ENDS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, PLACES, RECORD_NUMBERS, SHARED_TOKENS
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import IGNORE, Packs
 from packing.sources.base import digest_of
@@ -71,7 +71,8 @@ class BlockPacker:
             layout = self._shuffle_packs(block, layout, tokenized.origins["source"])
         layout = bundles.with_members(single_packs) + bundles.with_parts_adjacent(layout)
 
-        packs = _copy_into_packs(tokenized, layout, bundles.shared)
+        block_number = block.address.block if self.reading.for_scoring else None
+        packs = _copy_into_packs(tokenized, layout, bundles.shared, block_number)
         outcomes = _row_outcomes(tokenized)
         packed = PackedBlock(
             address=block.address,
@@ -205,8 +206,11 @@ def _row_outcomes(tokenized: Tokenized) -> RowOutcomes:
     )
 
 
-def _copy_into_packs(tokenized: Tokenized, layout: Layout, shared: np.ndarray) -> Packs:
-    """Copy the tokens and their columns to where the layout puts them. `shared` is that of `Bundles`."""
+def _copy_into_packs(tokenized: Tokenized, layout: Layout, shared: np.ndarray, block_number: int | None) -> Packs:
+    """Copy the tokens and their columns to where the layout puts them.
+
+    `shared` is that of `Bundles`. With a `block_number`, the segments get their `PLACES`.
+    """
     # A document of several segments was laid out whole, as one piece, and now becomes its segments again.
     segment_counts = tokenized.segment_counts[layout.document]
     segments = ranges(tokenized.bounds[layout.document], segment_counts)
@@ -218,6 +222,9 @@ def _copy_into_packs(tokenized: Tokenized, layout: Layout, shared: np.ndarray) -
     table_in_packs = table.take_pieces(segments, layout.start[piece], lengths)
     packs = Packs.from_table(table_in_packs, offsets_of(segment_counts)[layout.bounds])
 
+    if block_number is not None:
+        starts = table.offsets[segments] + layout.start[piece]
+        packs = packs.with_columns({PLACES: np.stack([np.full_like(starts, block_number), starts], axis=1)})
     if LABELS not in packs.columns:
         packs = packs.with_columns({LABELS: packs.ids.copy()})
     first_tokens = packs.offsets[:-1]

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from packing.core.columns import CONTINUES, GROUP_KEYS, LOSS_WEIGHTS, PACK_KEYS, SHARED_TOKENS
 from packing.core.errors import PackingError
 from packing.core.ragged import offsets_of, ranges
+from packing.core.segments import SegmentTable
 from packing.core.tokens import Packs
 from packing.formats.base import RowFormat
 from packing.sources.parquet import VOCABULARY, ParquetFile
@@ -29,6 +30,11 @@ _PARQUET = {"compression": "zstd", "use_dictionary": False, "write_statistics": 
 _FILE_BYTES = 256 << 20
 _GROUP_BYTES = 16 << 20  # of a row group with images
 _IMAGE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})  # as the `datasets` library has it
+
+
+def name_part(number: int) -> str:
+    millions, rest = divmod(number, 10**6)
+    return f"part-{millions:06}-{rest:06}.parquet"
 
 
 class PartWriter:
@@ -83,7 +89,7 @@ class PartWriter:
             for group in range(file.num_row_groups):
                 table = file.read_row_group(group)
                 offsets = table["input_ids"].combine_chunks().offsets.to_numpy()
-                weights = _as_lists(offsets, np.ones(offsets[-1], LOSS_WEIGHTS.dtype))
+                weights = as_lists(offsets, np.ones(offsets[-1], LOSS_WEIGHTS.dtype))
                 self.write(table.append_column(LOSS_WEIGHTS.name, weights), name)
             self._write_row_group()
 
@@ -123,29 +129,29 @@ def packs_table(packs: Packs, sources: tuple[Source, ...], weighted: bool = Fals
 
     positions = ranges(np.zeros(len(packs.lengths), np.int64), packs.lengths).astype(np.int32)
     table = {
-        "input_ids": _as_lists(packs.pack_offsets, packs.ids),
-        "labels": _as_lists(packs.pack_offsets, packs.labels),
-        "seq_lengths": _as_lists(packs.bounds, packs.lengths.astype(np.int32)),
-        "sources": _as_lists(packs.bounds, pa.array(metered_names(sources)).take(packs.source_ids)),
-        "files": _as_lists(packs.bounds, _file_names(packs, sources)),
-        "rows": _as_lists(packs.bounds, np.ascontiguousarray(packs.origins["row"])),
-        "position_ids": _as_lists(packs.pack_offsets, positions),
+        "input_ids": as_lists(packs.pack_offsets, packs.ids),
+        "labels": as_lists(packs.pack_offsets, packs.labels),
+        "seq_lengths": as_lists(packs.bounds, packs.lengths.astype(np.int32)),
+        "sources": as_lists(packs.bounds, pa.array(metered_names(sources)).take(packs.source_ids)),
+        "files": as_lists(packs.bounds, file_names(packs, sources)),
+        "rows": as_lists(packs.bounds, np.ascontiguousarray(packs.origins["row"])),
+        "position_ids": as_lists(packs.pack_offsets, positions),
     }
     for name, values in by_token.items():
-        table[name] = _as_lists(packs.pack_offsets, values)
+        table[name] = as_lists(packs.pack_offsets, values)
     for name in sorted(by_segment):
-        table[name] = _as_lists(packs.bounds, by_segment[name])
+        table[name] = as_lists(packs.bounds, by_segment[name])
     if any(source.grouping for source in sources):
-        table[GROUP_KEYS.name] = _as_lists(packs.bounds, packs.column_by_segment(GROUP_KEYS))
+        table[GROUP_KEYS.name] = as_lists(packs.bounds, packs.column_by_segment(GROUP_KEYS))
         pack_keys = packs.column(PACK_KEYS)[packs.bounds[:-1]]
         table[PACK_KEYS.name] = pa.array(pack_keys, mask=pack_keys == 0)
     if any(source.images for source in sources):
         image_files = pa.array([{"bytes": image.file} for image in packs.images_in_order()], _IMAGE)
-        table["images"] = _as_lists(offsets_of(packs.image_counts)[packs.bounds], image_files)
+        table["images"] = as_lists(offsets_of(packs.image_counts)[packs.bounds], image_files)
     return pa.table(table)
 
 
-def _file_names(packs: Packs, sources: tuple[Source, ...]) -> pa.Array:
+def file_names(packs: SegmentTable, sources: tuple[Source, ...]) -> pa.Array:
     """Give the name of each segment's file. Each distinct file is looked up once."""
     keys = packs.origins["source"].astype(np.int64) << 32 | packs.origins["file"]
     distinct_keys, key_of_segment = np.unique(keys, return_inverse=True)
@@ -153,11 +159,11 @@ def _file_names(packs: Packs, sources: tuple[Source, ...]) -> pa.Array:
     return pa.array(names, pa.string()).take(key_of_segment)
 
 
-def _as_lists(offsets: np.ndarray, values: np.ndarray | pa.Array) -> pa.Array:
+def as_lists(offsets: np.ndarray, values: np.ndarray | pa.Array) -> pa.Array:
     """Divide values into lists. Their trailing dimensions become lists inside those."""
     if isinstance(values, np.ndarray) and values.ndim > 1:
         inner_offsets = np.arange(len(values) + 1) * values.shape[1]
-        values = _as_lists(inner_offsets, values.reshape(math.prod(values.shape[:2]), *values.shape[2:]))
+        values = as_lists(inner_offsets, values.reshape(math.prod(values.shape[:2]), *values.shape[2:]))
     return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
 
 
@@ -198,5 +204,5 @@ def check_packed_with(tokenizer: Tokenizer, sources: Sequence[Source]) -> None:
         if tokenizer.vocabulary_digest(vocab_size) != digest:
             raise PackingError(
                 f"{file.location} was packed with another tokenizer. Give the model.tokenizer, model.add_tokens and "
-                "model.add_plain_tokens that it was packed with, or pack the data again."
+                "model.add_plain_tokens that it was made with, or pack or score the data again."
             )

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packing.core import seeded
-from packing.core.columns import GROUP_KEYS, ORIGIN, ORIGINS, RECORD_NUMBERS, SOURCE_IDS
+from packing.core.columns import GROUP_KEYS, ORIGIN, ORIGINS, RECORD_NUMBERS, SOURCE_IDS, STORED_REFERENCE
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
 from packing.core.image_spans import Image
@@ -271,6 +271,11 @@ class RowTokenizer:
                 raise self._error_at(tokenized, document, fault)
 
         refuse(too_long & tokenized.prepacked, "Raise it to the length that the data was packed at.")
+        if STORED_REFERENCE in tokenized.segments.columns and overlong != "drop":
+            has_scores = np.zeros_like(too_long)
+            first_tokens = tokenized.documents.offsets[:-1][too_long]
+            has_scores[too_long] = ~np.isnan(tokenized.segments.columns[STORED_REFERENCE][first_tokens])
+            refuse(has_scores, "Its scores are of all these tokens. Raise it, or run `packing score` at this length.")
         truncate_or_drop = "Raise it, or set data.overlong to truncate or drop."
         if overlong in ("split", "error"):
             remedy = f"{truncate_or_drop} Each side of a pair must fit, with the prompt."

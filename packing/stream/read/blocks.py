@@ -122,7 +122,7 @@ def _cut_into_chunks(source: Source, index: int, file: int, group: int, chunk_by
     stretch_of_pieces = 0
     bytes_read = 0
     last_key = 0
-    for rows in source.file(file).read_with_retries(group, source.columns(file)):
+    for rows in source.read(file, group):
         if not len(rows.batch):
             continue
         batch, sizes = _measure_rows(source, file, rows.batch)

@@ -94,6 +94,7 @@ class Mixture:
                 rates=self.rates[index] if self.weighted else None,
                 whole_chunks=len(self.sources) == 1 or self._one_after_another,
                 bookmark=bookmarks[index],
+                gathers_groups=not self.settings.for_scoring,
             )
             for index, source in enumerate(self.sources)
         ]

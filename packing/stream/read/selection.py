@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from packing.core import seeded
 from packing.core.errors import PackingError
+from packing.formats.rows.scored import ScoredExamples
 from packing.sources.text.lines import LineFile
 from packing.stream.read.source import Selected, Source
 
@@ -52,6 +53,8 @@ def slice_rows(source: Source, start: float, stop: float) -> Iterator[tuple[tupl
 def _count_rows(source: Source, file: int, group: int, enough: float = math.inf) -> int:
     """Return a group's number of rows. A file that does not say is read, but only until `enough` have been seen."""
     data_file = source.files[file]
+    if isinstance(source.formats[file].kind, ScoredExamples):  # a row may take several lines
+        return sum(len(rows.places) for rows in source.read(file, group))
     if data_file.places_are_rows:
         return data_file.groups[group]
     count = 0

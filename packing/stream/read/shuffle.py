@@ -91,12 +91,14 @@ class SourceReader:
         rates: TokenRates | None,
         whole_chunks: bool,
         bookmark: Bookmark,
+        gathers_groups: bool = True,
     ) -> None:
         self.source = source
         self.index = index
         self.seed = seed
         self.rates = rates
         self.whole_chunks = whole_chunks
+        self.gathers_groups = gathers_groups and source.grouping is not None
         self.max_passes = source.config.max_epochs or math.inf
 
         # Where the source stands: see `Bookmark`.
@@ -270,14 +272,14 @@ class SourceReader:
             chunks.reverse()
             row_stop = 0
             while chunks:
-                leaving = [chunks.pop() for _ in range(len(chunks) if self.source.grouping else 1)]
+                leaving = [chunks.pop() for _ in range(len(chunks) if self.gathers_groups else 1)]
                 row_start = row_stop
                 row_stop += sum(len(chunk.kept) for chunk in leaving)
                 if rows_before_buffer + row_stop <= self.taken:
                     continue
                 # The buffer's places are spread evenly over its rows.
                 places = buffer_start + buffer_places * np.arange(row_start, row_stop + 1) / buffer_rows
-                order = self._order_groups if self.source.grouping else self._order_rows
+                order = self._order_groups if self.gathers_groups else self._order_rows
                 owners, rows, cost_before, due = order(leaving, passes_per_byte, (*buffer_key, row_start))
                 yield _ShuffledRows(
                     chunks=leaving,

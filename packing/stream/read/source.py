@@ -17,7 +17,8 @@ from packing.core.ragged import offsets_of, ranges, run_starts
 from packing.core.user_code import RowFunction
 from packing.formats.base import FileFormat, RowBatch
 from packing.formats.modifiers import IMAGES
-from packing.sources.base import DataFile
+from packing.formats.rows.scored import ScoredExamples
+from packing.sources.base import DataFile, Rows
 from packing.sources.index import Files
 from packing.stream.settings import Grouping, HoldoutBy
 
@@ -155,6 +156,14 @@ class Source:
     @cached_property
     def _recent_files(self) -> dict[int, DataFile]:
         return {}
+
+    def read(self, file: int, group: int) -> Iterator[Rows]:
+        """Yield one row group's rows, with the columns that have to be read."""
+        batches = self.file(file).read_with_retries(group, self.columns(file))
+        row_format = self.formats[file].kind
+        if isinstance(row_format, ScoredExamples) and not self._reads_whole_rows(file):
+            return row_format.join_lines(batches, self.formats[file])
+        return batches
 
     def columns(self, file: int) -> list[str]:
         """List the columns of a file that have to be read."""

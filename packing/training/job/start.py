@@ -25,6 +25,7 @@ from packing.training.job.auto_values import resolve_auto
 from packing.training.job.dropout import dropout_warning
 from packing.training.job.job import Job, JobModel
 from packing.training.job.lora import choose_adapter
+from packing.training.job.reference import refuse_partly_scored
 from packing.training.job.run_stream import RunStream, open_run_stream
 from packing.training.job.schedule import Schedule, continue_schedule, describe_schedule_change, make_schedule
 
@@ -72,6 +73,7 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
     else:
         schedule = make_schedule(config.train, stream.spec, stream.start)
     evaluation_set = _make_evaluation_set(config, sources, stream, index)
+    refuse_partly_scored(config, stream.spec, evaluation_set.spec if evaluation_set else None)
     cost = cost_of(config, stream.pretrained, stream.spec)
 
     processor = stream.spec.processor

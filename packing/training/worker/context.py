@@ -44,8 +44,16 @@ class StepDone:
 
 
 @dataclass(frozen=True)
+class Advanced:
+    """A job that does not train has finished a step."""
+
+    text: str  # for the progress bar
+    share_done: float
+
+
+@dataclass(frozen=True)
 class Saved:
-    """A checkpoint is complete."""
+    """A checkpoint is complete, or a job that does not train has saved its progress."""
 
 
 @dataclass(frozen=True)

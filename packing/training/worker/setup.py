@@ -30,6 +30,7 @@ from packing.planner.tuning import Tuning, tune
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
 from packing.training.job.job import Job
+from packing.training.job.reference import with_reference_of_rows
 from packing.training.worker.context import COLLECTIVE_TIMEOUT, WorkerContext
 from packing.training.worker.metrics import peak_flops
 from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node
@@ -67,7 +68,7 @@ class WorkerSetup:
     def start(self) -> ReadyWorker:
         job = self.job
         log = self.context.log
-        objective = objective_of(job.config.train)
+        objective = with_reference_of_rows(objective_of(job.config.train), job.spec, job.evaluation)
         lazy_model = LazyModel(initial_weights(job, self.origin), log, self.device)
         precision = self._agree_on_precision(lazy_model)
         tuning = self._tune(lazy_model, objective, precision)
@@ -104,6 +105,8 @@ class WorkerSetup:
 
         if objective.holds_reference:
             engine.keep_reference()
+        elif objective.needs_reference:
+            log("The reference's log-probabilities come with the rows, so no reference model is held.")
         if self.origin:
             self._restore(engine, self.origin)
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)

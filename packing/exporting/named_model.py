@@ -1,0 +1,108 @@
+"""Making what `model.name` names loadable, if it is a run, a checkpoint or an adapter."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.run_folder import RUN
+from packing.checkpoint.stamps import LAST_FILES, is_exported, read_stamp
+from packing.checkpoint.tensor_store import TensorStore
+from packing.compat.tokenization import optional_model_file
+from packing.config.model import LoraConfig, ModelConfig
+from packing.core.console import notice
+from packing.core.errors import PackingError
+from packing.exporting.model_folder import write_model
+from packing.model.weights.saved_adapter import ADAPTER_CONFIG
+from packing.storage.location import Location
+from packing.tokenization.downloads import ADAPTER_FILES, TOKENIZER_FILES, download_files
+from packing.tokenization.model_source import locate_model
+
+# What a trained model has behind it, and so must not be done to it again.
+_ALREADY_TRAINED: dict[str, Any] = {"from_scratch": False, "init_untrained_tokens": False, "freeze": ()}
+
+
+def resolve_model(model: ModelConfig, scratch: Path, key: str = "model.name") -> ModelConfig:
+    """Return `model` with a whole model as its name, and any adapter as its `lora.init_from`.
+
+    A run stands for its newest checkpoint. One that the run has not exported is exported to the folder `scratch`,
+    which the caller keeps for as long as the model may be loaded. `key` is the config key, for messages.
+    """
+    folder = Location.of(model.name)
+    has_checkpoints = any((folder / name).exists() for name in (RUN, checkpoints.CHECKPOINTS, checkpoints.RECORD))
+    # A model's folder may hold another trainer's checkpoints.
+    if has_checkpoints and not any((folder / name).exists() for name in LAST_FILES):
+        return _from_checkpoint(model, scratch, key)
+    if not folder.is_local:
+        raise PackingError(f"{key}: {folder} is neither a run nor a checkpoint. Copy a model's folder to a disk first.")
+
+    name = locate_model(key, model.name)
+    if _is_adapter(name, model.revision):
+        if model.revision and not os.path.isabs(name):
+            adapter_config = optional_model_file(name, ADAPTER_CONFIG, model.revision)
+            download_files(name, model.revision, [*ADAPTER_FILES, *TOKENIZER_FILES])
+            name = os.path.dirname(adapter_config or name)
+        return _from_adapter(model, name, key)
+    if os.path.isabs(name) and read_stamp(folder):
+        return model.model_copy(update={"from_scratch": False})
+    return model
+
+
+def _from_checkpoint(model: ModelConfig, scratch: Path, key: str) -> ModelConfig:
+    checkpoint = checkpoints.named(model.name, key, by_content=False)
+    is_adapter = checkpoint.record.model.adapter is not None
+    exports = [checkpoint.run_folder / name for name in ("adapter", "model", "best")]
+    export = next((folder for folder in exports if is_exported(folder, checkpoint.record, is_adapter)), None)
+    if export is None or not export.is_local:
+        checkpoint = checkpoints.named(model.name, key)
+        export = Location.of(scratch)
+        write_model(TensorStore(checkpoint.folder), checkpoint.record, export, adapter=is_adapter)
+    notice(f"{key}: the weights are those of {checkpoint.folder}")
+
+    trained = checkpoint.record.model_settings
+    as_trained = {
+        "name": export.path,
+        "revision": None,
+        "tokenizer": None,
+        "module": model.module or trained.module,
+        "quantize": trained.quantize,
+    }
+    if is_adapter:
+        as_trained_on = as_trained | {"overrides": trained.overrides | model.overrides}
+        return _from_adapter(model.model_copy(update=as_trained_on), export.path, key)
+    whole = {"lora": None, "vision_tower": "frozen", "projector": "frozen"}
+    return model.model_copy(update=as_trained | whole | _ALREADY_TRAINED)
+
+
+def _is_adapter(name: str, revision: str | None) -> bool:
+    return not _has_file(name, revision, "config.json") and _has_file(name, revision, ADAPTER_CONFIG)
+
+
+def _has_file(name: str, revision: str | None, file_name: str) -> bool:
+    download_files(name, revision, [file_name])
+    try:
+        return optional_model_file(name, file_name, revision) is not None
+    except (OSError, ValueError):  # no such model, which loading it will report
+        return False
+
+
+def _from_adapter(model: ModelConfig, adapter: str, key: str) -> ModelConfig:
+    """`adapter` is an absolute path or a hub id. Its own tokenizer, if it has one, may have more tokens."""
+    settings = json.loads(Path(optional_model_file(adapter, ADAPTER_CONFIG, None) or "").read_bytes())
+    base = settings.get("base_model_name_or_path")
+    if not base or (os.path.isabs(base) and not os.path.exists(base)):
+        raise PackingError(
+            f"{key}: the base of the adapter {adapter}, {base or 'which it does not name'}, cannot be found. "
+            "Name the base here, and the adapter in model.lora.init_from."
+        )
+    own_tokenizer = adapter if _has_file(adapter, None, "tokenizer_config.json") else None
+    on_its_base = {
+        "name": base,
+        "revision": settings.get("revision"),
+        "tokenizer": model.tokenizer or own_tokenizer,
+        "lora": LoraConfig(init_from=adapter),
+        "vision_tower": "frozen",  # the adapter itself says where it lies
+        "projector": "frozen",
+    }
+    return model.model_copy(update=on_its_base | _ALREADY_TRAINED)

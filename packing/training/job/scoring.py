@@ -1,0 +1,166 @@
+"""Making the job of `score` on the driver: every row once and in order, whatever the config says for training."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import xxhash
+
+from packing.config.data import DataConfig, SourceConfig
+from packing.config.schema import Config
+from packing.core.console import warn
+from packing.core.errors import PackingError
+from packing.formats import ANY_FORMAT
+from packing.model.weights.load import is_4bit, stored_quantization
+from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file
+from packing.objectives import make_objective
+from packing.storage.location import Location
+from packing.stream.batching.cost import Cost
+from packing.stream.read.opening import evaluation_sources, open_sources
+from packing.stream.read.source import Source
+from packing.stream.settings import Conventions
+from packing.stream.startup import make_spec
+from packing.tokenization.pretrained import Pretrained, load_pretrained
+from packing.training.job.auto_values import with_step_size
+from packing.training.job.job import Job, JobModel
+from packing.training.job.lora import choose_adapter
+from packing.training.job.schedule import Schedule
+
+# A block's scores are held in memory until it is complete. This bounds its top k at about 128 MB.
+_BLOCK_BYTES_TIMES_K = 64 << 20
+_LEAST_PACKS_PER_RANK = 8  # in a step, after which the ranks wait for each other
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringJob(Job):
+    """Its `folder` is a scratch folder, and its `lease` is on `out`."""
+
+    out: Location | None  # None: only the sums are wanted
+    top_k: int | None
+
+    @property
+    def progress_folder(self) -> Location:
+        return self.out or self.folder
+
+    @property
+    def may_be_reference(self) -> bool:
+        """Whether an objective may take its reference from the output: the config's own, or one for such rows."""
+        train = self.config.train
+        formats = (file_format.kind for source in self.spec.sources for file_format in source.formats)
+        if any(row_format.only_for_objective for row_format in formats):
+            return True
+        return make_objective(train.objective, train.objective_options).needs_reference
+
+    def for_workers(self, workers: int) -> "ScoringJob":
+        """Give each worker the same number of packs in a step. The scores do not depend on that."""
+        train = self.config.train
+        data_ranks = max(workers // train.sequence_parallel, 1)
+        packs = data_ranks * max(math.ceil(train.most_packs / data_ranks), _LEAST_PACKS_PER_RANK)
+        train = train.model_copy(update={"packs_per_step": packs})
+        return replace(self, config=self.config.model_copy(update={"train": train}))
+
+    def describe_scorer(self) -> dict[str, Any]:
+        """Return all that decides the output beside the stream, as JSON values, by a name for messages."""
+        model = self.config.model
+        source = self.model.source
+        adapter = None
+        if model.lora and model.lora.init_from:
+            weights = find_adapter_file(model.lora.init_from, ADAPTER_WEIGHTS).read_bytes()
+            adapter = [xxhash.xxh3_128_hexdigest(weights), (self.model.adapter or {})["alpha"]]
+        return {
+            "the model (model.name)": self.model.digest or [source.name, source.revision],
+            "the adapter": adapter,
+            "model.overrides": self.saved_config["model"]["overrides"],
+            "model.from_scratch": model.from_scratch,
+            "model.init_untrained_tokens": model.init_untrained_tokens,
+            "model.quantize": model.quantize,
+            "model.dtype": model.dtype,
+            "--top-k": self.top_k,
+            "whether train.objective needs a reference": self.may_be_reference,
+        }
+
+
+def for_scoring(config: Config, top_k: int | None) -> Config:
+    """Return the config without what only training has a use for: weights, epochs, shuffling and limits."""
+
+    def every_row_once(source: SourceConfig) -> SourceConfig:
+        row_format = ANY_FORMAT if source.format == "auto" else source.format
+        return source.model_copy(update={"weight": None, "max_epochs": None, "format": row_format})
+
+    data = config.data
+    data = data.model_copy(
+        update={
+            "sources": [every_row_once(source) for source in data.sources],
+            "eval": [every_row_once(source) for source in data.eval],
+            "shuffle": False,
+            "packing": "best_fit" if data.packing == "wrap" else data.packer,  # `wrap` cuts a row where a pack ends
+            "whole_groups": False,
+            "block_bytes": min(data.block_bytes, max(_BLOCK_BYTES_TIMES_K // (top_k or 1), 1)),
+        }
+    )
+    no_limits = {"max_steps": None, "max_tokens": None, "epochs": 1, "unpacked_steps": 0}
+    train = config.train.model_copy(update=no_limits | {"packs_per_step": config.train.most_packs})
+    return config.model_copy(update={"data": data, "train": train})
+
+
+def open_scored_sources(data: DataConfig, writes_rows: bool, conventions: Conventions) -> tuple[Source, ...]:
+    """Open all rows of data.sources if rows are written. Otherwise prefer what a run would evaluate on."""
+    if writes_rows:
+        return open_sources(data.model_copy(update={"holdout": 0.0}), count_rows=True, conventions=conventions)
+    if not data.eval and not data.holdout:
+        return open_sources(data, conventions=conventions)
+    training = open_sources(data, conventions=conventions) if data.holdout else ()
+    return evaluation_sources(data, training, conventions=conventions)
+
+
+def make_scoring_job(
+    config: Config,
+    sources: tuple[Source, ...],
+    conventions: Conventions,
+    *,
+    folder: Location,
+    out: Location | None,
+    top_k: int | None,
+) -> ScoringJob:
+    """`config` comes from `for_scoring`, with its model resolved. `folder` is a scratch folder that all nodes see."""
+    pretrained = load_pretrained(config)
+    lora = config.model.lora
+    if lora and lora.init_from:
+        pretrained = _with_rows_for_all_tokens(pretrained)
+    elif lora and not config.model.quantize and not is_4bit(stored_quantization(pretrained.config)):
+        model = config.model.model_copy(update={"lora": None})  # a new adapter changes nothing
+        config = config.model_copy(update={"model": model})
+    if config.model.from_scratch:
+        warn("model.from_scratch is set, so the scores are those of random weights.")
+    if top_k and top_k > pretrained.vocab_size:
+        raise PackingError(f"--top-k {top_k} is more than the model's vocabulary, of {pretrained.vocab_size:,} tokens.")
+
+    data = config.data.model_copy(update={"eval": []} | ({"holdout": 0.0} if out else {}))
+    spec = make_spec(data, sources, pretrained, conventions)
+    reading = replace(spec.reading, for_scoring=True)
+    spec = replace(spec, reading=reading, mixture=replace(spec.mixture, settings=reading))
+    config = with_step_size(config, spec)
+    config.check_against_seq_len()
+
+    adapter = choose_adapter(config)
+    return ScoringJob(
+        config=config,
+        saved_config=config.saved(),
+        model=JobModel.of(pretrained, own_template=False, adapter=asdict(adapter) if adapter else None),
+        spec=spec,
+        evaluation_set=None,
+        cost=Cost.from_model_config(pretrained.config, False),
+        schedule=Schedule(config.train, steps=0, warmup=0),
+        folder=folder,
+        start=spec.start(),
+        parent=None,
+        out=out,
+        top_k=top_k,
+    )
+
+
+def _with_rows_for_all_tokens(pretrained: Pretrained) -> Pretrained:
+    """Count as new the tokens that an adapter's own tokenizer has beyond its base's embedding."""
+    base_rows = int(pretrained.config.get_text_config().vocab_size)
+    new_tokens = sorted({*pretrained.new_tokens, *range(base_rows, len(pretrained.tokenizer))})
+    return replace(pretrained, new_tokens=tuple(new_tokens))

@@ -1,0 +1,1 @@
+"""`packing score`: a job that runs a model over rows, and trains nothing."""
