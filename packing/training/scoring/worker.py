@@ -44,6 +44,7 @@ def run(job: ScoringJob, context: WorkerContext, device: torch.device) -> None:
     trust_all_stores()
     report_outages_to(lambda text: context.log(f"Warning: {text}"), context.heartbeat)
     progress = gather_from_ranks(read_progress(job.progress_folder) if dist.get_rank() == 0 else None)[0]
+    assert progress
     if not progress.is_finished:
         try:
             engine = _start_engine(job, context, device)
