@@ -184,6 +184,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         "peak_memory_bytes": round(choice.peak_memory),
         "usable_memory_bytes": round(limit),
         "gpu_memory_bytes": round(gpu.memory),
+        "host_memory_bytes": choice.host_memory,
         "fewest_gpus": fewest_gpus,
         "tokens_per_s_per_gpu": speed,
         "tokens_per_s_per_gpu_range": [speed * factor for factor in SPEED_RANGE],

@@ -53,6 +53,8 @@ class Config(Section):
             raise ValueError(f"train.optimizer={train.optimizer} cannot be combined with train.expert_parallel")
         if train.shard_group and train.shard_group % train.expert_parallel:
             raise ValueError("train.expert_parallel should divide train.shard_group")
+        if train.offload is True and train.activation_checkpointing not in ("auto", True):
+            raise ValueError("train.offload=true needs train.activation_checkpointing to be true or auto")
         if train.float8 and self.model.quantize:
             raise ValueError("train.float8 cannot be combined with model.quantize")
         return self

@@ -90,6 +90,7 @@ class TrainConfig(Section):
     sequence_parallel: Count = 1
     expert_parallel: Count = 1
     activation_checkpointing: Annotated[Any, value_or_word(bool, "true, false", "auto", "selective")] = "auto"
+    offload: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
     forward_tokens: Annotated[Any, value_or_word(Count | None, "a number from 1, null", "auto")] = "auto"
     compile: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
     float8: bool = False

@@ -21,6 +21,7 @@ from packing.engine.distributed.gradients import Gradients
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
 from packing.engine.layers.compiler import Compiler
+from packing.engine.layers.offload import Offloader, OffloadSize
 from packing.engine.layers.wrapping import wrap_layers
 from packing.engine.optimizer import make_optimizer
 from packing.engine.phases import phase
@@ -103,7 +104,8 @@ class Engine:
         if settings.trains:
             self.optimizer = make_optimizer(packed, settings)
             self.gradients = Gradients(packed, layout)
-        wrap_layers(packed.model, settings, compiler, self.sharing)
+        offloader = Offloader(OffloadSize.of(packed.model, settings, dtype), device) if settings.offload else None
+        wrap_layers(packed.model, settings, compiler, self.sharing, offloader)
         unused_parameters = checked.prepared.isolation.unused_parameters
         self.parallel = spread_over_ranks(packed, settings, layout, unused_parameters, replicate)
         self._compiled_heads: dict[Head, Head] = {}

@@ -40,6 +40,7 @@ class EngineSettings:
     sharding: str = AUTO
     activation_checkpointing: bool | Literal["auto", "selective"] = "auto"
     forward_tokens: Any = AUTO  # the tokens of a micro-batch; None: one pack
+    offload: bool = False  # `auto` is false here, with `may_offload`
     compile: bool | Literal["auto"] = "auto"
 
     # False: the model is only run. Its weights are frozen and in the compute precision, and it has no optimizer.
@@ -52,6 +53,8 @@ class EngineSettings:
 
     # For and from the planner.
     may_split: tuple[str, ...] = ()  # those of `SPLITS` that it may raise if nothing else fits
+    may_offload: bool = False  # it may switch `offload` on if nothing else fits
+    host_memory: float = math.inf  # the most bytes that it may then pin for a rank
     may_run_eager: bool = False  # `compile` was `auto`, so a layer that does not compile is no error
     gathered_layers: int = 0  # FSDP gathers this many last layers once a step, and not for every pass
     # Under selective checkpointing: the matmuls whose outputs are saved, by their order in a layer (None: every other),
@@ -75,6 +78,11 @@ class EngineSettings:
     def most_pass_tokens(self) -> int:
         """The most tokens that one pass may compute. A pair is never divided, so it may exceed a micro-batch."""
         return max(self.micro_batch_tokens, self.limits.example_tokens(self.seq_len))
+
+    @property
+    def most_rank_tokens(self) -> int:
+        """The most tokens of one pass that one rank computes."""
+        return math.ceil(self.most_pass_tokens / self.sequence_parallel)
 
     @property
     def wants_sharing(self) -> bool:
@@ -125,7 +133,7 @@ class EngineSettings:
         packs = self.limits.packs_worth_joining if self.wants_sharing else 1
         return self._replace_auto(
             sharding="fsdp" if self.needs_fsdp else "ddp",
-            activation_checkpointing=False,
+            activation_checkpointing=self.offload,
             forward_tokens=packs * self.seq_len if packs > 1 else None,
             compile=False,
         )
@@ -148,6 +156,7 @@ class EngineSettings:
         return {
             "sharding": self.sharding,
             "activation_checkpointing": self.activation_checkpointing,
+            "offload": self.offload,
             "forward_tokens": self.micro_batch_tokens,
             "compile": self.compile,
             "shard_group": self.shard_group,
@@ -162,6 +171,8 @@ class EngineSettings:
 def describe_choices(choices: dict[str, Any]) -> str:
     """Write `EngineSettings.choices` as overrides. What has no config key follows in brackets."""
     overrides = {key: f"train.{key}={str(choices[key]).lower()}" for key in TUNED}
+    if choices["offload"]:
+        overrides["offload"] = "train.offload=true"
     for key in ("shard_group", *SPLITS):
         if (choices[key] or 1) > 1:
             overrides[key] = f"train.{key}={choices[key]}"

@@ -1,6 +1,7 @@
 """What a device can compute, and the precision in which a model runs on it."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -42,6 +43,23 @@ def random_states(device: torch.device) -> list[torch.Tensor]:
     if device.type == "cuda":
         states.append(torch.cuda.get_rng_state(device))
     return states
+
+
+@contextmanager
+def replaying_random_states(device: torch.device, states: list[torch.Tensor]) -> Iterator[None]:
+    """Draw from what `random_states` has returned. After the block, the generators go on from where they were."""
+    before = random_states(device)
+    _set_random_states(device, states)
+    try:
+        yield
+    finally:
+        _set_random_states(device, before)
+
+
+def _set_random_states(device: torch.device, states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(states[1], device)
 
 
 def emulated(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

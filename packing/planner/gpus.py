@@ -11,6 +11,7 @@ They are set once, from the sources below. Never move one to reach a target.
   that. Version 2 is reported at 50 to 73% of an A100's. Each is taken near its low end. The B200's are assumed.
 - Links: NVLink's or PCIe's rate in one direction, and one network card for each GPU as in NVIDIA's reference nodes.
   Cards on PCIe are given 50 or 100 Gb/s each. That these and the memory reach 80% of their rate is assumed.
+- Copies to the host: PCIe 5.0's rate in one direction from Hopper on, and 4.0's before. Each GPU is given all of it.
 - Memory outside torch's allocator: the sizes for CUDA and for NCCL are assumed. A run's trial meets the real ones.
 - Launches: transformers' `integrations/moe.py` reports 9 to 16 µs for a kernel that is launched from Python.
 """
@@ -46,6 +47,11 @@ class Gpu:
     link: float  # within a node
     network: float  # between nodes, for each GPU
     per_node: int = 8
+
+    @property
+    def host_link(self) -> float:
+        """Bytes/s to the host's memory, or from it."""
+        return 64e9 if self.capability[0] >= 9 else 32e9
 
 
 _MIB = 2**20

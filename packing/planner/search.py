@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from packing.engine.distributed.expert_parallel import splittable_experts
+from packing.engine.layers.offload import OffloadSize
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step
 from packing.engine.settings import AUTO, EngineSettings
@@ -33,6 +34,7 @@ class Choice:
     seconds_per_token: float  # in that step, on one rank
     has_lighter: bool = False  # whether other settings that were not ruled out would take less memory
     notices: tuple[str, ...] = ()
+    host_memory: int = 0  # that each rank pins, for offloading
 
 
 def choose(
@@ -78,7 +80,10 @@ class Search:
                 [choice for choice in forecasts if choice.peak_memory <= forecast_limit] or [lightest]
             )
             traced = self._choice_from(self._trace(best.settings, ranks), best.settings, ranks)
-            has_lighter = best.peak_memory > lightest.peak_memory
+            is_offloading_untried = not any(choice.settings.offload for choice in forecasts) and bool(
+                self._with_offloading(self._layouts(ranks)[-1], ranks)
+            )
+            has_lighter = best.peak_memory > lightest.peak_memory or is_offloading_untried
             if traced.peak_memory <= self.limit or not has_lighter:
                 confirmed.append(replace(traced, has_lighter=has_lighter))
 
@@ -129,6 +134,8 @@ class Search:
                 continue
             settings = layout.updated(forward_tokens=self._micro_batch_sizes(layout, ranks)[0])
             *_, lightest = self._checkpointing_choices(settings, ranks, limit=0)
+            if lightest.peak_memory > self.limit and (offloading := self._with_offloading(settings, ranks)):
+                lightest = _lightest([lightest, *self._checkpointing_choices(offloading, ranks, limit=0)])
             if lightest.peak_memory <= self.limit:
                 return ranks, unshardable_bytes
             if self.asked.shard_group or self.asked.sharding == "ddp":  # more GPUs would only be replicas
@@ -140,7 +147,26 @@ class Search:
         return math.lcm(self.asked.sequence_parallel, self.asked.expert_parallel, self.asked.shard_group or 1)
 
     def _forecasts(self, ranks: int, limit: float) -> list[Choice]:
-        """Forecast the choices worth comparing. Splits are among them only if nothing else fits."""
+        """Forecast the choices worth comparing. Offloading is among them only if nothing else fits."""
+        choices = self._forecasts_as_asked(ranks, limit)
+        layouts = [self._layouts(ranks)[-1], *self._split_layouts(ranks)]
+        for layout in layouts:
+            if _lightest(choices).peak_memory > limit and (offloading := self._with_offloading(layout, ranks)):
+                choices += self._choices_of(offloading, ranks, limit)
+        return choices
+
+    def _with_offloading(self, layout: EngineSettings, ranks: int) -> EngineSettings | None:
+        """Switch offloading on. None if the config or the host's memory forbids that, or the weights fill the GPU."""
+        if not layout.may_offload or self._state_bytes(layout, ranks) >= self.limit:
+            return None
+        settings = layout.updated(offload=True, forward_tokens=self._micro_batch_sizes(layout, ranks)[0])
+        return settings if self._host_bytes(settings) <= settings.host_memory else None
+
+    def _host_bytes(self, settings: EngineSettings) -> int:
+        return OffloadSize.of(self.tracer.model, settings, self.tracer.dtype).total_bytes if settings.offload else 0
+
+    def _forecasts_as_asked(self, ranks: int, limit: float) -> list[Choice]:
+        """Forecast the choices that leave `offload` as it is. Splits are among them only if nothing else fits."""
         choices = [choice for layout in self._layouts(ranks) for choice in self._choices_of(layout, ranks, limit)]
         lightest = _lightest(choices)
         if lightest.peak_memory <= limit:
@@ -202,6 +228,8 @@ class Search:
             return [layout.forward_tokens]
         packs = layout.packs_per_rank(ranks)
         most_tokens = micro_batch_limit(self.tracer.model.config.get_text_config())
+        if layout.offload:
+            packs = 1  # more would pin more of the host's memory, and gain nothing
         micro_batch_counts = {math.ceil(packs / 2**power) for power in range(packs.bit_length() + 1)}
         least = layout.limits.example_tokens(layout.seq_len)  # a smaller size would save no memory
         sizes = sorted({max(math.ceil(packs / count) * layout.seq_len, least) for count in micro_batch_counts})
@@ -225,6 +253,9 @@ class Search:
 
     def _checkpointing_choices(self, settings: EngineSettings, ranks: int, limit: float) -> Iterator[Choice]:
         """Yield forecasts from no activation checkpointing down to full, as far as the settings allow."""
+        if settings.offload:
+            yield self._forecast(settings.updated(activation_checkpointing=True), ranks)
+            return
         asked = settings.activation_checkpointing
         if asked in (AUTO, False):
             yield self._forecast(settings.updated(activation_checkpointing=False), ranks)
@@ -277,6 +308,8 @@ class Search:
 
     def _forecast(self, settings: EngineSettings, ranks: int) -> Choice:
         """Estimate these settings from their trace without activation checkpointing."""
+        if settings.offload:  # its sliced MLPs have nothing in common with that trace
+            return self._choice_from(self._trace(settings, ranks), settings, ranks)
         plain = settings.updated(activation_checkpointing=False, kept_products=None, whole_layers=0)
         forecast = self._choice_from(self._trace(plain, ranks).with_checkpointing(settings), settings, ranks)
         if settings.kept_products:
@@ -288,7 +321,7 @@ class Search:
         tokens = sum(len(packs.ids) for packs in fullest_step(settings, ranks)) / settings.sequence_parallel
         if self.tracer.sharing:  # a larger micro-batch joins the parts of a group again
             tokens /= settings.limits.division_cost(settings.micro_batch_tokens / settings.seq_len)
-        return Choice(settings, estimate.peak_memory, estimate.step_s / tokens)
+        return Choice(settings, estimate.peak_memory, estimate.step_s / tokens, host_memory=self._host_bytes(settings))
 
     def _trace_fullest_step(self, settings: EngineSettings, ranks: int) -> Timeline:
         return self.tracer.trace(self._eager_after_a_failure(settings), ranks, fullest_step(settings, ranks))

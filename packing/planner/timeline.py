@@ -13,7 +13,7 @@ Phase = Literal["forward", "backward", "root", "tower", "optimizer"]  # "root" i
 @dataclass(frozen=True)
 class Kernel:
     # "products" (matmuls), "attention", "shared_keys" (gathering and merging for attention over a prefix tree),
-    # "other_kernels", "wait" (the host's), or a collective's name
+    # "other_kernels", "wait" (the host's), "offload" (a copy to the host or back), or a collective's name
     kind: str
     bytes: float = 0  # read and written; for a collective, the size of the whole tensor
     flops: float = 0
@@ -134,5 +134,9 @@ def _forward_only(spans: list[Span]) -> list[Span]:
     """Return a micro-batch's pass without gradients. It saves nothing, and runs one in four of the head's matmuls."""
     first_backward = [span.phase for span in spans].index("backward")
     head_matmuls = [kernel for kernel in spans[first_backward - 1].kernels if kernel.kind == "products"]
-    layers = [Span("forward", kernels=span.kernels) for span in spans if span.phase in ("forward", "tower")]
+    layers = [
+        Span("forward", kernels=[kernel for kernel in span.kernels if kernel.kind != "offload"])
+        for span in spans
+        if span.phase in ("forward", "tower")
+    ]
     return [*layers, Span("root", kernels=head_matmuls[: len(head_matmuls) // 4])]

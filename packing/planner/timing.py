@@ -8,7 +8,7 @@ from packing.planner import gpus
 from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel, Span, Timeline
 
-_PARTS = ("products", "attention", "shared_keys", "other_kernels", "communication", "host")
+_PARTS = ("products", "attention", "shared_keys", "other_kernels", "communication", "offload", "host")
 _COUNTS = ("collective_bytes", "flops", "bytes", "launches", "host_waits")
 
 
@@ -56,6 +56,7 @@ class _Burst:
 
     host_s: float = 0
     link_s: float = 0  # of collectives that run beside the other kernels
+    copy_s: float = 0  # of copies to the host and back, which do too
     device_s: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))  # by part
     ends_in_a_wait: bool = False
 
@@ -80,6 +81,7 @@ def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> d
         earlier_collectives_end = link_clock
         if span.phase == "optimizer":
             stall_device("communication", earlier_collectives_end)
+        copies_end = device_clock + sum(burst.copy_s for burst in bursts[span])  # the next layer waits for them
         for burst in bursts[span]:
             host_clock += burst.host_s
             if burst.link_s:
@@ -90,6 +92,7 @@ def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> d
             stall_device("host", host_clock)
             if burst.ends_in_a_wait:
                 host_clock = device_clock
+        stall_device("offload", copies_end)
         stall_device("communication", earlier_collectives_end)
     return seconds
 
@@ -102,6 +105,8 @@ def _bursts(span: Span, gpu: Gpu, attention_efficiency: float) -> Iterator[_Burs
             burst.ends_in_a_wait = True
             yield burst
             burst = _Burst()
+        elif kernel.kind == "offload":
+            burst.copy_s += kernel.bytes / (gpus.BANDWIDTH_EFFICIENCY * gpu.host_link)
         elif not kernel.ranks:
             burst.device_s[kernel.kind] += _kernel_seconds(kernel, gpu, attention_efficiency)
         elif kernel.kind == "all_to_all" or span.phase == "optimizer":  # the next kernel needs its result

@@ -10,10 +10,12 @@ import torch
 import torch.distributed as dist
 
 from packing.engine.allocator import available_memory, has_expandable_segments
+from packing.engine.layers.offload import OffloadSize
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.objectives.base import Objective
 from packing.planner.gpus import TENSOR_SHARE, USABLE_WITH_FIXED_SEGMENTS, Gpu, gpu_like, usable_memory
+from packing.planner.host_memory import HostMemory
 from packing.planner.process import TraceError, planner
 from packing.planner.search import Choice
 
@@ -45,6 +47,10 @@ def tune(
     objective: Objective,
 ) -> Tuning:
     """Resolve each `auto`, and log the result. Every rank calls it. `limit` is an earlier attempt's `lower_limit`."""
+    host = HostMemory.of_the_ranks()
+    asked = asked.updated(host_memory=host.bytes_per_rank)
+    if asked.offload:  # refuse before the planner has taken its time
+        host.require(_host_bytes(blueprint, asked.lightest(dist.get_world_size()), dtype))
     tuning = Tuning(asked.untuned())
     detected = gpu_of_the_ranks(device)
     if detected:
@@ -56,7 +62,15 @@ def tune(
         dist.broadcast_object_list(message)
         tuning = message[0]
     log(f"Settings: {describe_choices(tuning.settings.choices())}")
+    if tuning.settings.offload:
+        host_bytes = _host_bytes(blueprint, tuning.settings, dtype)
+        host.require(host_bytes)
+        log(f"Offloading: each worker keeps the layers' inputs in {host_bytes / 1e9:.3g} GB of host memory.")
     return tuning
+
+
+def _host_bytes(blueprint: Blueprint, settings: EngineSettings, dtype: str) -> int:
+    return OffloadSize.of(blueprint.skeleton(), settings, getattr(torch, dtype)).total_bytes
 
 
 def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:

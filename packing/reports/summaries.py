@@ -111,6 +111,16 @@ def _describe_shared_keys(result: Result) -> list[str]:
     ]
 
 
+def _describe_offloading(result: Result) -> list[str]:
+    if not result["host_memory_bytes"]:
+        return []
+    share = result["time_s"]["offload"] / result["step_s"]
+    return [
+        f"Offloading: each GPU needs {result['host_memory_bytes'] / 1e9:,.1f} GB of its host's memory, which a run "
+        f"checks. Waiting for the copies takes {share:.1%} of a step."
+    ]
+
+
 def describe_plan(result: Result) -> list[str]:
     """Write the lines that come before the tables of `plan`."""
     verdict = "Fits" if result["fits"] else "Does NOT fit"
@@ -127,6 +137,7 @@ def describe_plan(result: Result) -> list[str]:
         f"{result['model']} on {result['gpus']} × {result['gpu']}, in {result['dtype']}. {result['note']}",
         f"{verdict}: tensors peak at {peak_gb:,.1f} GB. "
         f"Of a GPU's {gpu_gb:.1f} GB they may take {usable_gb:.1f}, which leaves headroom.",
+        *_describe_offloading(result),
         f"Speed, modelled: {slowest:,.0f} to {fastest:,.0f} tokens/s a GPU. "
         f"The model's own figure is {result['tokens_per_s_per_gpu']:,.0f}, an MFU of {result['mfu']:.0%}.",
         f"Time, modelled: {_format_hours(fewest_hours)} to {_format_hours(most_hours)} hours "

@@ -192,10 +192,13 @@ def _step_time_table(result: Result) -> Table:
         "shared_keys": "gathering and merging shared keys",
         "other_kernels": "other kernels",
         "communication": "waiting for collectives",
+        "offload": "waiting for copies to the host and back",
         "host": "waiting for the host's launches",
     }
     if result["prefix_sharing"] != "on":
         del labels["shared_keys"]
+    if not result["host_memory_bytes"]:
+        del labels["offload"]
     seconds = result["time_s"]
     rows = [
         [label, f"{seconds[name]:.3f}", f"{seconds[name] / result['step_s']:.0%}"] for name, label in labels.items()

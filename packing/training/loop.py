@@ -49,7 +49,7 @@ CALLBACKS: list[type[WorkerCallback]] = [
 OUT_OF_MEMORY = (
     "Out of GPU memory. Any of these takes less: train.activation_checkpointing=true; train.sharding=fsdp with more "
     "train.workers; a lower train.forward_tokens or data.seq_len; a higher train.sequence_parallel; "
-    "model.lora.rank=16. `packing plan` says what fits."
+    "train.offload=true; model.lora.rank=16. `packing plan` says what fits."
 )
 
 Metrics = dict[str, Any]

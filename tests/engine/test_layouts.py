@@ -30,6 +30,8 @@ LAYOUTS = {
     "sequence": Layout(2, ("train.sequence_parallel=2",)),
     "2x2": Layout(4, ("train.sharding=fsdp", "train.sequence_parallel=2")),
     "shard group": Layout(4, ("train.sharding=fsdp", "train.shard_group=2", "train.activation_checkpointing=true")),
+    "offloaded": Layout(2, ("train.offload=true",)),
+    "2x2 offloaded": Layout(4, ("train.sharding=fsdp", "train.sequence_parallel=2", "train.offload=true")),
     "token budget": Layout(1, ("train.forward_tokens=130",)),
     "experts": Layout(2, ("train.expert_parallel=2",)),
     "experts on 4": Layout(4, ("train.expert_parallel=2", "train.activation_checkpointing=selective")),
@@ -72,6 +74,7 @@ def single(config, tmp_path_factory):
         ("2x2", "shard group"),
         ("shard group", "token budget"),
         ("token budget", "ddp"),
+        ("offloaded", "2x2 offloaded"),
     ],
 )
 def test_a_layout_equals_one_worker_and_its_checkpoint_resumes_under_the_next(config, single, tmp_path, first, then):

@@ -99,3 +99,23 @@ def test_qlora_fits_one_gpu_at_4096(model, memory):
     settings = {"seq_len": 4096, "packs_per_step": 2, "optimizer": "adamw_8bit", **LIGHTEST}
     search = search_of(model, limit=0.8 * memory, adapter=Adapter(), quantized=True, **settings)
     assert search.fastest(1).peak_memory <= 0.8 * memory
+
+
+def test_auto_offloads_only_where_nothing_else_fits_and_the_host_has_room():
+    blueprint = Blueprint(shape("Llama-3-8B"), adapter=Adapter(16, targets=("q_proj",)))
+    asked = EngineSettings(100_000, packs_per_step=1, compile=False, may_offload=True, **LIGHTEST)
+    search = Search(Tracer(blueprint, asked, H100), asked, limit=75e9)
+    recomputed = search.fastest(1)
+    assert not recomputed.settings.offload and recomputed.has_lighter  # so an OOM in the trial steps down
+
+    search.limit = 0.85 * recomputed.peak_memory
+    offloaded = search.fastest(1)
+    inputs = 32 * 100_000 * 4096 * 2
+    assert offloaded.settings.offload and not offloaded.has_lighter
+    assert offloaded.peak_memory < recomputed.peak_memory - inputs
+    assert offloaded.host_memory == pytest.approx(inputs, rel=0.03)
+    assert search.fewest_gpus() == 1
+
+    search.asked = search.asked.updated(host_memory=0.9 * inputs)
+    cramped = search.fastest(1)
+    assert not cramped.settings.offload and not cramped.has_lighter

@@ -1,1 +1,1 @@
-"""What is applied to each decoder layer: activation checkpointing and torch.compile."""
+"""What is applied to each decoder layer: activation checkpointing, offloading and torch.compile."""

@@ -13,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 
 from packing.compat import transformers_layers
 from packing.engine.layers.compiler import Compiler
+from packing.engine.layers.offload import Offloader
 from packing.engine.layers.selective import as_policy, contexts_for
+from packing.engine.layers.slicing import slice_mlps
 from packing.engine.settings import EngineSettings
 from packing.model.isolation.regroup import on_whole_paths, regrouped
-from packing.model.structure import layer_list
+from packing.model.structure import layer_list, layers_of
 from packing.model.weights.towers import vision_modules
 
 # A layer's policy is None to save all activations, this to save only its input, or a selective one.
@@ -26,7 +28,9 @@ _RECOMPUTE_WHOLE = "whole"
 Runner = Callable[..., tuple[Any, list[list[Tensor]]]]
 
 
-def wrap_layers(model: Any, settings: EngineSettings, compiler: Compiler | None, sharing: bool) -> None:
+def wrap_layers(
+    model: Any, settings: EngineSettings, compiler: Compiler | None, sharing: bool, offloader: Offloader | None = None
+) -> None:
     """Replace each layer's `forward`. A pass with no gradient still runs the plain one."""
     if any(regrouping.whole for regrouping in regrouped(model).values()):
         compiler = None  # the whole decoder runs on groups of documents, and each group has a shape of its own
@@ -36,6 +40,9 @@ def wrap_layers(model: Any, settings: EngineSettings, compiler: Compiler | None,
     if settings.activation_checkpointing:
         for layer in _trained_tower_layers(model):
             layer.forward = functools.partial(_recompute_whole, layer)
+    if offloader:
+        _wrap_for_offloading(layers_of(model), settings, compiler, offloader)
+        return
 
     run_plain_layer: Runner = _run_layer
     run_regrouped_layer: Runner = _run_layer
@@ -51,6 +58,33 @@ def wrap_layers(model: Any, settings: EngineSettings, compiler: Compiler | None,
         if policy and sharing and on_whole_paths(layer):
             policy = _RECOMPUTE_WHOLE  # a selective one would save the matmuls of every path
         layer.forward = functools.partial(_wrapped_forward, layer, run, policy)
+
+
+def _wrap_for_offloading(
+    layers: list[nn.Module], settings: EngineSettings, compiler: Compiler | None, offloader: Offloader
+) -> None:
+    """Recompute each layer from an input that waits on the host. It is compiled in pieces, around its sliced MLP."""
+    slice_mlps(layers, settings, compiler)
+    forward = compiler.compile(_class_forward, in_one_graph=False) if compiler else _class_forward
+
+    def on_input(hidden: Tensor, layer: nn.Module, names: tuple[str, ...], others: Any, kwargs: Any) -> Any:
+        return _collecting_outputs(layer, names, (hidden, *others), kwargs, forward)
+
+    def run(layer: nn.Module, _policy: str | None, names: tuple[str, ...], args: Any, kwargs: Any) -> Any:
+        if not args:  # the model passes the hidden states by keyword
+            return checkpoint(_collecting_outputs, layer, names, args, kwargs, forward, use_reentrant=False)
+        with offloader.saving_to_host():  # a checkpoint saves only those tensors that are arguments by themselves
+            return checkpoint(on_input, args[0].contiguous(), layer, names, args[1:], kwargs, use_reentrant=False)
+
+    for layer in layers:
+        layer.forward = functools.partial(_offloaded_forward, layer, run)
+
+
+def _offloaded_forward(layer: nn.Module, run: Runner, *args: Any, **kwargs: Any) -> Any:
+    if args and torch.is_grad_enabled() and not args[0].requires_grad:
+        # `_wrapped_forward` would make it a leaf, which autograd keeps on the GPU, and its gradient too.
+        args = (args[0] + args[0].new_zeros((), requires_grad=True), *args[1:])
+    return _wrapped_forward(layer, run, _RECOMPUTE_WHOLE, *args, **kwargs)
 
 
 def _policy_of(layer_index: int, settings: EngineSettings) -> str | None:

@@ -1,6 +1,7 @@
 """Making one CPU process pass for the first of many GPUs."""
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from packing.compat import torch_tracing
 from packing.compat.lookup import replaced_attribute
 from packing.engine.distributed.layout import ParallelLayout
+from packing.engine.layers.offload import HostPages
 from packing.engine.settings import EngineSettings
 from packing.model.heads.base import CHUNK_LOGITS
 from packing.planner.timeline import Kernel
@@ -66,7 +68,17 @@ def behaving_as_a_gpu(meter: Meter, settings: EngineSettings) -> Iterator[None]:
         meter.record(Kernel("wait"))
         return tensor.new_zeros(minlength)
 
+    def read(host: HostPages, _pages: list[Tensor], tensor: Tensor) -> None:
+        """Only note the copy, since the meter would take the host's pages for the GPU's memory."""
+        meter.record(Kernel("offload", bytes=tensor.nbytes, launches=math.ceil(tensor.nbytes / host.page_bytes)))
+
+    def write(host: HostPages, tensor: Tensor) -> list[Tensor]:
+        read(host, [], tensor)
+        return host.free[:1]
+
     with ExitStack() as stack:
+        stack.enter_context(replaced_attribute(HostPages, "write", write))
+        stack.enter_context(replaced_attribute(HostPages, "read", read))
         stack.callback(CHUNK_LOGITS.update, cpu=CHUNK_LOGITS["cpu"])
         CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
         stack.enter_context(torch_tracing.CAN_USE_GROUPED_MM.replaced_by(_has_fake_grouped_mm))

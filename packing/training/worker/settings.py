@@ -48,12 +48,14 @@ def engine_settings(
         shard_group=train.shard_group,
         sharding=train.sharding,
         activation_checkpointing=train.activation_checkpointing,
+        offload=train.offload is True,
         forward_tokens=train.forward_tokens,
         compile=train.compile,
         shared=shared,
         images=images,
         limits=limits or PackLimits(),
         may_split=tuple(may_split),
+        may_offload=train.offload == "auto" and train.activation_checkpointing in ("auto", True),
     )
 
 
