@@ -41,7 +41,8 @@ class OffloadSize:
         is_cast = settings.sharded or hasattr(model, "peft_config")
         itemsize = dtype.itemsize if is_cast else torch.float32.itemsize
         width = model.config.get_text_config().hidden_size
-        return cls(len(layers_of(model)), settings.most_rank_tokens * width * itemsize)
+        layers = len(layers_of(model)) if settings.trains else 0
+        return cls(layers, settings.most_rank_tokens * width * itemsize)
 
     @property
     def page_bytes(self) -> int:
