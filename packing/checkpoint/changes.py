@@ -88,6 +88,10 @@ def refuse_another_model(config: Config, source: ModelSource, checkpoint: Checkp
     # A branch takes all its weights from its parent, so it needs the same base only under LoRA.
     if (config.model.lora or not branch) and (reason := other_base(source, record)):
         reasons.append(reason)
+    if source.score_head != record.model.source.score_head:
+        reasons.append(
+            "only one of the two trains a reward model, which has another head (a new run can start from an export)"
+        )
     fixed_keys = _ADAPTER_KEYS | _FREEZING_KEYS if config.model.lora else _ADAPTER_KEYS
     reasons += _describe(changes, fixed_keys)
 

@@ -83,7 +83,7 @@ def _with_row_format(config: Config, kind: Any, objectives: ObjectiveTable) -> D
     formats_of_objectives = {other.row_format for other in objectives.values()}
     for source in data.sources + data.eval:
         if kind.row_format:
-            fits = source.format in ("auto", kind.row_format)
+            fits = source.format in ("auto", kind.row_format, *kind.also_reads)
         else:
             fits = source.format not in formats_of_objectives
         if not fits:

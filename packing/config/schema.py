@@ -43,6 +43,13 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
+    def _reward_model_fits(self) -> Self:
+        for key in ("eval_samples", "token_accuracy"):
+            if self.train.objective == "reward" and getattr(self.train, key):
+                raise ValueError(f"train.{key} needs a model that predicts tokens, and a reward model predicts none")
+        return self
+
+    @model_validator(mode="after")
     def _layout_fits(self) -> Self:
         train = self.train
         if train.shard_group and train.sharding == "ddp":

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -33,6 +34,7 @@ from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.heads.cross_entropy import LogProbs
+from packing.model.heads.score import scored_tokens
 from packing.model.packed import PackedModel
 from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
@@ -340,7 +342,7 @@ class Engine:
         """
         if batch.target_places is None:
             return values
-        all_targets = int(packs.segment_targets.sum())
+        all_targets = len(packs.lengths) if self.packed.is_reward_model else int(packs.segment_targets.sum())
         scattered = values.new_zeros(all_targets, *values.shape[1:]).index_add(0, batch.target_places, values)
         gathered = scattered.detach().clone()
         dist.all_reduce(gathered, group=self.layout.sequence_group)
@@ -389,11 +391,18 @@ class Engine:
                     weights,
                     source=packs.source_ids,
                     images=packs,
+                    scored=self._scored_tokens(packs),
                     **shape,
                 )
             yield _MicroBatch(batch, packs, is_last=number == count)
         for number in range(len(work.micro_batches) + 1, count + 1):
             yield _MicroBatch(filler_batch(self.device, **shape), None, is_last=number == count)
+
+    def _scored_tokens(self, packs: Packs) -> np.ndarray | None:
+        """Return where a reward model reads each segment. Its head then has a value for each, and not for targets."""
+        if not self.packed.is_reward_model:
+            return None
+        return scored_tokens(packs, self.model.config.get_text_config().pad_token_id)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from packing.engine.distributed.layout import local
 from packing.engine.settings import EngineSettings
 from packing.model.weights.adapter_targets import stacked_experts
 from packing.model.weights.quantized import import_bitsandbytes
+from packing.model.weights.reward_model import score_layer_of
 
 # Both as bitsandbytes has them.
 _SMALLEST_8BIT_WEIGHT = 4096
@@ -56,7 +57,7 @@ def _embeddings_of(model: Any) -> list[nn.Module]:
     """List the input and output embeddings, and any further tables."""
     inner = model if hasattr(model, "get_output_embeddings") else model.model
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    return [inner.get_output_embeddings(), inner.get_input_embeddings(), *tables]
+    return [score_layer_of(inner) or inner.get_output_embeddings(), inner.get_input_embeddings(), *tables]
 
 
 class Optimizer(torch.optim.Optimizer):

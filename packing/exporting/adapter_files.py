@@ -13,6 +13,7 @@ from packing.checkpoint.record import ModelRecord
 from packing.exporting.shards import METADATA
 from packing.model.weights.adapter import add_adapter
 from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.reward_model import PEFT_TASK, score_layer_of
 from packing.model.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from packing.storage.location import files_in
 from packing.tokenization.model_source import ModelSource
@@ -32,6 +33,8 @@ def make_adapter_files(
     wrapper = add_recorded_adapter(skeleton, model)
     wrapper.active_peft_config.base_model_name_or_path = source.name
     wrapper.active_peft_config.revision = source.revision
+    if score_layer_of(skeleton):
+        wrapper.active_peft_config.task_type = PEFT_TASK
     for name, parameter in skeleton.named_parameters():
         if name in trained:
             fill_parameter(parameter, trained[name].float())

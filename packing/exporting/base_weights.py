@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from packing.exporting.base_files import BaseFiles
 from packing.exporting.layout import Layout
 from packing.model.weights.load import load_model
+from packing.model.weights.reward_model import SCORE_WEIGHT
 from packing.model.weights.ties import end_weight_names
 
 
@@ -23,7 +24,7 @@ class BaseWeights:
         self.vocab_size: int = files.config.get_text_config().vocab_size
         self.quantization = files.quantization
 
-        lacking = [self._layout.tensors[name] for name in self._layout.names_without_source()]
+        lacking = [self._layout.tensors[name] for name in self._layout.names_without_source() if name != SCORE_WEIGHT]
         self._whole_model: PreTrainedModel | None = None
         if self.quantization or any(isinstance(tensor, nn.Parameter) for tensor in lacking):
             source = files.source

@@ -40,9 +40,12 @@ def make_config_files(model: PreTrainedModel, source: ModelSource) -> dict[str, 
         for key, value in model.config.get_text_config().to_dict().items():
             if "vocab_size" in key and getattr(wanted.get_text_config(), key, value) != value:
                 setattr(wanted.get_text_config(), key, value)
-        _change_config(files, replace(source, overrides={}).load_config(), wanted)
+        _change_config(files, replace(source, overrides={}, score_head=False).load_config(), wanted)
         _name_architecture(files, type(model).__name__)
-    _set_stop_tokens(files, model)
+    if source.score_head:
+        files.pop(_GENERATION_CONFIG, None)
+    else:
+        _set_stop_tokens(files, model)
     return files
 
 

@@ -52,13 +52,14 @@ class BaseTensors:
 def survey_base(base: BaseFiles, skeleton: PreTrainedModel, untied: bool) -> BaseTensors:
     """Sort the base's tensors into those that load into `skeleton` and those that are carried over.
 
-    Two kinds are in neither: tensors that model.overrides has removed, and a quantized base's scales.
+    Three kinds are in neither: tensors that model.overrides has removed, a quantized base's scales, and the layers that
+    predict tokens in the base of a reward model.
     """
     if is_decoder_alone(skeleton, base.config, base.source):
         return BaseTensors(untied=untied)
     loaded = _names_that_load(skeleton, base.shapes)
-    unloaded = [name for name in base.shapes if name not in loaded]
     source = base.source
+    unloaded = [] if source.score_head else [name for name in base.shapes if name not in loaded]
     if unloaded and source.overrides:
         config = replace(source, overrides={}).load_config()
         original = new_model(config, "meta", source.trust_remote_code, source.named_class)

@@ -19,6 +19,7 @@ from packing.exporting.base_weights import BaseWeights
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import is_4bit
 from packing.model.weights.quantized import Format, quantizable_layers, round_to_nf4
+from packing.model.weights.ties import is_tied
 from packing.tokenization.model_source import ModelSource
 
 _BLOCK_VALUES = 1 << 23  # of an embedding or a head that are read at a time
@@ -68,8 +69,8 @@ class MergedModel:
         head = skeleton.get_output_embeddings()
         module_names = {module: name for name, module in skeleton.named_modules()}
         self._embedding_name = module_names[embedding]
-        self._ends = (module_names[embedding], module_names[head])
-        self._base_is_tied = embedding.weight is head.weight
+        self._ends = [module_names[end] for end in (embedding, head) if end is not None]  # a reward model has one
+        self._base_is_tied = is_tied(skeleton)
 
         # An adapter on one end of a tie has trained that end alone, so the merged model needs both.
         end_adapters = tuple(f"{end}.lora_" for end in self._ends)

@@ -72,6 +72,8 @@ def _check_and_collect(built: BuiltModel, weights: InitialWeights, samples: dict
     layout = Layout.for_export(skeleton, tensors.loaded)
     check_model_fits(layout, samples)
     if tensors.loaded:
+        if source.score_head:  # a new score layer has nothing to lead back to
+            layout = Layout(skeleton, tensors.loaded)
         check_names_and_shapes(layout, base, tensors)
         check_values(layout, samples, base, built.fresh_tokens)
         log(f"Export check passed: the model leads back to the base's {len(tensors.loaded):,} tensors.")

@@ -28,10 +28,12 @@ def make_model_card(record: Record, repository: str, adapter: bool, takes_images
 
 
 def _front_matter(record: Record, adapter: bool, takes_images: bool) -> str:
+    task = "image-text-to-text" if takes_images else "text-generation"
+    is_reward_model = record.model.source.score_head
     fields: dict[str, Any] = {
         "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": "image-text-to-text" if takes_images else "text-generation",
-        "tags": ["packing"],
+        "pipeline_tag": "text-classification" if is_reward_model else task,
+        "tags": ["packing", "reward-model"] if is_reward_model else ["packing"],
     }
     base_id = hub_id_of(record.model.source.name)  # the hub accepts only its own ids here
     if base_id and not record.config["model"]["from_scratch"]:
@@ -53,6 +55,10 @@ def _summary(record: Record, base_name: str, adapter: bool) -> str:
     )
     if record.history.best_loss is not None:
         summary += f" The best evaluation loss was {record.history.best_loss:.4f}."
+    source = record.model.source
+    if source.score_head:
+        arguments = f", given `num_labels=1` and `pad_token_id={source.pad_token}`" if adapter else ""
+        summary += f" It is a reward model, and loads with `AutoModelForSequenceClassification`{arguments}."
     return summary
 
 

@@ -91,6 +91,7 @@ def make_skeleton(files: dict[str, bytes], source: ModelSource, untied: bool) ->
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(data)
         config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
+        source.choose_head(config)
         if untied:
             untie(config)
         return new_model(config, "meta", source.trust_remote_code, source.named_class)

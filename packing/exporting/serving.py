@@ -11,6 +11,12 @@ from packing.storage.location import Location
 def serving_advice(folder: Location, record: Record) -> str | None:
     """Say what the export in `folder` is not good for, and which export is. Returns None if there is nothing to say."""
     stamp = read_stamp(folder) or {}
+    source = record.model.source
+    if stamp.get("adapter") and source.score_head:
+        return (
+            f"An adapter has no config of its own, so load the one in {folder} with "
+            f"AutoModelForSequenceClassification.from_pretrained(..., num_labels=1, pad_token_id={source.pad_token})."
+        )
     if stamp.get("adapter"):
         return _describe_vllm_limit(folder, record)
     if stamp.get("merged_into_nf4"):

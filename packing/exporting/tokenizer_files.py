@@ -14,6 +14,7 @@ from packing.tokenization.pretrained import Pretrained
 _CONFIG = "tokenizer_config.json"
 _DEFINITION = "tokenizer.json"
 _ADDED_TOKENS = "added_tokens.json"
+_SPECIAL_TOKENS = "special_tokens_map.json"
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 _PROCESSOR_TEMPLATE = "chat_template.json"
@@ -22,7 +23,7 @@ _USUAL_FILES = (
     _DEFINITION,
     _ADDED_TOKENS,
     _TEMPLATE,
-    "special_tokens_map.json",
+    _SPECIAL_TOKENS,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -49,6 +50,8 @@ def make_tokenizer_files(pretrained: Pretrained, own_template: bool) -> dict[str
             config.setdefault("tokenizer_class", type(tokenizer).__name__)
     if pretrained.changed_tokens:
         _add_tokens(files, tokenizer.added_tokens_decoder, pretrained.changed_tokens)
+    if source.pad_token in tokenizer.added_tokens_decoder and source.pad_token != tokenizer.pad_token_id:
+        _set_pad_token(files, tokenizer.added_tokens_decoder[source.pad_token].content)
     if own_template:
         _set_template(files, tokenizer.chat_template, has_processor=bool(pretrained.config.sub_configs))
     return files
@@ -116,6 +119,13 @@ def _add_tokens(files: dict[str, bytes], added: dict[int, Any], changed: Iterabl
     if _ADDED_TOKENS in files:
         with editing(files, _ADDED_TOKENS) as ids:
             ids.update({entry["content"]: token_id for token_id, entry in changed_entries.items()})
+
+
+def _set_pad_token(files: dict[str, bytes], token: str) -> None:
+    """Make the tokenizer pad with the token that a reward model's config names."""
+    for name in {_CONFIG, *(files.keys() & {_SPECIAL_TOKENS})}:
+        with editing(files, name) as content:
+            content["pad_token"] = token
 
 
 def _set_template(files: dict[str, bytes], template: str | dict[str, str], has_processor: bool) -> None:

@@ -12,6 +12,7 @@ from packing.formats.rows.answer_list import AnswerList
 from packing.formats.rows.messages import Messages
 from packing.formats.rows.preference import PackedPairs, PreferencePairs, RejectedResponse
 from packing.formats.rows.prompt_completion import PromptCompletion
+from packing.formats.rows.reward_pairs import PackedRewardPairs, RewardPairs, RewardRejectedResponse
 from packing.formats.rows.scored import ScoredExamples
 from packing.formats.rows.text import LabelledPieces, PlainText
 from packing.formats.rows.tokens import Packed, PackedExamples, TokenIds
@@ -35,6 +36,10 @@ FORMATS: list[RowFormat] = [
     PreferencePairs(),
     RejectedResponse(),
     PackedPairs(),
+    RewardPairs(),
+    RewardRejectedResponse(),
+    PackedRewardPairs(has_margins=False),
+    PackedRewardPairs(has_margins=True),
 ]
 
 

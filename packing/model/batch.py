@@ -125,6 +125,7 @@ def make_batch(
     least: int = 1,
     share: bool = False,
     images: Packs | None = None,
+    scored: np.ndarray | None = None,
 ) -> Batch:
     """Make the tensors for segments of these lengths.
 
@@ -135,15 +136,21 @@ def make_batch(
     multiple, least: each rank's tokens are padded to a multiple of the one, and to at least the other.
     share: compute each common prefix once. The tokens are then those of the prefix tree.
     images: the packs themselves, if they may have images.
+    scored: for a reward model, the tokens whose own states the head reads. They take the place of the targets.
     """
     if images is not None and not images.images:
         images = None
     positions = ranges(np.zeros_like(lengths), lengths)
-    target_tokens = np.flatnonzero((labels != IGNORE) & (positions > 0))
+    if scored is None:
+        target_tokens = np.flatnonzero((labels != IGNORE) & (positions > 0))
+        predictors = target_tokens - 1
+    else:
+        target_tokens = scored
+        predictors = scored
+        labels = ids
     target_segments = np.searchsorted(offsets_of(lengths), target_tokens, side="right") - 1
     sources = np.broadcast_to(source, len(lengths))[target_segments]
     weights = None if weight is None else np.broadcast_to(weight, len(ids))[target_tokens]
-    predictors = target_tokens - 1
 
     tree = None
     if share:

@@ -4,16 +4,20 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
+from packing.core.architectures import names_classifier
 from packing.model.batch import Batch
 from packing.model.dropout import noisy_modules
 from packing.model.heads.base import FinalStates, Head, HeadOutput, LogitMap
 from packing.model.heads.cross_entropy import LogProbs
+from packing.model.weights.reward_model import output_layer_of, score_layer_of
 
 _LOG_PROBS = LogProbs()
 
 
 def router_coefficient(config: Any) -> float:
     """Return the coefficient of a mixture of experts' auxiliary loss, or 0 if the model has none."""
+    if names_classifier(config):  # transformers' reward models have none
+        return 0
     config = config.get_text_config()
     if not hasattr(config, "output_router_logits"):
         return 0
@@ -30,6 +34,11 @@ class PackedModel(nn.Module):
         self.logit_map: LogitMap | None = None
         self.router_coefficient = router_coefficient(model.config)
         self._kept_out_of_training: list[nn.Module] = []
+
+    @property
+    def is_reward_model(self) -> bool:
+        """Whether the model has one score for each segment, for the head `Score`, and no logits."""
+        return names_classifier(self.model.config)
 
     def switch_off_dropout(self) -> None:
         """From now on, train without dropout or other noise. The model's config, and so its export, keeps the rates."""
@@ -69,7 +78,7 @@ class PackedModel(nn.Module):
             output = self.model(**inputs)
             return output, FinalStates(output.logits[0], None, LogitMap(), output.logits.shape[-1])
 
-        output_layer = self.model.get_output_embeddings()
+        output_layer = output_layer_of(self.model)
         caught: list[Tensor] = []
 
         def catch_hidden_states(_module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
@@ -78,4 +87,5 @@ class PackedModel(nn.Module):
 
         with output_layer.register_forward_pre_hook(catch_hidden_states):
             output = self.model(**inputs)
-        return output, FinalStates(caught[0][0], output_layer, self.logit_map, output.logits.shape[-1])
+        vocab_size = output.logits.shape[-1]
+        return output, FinalStates(caught[0][0], output_layer, self.logit_map, vocab_size, score_layer_of(self.model))

@@ -8,9 +8,17 @@ from packing.core.user_code import UserFunction
 from packing.objectives.base import Objective
 from packing.objectives.next_token import NextToken
 from packing.objectives.preference import Dpo, Ipo, Orpo, Simpo
+from packing.objectives.reward import Reward
 from packing.objectives.user_function import FunctionObjective
 
-OBJECTIVES: dict[str, type[Objective]] = {"sft": NextToken, "dpo": Dpo, "ipo": Ipo, "orpo": Orpo, "simpo": Simpo}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": NextToken,
+    "dpo": Dpo,
+    "ipo": Ipo,
+    "orpo": Orpo,
+    "simpo": Simpo,
+    "reward": Reward,
+}
 
 
 def objective_class(given: str | UserFunction) -> type[Objective] | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from packing.core.columns import GROUP_KEYS
+from packing.core.columns import GROUP_KEYS, LOSS_WEIGHTS
 from packing.core.tokens import IGNORE, Packs, StepCounts
 from packing.model.batch import on_device
 from packing.model.heads.base import Head
@@ -67,6 +67,20 @@ class Targets:
             group=group,
         )
 
+    def sum_by_segment(self, values: Tensor) -> Tensor:
+        """Sum [targets] to [segments]."""
+        return values.new_zeros(self.num_segments).index_add(0, self.segment, values)
+
+    def mean_by_segment(self, values: Tensor) -> Tensor:
+        """Average [targets] to [segments]. A segment with no target gets 0."""
+        return self.sum_by_segment(values) / self.sum_by_segment(torch.ones_like(values)).clamp_min(1)
+
+    @property
+    def segment_weights(self) -> Tensor:
+        """[segments]: the mean loss weight of each one's targets. They add up to the step's `document_weight`."""
+        ones = torch.ones_like(self.segment, dtype=torch.float32)
+        return self.mean_by_segment(self.columns.get(LOSS_WEIGHTS.name, ones))
+
 
 @dataclass(frozen=True)
 class WholeStep:
@@ -87,6 +101,7 @@ class Objective:
 
     # The format of the rows that it needs. None: any that holds plain documents, as found from a file's columns.
     row_format: ClassVar[str | None] = None
+    also_reads: ClassVar[tuple[str, ...]] = ()  # a source may name one of these formats, and is read as `row_format`
     # The names of the metrics that `loss` returns. They are summed as the loss is, and logged.
     # None: they are not known beforehand, so the ranks have to tell each other.
     metrics: ClassVar[tuple[str, ...] | None] = ()
@@ -112,6 +127,10 @@ class Objective:
     def holds_reference(self) -> bool:
         """Whether the engine must keep the reference's weights, and make a pass with them."""
         return self.needs_reference and not self.reference_in_rows
+
+    @property
+    def trains_without_dropout(self) -> bool:
+        return self.needs_reference
 
     @property
     def head(self) -> Head:

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packing.core.columns import LOSS_WEIGHTS
 from packing.core.tokens import StepCounts
 from packing.objectives.base import LearningRates, Metrics, Objective, Targets, option
 
@@ -46,7 +45,7 @@ class PairObjective(Objective):
 
     def loss(self, log_probs: Tensor, targets: Targets, step: StepCounts) -> tuple[Tensor, Metrics]:
         def sum_by_answer(values: Tensor) -> Tensor:
-            return values.new_zeros(targets.num_segments).index_add(0, targets.segment, values).view(-1, 2)
+            return targets.sum_by_segment(values).view(-1, 2)
 
         ones = torch.ones_like(log_probs)
         summed = sum_by_answer(log_probs)
@@ -56,8 +55,7 @@ class PairObjective(Objective):
             lengths=sum_by_answer(ones),
         )
         # A pair counts by the mean loss weight of its answers' targets.
-        answer_weights = sum_by_answer(targets.columns.get(LOSS_WEIGHTS.name, ones)) / answers.lengths
-        pair_weights = answer_weights.mean(1) / self.step_weight(step)
+        pair_weights = targets.segment_weights.view(-1, 2).mean(1) / self.step_weight(step)
 
         scores = answers.log_ratios if self.needs_reference else answers.mean_log_ratios
         chosen_rewards, rejected_rewards = self.beta * scores.detach().T

@@ -83,7 +83,7 @@ class Tracer:
         self._scans = Scans(self._fake_mode, gpu)
         self._small_model = functools.cache(
             functools.partial(
-                make_small_model, self.model, settings, self.dtype, dropout=not self.objective.needs_reference
+                make_small_model, self.model, settings, self.dtype, dropout=not self.objective.trains_without_dropout
             )
         )
 
@@ -183,7 +183,7 @@ class Tracer:
             return reason
         in_attention = any(needs.dropout for needs in small.findings.needs.values())
         in_layers = any(isinstance(module, nn.Dropout) and module.p > 0 for module in self.model.modules())
-        if (in_attention or in_layers) and not self.objective.needs_reference:
+        if (in_attention or in_layers) and not self.objective.trains_without_dropout:
             return DROPOUT_REASON
         return settings.why_router_prevents_sharing(small.packed.router_coefficient)
 

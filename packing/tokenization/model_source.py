@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from packing.compat.tokenization import model_file, optional_model_file
+from packing.core.architectures import names_classifier
 from packing.core.errors import PackingError, brief, suggestion
 from packing.core.user_code import import_from
 from packing.storage.retries import Outage
@@ -38,6 +39,8 @@ class ModelSource:
     module_folder: str  # where the driver looked for that module first
     overrides: dict[str, Any]  # of the model's config
     named_class: bool = True  # a multimodal model is loaded as the class that its config names
+    score_head: bool = False  # it is loaded as a reward model, with one score in place of the logits
+    pad_token: int | None = None  # of that reward model. None: the config's own.
 
     @property
     def options(self) -> dict[str, Any]:
@@ -96,7 +99,44 @@ class ModelSource:
             raise PackingError(f"model.module: cannot import {self.module}: {brief(error)}") from None
 
     def load_config(self) -> Any:
-        """Load the model's transformers config, with the overrides applied."""
+        """Load the model's transformers config, with the overrides applied, and naming the head that is wanted."""
+        return self.choose_head(self._load_own_config())
+
+    def is_reward_model(self) -> bool:
+        """Whether the model is stored as a reward model, however it is to be loaded."""
+        config = self._load_own_config()
+        return names_classifier(config) and config.num_labels == 1
+
+    def choose_head(self, config: Any) -> Any:
+        """Make a config of this model name a classifier if and only if `score_head` is set. It is changed in place."""
+        if not self.score_head:
+            if names_classifier(config):
+                config.architectures = None
+            return config
+
+        from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
+
+        if type(config) not in CLASSIFIERS:
+            raise PackingError(
+                f"model.name: {self.name} cannot be a reward model, since transformers has no "
+                f"...ForSequenceClassification class for its family, {config.model_type}, to load it with."
+            )
+        if names_classifier(config) and config.num_labels != 1:
+            raise PackingError(
+                f"model.name: {self.name} is a classifier with {config.num_labels} labels, and a reward model has one."
+            )
+        class_name = CLASSIFIERS[type(config)].__name__
+        if names_classifier(config) and config.architectures != [class_name]:
+            raise PackingError(
+                f"model.name: {self.name} is a {config.architectures[0]}, and only {class_name} is supported."
+            )
+        config.architectures = [class_name]
+        config.num_labels = 1
+        if self.pad_token is not None:
+            config.get_text_config().pad_token_id = self.pad_token
+        return config
+
+    def _load_own_config(self) -> Any:
         from transformers import AutoConfig
 
         self.register()

@@ -3,13 +3,14 @@
 import importlib.resources
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from packing.config.schema import Config
 from packing.core.errors import PackingError
 from packing.storage.location import Location
 from packing.tokenization.model_source import ModelSource, load_with, locate_model
+from packing.tokenization.pad_token import choose_pad_token
 
 # The chat templates in templates/, with the special tokens that each needs.
 TEMPLATE_TOKENS = {
@@ -75,7 +76,26 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
         token_id for token_id, token in tokenizer.added_tokens_decoder.items() if base_tokens.get(token_id) != token
     ]
     new_tokens = tuple(range(base_size, len(tokenizer)))
-    return Pretrained(source, model_config, tokenizer, new_tokens, tuple(changed_tokens))
+    pretrained = Pretrained(source, model_config, tokenizer, new_tokens, tuple(changed_tokens))
+    return as_reward_model(pretrained, trains=True) if config.train.objective == "reward" else pretrained
+
+
+def as_reward_model(pretrained: Pretrained, trains: bool) -> Pretrained:
+    """Return the model with a score head, or raise if its family has none. One that has such a head keeps it.
+
+    A model that `trains` gets a pad token, unless it is a reward model that has one. Any other is read as its config
+    says.
+    """
+    text_config = pretrained.config.get_text_config()
+    pad_token = None
+    if trains:
+        pad_token = getattr(text_config, "pad_token_id", None)
+        if pad_token is None or not pretrained.source.is_reward_model():
+            pad_token = choose_pad_token(text_config, pretrained.tokenizer)
+        if pad_token is None:
+            raise PackingError("A reward model needs a token to pad with, and the tokenizer has no pad token or EOS.")
+    source = replace(pretrained.source, score_head=True, pad_token=pad_token)
+    return replace(pretrained, source=source, config=source.load_config())
 
 
 def _position_limit(text_config: Any, has_overrides: bool) -> int | None:

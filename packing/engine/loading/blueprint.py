@@ -11,6 +11,7 @@ from packing.model.weights.adapter import add_adapter
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.load import freeze, new_model
 from packing.model.weights.quantized import Format, dequantize, quantizable_layers, quantize
+from packing.model.weights.reward_model import give_output_for_each_token, score_layer_of
 from packing.model.weights.saved_adapter import load_adapter
 from packing.model.weights.ties import untie
 from packing.model.weights.towers import frozen_towers, park_towers, vision_modules
@@ -54,6 +55,8 @@ class Blueprint:
 
         `adapter_folder` has weights for the adapter to start from. `device` is one to quantize on.
         """
+        if score_layer_of(model):
+            give_output_for_each_token(model)
         towers = frozen_towers(model)  # before an adapter freezes everything else too
         if self.adapter:
             self._add_adapter(model, self.adapter, adapter_folder, device)

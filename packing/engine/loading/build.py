@@ -17,6 +17,7 @@ from packing.model.structure import layers_of
 from packing.model.weights.matmuls import use_float8, use_grouped_matmuls
 from packing.model.weights.quantized import formats_of, view_quantized_bytes_as
 from packing.model.weights.random_weights import RandomWeights
+from packing.model.weights.reward_model import score_layer_of
 from packing.model.weights.towers import parked_tensors
 
 
@@ -97,7 +98,8 @@ def _shard_from_first_rank(
     skeleton = blueprint.skeleton()
     if loaded:
         view_quantized_bytes_as(loaded.model, dtype)
-        skeleton.generation_config = loaded.model.generation_config
+        if not score_layer_of(skeleton):
+            skeleton.generation_config = loaded.model.generation_config
         skeleton.packing_parked = parked_tensors(loaded.model)
     packed = assemble(skeleton, settings, layout, dtype, capability(device))
     shards = named_tensors(skeleton.to_empty(device=device))

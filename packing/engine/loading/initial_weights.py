@@ -13,6 +13,7 @@ from packing.model.weights.adapter_targets import stacked_experts, unmatched_tar
 from packing.model.weights.load import load_model, new_model
 from packing.model.weights.quantized import formats_of
 from packing.model.weights.random_weights import RandomWeights
+from packing.model.weights.reward_model import score_layer_of
 from packing.model.weights.saved_adapter import read_trained_tokens
 from packing.model.weights.ties import is_tied
 from packing.model.weights.vocabulary import grow_vocabulary, set_to_mean, untrained_tokens
@@ -66,7 +67,7 @@ class InitialWeights:
             model = new_model(config, "cpu", source.trust_remote_code, source.named_class)
         else:
             source.download_weights()
-            model = load_model(source.name, config, "auto", source.named_class, **source.options)
+            model = load_model(source.name, config, "auto", source.named_class, self.seed, **source.options)
 
         untied = not is_tied(model)
         fresh_tokens = self._prepare_embeddings(model, log)
@@ -88,6 +89,8 @@ class InitialWeights:
         Of the model's own stop tokens, only added tokens stay. A config that came with another tokenizer may name an
         ordinary token, which would cut answers short.
         """
+        if score_layer_of(model):  # it does not generate
+            return
         before = model.generation_config.eos_token_id
         if not isinstance(before, list):
             before = [] if before is None else [before]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packing.core.columns import IMAGE_KEYS, LABELS, LOSS_WEIGHTS, REJECTED
+from packing.core.columns import IMAGE_KEYS, LABELS, LOSS_WEIGHTS, REJECTED, Column
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts, sums
@@ -53,13 +53,14 @@ class PreferencePairs(ChatFormat):
     name = PREFERENCE
     description = "preference pairs"
     required: tuple[str, ...] = _SIDES
-    optional = (*PROMPT_PARTS, "history", *ChatFormat.optional)
+    optional: tuple[str, ...] = (*PROMPT_PARTS, "history", *ChatFormat.optional)
     modifiers = (*ROW_WEIGHTS, *MEDIA)
     text_or_chat: tuple[str, ...] = (*_SIDES, "prompt", *QUESTIONS)
     answers: tuple[str, ...] = _SIDES
-    output_columns = (REJECTED,)
+    output_columns: tuple[Column, ...] = (REJECTED,)
     only_for_objective = True
     cuts_pairs = True
+    needs_prompt = True  # two whole texts or chats must begin alike
 
     def read_cells(self, row: Record, file_format: FileFormat) -> Record:
         for part in PROMPT_PARTS:
@@ -93,6 +94,8 @@ class PreferencePairs(ChatFormat):
         are_texts = len(texts) == len(answers)
         if are_texts and _PROMPT_COLUMN not in row:
             common = _common_prompt(texts)
+            if self.needs_prompt and not common.strip() and texts[0] != texts[1]:
+                raise _no_prompt()
             return [join_texts(row, common, text[len(common) :]) for text in texts]
 
         sides = [_answer_as_chat(answer) for answer in answers]
@@ -115,6 +118,8 @@ class PreferencePairs(ChatFormat):
         if prompt.messages:
             return chats
         context = _count_common_messages(*chats)
+        if self.needs_prompt and all(message["role"] == "assistant" for message in chats[0].messages[:context]):
+            raise _no_prompt()
         return [replace(chat, context=context) for chat in chats]
 
     def turns(self, row: Record) -> Chat:
@@ -146,8 +151,8 @@ class PackedPairs(Packed):
     """What `pack` writes of pairs. The segments of a row are chosen and rejected in turn."""
 
     name = PREFERENCE
-    required = (*Packed.required, REJECTED.name)
-    output_columns = (REJECTED,)
+    required: tuple[str, ...] = (*Packed.required, REJECTED.name)
+    output_columns: tuple[Column, ...] = (REJECTED,)
     only_for_objective = True
     cuts_pairs = True
 
@@ -280,8 +285,6 @@ def _common_prompt(texts: list[str]) -> str:
     last_gap = max(prompt.rfind(" "), prompt.rfind("\n"))
     if last_gap > 0:  # do not end it inside a word
         prompt = prompt[:last_gap]
-    if not prompt.strip() and texts[0] != texts[1]:
-        raise _no_prompt()
     return prompt
 
 
@@ -292,8 +295,6 @@ def _count_common_messages(chosen: Chat, rejected: Chat) -> int:
         if chosen_message != rejected_message:
             break
         count += 1
-    if all(message["role"] == "assistant" for message in chosen.messages[:count]):
-        raise _no_prompt()
     return count
 
 

@@ -41,6 +41,7 @@ class FinalStates:
     output_layer: nn.Module | None  # None: the model has made all logits itself, and `hidden` holds those
     logit_map: LogitMap
     vocab_size: int
+    score_layer: nn.Linear | None = None  # of a reward model
 
     @property
     def chunk_rows(self) -> int:

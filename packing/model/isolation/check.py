@@ -27,6 +27,7 @@ from packing.model.isolation.regroup import regrouped, why_documents_stay_whole
 from packing.model.packed import PackedModel
 from packing.model.structure import base_of, using_attention
 from packing.model.weights.matmuls import experts_of
+from packing.model.weights.reward_model import output_layer_of
 
 # Root-mean-square difference over the spread of the logits. In bfloat16 this allows for rounding. Leaks are caught by
 # the gradient, which is exactly zero in any precision.
@@ -195,7 +196,7 @@ class IsolationCheck:
         def select_places(_head: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
             return args[0][:, places]
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(select_places):
+        with output_layer_of(self.model).register_forward_pre_hook(select_places):
             return self.packed(**inputs).logits[0].float()
 
     def _check_gradients(self, weight_gradients: bool) -> bool:
@@ -203,7 +204,8 @@ class IsolationCheck:
         packed = self.packed
         with frozen([] if weight_gradients else packed.parameters()):
             self._trace_gradient()
-            unused_parameters = has_unused_weights(packed)
+            # This loss leaves out a reward model's score layer, which every step uses.
+            unused_parameters = has_unused_weights(self.model.base_model if packed.is_reward_model else packed)
             if any(regrouping.native for regrouping in regrouped(packed).values()):
                 packed.train()  # some kernels are used only in training
                 self._trace_gradient()

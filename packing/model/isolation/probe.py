@@ -28,6 +28,7 @@ from packing.model.isolation.regroup import MaskRecipe, MaskRecipes, carry_segme
 from packing.model.packed import PackedModel
 from packing.model.structure import base_of, layer_list, path_to_layers, using_attention
 from packing.model.vision import token_types
+from packing.model.weights.reward_model import output_layer_of
 
 _PROBE_ATTENTION = "packing_probe"  # the name in transformers of whichever function is watching
 _CACHE_ARGUMENTS = {"cache", "cache_params", "past_key_values", "layer_past"}  # a module has one only if it looks back
@@ -269,7 +270,7 @@ def _has_router_logits(packed: PackedModel, decoder: nn.Module, device: torch.de
 
 def _probe_logit_map(packed: PackedModel, device: torch.device) -> LogitMap | None:
     """Return the scaling and capping between the head and the logits, or None if the model does something else."""
-    head = base_of(packed.model).get_output_embeddings()
+    head = output_layer_of(base_of(packed.model))
     if head is None:
         return None
     values = torch.tensor(_HEAD_OUTPUTS, device=_device_with_values(device))

@@ -4,6 +4,7 @@ load             loading a model, or making one from its config
 vocabulary       embedding rows for new and untrained tokens
 ties             the tie between the embedding and the head
 random_weights   random initialization, a layer at a time
+reward_model     a reward model's score layer
 towers           a multimodal model's encoders and projectors
 adapter_settings a LoRA adapter's settings
 adapter          adding an adapter, through peft

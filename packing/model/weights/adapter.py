@@ -12,6 +12,7 @@ from packing.model.structure import match_parameters
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.adapter_targets import choose_placement, ends_with_any, vision_modules_set_to
 from packing.model.weights.quantized import dequantize
+from packing.model.weights.reward_model import SCORE_WEIGHT, score_layer_of
 from packing.model.weights.saved_adapter import INIT_FROM_KEY
 from packing.model.weights.subclassing import replace_forward
 
@@ -51,7 +52,7 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter, tokens: Sequence[int] 
         use_rslora=adapter.rslora,
         use_dora=adapter.dora,
         trainable_token_indices=trainable_rows or None,
-        task_type="CAUSAL_LM",
+        task_type=None if score_layer_of(model) else "CAUSAL_LM",  # as a classifier, its score layer would be copied
         **placement,
     )
     try:
@@ -70,8 +71,10 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter, tokens: Sequence[int] 
 
 
 def _weights_that_train_whole(model: PreTrainedModel, adapter: Adapter) -> list[str]:
-    """The names of the weights in `modules_to_save`, and in the vision parts that are set to "full"."""
+    """The names of the weights in `modules_to_save`, a score layer, and the vision parts that are set to "full"."""
     names = match_parameters(model, adapter.modules_to_save, "model.lora.modules_to_save")
+    if score_layer_of(model):
+        names.append(SCORE_WEIGHT)
     for prefix, module in vision_modules_set_to(model, adapter, "full").items():
         frozen = match_parameters(model, adapter.spared, "model.freeze")
         names += [name for name, _ in module.named_parameters(prefix) if name not in frozen]
@@ -88,7 +91,7 @@ def _divide_ends(
     """
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
-    is_tied = head.weight is embedding.weight
+    is_tied = head is not None and head.weight is embedding.weight
     whole_ids = {id(weight) for weight in whole_weights}
     ends = {
         name: module

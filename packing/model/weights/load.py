@@ -6,13 +6,21 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from packing.compat.weights import construct_model, forget_quantization, has_quantizer
+from packing.core.architectures import names_classifier
 from packing.core.errors import PackingError, brief
 from packing.model.failures import is_machine_failure
 from packing.model.structure import is_multimodal, match_parameters
 from packing.model.weights.quantized import adopt_stored_4bit
+from packing.model.weights.reward_model import SCORE_WEIGHT, require_score_layer, start_score_layer
 from packing.model.weights.ties import is_tied, untie
 from packing.model.weights.towers import towers_of
 
@@ -27,6 +35,8 @@ def model_class(config: PreTrainedConfig, named_class: bool) -> Any:
     For a multimodal config, `AutoModelForCausalLM` may give the decoder alone, or nothing. So with `named_class`, the
     class that the config names is preferred. Without it, the tensors have the names of the causal class.
     """
+    if names_classifier(config):
+        return AutoModelForSequenceClassification
     if not named_class or not is_multimodal(config) or config.is_encoder_decoder:
         return AutoModelForCausalLM
     architecture = config.architectures[0] if config.architectures else ""
@@ -40,11 +50,17 @@ def model_class(config: PreTrainedConfig, named_class: bool) -> Any:
 
 
 def load_model(
-    name: str, config: PreTrainedConfig, dtype: torch.dtype | str, named_class: bool = True, **options: Any
+    name: str,
+    config: PreTrainedConfig,
+    dtype: torch.dtype | str,
+    named_class: bool = True,
+    seed: int = 0,
+    **options: Any,
 ) -> PreTrainedModel:
     """Load the model on the CPU, with its towers frozen. `options` go to `from_pretrained`.
 
-    In the dtype that it is stored in ("auto"), its files are only memory-mapped.
+    In the dtype that it is stored in ("auto"), its files are only memory-mapped. A reward model whose files have no
+    score layer gets one from `seed`.
     """
     quantization = stored_quantization(config)
     if quantization:
@@ -67,6 +83,11 @@ def load_model(
         raise PackingError(f"model.name: cannot load {name} as a causal language model: {brief(error)}") from None
 
     missing = sorted(loading_info["missing_keys"])
+    if names_classifier(config):
+        require_score_layer(model)
+        if SCORE_WEIGHT in missing:
+            missing.remove(SCORE_WEIGHT)
+            start_score_layer(model, seed)
     if missing:
         raise PackingError(
             f"model.name: {name} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
@@ -74,6 +95,8 @@ def load_model(
         )
     if quantization:
         _remove_quantizer(model, name, quantization)
+    if names_classifier(config):
+        model.score.float()  # or an adapter's own score layer would be rounded as it is loaded
     if not is_tied(model):
         # Files with a head of its own overrule the config. Resizing the embedding or adding an adapter would go by it.
         untie(model.config)
@@ -100,6 +123,8 @@ def new_model(
         if is_machine_failure(error):
             raise
         raise PackingError(f"model.name: its config does not make a causal language model: {brief(error)}") from None
+    if names_classifier(config):
+        require_score_layer(model)
     return model
 
 

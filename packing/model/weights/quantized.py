@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from packing.core.errors import PackingError
+from packing.model.weights.reward_model import score_layer_of
 from packing.model.weights.towers import towers_of
 
 
@@ -108,7 +109,7 @@ def _dequantize_matrix(
 
 def quantizable_layers(model: PreTrainedModel, passes: int = 1) -> dict[str, Format]:
     """The layers that transformers would quantize, less the towers', by name. Stacked experts are not among them."""
-    spared = {model.get_output_embeddings()}
+    spared = {model.get_output_embeddings(), score_layer_of(model)}
     for tower in towers_of(model).values():
         spared.update(tower.modules())
     return {

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from packing.compat.tokenization import model_file
 from packing.core.errors import PackingError, brief
 from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.reward_model import PEFT_TASK, SCORE_LAYER
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -20,6 +21,7 @@ INIT_FROM_KEY = "model.lora.init_from"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."  # of the names in an adapter's file
+_PEFTS_CLASSIFIER_NAMES = ("classifier", SCORE_LAYER)  # it lists both, whichever the model has
 
 # The keys of peft's config that say where an adapter lies.
 _PLACEMENT_KEYS = (
@@ -39,14 +41,22 @@ def read_adapter_settings(init_from: str) -> Adapter:
     has_biases = config.get("bias", "none") != "none" or config.get("lora_bias")
     if config.get("peft_type") != "LORA" or has_biases:
         raise PackingError(f"{INIT_FROM_KEY}: {init_from} is no LoRA adapter, or has biases, which is unsupported.")
+    modules_to_save = config.get("modules_to_save") or ()
+    if config.get("task_type") == PEFT_TASK:  # a score layer always trains whole
+        modules_to_save = [name for name in modules_to_save if name not in _PEFTS_CLASSIFIER_NAMES]
     return Adapter(
         rank=config.get("r", False),
         alpha=config.get("lora_alpha", False),
         rslora=config.get("use_rslora", False),
         dora=config.get("use_dora", False),
-        modules_to_save=tuple(config.get("modules_to_save") or ()),
+        modules_to_save=tuple(modules_to_save),
         placement={key: config[key] for key in _PLACEMENT_KEYS if config.get(key)},
     )
+
+
+def is_reward_adapter(init_from: str) -> bool:
+    """Whether a saved adapter makes a reward model of its base. It then holds the score layer."""
+    return _read_config(init_from).get("task_type") == PEFT_TASK
 
 
 def read_trained_tokens(init_from: str, vocab_size: int) -> list[int]:

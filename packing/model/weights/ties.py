@@ -16,9 +16,8 @@ def untie(config: PreTrainedConfig) -> None:
             part.tie_word_embeddings = False
 
 
-def end_weight_names(model: PreTrainedModel) -> tuple[str, str]:
-    """Return the names of the embedding's weight and the head's."""
+def end_weight_names(model: PreTrainedModel) -> list[str]:
+    """Return the names of the embedding's weight and the head's. A reward model has only the first."""
     module_names = {module: name for name, module in model.named_modules()}
-    embedding_name = module_names[model.get_input_embeddings()]
-    head_name = module_names[model.get_output_embeddings()]
-    return f"{embedding_name}.weight", f"{head_name}.weight"
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [f"{module_names[end]}.weight" for end in ends if end is not None]

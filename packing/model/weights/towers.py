@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from packing.core.errors import PackingError
 from packing.model.structure import is_multimodal, layer_list, path_to_layers
+from packing.model.weights.reward_model import score_layer_of
 
 VISION_PARTS = ("vision_tower", "projector")  # as the config calls them
 
@@ -19,7 +20,12 @@ def towers_of(model: PreTrainedModel) -> dict[str, nn.Module]:
     if not is_multimodal(model.config):
         return {}
     names = {module: name for name, module in model.named_modules()}
-    text_modules = {model.get_input_embeddings(), model.get_output_embeddings(), layer_list(model)}
+    text_modules = {
+        model.get_input_embeddings(),
+        model.get_output_embeddings(),
+        score_layer_of(model),
+        layer_list(model),
+    }
     towers = {}
     for parent in path_to_layers(model):
         # Further in, the modules have the text config, and their children are all the decoder's.

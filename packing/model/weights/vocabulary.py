@@ -65,7 +65,7 @@ def _tensors_by_token(model: PreTrainedModel) -> list[Tensor]:
     embedding = model.get_input_embeddings()
     head = model.get_output_embeddings()
     tensors = [embedding.weight]
-    if head.weight is not embedding.weight:
+    if head is not None and head.weight is not embedding.weight:
         tensors.append(head.weight)
     if getattr(head, "bias", None) is not None:
         tensors.append(head.bias)

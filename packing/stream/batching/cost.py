@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
+from packing.core.architectures import names_classifier
 from packing.core.image_spans import Image
 from packing.core.tokens import Packs
 
@@ -118,7 +119,7 @@ class Cost:
         attention_weights = attention_layers * 2 * width * head_size * (heads + (kv_heads or heads))
         scan_weights = scan_layers * _SCAN_WEIGHTS * width**2
         mlp_weights = mlps * matrices_per_mlp * width * inner * active_experts
-        head_weights = width * text_config.vocab_size
+        head_weights = 0 if names_classifier(config) else width * text_config.vocab_size
         return cls(
             linear=_FLOPS_PER_WEIGHT * (attention_weights + scan_weights + mlp_weights + head_weights),
             quadratic=6.0 * attention_layers * heads * head_size,

@@ -68,4 +68,4 @@ def _objective_switches_it_off(config: Config) -> bool:
     from packing.objectives import make_objective  # it loads torch
 
     train = config.with_code_loaded().train
-    return make_objective(train.objective, train.objective_options).needs_reference
+    return make_objective(train.objective, train.objective_options).trains_without_dropout

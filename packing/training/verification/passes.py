@@ -29,6 +29,7 @@ from packing.model.packed import PackedModel
 from packing.model.structure import using_attention
 from packing.model.vision import inputs_alone
 from packing.objectives.next_token import NextToken
+from packing.objectives.reward import RaiseScores
 from packing.stream.batching.steps import RankStep
 
 _MOST_PADDED_TOKENS = 4096  # in one pass of the padded documents. All at once might not fit.
@@ -82,7 +83,8 @@ class PassRunner:
             logits = self.packed(**batch.inputs()).logits[0].cpu()
         if share:
             logits = logits[PrefixTree.of(pack.ids, pack.lengths).places]
-        step = self.engine.forward_backward(RankStep.made_up([pack]), NextToken())
+        objective = RaiseScores() if self.packed.is_reward_model else NextToken()
+        step = self.engine.forward_backward(RankStep.made_up([pack]), objective)
         return PassResult(logits.float(), step.loss or 0.0, self._take_gradients())
 
     def run_separately(self, pack: Packs) -> PassResult:
@@ -97,10 +99,17 @@ class PassRunner:
             labels = self._on_device(pack.labels[span])
             return F.cross_entropy(logits[:-1].float(), labels[1:], reduction="sum") / target_count
 
+        def score_loss(span: slice) -> Tensor:
+            with torch.no_grad():
+                document_loss(span)  # for its logits, which stand for its last hidden states
+            score = self.model(**self._document_inputs(pack, span), own_score=True).logits[0, 0]
+            return RaiseScores.losses(score.float()) / len(pack.lengths)
+
+        loss_of = score_loss if self.packed.is_reward_model else document_loss
         loss = 0.0
         with reference_attention(self.model, self.dtype):
             for span in _document_spans(pack):
-                loss += self._forward_backward(functools.partial(document_loss, span))
+                loss += self._forward_backward(functools.partial(loss_of, span))
         return PassResult(torch.cat(logits_by_document).float(), loss, self._take_gradients())
 
     def measure_speeds(self, pack: Packs) -> dict[str, float]:

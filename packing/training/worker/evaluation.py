@@ -33,7 +33,9 @@ def evaluate(engine: Engine, objective: Objective, steps: Iterable[RankStep], so
         for name, value in {"loss": result.loss or 0.0, **result.metrics}.items():
             weighted_sums[name] = weighted_sums.get(name, 0.0) + weight * value
 
-    metrics = _cross_entropy_metrics(sources, losses.tolist(), targets.tolist(), text_bytes.tolist())
+    metrics: dict[str, Any] = {"eval_target_tokens": int(targets.sum())}
+    if not engine.packed.is_reward_model:  # which predicts no tokens
+        metrics = _cross_entropy_metrics(sources, losses.tolist(), targets.tolist(), text_bytes.tolist())
     if not objective.is_cross_entropy:  # then `eval_loss` is the objective's
         metrics |= {f"eval_{name}": total / (total_weight or math.nan) for name, total in weighted_sums.items()}
     if engine.settings.token_accuracy:

@@ -40,6 +40,8 @@ def step_metrics(
         "loss": result.loss,
         "source_loss": ratios_by_source(job.spec.names, result.source_losses, step.source_targets),
     }
+    if job.model.source.score_head:  # it predicts no tokens
+        metrics["source_loss"] = {}
     if result.router_loss is not None:
         metrics["aux_loss"] = result.router_loss
     if result.z_loss is not None:

@@ -91,10 +91,10 @@ class WorkerSetup:
 
         built = build(lazy_model, settings, layout, self.device, precision.dtype, downloading)
         self._describe_workers(built.packed.model, settings, nodes, precision)
-        if objective.needs_reference:
+        if objective.trains_without_dropout:
             built.packed.switch_off_dropout()  # before the checks, since dropout rules out some kernels, and sharing
             if job.config.model.lora and job.config.model.lora.dropout:
-                log("model.lora.dropout is not applied, since the objective compares with a reference that has none.")
+                log("model.lora.dropout is not applied, since this objective trains without dropout.")
         mirror = mirror_base(built, lazy_model.weights, log)
         engine = Engine.start(
             built.packed, settings, layout, self.device, precision.dtype, heartbeat=self.context.heartbeat, log=log
