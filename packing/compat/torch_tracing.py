@@ -26,7 +26,6 @@ _PROPAGATE_SHAPES = PrivateName(
 )
 FAKE_TOLIST = PrivateName("torch._subclasses.fake_tensor:FakeTensor.tolist")
 
-CAN_USE_GROUPED_MM = PrivateName("transformers.integrations.moe:_can_use_grouped_mm")
 _FIND_PACKED_SEQUENCES = PrivateName("transformers.masking_utils:find_packed_sequence_indices")
 _IS_TRACING = PrivateName("transformers.modeling_utils:is_tracing")
 

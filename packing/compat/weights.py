@@ -1,6 +1,5 @@
 """The private names of torch, transformers and peft that loading, adapting and exporting weights need."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 from packing.compat.lookup import PrivateName
 
 FROM_CONFIG = PrivateName("transformers:PreTrainedModel._from_config")
-GROUPED_EXPERTS_FORWARD = PrivateName("transformers.integrations.moe:grouped_mm_experts_forward")
+EXPERTS_GATE = PrivateName("transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate")
 PARAMETER_WRAPPER = PrivateName("peft.tuners.lora:ParamWrapper")
 TENSOR_VERSION = PrivateName("torch:Tensor._version")
 
@@ -54,9 +53,14 @@ def count_writes(tensor: Tensor) -> int:
     return tensor._version
 
 
-def grouped_experts_forward() -> Callable[..., Tensor]:
-    """transformers' forward pass of stacked experts as grouped matmuls. Call this outside compiled code."""
-    return GROUPED_EXPERTS_FORWARD.get()
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """Turn the output of stacked experts' `gate_up_proj` into the input of their `down_proj`."""
+    return experts._apply_gate(gate_and_up)
+
+
+def apply_post_expert_norm(experts: Any, outputs: Tensor, expert_ids: Tensor) -> Tensor:
+    """Normalize the outputs [rows, width] of stacked experts that have `has_post_expert_norm`."""
+    return experts._apply_post_expert_norm(outputs, expert_ids.long())
 
 
 def is_stacked_experts(module: nn.Module) -> bool:
@@ -67,6 +71,15 @@ def is_stacked_experts(module: nn.Module) -> bool:
 def is_parameter_wrapper(module: nn.Module) -> bool:
     """Whether the module is peft's adapter on one bare parameter, such as a matrix of stacked experts."""
     return isinstance(module, PARAMETER_WRAPPER.get())
+
+
+def adapter_factors(wrapper: Any) -> tuple[Tensor, Tensor, float]:
+    """Return the factors [experts, in, rank] and [experts, rank, out] of peft's adapter on a stack, and their scale."""
+    first = wrapper.lora_A["default"].weight  # [experts * rank, in]
+    second = wrapper.lora_B["default"].weight  # [out, rank * experts]
+    first = first.reshape(wrapper.num_experts, -1, first.shape[1]).mT
+    second = second.reshape(second.shape[0], -1, wrapper.num_experts).permute(2, 1, 0)
+    return first, second, wrapper.scaling["default"]
 
 
 def keep_input_dtype(module: nn.Module) -> None:

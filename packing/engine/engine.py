@@ -36,6 +36,7 @@ from packing.model.heads.base import Head, HeadOutput
 from packing.model.heads.cross_entropy import LogProbs
 from packing.model.heads.score import scored_tokens
 from packing.model.packed import PackedModel
+from packing.model.weights.experts.forward import why_experts_run_one_by_one
 from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
 from packing.stream.batching.steps import RankStep
@@ -129,6 +130,8 @@ class Engine:
 
         `packed` comes from `assemble`, and no setting is `auto` any more.
         """
+        if reason := why_experts_run_one_by_one(packed.model, device, dtype):
+            log(f"Warning: the experts run one by one, which is slow, since the grouped kernel failed: {reason}")
         checked = check_model(packed, settings, layout, dtype)
         compiler = Compiler(settings.may_run_eager, log) if settings.compile else None
         return cls(packed, settings, layout, device, dtype, checked=checked, compiler=compiler, heartbeat=heartbeat)
@@ -180,7 +183,7 @@ class Engine:
         head = self._compiled(objective.head)
         computed_tokens = 0
 
-        with self.compiler.configured() if self.compiler else nullcontext():
+        with self.compiler.configured(self.settings.expert_parallel > 1) if self.compiler else nullcontext():
             # DDP and FSDP average the gradients over the ranks. The loss is multiplied by `ranks` to make that a sum.
             for micro_batch in self._micro_batches(work, objective, weight_factor=ranks):
                 with self.parallel.syncing_gradients(micro_batch.is_last):

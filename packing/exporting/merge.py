@@ -17,6 +17,7 @@ from packing.exporting.adapter_files import add_recorded_adapter, fill_parameter
 from packing.exporting.base_files import BaseFiles
 from packing.exporting.base_weights import BaseWeights
 from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.experts.nf4 import quantizable_stacks, round_stack_to_nf4
 from packing.model.weights.load import is_4bit
 from packing.model.weights.quantized import Format, quantizable_layers, round_to_nf4
 from packing.model.weights.ties import is_tied
@@ -55,9 +56,12 @@ class MergedModel:
 
         # Under QLoRA the adapter was trained on rounded weights. A base that is stored in 4 bits is rounded already.
         settings = record.model_settings
+        adapter = Adapter(**record.model.adapter or {})
+        self._nf4_passes = adapter.nf4_passes
+        self._rounded_stacks = quantizable_stacks(skeleton) if adapter.nf4_experts and not into_original else {}
         self._rounded_layers: dict[str, Format] = {}
         if settings.quantize and not is_4bit(self._base.quantization) and not into_original:
-            self._rounded_layers = quantizable_layers(skeleton, Adapter(**record.model.adapter or {}).nf4_passes)
+            self._rounded_layers = quantizable_layers(skeleton, adapter.nf4_passes)
 
         # The run began these tokens' rows from a mean, which the base's files do not have.
         self._new_tokens = list(record.model.new_tokens)
@@ -98,6 +102,8 @@ class MergedModel:
             weight = self._base.read(name)
         if module_name in self._rounded_layers and attribute == "weight":
             weight = round_to_nf4(self._skeleton.get_submodule(module_name), weight, self._rounded_layers[module_name])
+        if name in self._rounded_stacks:
+            weight = round_stack_to_nf4(self._skeleton.get_submodule(module_name), weight, self._nf4_passes)
         if lora_layer is not None:
             weight = weight.to(torch.float32, copy=self._base.is_loaded_whole)  # the merge works in place
             weight = self._merge(lora_layer, attribute, weight)

@@ -65,7 +65,7 @@ class Search:
         if tracer.objective.holds_reference:
             trained_bytes += _REFERENCE_WEIGHT_BYTES
         self._unsharded_state_bytes = sum(
-            weight.numel() * (trained_bytes if weight.requires_grad else tracer.dtype.itemsize)
+            weight.numel() * (trained_bytes if weight.requires_grad else min(weight.itemsize, tracer.dtype.itemsize))
             for weight in tracer.model.parameters()
         )
 

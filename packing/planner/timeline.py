@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
+from packing.engine.distributed.expert_exchange import OUTWARD_EXCHANGES
 from packing.engine.settings import EngineSettings
 
 Phase = Literal["forward", "backward", "root", "tower", "optimizer"]  # "root" is all that lies outside the layers
@@ -13,7 +14,8 @@ Phase = Literal["forward", "backward", "root", "tower", "optimizer"]  # "root" i
 @dataclass(frozen=True)
 class Kernel:
     # "products" (matmuls), "attention", "shared_keys" (gathering and merging for attention over a prefix tree),
-    # "other_kernels", "wait" (the host's), "offload" (a copy to the host or back), or a collective's name
+    # "other_kernels", "wait" (the host's), "join" (the GPU's, for a collective), "offload" (a copy to the host or
+    # back), or a collective's name
     kind: str
     bytes: float = 0  # read and written; for a collective, the size of the whole tensor
     flops: float = 0
@@ -23,6 +25,8 @@ class Kernel:
     ranks: tuple[int, ...] = ()  # of a collective
     launches: int = 1
     workspace: float = 0  # the memory that it takes only while it runs
+    awaits_join: bool = False  # for an all-to-all: whether other kernels run beside it, until the next "join"
+    reads_sizes: bool = False  # whether it is a part of reading the sizes of the experts' exchange
 
 
 @dataclass(eq=False)
@@ -115,19 +119,34 @@ def recomputing_tower(spans: list[Span]) -> list[Span]:
 
 def _checkpoint_layer(forward: Span, backward: Span, saved_matmuls: tuple[int, ...] | None) -> tuple[Span, Span]:
     """Change a layer's spans so that it saves its input, attention and these matmuls. None: only its input."""
-    saved = []
+    needed, outward_exchanges = _needed_in_backward(forward.layer_kernels)
+    saved = [kernel for kernel in needed if kernel.reads_sizes]
     if saved_matmuls is not None:
+        saved += outward_exchanges
         saved += [kernel for number, kernel in enumerate(forward.savable_matmuls()) if number in saved_matmuls]
         saved += [kernel for kernel in forward.layer_kernels if kernel.kind in ("attention", "shared_keys")]
     freed = max(0, forward.activations - forward.input_bytes - sum(kernel.output_bytes for kernel in saved))
     saved_ids = set(map(id, saved))  # two matmuls of one shape are equal
-    recomputed = [kernel for kernel in forward.layer_kernels if id(kernel) not in saved_ids]
+    recomputed = [kernel for kernel in needed if id(kernel) not in saved_ids]
     return (
         replace(forward, growth=forward.growth - freed),
         replace(
             backward, kernels=recomputed + backward.kernels, growth=backward.growth + freed, peak=backward.peak + freed
         ),
     )
+
+
+def _needed_in_backward(kernels: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """Return a layer's kernels up to its split experts' last matmul, and the all-to-alls that bring them their tokens.
+
+    A layer with no split experts gives all of its kernels, and no all-to-all.
+    """
+    after_sizes = max((place for place, kernel in enumerate(kernels) if kernel.reads_sizes), default=len(kernels))
+    exchanges = [place for place in range(after_sizes, len(kernels)) if kernels[place].awaits_join]
+    if not exchanges:
+        return kernels, []
+    last_matmul = max(place for place in range(exchanges[-1]) if kernels[place].kind == "products")
+    return kernels[:last_matmul], [kernels[place] for place in exchanges[:OUTWARD_EXCHANGES]]
 
 
 def _forward_only(spans: list[Span]) -> list[Span]:

@@ -59,6 +59,8 @@ class _Burst:
     copy_s: float = 0  # of copies to the host and back, which do too
     device_s: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))  # by part
     ends_in_a_wait: bool = False
+    exchange_s: float = 0  # of an all-to-all that starts at its end, and runs beside the next bursts
+    ends_in_a_join: bool = False  # the GPU then waits for the earliest such all-to-all
 
 
 def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> dict[str, float]:
@@ -71,6 +73,7 @@ def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> d
     host_clock = 0.0
     device_clock = 0.0
     link_clock = 0.0
+    exchange_ends: collections.deque[float] = collections.deque()
 
     def stall_device(part: str, until: float) -> None:
         nonlocal device_clock
@@ -92,6 +95,11 @@ def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> d
             stall_device("host", host_clock)
             if burst.ends_in_a_wait:
                 host_clock = device_clock
+            if burst.exchange_s:
+                link_clock = max(link_clock, device_clock) + burst.exchange_s
+                exchange_ends.append(link_clock)
+            if burst.ends_in_a_join and exchange_ends:
+                stall_device("communication", exchange_ends.popleft())
         stall_device("offload", copies_end)
         stall_device("communication", earlier_collectives_end)
     return seconds
@@ -107,6 +115,11 @@ def _bursts(span: Span, gpu: Gpu, attention_efficiency: float) -> Iterator[_Burs
             burst = _Burst()
         elif kernel.kind == "offload":
             burst.copy_s += kernel.bytes / (gpus.BANDWIDTH_EFFICIENCY * gpu.host_link)
+        elif kernel.kind == "join" or kernel.awaits_join:
+            burst.ends_in_a_join = kernel.kind == "join"
+            burst.exchange_s = _collective_seconds(kernel, gpu) if kernel.awaits_join else 0
+            yield burst
+            burst = _Burst()
         elif not kernel.ranks:
             burst.device_s[kernel.kind] += _kernel_seconds(kernel, gpu, attention_efficiency)
         elif kernel.kind == "all_to_all" or span.phase == "optimizer":  # the next kernel needs its result

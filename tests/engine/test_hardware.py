@@ -17,7 +17,7 @@ def pass_for_a_gpu(monkeypatch, capability, hip=None):
 
 @pytest.mark.parametrize(
     ("capability", "hip", "words"),
-    [((7, 5), None, "no bfloat16"), ((9, 4), "7.1", "ROCm"), ((12, 0), None, "one by one")],
+    [((7, 5), None, "no bfloat16"), ((9, 4), "7.1", "ROCm"), ((12, 0), None, "`flash` extra")],
 )
 def test_other_hardware_is_told_what_is_slow_or_unsupported(monkeypatch, capability, hip, words):
     pass_for_a_gpu(monkeypatch, capability, hip)

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from packing.engine.distributed.layout import local
-from tests.engine.steps import SFT, engine_of, figures_of, train_step, work_of
+from tests.engine.steps import SFT, engine_of, figures_of, train_step, without_cpp, work_of
 from tests.model.tiny import tiny_config
 from tests.training.ranks import on_ranks
 
@@ -14,10 +15,10 @@ ALL_GATHER = "c10d::_allgather_base_"
 ALL_REDUCE = "c10d::allreduce_"
 
 
-def operators_of_a_step(engine, work):
+def operators_of_a_step(engine, work, lr=1e-3):
     """Train a step, and list the names of its operators and collectives in the order in which they start."""
     with torch.profiler.profile() as profile:
-        train_step(engine, work, 1e-3)
+        train_step(engine, work, lr)
     return [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
 
 
@@ -36,6 +37,35 @@ def test_a_rank_whose_experts_get_no_token_hangs_nothing():
 
     split, whole = on_ranks(2, lambda: (figures(expert_parallel=2), figures()))[0]
     assert split == pytest.approx(whole, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "checkpointing", "compiled", "exchanges"),
+    [
+        ("gpt_oss", "selective", False, 7),
+        ("mixtral", True, False, 9),
+        ("mixtral", "selective", True, 7),
+        ("gpt_oss", True, True, 9),
+    ],
+)
+def test_split_experts_read_their_sizes_once_and_repeat_no_exchange_that_is_saved(
+    kind, checkpointing, compiled, exchanges
+):
+    """A layer has one exchange of sizes, and three each way. Recomputed whole, it repeats the two outward ones."""
+    shapes = [[5, 9], [1]]
+
+    def run():
+        without_cpp()
+        split = engine_of(kind, expert_parallel=2, activation_checkpointing=checkpointing, compile=compiled)
+        assert not compiled or split.compiler.failure is None
+        uneven = [[length + 3 * dist.get_rank() for length in lengths] for lengths in shapes]
+        operators = operators_of_a_step(split, work_of([9, 7]), lr=0.0)
+        return figures_of(split, uneven), figures_of(engine_of(kind), uneven), operators
+
+    split, whole, operators = on_ranks(2, run)[0]
+    assert split == pytest.approx(whole, rel=1e-5)
+    layers = tiny_config(kind).num_hidden_layers
+    assert operators.count("c10d::alltoall_base_") == exchanges * layers
 
 
 def test_fewer_experts_than_ranks_are_sharded_without_padding():

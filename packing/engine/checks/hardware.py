@@ -38,6 +38,5 @@ def hardware_notices(device: torch.device, dtype: torch.dtype) -> list[str]:
             f"It computes in {precision}: expect it to be several times slower than its tensor cores."
         ]
     if gpu[0] >= 10:
-        experts = ", and a mixture's experts run one by one" if gpu[0] > 10 else ""
-        return [f"On the {name}, attention is far slower without the `flash` extra{experts}."]
+        return [f"On the {name}, attention is far slower without the `flash` extra."]
     return []

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from packing.compat import torch as torch_compat
 from packing.engine.distributed.layout import ParallelLayout, local
-from packing.model.weights.matmuls import experts_of
+from packing.model.weights.experts.forward import experts_of
 
 
 class Gradients:

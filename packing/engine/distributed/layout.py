@@ -51,8 +51,7 @@ class ParallelLayout:
         weights = make_mesh(**replicate, shard=shards) if settings.sharded else None
         experts = None
         if (expert_ranks := settings.expert_parallel) > 1:
-            # transformers' all-to-all also asks for a tensor-parallel dimension.
-            experts = make_mesh(**replicate, shard=shards // expert_ranks, expert=expert_ranks, tensor=1)
+            experts = make_mesh(**replicate, shard=shards // expert_ranks, expert=expert_ranks)
         sequence_group = None
         if (sequence_ranks := settings.sequence_parallel) > 1:
             sequence_group = make_mesh(data=ranks // sequence_ranks, sequence=sequence_ranks).get_group("sequence")

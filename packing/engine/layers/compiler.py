@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from packing.compat import torch as torch_compat
+from packing.compat.torch_collectives import OVERLAP_COLLECTIVES
 from packing.core.errors import PackingError, brief
 from packing.model.batch import Segments
 from packing.model.failures import is_out_of_gpu_memory
@@ -78,7 +79,7 @@ class Compiler:
             return brief(Exception("; ".join(guards) or "a new function"))
         return None
 
-    def configured(self) -> AbstractContextManager[Any]:
+    def configured(self, overlap_collectives: bool = False) -> AbstractContextManager[Any]:
         """Return the context for every pass. These are global settings, which a user's own process must get back."""
         return torch_compat.compiler_settings(
             dynamo={
@@ -91,6 +92,7 @@ class Compiler:
             inductor={
                 "triton.mix_order_reduction": False,  # a fusion in a norm's backward
                 "shape_padding": False,  # of a matmul with an odd width, such as a router's
+                **(OVERLAP_COLLECTIVES if overlap_collectives else {}),
             },
             # A failure then shows in the forward pass, where there is a way back.
             functorch={"force_non_lazy_backward_lowering": True},

@@ -1,4 +1,7 @@
-"""Selective activation checkpointing: a layer saves only the outputs of attention and of some matmuls."""
+"""Selective activation checkpointing: a layer saves only the outputs of attention and of some matmuls.
+
+With split experts, it also saves the tokens that it has been sent.
+"""
 
 import collections
 import functools
@@ -11,12 +14,15 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from packing.compat import torch as torch_compat
+from packing.engine.distributed.expert_exchange import OUTWARD_EXCHANGES, READ_SIZES
 
 _ATTENTION_NAMESPACES = ("packing", "flash_attn", "flash_attn_3")
-_RIGHT_OPERAND = {"mm": 1, "addmm": 2, "_grouped_mm": 1, "grouped_mm_fallback": 1, "_scaled_mm": 1}  # its argument
+_RIGHT_OPERAND = {"mm": 1, "addmm": 2, "_grouped_mm": 1, "grouped_mm": 1, "_scaled_mm": 1}  # its argument
 _NARROW_RATIO = 16
 
 SavedMatmuls = tuple[int, ...] | None  # by their order in the layer; None: every other one
+# The policy of a layer with split experts that is recomputed whole. It saves only the sizes of their exchange.
+ONLY_SIZES = "only sizes"
 
 
 def matmul_shape(operator: Any, args: Any) -> tuple[int, int] | None:
@@ -43,11 +49,26 @@ def contexts_for(policy: str) -> Callable[[], Any]:
     return functools.partial(_compiled_contexts if torch.compiler.is_compiling() else _eager_contexts, policy)
 
 
-def _make_chooser(saved: SavedMatmuls) -> Callable[[Any, Any], bool]:
-    """Return a function that says, for each operator of one pass through a layer, whether its output is saved."""
+def _make_chooser(policy: str, saves_return: bool = False) -> Callable[[Any, Any], bool]:
+    """Return a function that says, for each operator of one pass through a layer, whether its output is saved.
+
+    `saves_return` is for the rows that come back from split experts. Few models need them in backward.
+    """
+    if policy == ONLY_SIZES:
+        return lambda operator, _args: torch_compat.operator_name(operator) == READ_SIZES
+    saved: SavedMatmuls = json.loads(policy)
     numbers = itertools.count()
+    exchanges_to_save = 0
 
     def is_saved(operator: Any, args: Any) -> bool:
+        nonlocal exchanges_to_save
+        name = torch_compat.operator_name(operator)
+        if name == READ_SIZES:
+            exchanges_to_save = OUTWARD_EXCHANGES + 1 if saves_return else OUTWARD_EXCHANGES
+            return True
+        if name == "all_to_all_single" and exchanges_to_save:
+            exchanges_to_save -= 1
+            return True
         shape = matmul_shape(operator, args)
         if shape is None:
             return getattr(operator, "namespace", "") in _ATTENTION_NAMESPACES
@@ -61,8 +82,9 @@ def _make_chooser(saved: SavedMatmuls) -> Callable[[Any, Any], bool]:
 
 
 def _compiled_contexts(policy: str) -> Any:
-    in_forward = _make_chooser(json.loads(policy))
-    in_recomputation = _make_chooser(json.loads(policy))
+    """The compiler drops what is saved here if backward does not need it."""
+    in_forward = _make_chooser(policy, saves_return=True)
+    in_recomputation = _make_chooser(policy, saves_return=True)
 
     def decide(context: Any, operator: Any, *args: Any, **_: Any) -> CheckpointPolicy:
         is_saved = in_recomputation if context.is_recompute else in_forward
@@ -76,8 +98,8 @@ def _eager_contexts(policy: str) -> Any:
 
     Here such an output is simply computed again.
     """
-    in_forward = _make_chooser(json.loads(policy))
-    in_recomputation = _make_chooser(json.loads(policy))
+    in_forward = _make_chooser(policy)
+    in_recomputation = _make_chooser(policy)
     saved: collections.deque[tuple[Any, list[int]]] = collections.deque()
 
     def save(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

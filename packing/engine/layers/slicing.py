@@ -20,7 +20,8 @@ from packing.engine.layers.compiler import Compiler
 from packing.engine.settings import EngineSettings
 from packing.model.devices import autocast, random_states, replaying_random_states
 from packing.model.isolation.regroup import regrouped
-from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, experts_of
+from packing.model.weights.experts.forward import experts_of
+from packing.model.weights.matmuls import FLOAT8_ALIGNMENT
 from packing.model.weights.subclassing import replace_forward
 
 SLICES = 8  # of the largest pass. A dense MLP's backward then takes less memory than attention's.

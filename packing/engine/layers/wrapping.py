@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from packing.compat import transformers_layers
 from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.offload import Offloader
-from packing.engine.layers.selective import as_policy, contexts_for
+from packing.engine.layers.selective import ONLY_SIZES, as_policy, contexts_for
 from packing.engine.layers.slicing import slice_mlps
 from packing.engine.settings import EngineSettings
 from packing.model.isolation.regroup import on_whole_paths, regrouped
@@ -57,6 +57,8 @@ def wrap_layers(
         policy = _policy_of(index, settings)
         if policy and sharing and on_whole_paths(layer):
             policy = _RECOMPUTE_WHOLE  # a selective one would save the matmuls of every path
+        if policy == _RECOMPUTE_WHOLE and settings.expert_parallel > 1:
+            policy = ONLY_SIZES
         layer.forward = functools.partial(_wrapped_forward, layer, run, policy)
 
 

@@ -9,6 +9,7 @@ import torch
 from packing.model.structure import match_parameters
 from packing.model.weights.adapter import add_adapter
 from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.experts.nf4 import quantize_experts
 from packing.model.weights.load import freeze, new_model
 from packing.model.weights.quantized import Format, dequantize, quantizable_layers, quantize
 from packing.model.weights.reward_model import give_output_for_each_token, score_layer_of
@@ -95,3 +96,5 @@ class Blueprint:
             load_adapter(wrapper, folder)
         if formats:
             quantize(model, formats, device)
+        if formats and adapter.nf4_experts:
+            quantize_experts(model, adapter.nf4_passes, device)

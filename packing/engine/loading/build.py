@@ -14,7 +14,8 @@ from packing.engine.settings import EngineSettings
 from packing.model.devices import Capability, capability
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
-from packing.model.weights.matmuls import use_float8, use_grouped_matmuls
+from packing.model.weights.experts.forward import use_grouped_matmuls
+from packing.model.weights.matmuls import use_float8
 from packing.model.weights.quantized import formats_of, view_quantized_bytes_as
 from packing.model.weights.random_weights import RandomWeights
 from packing.model.weights.reward_model import score_layer_of

@@ -1,6 +1,7 @@
 """The weights that a run starts from, as a whole model on the CPU: loaded or random, with rows for new tokens."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import nn
 from packing.engine.distributed.layout import named_tensors
 from packing.engine.loading.blueprint import Blueprint
 from packing.model.weights.adapter_targets import stacked_experts, unmatched_targets
+from packing.model.weights.experts.forward import experts_of
+from packing.model.weights.experts.nf4 import quantizing_experts_as_they_load
 from packing.model.weights.load import load_model, new_model
 from packing.model.weights.quantized import formats_of
 from packing.model.weights.random_weights import RandomWeights
@@ -67,7 +70,8 @@ class InitialWeights:
             model = new_model(config, "cpu", source.trust_remote_code, source.named_class)
         else:
             source.download_weights()
-            model = load_model(source.name, config, "auto", source.named_class, self.seed, **source.options)
+            with self._quantizing_early(device):
+                model = load_model(source.name, config, "auto", source.named_class, self.seed, **source.options)
 
         untied = not is_tied(model)
         fresh_tokens = self._prepare_embeddings(model, log)
@@ -75,10 +79,11 @@ class InitialWeights:
         blueprint = replace(self.blueprint, trained_tokens=tuple(fresh_tokens))
         if stored_formats := formats_of(model):
             blueprint = replace(blueprint, quantized=stored_formats)
-        if stacked_experts(model):
-            _warn_about_experts(blueprint, log)
+        has_experts = bool(stacked_experts(model))
         torch.manual_seed(self.seed)
         model = blueprint.apply_to(model, self.adapter_folder, device)
+        if has_experts:
+            _warn_about_experts(model, blueprint, log)
         if blueprint.adapter and (unmatched := unmatched_targets(model, blueprint.adapter)):
             log(f"Warning: model.lora.targets names {', '.join(unmatched)}, and no such module gets an adapter.")
         return WholeModel(model, fresh_tokens, untied)
@@ -98,6 +103,16 @@ class InitialWeights:
         after = list(dict.fromkeys([*(token for token in before if token in added), *self.tokens.stop]))
         if self.tokens.stop and after != before:
             model.generation_config.eos_token_id = after
+
+    def _quantizing_early(self, device: torch.device | None) -> AbstractContextManager[None]:
+        """Return the context to load the model in. If all its stacked experts end up in 4 bits, they do so at once."""
+        adapter = self.blueprint.adapter
+        if not (adapter and adapter.nf4_experts and self.blueprint.quantized):
+            return nullcontext()
+        stacks = [weight for experts in experts_of(self.blueprint.skeleton()) for weight in experts.parameters()]
+        if not stacks or any(weight.ndim == 3 for weight in stacks):
+            return nullcontext()
+        return quantizing_experts_as_they_load(adapter.nf4_passes, device)
 
     def _from_random_layers(self, random: RandomWeights) -> WholeModel:
         model = self.blueprint.skeleton()
@@ -162,9 +177,9 @@ class LazyModel:
         return loaded
 
 
-def _warn_about_experts(blueprint: Blueprint, log: Log) -> None:
+def _warn_about_experts(model: Any, blueprint: Blueprint, log: Log) -> None:
     adapter = blueprint.adapter
     if adapter and not (adapter.experts or adapter.targets or adapter.placement):
         log("Warning: the experts get no adapter: peft has none for them with dropout, DoRA or train.expert_parallel.")
-    if blueprint.quantized:
-        log("Warning: stacked experts are not quantized, so this model takes nearly its full memory.")
+    if blueprint.quantized and stacked_experts(model):
+        log("Warning: this run's stacked experts are not quantized, so the model takes nearly its full memory.")

@@ -26,7 +26,7 @@ from packing.model.isolation.instruments import (
 from packing.model.isolation.regroup import regrouped, why_documents_stay_whole
 from packing.model.packed import PackedModel
 from packing.model.structure import base_of, using_attention
-from packing.model.weights.matmuls import experts_of
+from packing.model.weights.experts.forward import experts_of
 from packing.model.weights.reward_model import output_layer_of
 
 # Root-mean-square difference over the spread of the logits. In bfloat16 this allows for rounding. Leaks are caught by

@@ -21,7 +21,7 @@ from packing.model.isolation.groups import last_tokens, token_dim
 from packing.model.isolation.regroup import carrying, regrouped
 from packing.model.packed import PackedModel
 from packing.model.structure import base_of, path_to_layers
-from packing.model.weights.matmuls import experts_of
+from packing.model.weights.experts.forward import experts_of
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # over the norm of a module's output
 

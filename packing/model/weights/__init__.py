@@ -11,6 +11,7 @@ adapter          adding an adapter, through peft
 adapter_targets  which modules get the adapter
 saved_adapter    going on from an adapter that was exported
 quantized        QLoRA's 4-bit layers
-matmuls          grouped matmuls for experts, and float8
+experts          a mixture's stacked experts: grouped matmuls, and 4 bits
+matmuls          float8
 subclassing      replacing a module's `forward` without recompiles
 """

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import PreTrainedModel
 
-from packing.compat.weights import is_parameter_wrapper, keep_input_dtype
+from packing.compat.weights import adapter_factors, is_parameter_wrapper, is_stacked_experts, keep_input_dtype
 from packing.core.errors import PackingError, brief
 from packing.model.structure import match_parameters
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.adapter_targets import choose_placement, ends_with_any, vision_modules_set_to
+from packing.model.weights.experts.forward import LowRank, use_grouped_matmuls
 from packing.model.weights.quantized import dequantize
 from packing.model.weights.reward_model import SCORE_WEIGHT, score_layer_of
 from packing.model.weights.saved_adapter import INIT_FROM_KEY
@@ -66,7 +67,9 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter, tokens: Sequence[int] 
     for module in model.modules():
         keep_input_dtype(module)  # peft would cast each input up to the adapter's float32, and autocast back again
         if is_parameter_wrapper(module):
-            replace_forward(module, _forward_with_merged_weights)
+            is_on_experts = _adapts_only_stacks(module)
+            replace_forward(module, _forward_with_updates if is_on_experts else _forward_with_merged_weights)
+    use_grouped_matmuls(model, dtype=None)
     return wrapper
 
 
@@ -112,8 +115,26 @@ def _divide_ends(
     return adapted, with_rows
 
 
+def _adapts_only_stacks(wrapper: Any) -> bool:
+    """Whether peft's wrapper, and those nested in it, are on matrices of stacked experts."""
+    while is_parameter_wrapper(wrapper) and wrapper.get_param().ndim == 3:
+        wrapper = wrapper.base_layer
+    return is_stacked_experts(wrapper)
+
+
+def _forward_with_updates(_former: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run stacked experts with their adapters' factors. peft would merge those into a copy of each whole stack."""
+    updates = {}
+    module = wrapper
+    while hasattr(module, "parameter_name"):  # the wrappers are nested, one for each of the module's weights
+        if not (module.disable_adapters or module.merged):
+            updates[module.parameter_name] = LowRank(*adapter_factors(module))
+        module = module.base_layer
+    return module(*args, **kwargs, updates=updates)
+
+
 def _forward_with_merged_weights(former: Callable[..., Any], wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a module whose bare parameters have adapters, such as stacked experts, in a way that compiles.
+    """Run a module whose bare parameters have adapters, such as a projector, in a way that compiles.
 
     peft makes a new class in every pass, which no graph can hold. This computes the same sum of weight and update.
     """

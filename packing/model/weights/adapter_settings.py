@@ -27,6 +27,7 @@ class Adapter:
     vision_tower: str = "frozen"  # "frozen", "lora" or "full", as is the next
     projector: str = "frozen"
     nf4_passes: int = 1  # under QLoRA: 2 if the base holds a fine-tune that rounding it once would erase
+    nf4_experts: bool = False  # under QLoRA: whether stacked experts are quantized too
     lineage: Sequence[str] = ()  # ids of this adapter, and of those that it went on from
     merged_in_base: Sequence[str] = ()  # ids of the adapters that have been merged into its base
 

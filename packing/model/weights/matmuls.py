@@ -1,7 +1,6 @@
-"""Changing how a layer's matmuls run: grouped, for a mixture's stacked experts; or in float8, through torchao."""
+"""Running a layer's matmuls in float8, through torchao."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from packing.compat.weights import grouped_experts_forward, is_stacked_experts
 from packing.core.errors import PackingError
 from packing.model.devices import Capability
 from packing.model.weights import subclassing
@@ -19,53 +16,6 @@ from packing.model.weights import subclassing
 # Every dimension of a float8 matmul must divide by this. In a weight's gradient, the token count is one of them.
 FLOAT8_ALIGNMENT = 16
 _FIRST_FLOAT8_CAPABILITY = (8, 9)
-_GROUPED_ROW_ALIGNMENT_BYTES = 16
-
-
-def experts_of(module: nn.Module) -> list[Any]:
-    """The modules below `module` that hold all of a layer's experts, stacked in 3-D weights."""
-    return [submodule for submodule in module.modules() if is_stacked_experts(submodule)]
-
-
-def use_grouped_matmuls(model: nn.Module, dtype: torch.dtype) -> None:
-    """Run all of a layer's experts as one grouped matmul in `dtype`, wherever their shapes allow it."""
-    for experts in experts_of(model):
-        if can_group(experts, dtype):
-            experts.compute_dtype = dtype
-            subclassing.replace_forward(experts, _casting_grouped_forward())
-
-
-def can_group(experts: nn.Module, dtype: torch.dtype) -> bool:
-    """Whether the grouped matmul kernel accepts the experts' weights. It needs rows that are multiples of 16 bytes."""
-    sizes = [size for weight in experts.parameters() for size in weight.shape[1:]]
-    return all(size * dtype.itemsize % _GROUPED_ROW_ALIGNMENT_BYTES == 0 for size in sizes)
-
-
-@functools.cache  # one function for all layers, so that they share their compiled graphs
-def _casting_grouped_forward() -> Callable[..., Tensor]:
-    """The experts' forward pass. It casts the operands itself, since autocast does not reach a grouped matmul."""
-    run_experts = grouped_experts_forward()
-
-    def forward(_former: Any, experts: Any, hidden: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
-        dtype = experts.compute_dtype
-        output = run_experts(_CastExperts(experts, dtype), hidden.to(dtype), *routing, **named_routing)
-        return output.to(hidden.dtype)
-
-    return forward
-
-
-class _CastExperts:
-    """A view of the experts' module whose tensors are this rank's, in another dtype."""
-
-    def __init__(self, experts: nn.Module, dtype: torch.dtype) -> None:
-        self.experts = experts
-        self.dtype = dtype
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self.experts, name)
-        if isinstance(value, DTensor):  # under expert parallelism
-            value = value.to_local()
-        return value.to(self.dtype) if isinstance(value, Tensor) else value
 
 
 def use_float8(layers: Iterable[nn.Module], dtype: torch.dtype, gpu: Capability) -> None:

@@ -41,11 +41,19 @@ def import_bitsandbytes(needed_by: str) -> ModuleType:
     return bitsandbytes
 
 
-class Quantized(nn.Module):
-    """A 4-bit linear layer. It stays an instance of its former class, which peft and the models look for."""
+class QuantizedBytes(nn.Module):
+    """A module with 4-bit weights."""
 
-    codes: Tensor  # bytes, [passes * blocks, block_size / 2]
-    scales: Tensor  # the bytes of one float32 for each block, [passes * blocks, 4]
+    codes: Tensor  # bytes, with block_size / 2 in the last dimension
+    scales: Tensor  # the bytes of one float32 for each block, with 4 in the last dimension
+
+
+class Quantized(QuantizedBytes):
+    """A 4-bit linear layer. It stays an instance of its former class, which peft and the models look for.
+
+    Its codes and its scales have a row for each block of each pass.
+    """
+
     bias: Tensor | None
     format: Format
     matrix_shape: tuple[int, int]  # [out, in]
@@ -53,7 +61,7 @@ class Quantized(nn.Module):
     @property
     def weight(self) -> Tensor:
         """The dequantized weight in float32, laid out as the former class has it."""
-        matrix = _dequantize_matrix(self.codes, self.scales, *self.format, self.matrix_shape, torch.float32)
+        matrix = dequantize_matrix(self.codes, self.scales, *self.format, self.matrix_shape, torch.float32)
         return matrix.T if isinstance(self, Conv1D) else matrix
 
     def forward(self, states: Tensor) -> Tensor:
@@ -81,7 +89,7 @@ class _QuantizedMatmul(torch.autograd.Function):
         ctx.save_for_backward(codes, scales)
         ctx.format = (code, block_size, passes)
         ctx.shape = shape
-        return F.linear(states, _dequantize_matrix(codes, scales, code, block_size, passes, shape, states.dtype))
+        return F.linear(states, dequantize_matrix(codes, scales, code, block_size, passes, shape, states.dtype))
 
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> Any:
@@ -89,11 +97,11 @@ class _QuantizedMatmul(torch.autograd.Function):
         code, block_size, passes = ctx.format
         # In forward's own shape, the compiler would take this for the same computation, and keep forward's result.
         shape = (1, *ctx.shape)
-        matrix = _dequantize_matrix(codes, scales, code, block_size, passes, shape, output_gradient.dtype)[0]
+        matrix = dequantize_matrix(codes, scales, code, block_size, passes, shape, output_gradient.dtype)[0]
         return output_gradient @ matrix, None, None, None, None, None, None
 
 
-def _dequantize_matrix(
+def dequantize_matrix(
     codes: Tensor, scales: Tensor, code: str, block_size: int, passes: int, shape: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
     """The matrix that the codes and scales stand for. Both are taken as bytes, whatever dtype they are viewed as."""
@@ -108,7 +116,7 @@ def _dequantize_matrix(
 
 
 def quantizable_layers(model: PreTrainedModel, passes: int = 1) -> dict[str, Format]:
-    """The layers that transformers would quantize, less the towers', by name. Stacked experts are not among them."""
+    """The linear layers that transformers would quantize, less the towers', by name."""
     spared = {model.get_output_embeddings(), score_layer_of(model)}
     for tower in towers_of(model).values():
         spared.update(tower.modules())
@@ -138,7 +146,7 @@ def quantize(model: nn.Module, formats: Mapping[str, Format], device: torch.devi
             continue
         matrix = layer.weight.T if isinstance(layer, Conv1D) else layer.weight  # [out, in]
         work_device = matrix.device if matrix.is_meta else device
-        codes, scales = _quantize_matrix(matrix.to(work_device), layer_format)
+        codes, scales = quantize_matrix(matrix.to(work_device), layer_format)
         _make_quantized(
             layer,
             former_class=type(layer),
@@ -153,8 +161,8 @@ def round_to_nf4(layer: nn.Module, weight: Tensor, layer_format: Format = NF4) -
     """What `weight` becomes, in float32, when `layer` is quantized with it."""
     import_bitsandbytes("model.quantize")
     matrix = weight.T if isinstance(layer, Conv1D) else weight
-    codes, scales = _quantize_matrix(matrix, layer_format)
-    matrix = _dequantize_matrix(codes, scales, *layer_format, tuple(matrix.shape), torch.float32)
+    codes, scales = quantize_matrix(matrix, layer_format)
+    matrix = dequantize_matrix(codes, scales, *layer_format, tuple(matrix.shape), torch.float32)
     return matrix.T if isinstance(layer, Conv1D) else matrix
 
 
@@ -196,23 +204,24 @@ def view_quantized_bytes_as(model: nn.Module, dtype: torch.dtype) -> None:
 
     FSDP casts a layer's weights to the compute dtype as it gathers them, unless they have that dtype already.
     """
-    for layer in _quantized_layers(model):
-        layer.codes = nn.Parameter(layer.codes.data.view(dtype), requires_grad=False)
-        layer.scales = nn.Parameter(layer.scales.data.view(dtype), requires_grad=False)
+    for module in model.modules():
+        if isinstance(module, QuantizedBytes):
+            module.codes = nn.Parameter(module.codes.data.view(dtype), requires_grad=False)
+            module.scales = nn.Parameter(module.scales.data.view(dtype), requires_grad=False)
 
 
 def _quantized_layers(module: nn.Module) -> list[Quantized]:
     return [layer for layer in module.modules() if isinstance(layer, Quantized)]
 
 
-def _quantize_matrix(matrix: Tensor, layer_format: Format) -> tuple[Tensor, Tensor]:
+def quantize_matrix(matrix: Tensor, layer_format: Format) -> tuple[Tensor, Tensor]:
     """The matrix's codes and scales, as bitsandbytes lays them out, one pass after the other."""
     code, block_size, passes = layer_format
     codes, scales = torch.ops.bitsandbytes.quantize_4bit(matrix.contiguous(), block_size, code, torch.uint8)
     if passes == 1:
         return codes, scales
-    rounded = _dequantize_matrix(codes, scales, code, block_size, 1, tuple(matrix.shape), torch.float32)
-    later_codes, later_scales = _quantize_matrix(matrix.float() - rounded, layer_format._replace(passes=passes - 1))
+    rounded = dequantize_matrix(codes, scales, code, block_size, 1, tuple(matrix.shape), torch.float32)
+    later_codes, later_scales = quantize_matrix(matrix.float() - rounded, layer_format._replace(passes=passes - 1))
     return torch.cat([codes, later_codes]), torch.cat([scales, later_scales])
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from packing.compat import torch_tracing
 from packing.compat.lookup import replaced_attribute
+from packing.engine.distributed import expert_exchange
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.layers.offload import HostPages
 from packing.engine.settings import EngineSettings
@@ -49,19 +50,17 @@ def _cached_layout(settings: EngineSettings) -> ParallelLayout:
 @contextmanager
 def behaving_as_a_gpu(meter: Meter, settings: EngineSettings) -> Iterator[None]:
     """Take the code paths that a GPU takes, and make up the few values that a step reads back from it."""
-    routed_tokens = 0
 
-    def argsort(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """Note how many tokens an expert-parallel layer sorts by their expert."""
-        nonlocal routed_tokens
-        routed_tokens = len(tensor)
-        return tensor.argsort(*args, **kwargs)
+    def read_sizes(counts: Tensor, top_k_index: Tensor, held: int, group: str) -> tuple[list[int], Tensor]:
+        """Make up how many tokens an expert-parallel layer exchanges."""
+        _, top_k_index = expert_exchange.read_exchange_sizes(counts, top_k_index, held, group)
+        tokens, top_k = top_k_index.shape
+        return expert_exchange.even_sizes(tokens, top_k, held, ranks=len(counts)), top_k_index
 
     def tolist(tensor: Tensor) -> Any:
-        """Make up the step's sums, or how many tokens an expert-parallel layer sends to each rank."""
+        """Make up the step's sums."""
         meter.record(Kernel("wait"))
-        value = _ANY_SUM if tensor.is_floating_point() else routed_tokens // tensor.shape[-1]
-        return np.full(tensor.shape, value).tolist()
+        return np.full(tensor.shape, _ANY_SUM if tensor.is_floating_point() else 0).tolist()
 
     def bincount(tensor: Tensor, minlength: int) -> Tensor:
         """Make up a router loss's counts. The real size depends on the values."""
@@ -81,14 +80,9 @@ def behaving_as_a_gpu(meter: Meter, settings: EngineSettings) -> Iterator[None]:
         stack.enter_context(replaced_attribute(HostPages, "read", read))
         stack.callback(CHUNK_LOGITS.update, cpu=CHUNK_LOGITS["cpu"])
         CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cuda"]
-        stack.enter_context(torch_tracing.CAN_USE_GROUPED_MM.replaced_by(_has_fake_grouped_mm))
         stack.enter_context(torch_tracing.FAKE_TOLIST.replaced_by(tolist))
         stack.enter_context(torch_tracing.hiding_mesh_bookkeeping())
         stack.enter_context(replaced_attribute(torch, "bincount", bincount))
         if settings.expert_parallel > 1 and not settings.compile:
-            stack.enter_context(replaced_attribute(torch, "argsort", argsort))
+            stack.enter_context(replaced_attribute(expert_exchange, "read_sizes", read_sizes))
         yield
-
-
-def _has_fake_grouped_mm(_states: Tensor, weight: Tensor, _offsets: Tensor) -> bool:
-    return weight.dtype == torch.bfloat16

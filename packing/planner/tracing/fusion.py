@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 
 from packing.compat.pytree import tree_map
-from packing.compat.torch import with_real_tensors
+from packing.compat.torch import operator_name, with_real_tensors
 from packing.compat.torch_inductor import Expression, FusedGraph, Launch, scheduling_backend
 from packing.compat.torch_tracing import is_operator
+from packing.engine.distributed.expert_exchange import READ_SIZES, even_sizes
 from packing.planner.timeline import Kernel
 from packing.planner.tracing.meter import Meter
 
@@ -70,6 +71,8 @@ class _GraphRunner:
         call = launch.library_call
         if call is None or not is_operator(call.target):
             return [Kernel("other_kernels", bytes=sum(map(sizes.evaluate, launch.touched.values())))]
+        if _reading_behind(call):
+            return []
         args, kwargs, output = sizes.operands(call)
         return [
             kernel if kernel.order is None else replace(kernel, order=self.graph.nodes.index(call))
@@ -106,21 +109,27 @@ class _Sizes:
 
 @functools.cache
 def _sizes_of(graph: FusedGraph, input_sizes: tuple[tuple[Expression, int], ...]) -> _Sizes:
-    """Give each symbol a value. An all-to-all's splits depend on the router's weights, and are taken to be even."""
+    """Give each symbol a value. The sizes of the experts' exchange depend on the router, which is taken to be even."""
     symbols = {expression: value for expression, value in input_sizes if expression.is_Symbol}
+    known = _Sizes(graph.shape_env, symbols)
     for node in graph.nodes:
-        if "all_to_all_single" not in str(node.target):
-            continue
-        arguments: Any = node.args
-        tokens, output_splits, input_splits = arguments[:3]
-        splits = [
-            split.meta["val"].node.expr for split in (*output_splits, *input_splits) if isinstance(split, fx.Node)
-        ]
-        unknown = {split for split in splits if split.is_Symbol} - symbols.keys()
-        if unknown:
-            rows = _Sizes(graph.shape_env, symbols).concrete(tokens.meta["val"].shape[0])
-            symbols |= dict.fromkeys(unknown, rows // len(output_splits))
+        if reading := _reading_behind(node):
+            counts, top_k_index, held, _ = known.operands(reading)[0]
+            tokens, top_k = top_k_index.shape
+            selection: Any = node.args[0]
+            sizes = even_sizes(tokens, top_k, held, ranks=len(counts))
+            symbols[node.meta["val"].node.expr] = sizes[selection.args[2]]
     return _Sizes(graph.shape_env, symbols)
+
+
+def _reading_behind(node: fx.Node) -> fx.Node | None:
+    """If the node takes one of the exchange's sizes, which are on the host by then, return the node that read them."""
+    if operator_name(node.target) != "_local_scalar_dense":
+        return None
+    source: Any = node
+    while isinstance(source, fx.Node) and source.args and operator_name(source.target) != READ_SIZES:
+        source = source.args[0]
+    return source if isinstance(source, fx.Node) and source.args else None
 
 
 def _make_output(node: Any, buffer: Tensor | None, sizes: _Sizes) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from packing.compat.torch import leaves_of, operator_name
 from packing.compat.torch_tracing import process_group_named
+from packing.engine.distributed.expert_exchange import READ_SIZES
 from packing.engine.layers.selective import is_numbered, matmul_shape
 from packing.model.attention.custom_op import RUN_TWICE
 from packing.model.attention.tree_layout import lay_out_tree
@@ -17,7 +18,7 @@ from packing.planner.gpus import Gpu
 from packing.planner.timeline import Kernel
 from packing.planner.tracing.tree_costs import HeadShape, tree_overhead, tree_workspace
 
-_NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "wait_tensor", "_wrap_tensor", "_record_function")
+_NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_wrap_tensor", "_record_function")
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_")  # these do not read their first argument
 _LOOKUPS = ("embedding", "index_select", "gather", "index", "nll_loss_forward")  # these read only a part of it
@@ -48,8 +49,17 @@ class OperatorCosts:
             return []
         if name == "_local_scalar_dense":  # `tensor.item()`
             return [Kernel("wait")]
+        if name == "wait_tensor":
+            return [Kernel("join", launches=0)]
+        if name == READ_SIZES:
+            exchange = _collective("all_to_all", args, inputs[:1])
+            kernels = [Kernel("other_kernels", launches=3), *exchange, Kernel("wait")]
+            return [replace(kernel, reads_sizes=True) for kernel in kernels]
         if "c10d" in operator.namespace:
-            return _collective(name, args, inputs + outputs)
+            kernels = _collective(name, args, inputs + outputs)
+            if name == "all_to_all_single":  # it runs beside other kernels, until its `wait_tensor`
+                return [replace(kernel, awaits_join=True, output_bytes=_bytes_of(outputs[0])) for kernel in kernels]
+            return kernels
         moved = _bytes_moved(name, args, inputs, outputs)
         if operator.namespace == "packing":
             return [self._attention(name, args, moved, outputs), *self._shared_keys(name, args)]
@@ -61,17 +71,15 @@ class OperatorCosts:
         name = operator_name(operator)
         shape = matmul_shape(operator, args)
         left, right = args[1:3] if name in ("addmm", "baddbmm") else args[:2]
-        matmuls = 2 if name.endswith("backward") else 1
         kernel = Kernel(
             "products",
             bytes=moved,
-            flops=2 * left.numel() * right.shape[-1] * matmuls,
+            flops=2 * left.numel() * right.shape[-1],
             itemsize=left.itemsize,
             output_bytes=_bytes_of(output),
             order=0 if shape and is_numbered(*shape) else None,
         )
-        has_grouped_kernel = self.gpu.capability[0] in (9, 10) and left.itemsize == 2
-        if "grouped_mm" in name and not has_grouped_kernel:  # torch reads the offsets, and loops over the experts
+        if "grouped_mm" in name and self.gpu.capability[0] < 8:  # too old for Triton: a loop over the experts
             offsets = args[2] if len(args) > 2 else None
             experts = len(right if offsets is None else offsets)
             return [Kernel("wait"), replace(kernel, launches=experts)]

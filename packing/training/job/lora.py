@@ -41,6 +41,7 @@ def choose_adapter(config: Config, stored: dict[str, Any] | None = None) -> Adap
         modules_to_save=lora.modules_to_save,
         spared=config.model.freeze,
         experts=not cannot_adapt_experts,
+        nf4_experts=bool(config.model.quantize),
         vision_tower=config.model.vision_tower,
         projector=config.model.projector,
     )
