@@ -22,6 +22,7 @@ from packing.model.isolation.regroup import regrouped
 from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
 from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.experts import grouped
 from tests.engine.steps import AWKWARD, engine_of, figures_of, operators_of, train_step, work_of
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
@@ -266,5 +267,24 @@ def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):
     expected = figures_of(engine)
     engine.parallel = Replicated(replicate_with_ddp(engine.packed, False), unused_parameters=False)
     assert figures_of(engine) == pytest.approx(expected, rel=1e-2)
-    products = [dtypes[:2] for name, dtypes in operators_of(engine, work_of([9, 7])).calls if name == "_grouped_mm"]
+    products = [dtypes[:2] for name, dtypes in operators_of(engine, work_of([9, 7])).calls if "grouped_mm" in name]
     assert products == [[BF16, BF16]] * 12
+
+
+def test_experts_take_the_triton_kernel_where_torch_has_none_and_else_a_loop_with_a_warning(alone, monkeypatch):
+    def step():
+        lines = []
+        engine = engine_of(tiny_config("mixtral", **SIZES), GPU, BF16, log=lines.append)
+        return figures_of(engine, [[30, 2]]), lines
+
+    monkeypatch.setattr(grouped, "TORCH_KERNEL_GENERATIONS", ())
+    with_triton, lines = step()
+    assert lines == []
+
+    wrong_kernel = lambda left, right, ends: left.new_zeros(len(ends), left.shape[1], right.shape[1])  # noqa: E731
+    monkeypatch.setattr("packing.model.weights.experts.triton_kernels.outer_products", wrong_kernel)
+    grouped.why_triton_fails.cache_clear()
+    with_loop, (warning,) = step()
+    grouped.why_triton_fails.cache_clear()
+    assert "one by one" in warning
+    assert with_triton == pytest.approx(with_loop, rel=1e-2)

@@ -14,6 +14,7 @@ from packing.model.heads.base import LogitMap
 from packing.model.isolation.check import IsolationResult
 from packing.model.isolation.prepare import PrepareResult
 from packing.model.structure import layers_of, set_attention
+from packing.model.weights.experts import grouped
 from packing.stream.batching.steps import RankStep
 
 GPU = torch.device("cuda", 0)
@@ -21,6 +22,7 @@ GPU = torch.device("cuda", 0)
 
 def unchecked_engine(blueprint, settings):
     """Make a bfloat16 engine with uninitialized weights, and skip its checks. The model must be like Llama."""
+    grouped.why_triton_fails = lambda _device, _dtype: None
     layout = ParallelLayout.of(settings, GPU)
     packed = assemble(blueprint.skeleton(), settings, layout, torch.bfloat16, capability(GPU)).to_empty(device=GPU)
     if not settings.sharded:

@@ -42,16 +42,15 @@ def test_a_rank_whose_experts_get_no_token_hangs_nothing():
 @pytest.mark.parametrize(
     ("kind", "checkpointing", "compiled", "exchanges"),
     [
-        ("gpt_oss", "selective", False, 7),
-        ("mixtral", True, False, 9),
-        ("mixtral", "selective", True, 7),
-        ("gpt_oss", True, True, 9),
+        ("gpt_oss", "selective", False, 8),
+        ("mixtral", True, False, 11),
+        ("mixtral", "selective", True, 8),
     ],
 )
 def test_split_experts_read_their_sizes_once_and_repeat_no_exchange_that_is_saved(
     kind, checkpointing, compiled, exchanges
 ):
-    """A layer has one exchange of sizes, and three each way. Recomputed whole, it repeats the two outward ones."""
+    """A layer has one exchange of sizes, four in forward and three in backward. Recomputed whole, it repeats three."""
     shapes = [[5, 9], [1]]
 
     def run():

@@ -13,6 +13,7 @@ from packing.model.weights.adapter_settings import Adapter
 from tests.exporting.test_export import finish, loss_of, reply
 from tests.formats.chats import exchange, jsonl, say
 from tests.model.tiny import tiny_config, tiny_model
+from tests.model.weights.test_experts import round_all
 from tests.support import config_of
 from tests.training.ranks import Run, job_of, weights_of
 
@@ -57,6 +58,20 @@ def test_qlora_trains_what_bitsandbytes_would_and_merges_in_full_precision(
     )
     options = {"quantization_config": BitsAndBytesConfig(**NF4), "device_map": "cpu", "dtype": torch.float32}
     assert_exports_agree(finish(config, ranks=2), AutoModelForCausalLM.from_pretrained(tmp_path / "base", **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "lora", "train"),
+    [("gpt_oss", {}, {"sharding": "fsdp"}), ("mixtral", {"targets": ["q_proj"]}, {"expert_parallel": 2})],
+    ids=["adapted", "expert_parallel"],
+)
+def test_qlora_quantizes_stacked_experts_and_merges_into_those(model, corpus, tmp_path, kind, lora, train):
+    config = config_for(kind, model, corpus, tmp_path, train=train, quantize="nf4", lora=lora | {"rank": 4})
+    run = finish(config, ranks=2)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    round_all(base)
+    assert_exports_agree(run, base)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from packing.model.weights.experts.forward import compute_dtype, run_experts
 # What recomputation and the planner go by: in a layer, this operator is followed by so many all-to-alls on the way to
 # the experts, and then by one on the way back.
 READ_SIZES = "read_exchange_sizes"
-OUTWARD_EXCHANGES = 2
+OUTWARD_EXCHANGES = 3
 
 
 def forward_with_exchange(
@@ -44,14 +44,15 @@ def forward_with_exchange(
     is_there = choices // held == to_ranks.keys[:, None]
     ids_there = torch.where(is_there, choices % held, held)
     weights_there = torch.where(is_there, copy_rows(top_k_weights.float(), to_ranks), 0)
-    routing = torch.stack([ids_there.float(), weights_there], dim=1)
     rows = copy_rows(hidden_states.to(compute_dtype(experts, hidden_states)), to_ranks)
 
-    routing = start_all_to_all(routing, received_sizes, sent_sizes, group)
+    # In this order, the ids are sorted while the rows are on their way. In backward, the rows' gradients go last, and
+    # the experts' weight gradients are computed meanwhile.
+    ids = start_all_to_all(ids_there.int(), received_sizes, sent_sizes, group)
     rows = start_all_to_all(rows, received_sizes, sent_sizes, group)
-    ids, weights = wait_for(routing).unbind(dim=1)
-    pairs = fan_out(ids.detach(), held, copies=pair_count)  # while the rows are on their way
-    outputs = run_experts(experts, wait_for(rows), pairs, weights, updates={})
+    weights = start_all_to_all(weights_there, received_sizes, sent_sizes, group)
+    pairs = fan_out(wait_for(ids), held, copies=pair_count)
+    outputs = run_experts(experts, wait_for(rows), pairs, wait_for(weights), updates={})
 
     returned = wait_for(start_all_to_all(outputs, sent_sizes, received_sizes, group))
     return sum_copies(returned, to_ranks).to(hidden_states.dtype)

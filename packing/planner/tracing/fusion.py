@@ -37,7 +37,9 @@ class _GraphRunner:
     def __call__(self, arguments: list[Any]) -> list[Any]:
         graph = self.graph
         meter = Meter.active()
-        sizes = _sizes_of(graph, self._symbol_values(arguments))
+        input_sizes = self._symbol_values(arguments)
+        _note_exchange_sizes(graph, _sizes_of(graph, input_sizes))
+        sizes = _sizes_of(graph, (*_exchange_sizes(graph.shape_env).items(), *input_sizes))
         alive = {node.name: argument for node, argument in zip(self.inputs, arguments, strict=True)}
         arguments.clear()
         for place, launch in enumerate(graph.launches):
@@ -71,8 +73,10 @@ class _GraphRunner:
         call = launch.library_call
         if call is None or not is_operator(call.target):
             return [Kernel("other_kernels", bytes=sum(map(sizes.evaluate, launch.touched.values())))]
-        if _reading_behind(call):
-            return []
+        if _reads_a_value(call) and call.meta["val"].node.expr in _exchange_sizes(self.graph.shape_env):
+            return []  # it is on the host already
+        if operator_name(call.target) == "wait_tensor" and call.args[0] in self.inputs:
+            return []  # it was saved by the forward pass
         args, kwargs, output = sizes.operands(call)
         return [
             kernel if kernel.order is None else replace(kernel, order=self.graph.nodes.index(call))
@@ -109,27 +113,31 @@ class _Sizes:
 
 @functools.cache
 def _sizes_of(graph: FusedGraph, input_sizes: tuple[tuple[Expression, int], ...]) -> _Sizes:
-    """Give each symbol a value. The sizes of the experts' exchange depend on the router, which is taken to be even."""
-    symbols = {expression: value for expression, value in input_sizes if expression.is_Symbol}
-    known = _Sizes(graph.shape_env, symbols)
+    return _Sizes(graph.shape_env, {expression: value for expression, value in input_sizes if expression.is_Symbol})
+
+
+@functools.cache
+def _exchange_sizes(_shape_env: Any) -> dict[Expression, int]:
+    """The sizes of the experts' exchange, by symbol, in a layer's last forward pass. Its backward graph needs them."""
+    return {}
+
+
+def _note_exchange_sizes(graph: FusedGraph, sizes: _Sizes) -> None:
+    """Make up the sizes that a forward graph reads. They depend on the router, which is taken to be even."""
     for node in graph.nodes:
-        if reading := _reading_behind(node):
-            counts, top_k_index, held, _ = known.operands(reading)[0]
-            tokens, top_k = top_k_index.shape
-            selection: Any = node.args[0]
-            sizes = even_sizes(tokens, top_k, held, ranks=len(counts))
-            symbols[node.meta["val"].node.expr] = sizes[selection.args[2]]
-    return _Sizes(graph.shape_env, symbols)
+        if operator_name(node.target) != READ_SIZES:
+            continue
+        counts, top_k_index, held, _ = sizes.operands(node)[0]
+        tokens, top_k = top_k_index.shape
+        values = even_sizes(tokens, top_k, held, ranks=len(counts))
+        selections: list[Any] = [user for output in node.users if output.args[1] == 0 for user in output.users]
+        for selection in selections:
+            for read in filter(_reads_a_value, selection.users):
+                _exchange_sizes(graph.shape_env)[read.meta["val"].node.expr] = values[selection.args[2]]
 
 
-def _reading_behind(node: fx.Node) -> fx.Node | None:
-    """If the node takes one of the exchange's sizes, which are on the host by then, return the node that read them."""
-    if operator_name(node.target) != "_local_scalar_dense":
-        return None
-    source: Any = node
-    while isinstance(source, fx.Node) and source.args and operator_name(source.target) != READ_SIZES:
-        source = source.args[0]
-    return source if isinstance(source, fx.Node) and source.args else None
+def _reads_a_value(node: fx.Node) -> bool:
+    return operator_name(node.target) == "_local_scalar_dense"
 
 
 def _make_output(node: Any, buffer: Tensor | None, sizes: _Sizes) -> Any:

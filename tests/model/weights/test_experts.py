@@ -35,7 +35,11 @@ def rounded(matrix):
     return dequantize_4bit(*quantize_4bit(matrix.contiguous(), blocksize=64, quant_type="nf4"))
 
 
-def round_experts(model):
+def round_all(model):
+    """Round the decoder's linear layers, and each expert's matrices."""
+    for module in model.model.modules():
+        if type(module) is torch.nn.Linear:
+            module.weight.data = rounded(module.weight.data)
     for experts in experts_of(model):
         for stack in (experts.gate_up_proj, experts.down_proj):
             for matrix in stack.data.mT if experts.is_transposed else stack.data:
@@ -61,10 +65,7 @@ def test_an_adapter_on_4_bit_experts_has_the_gradients_of_peft_on_the_dequantize
     )
     assert all(weight.dtype == torch.uint8 for weight in experts_of(model)[0].down_proj.parameters())
 
-    round_experts(plain)
-    for module in plain.model.modules():
-        if type(module) is torch.nn.Linear:
-            module.weight.data = rounded(module.weight.data)
+    round_all(plain)
     peft.get_peft_model(plain, copy.deepcopy(model.peft_config["default"]))
     for name, weight in model.named_parameters():
         if weight.requires_grad:
@@ -72,6 +73,22 @@ def test_an_adapter_on_4_bit_experts_has_the_gradients_of_peft_on_the_dequantize
     expected = gradients(plain)
     assert any("experts" in name for name in expected)
     torch.testing.assert_close(gradients(model), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_each_stack_is_quantized_as_it_loads(tmp_path):
+    plain = plain_model("mixtral")
+    plain.save_pretrained(tmp_path)
+    with nf4.quantizing_experts_as_they_load(passes=1, device=None):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert {weight.untyped_storage().nbytes() for weight in experts_of(model)[1].parameters()} == {4}
+    Blueprint(plain.config, adapter=Adapter(nf4_experts=True), quantized=True).apply_to(model)
+    round_all(plain)
+    torch.testing.assert_close(model(IDS).logits, plain(IDS).logits)
+
+
+def test_a_stored_adapter_that_says_nothing_of_its_experts_keeps_them_unquantized():
+    model = Blueprint(tiny_config("mixtral"), adapter=Adapter(**{"rank": 2}), quantized=True).skeleton()
+    assert len(nf4.quantizable_stacks(model)) == 4
 
 
 def test_no_dequantized_stack_is_kept_for_backward():

@@ -74,6 +74,9 @@ class _SumCopies(torch.autograd.Function):
 def _sum_at(copies: Tensor, places: Tensor) -> Tensor:
     in_use = places >= 0
     places = places.clamp(min=0)
-    if torch.compiler.is_compiling():  # one fused kernel. Eagerly, this would make a row for every slot.
-        return torch.where(in_use[..., None], copies[places], 0).sum(dim=1, dtype=torch.float32).to(copies.dtype)
-    return F.embedding_bag(places, copies.detach(), mode="sum", per_sample_weights=in_use.to(copies.dtype))
+    if not torch.compiler.is_compiling():
+        return F.embedding_bag(places, copies.detach(), mode="sum", per_sample_weights=in_use.to(copies.dtype))
+    total = copies.new_zeros((), dtype=torch.float32)
+    for slot in range(places.shape[1]):  # this fuses into one kernel
+        total = total + torch.where(in_use[:, slot, None], copies[places[:, slot]].float(), 0)
+    return total.to(copies.dtype)

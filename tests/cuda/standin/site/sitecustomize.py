@@ -9,7 +9,7 @@ import importlib.machinery
 import os
 import sys
 
-LIBRARIES = ("torch", "bitsandbytes")
+LIBRARIES = ("torch", "bitsandbytes", "packing.model.weights.experts.triton_kernels")
 # Their kernels are not torch operators, so they can be given no values.
 WITHOUT_VALUES = ("flash_attn", "flash_attn_interface", "fla", "causal_conv1d", "mamba_ssm")
 

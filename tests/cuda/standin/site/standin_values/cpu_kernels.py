@@ -40,7 +40,13 @@ def _rms_norm_backward(d_output, states, shape, factor, weight, _wanted):
     return d_states, (d_output * normed).reshape(-1, *shape).sum(0)
 
 
+def _embedding_bag(*args, **kwargs):
+    """The other results, which only serve backward, have other shapes on the CPU."""
+    return _in_float32(aten._embedding_bag_forward_only, *args, **kwargs)[0]
+
+
 CPU_KERNELS = {
+    "_embedding_bag_forward_only": _embedding_bag,
     "_flash_attention_forward": attention.varlen,
     "_flash_attention_backward": attention.varlen_backward,
     "_scaled_dot_product_flash_attention": attention.flash,
