@@ -63,6 +63,7 @@ def sample_model(model: nn.Module, has_trained: bool) -> dict[str, Sample]:
     # A 4-bit layer has codes in place of its weight. Those of a parked tower are known by that name alone.
     for name in [name for name in samples if name.endswith(".codes")]:
         samples.setdefault(name.removesuffix("codes") + "weight", Sample(shape=None, values=None))
+        samples.setdefault(name.removesuffix(".codes"), Sample(shape=None, values=None))  # a stack of experts
     return samples
 
 

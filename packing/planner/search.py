@@ -22,6 +22,7 @@ from packing.planner.tracer import Tracer
 
 _LEAST_SPEED_UP = 1.01  # a larger micro-batch, or another layout, must be this much faster
 _MOST_SLOWDOWN_OF_A_SPLIT = 1.25  # to gain headroom for a step that would fit without the split
+_LEAST_SPEED_UP_OF_SPLIT_EXPERTS = 1.1  # they are timed with even routing, and really wait for the busiest rank
 _MOST_GPUS = 4096
 _TRAINED_WEIGHT_BYTES = 16  # the weight, its gradient and two moments, in float32
 _REFERENCE_WEIGHT_BYTES = 4
@@ -166,11 +167,11 @@ class Search:
         return OffloadSize.of(self.tracer.model, settings, self.tracer.dtype).total_bytes if settings.offload else 0
 
     def _forecasts_as_asked(self, ranks: int, limit: float) -> list[Choice]:
-        """Forecast the choices that leave `offload` as it is. Splits are among them only if nothing else fits."""
+        """Forecast the choices that leave `offload` as it is. Sequences are split only if nothing else fits."""
         choices = [choice for layout in self._layouts(ranks) for choice in self._choices_of(layout, ranks, limit)]
         lightest = _lightest(choices)
         if lightest.peak_memory <= limit:
-            return choices
+            return choices + self._faster_with_split_experts(choices, ranks, limit)
         # Where the weights fill the GPU, slicing a sequence frees little, and leaves too few tokens for each rank.
         slowest = math.inf
         if lightest.peak_memory < 0.9 * self.tracer.gpu.memory:
@@ -185,6 +186,19 @@ class Search:
                 if choice.peak_memory < lightest.peak_memory and choice.seconds_per_token < lightest.seconds_per_token
             ]
         return choices
+
+    def _faster_with_split_experts(self, choices: list[Choice], ranks: int, limit: float) -> list[Choice]:
+        """Where the weights are sharded anyway, sending tokens to the experts may beat gathering the experts."""
+        best = _clearly_fastest([choice for choice in choices if choice.peak_memory <= limit])
+        if not best.settings.sharded or best.settings.expert_parallel > 1:
+            return []
+        return [
+            choice
+            for layout in self._split_layouts(ranks)
+            if layout.expert_parallel > 1
+            for choice in self._choices_of(layout, ranks, limit)
+            if choice.seconds_per_token * _LEAST_SPEED_UP_OF_SPLIT_EXPERTS < best.seconds_per_token
+        ]
 
     def _layouts(self, ranks: int) -> list[EngineSettings]:
         """Return the ways of sharding to try. The last takes the least memory."""
@@ -203,7 +217,7 @@ class Search:
         return [*may_fit, asked.updated(sharding="fsdp")]
 
     def _split_layouts(self, ranks: int) -> Iterator[EngineSettings]:
-        """Yield the last resorts: the experts, or each sequence, spread over as much of a node as divides."""
+        """Yield the splits: the experts, or each sequence, spread over as much of a node as divides."""
         layout = self._layouts(ranks)[-1]
         if self._state_bytes(layout, ranks) >= self.limit:
             return

@@ -17,6 +17,7 @@ from torch import nn
 from packing.compat import torch_tracing
 from packing.core.image_spans import Image
 from packing.core.tokens import Packs
+from packing.engine.distributed.expert_parallel import room_for_uneven_routing
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
 from packing.engine.loading.blueprint import Blueprint
@@ -118,6 +119,9 @@ class Tracer:
             meter.spans = [Span("root")]
             meter.track(*resident_tensors(engine, engine.packed), *engine.packed.buffers())
             resident_bytes = meter.bytes_in_use + _resident_bytes_of_skipped_layers(engine, stand_ins)
+            if settings.expert_parallel > 1:
+                tokens = max(len(packs.ids) for packs in sample) // settings.sequence_parallel
+                resident_bytes += room_for_uneven_routing(self.model, tokens, self.dtype)
             sample_spans, optimizer_span = record_step(engine, objective, meter, sample)
 
         passes = _repeat_middle([at_full_depth(spans, stand_ins) for spans in sample_spans], len(micro_batches))

@@ -63,7 +63,7 @@ def test_qlora_trains_what_bitsandbytes_would_and_merges_in_full_precision(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "lora", "train"),
-    [("gpt_oss", {}, {"sharding": "fsdp"}), ("mixtral", {"targets": ["q_proj"]}, {"expert_parallel": 2})],
+    [("gpt_oss", {}, {"sharding": "fsdp"}), ("mixtral", {"targets": ["q_proj"]}, {"expert_parallel": 2, "workers": 2})],
     ids=["adapted", "expert_parallel"],
 )
 def test_qlora_quantizes_stacked_experts_and_merges_into_those(model, corpus, tmp_path, kind, lora, train):

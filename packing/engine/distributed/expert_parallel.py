@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -12,9 +13,11 @@ from packing.compat.lookup import MissingPrivateName
 from packing.compat.torch import SHARD_PLACEMENT
 from packing.core.errors import PackingError
 from packing.engine.distributed.expert_exchange import forward_with_exchange
-from packing.model.weights.experts.forward import experts_of
+from packing.model.weights.experts.forward import experts_of, stack_widths
 from packing.model.weights.experts.nf4 import QuantizedStack
 from packing.model.weights.subclassing import replace_forward
+
+_BUSIEST_RANK = 3  # the rows of a layer's busiest rank, in even shares
 
 
 def can_split_experts() -> bool:
@@ -39,6 +42,16 @@ def splittable_experts(model: Any) -> int:
     if have_adapters or have_other_weights or not can_split_experts():
         return 0
     return math.gcd(*(experts.num_experts for experts in stacks))
+
+
+def room_for_uneven_routing(model: Any, tokens: int, dtype: torch.dtype) -> int:
+    """Return the bytes to keep free for a layer whose router favours this rank, beyond those of even routing.
+
+    In backward, each pair of a token and an expert has its input, its activations and their gradients at once.
+    """
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    values_of_a_pair = max(3 * sum(stack_widths(experts)) for experts in experts_of(model))
+    return (_BUSIEST_RANK - 1) * tokens * top_k * values_of_a_pair * dtype.itemsize
 
 
 def split_experts(model: Any, mesh: DeviceMesh) -> None:

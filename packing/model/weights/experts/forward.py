@@ -27,6 +27,12 @@ def experts_of(module: nn.Module) -> list[Any]:
     return [submodule for submodule in module.modules() if is_stacked_experts(submodule)]
 
 
+def stack_widths(experts: Any) -> tuple[int, ...]:
+    """The model's width and an expert's inner width, in either order."""
+    down = experts.down_proj
+    return down.matrix_shape if isinstance(down, QuantizedStack) else tuple(down.shape[1:])
+
+
 def use_grouped_matmuls(model: nn.Module, dtype: torch.dtype | None) -> None:
     """Give the model's experts this module's forward pass, in `dtype`. With None they follow autocast."""
     for experts in experts_of(model):
@@ -37,10 +43,7 @@ def use_grouped_matmuls(model: nn.Module, dtype: torch.dtype | None) -> None:
 
 def why_experts_run_one_by_one(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
     """Check the kernel that the model's experts need on this GPU. Return the reason if a loop runs in its place."""
-    widths = set()
-    for experts in experts_of(model):
-        down = experts.down_proj
-        widths.add(down.matrix_shape if isinstance(down, QuantizedStack) else tuple(down.shape[1:]))
+    widths = {stack_widths(experts) for experts in experts_of(model)}
     if device.type != "cuda" or all(uses_torch_kernel(device, dtype, pair) for pair in widths):
         return None
     return why_triton_fails(device, dtype)
