@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -139,10 +139,20 @@ def make_spec(
     )
 
 
-def _sample_sources(
+class RowReading(NamedTuple):
+    """How a model's stream reads the rows of some sources."""
+
+    sources: tuple[Source, ...]  # they now know their EOS, whether they have images, and what `as_chat: auto` means
+    chat: ChatSettings
+    tokenizer: Tokenizer
+    templates: Templates
+    processor: Processor | None
+
+
+def settle_row_reading(
     data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions
-) -> _SampledSources:
-    """Draw each source's sample, and check our tokens of it against transformers' own."""
+) -> RowReading:
+    """Settle what the model decides about the sources' rows. Only then can a source's fingerprint be compared."""
     chat = replace(chat_settings(data), strict=conventions.strict_rows)
     tokenizer = describe_tokenizer(pretrained.tokenizer, pretrained.vocab_size)
     sources = tuple(replace(source, files=replace(source.files, eos=tokenizer.eos)) for source in sources)
@@ -162,6 +172,14 @@ def _sample_sources(
             chat = _keep_chats_whole(chat, default_style)
         if conventions.strict_rows:
             sources = tuple(resolve_as_chat(source, tokenizer.added) for source in sources)
+    return RowReading(sources, chat, tokenizer, templates, processor)
+
+
+def _sample_sources(
+    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions
+) -> _SampledSources:
+    """Draw each source's sample, and check our tokens of it against transformers' own."""
+    sources, chat, tokenizer, templates, processor = settle_row_reading(data, sources, pretrained, conventions)
     with _reading_data():
         sources, conventions = settle_groupings(sources, data, conventions)
         samples = _draw_samples(sources, data.seed)

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from packing.objectives.base import Objective
 from tests.stream.pack.test_bundles import answered_prompts
-from tests.support import config_of, steps_of
-from tests.training.ranks import Run
+from tests.support import config_of, sentences, steps_of, write
+from tests.training.ranks import Run, job_of
 from tests.training.reference import plain_loop, summed_losses
 
 pytestmark = pytest.mark.slow
@@ -33,6 +33,16 @@ def test_a_run_equals_the_plain_loop_over_a_resume_that_stops_sharing_and_shards
     assert max(run["computed_tokens"][:2]) <= 3 * 64 < min(run["tokens"]) / 2
     assert run["computed_tokens"][2] == run["tokens"][2]
     assert all(0.7 < fill <= 1 for fill in run["fill"])
+
+
+def test_a_branch_goes_on_with_groups_of_strings_that_are_read_as_chats(model, tmp_path):
+    questions = [f"{text}?" for text in sentences(20, longest=3) for _ in range(4)]
+    source = write(tmp_path / "a.parquet", prompt=questions, completion=["Yes", "No", "Red", "Blue"] * 20)
+    config = config_of(model, source, chat_template="chatml", seq_len=256, train={"packs_per_step": 1, "max_steps": 3})
+    parent = Run(config, tmp_path / "parent", stop_at=1).job.spec.sources[0]
+    assert parent.formats[0].as_chat and parent.group_by == "auto"
+    branch = job_of(config, f"run.dir={tmp_path / 'branch'}", f"run.branch_from={tmp_path / 'parent'}")
+    assert not branch.differs_from_parent
 
 
 @dataclass(frozen=True)

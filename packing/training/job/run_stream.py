@@ -22,11 +22,10 @@ from packing.stream.branch import (
 )
 from packing.stream.cursor import Cursor
 from packing.stream.fingerprint import differences, keep_rates, pin_sources, row_differences, source_fingerprint
-from packing.stream.pack.image_sizes import detect_images
 from packing.stream.read.opening import open_sources
 from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
-from packing.stream.startup import make_spec
+from packing.stream.startup import make_spec, settle_row_reading
 from packing.tokenization.pretrained import Pretrained
 from packing.training.job.auto_values import with_step_size
 
@@ -80,7 +79,7 @@ def _branch(config: Config, sources: tuple[Source, ...], parent: Checkpoint) -> 
         if stored.keys[f"data.{key}"] != getattr(config.data, key):
             raise PackingError(f"A branch cannot change data.{key}: it would lose its place in the data.")
 
-    sources = detect_images(sources, pretrained.config)  # whether a source has images is in its fingerprint
+    sources = settle_row_reading(config.data, sources, pretrained, stored.conventions).sources
     parent_names = [source.name for source in stored.sources]
     parents = parents_of(sources, stored.sources)
     sources = _inherit_names(sources, parent_names, parents)
