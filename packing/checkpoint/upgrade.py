@@ -57,7 +57,8 @@ OTHER_ORDER = (
 )
 PAIRS_PACKED_ANEW = (
     "This stream began with an earlier release, which counted a pair's prompt twice. A pack now holds more pairs, so "
-    "an epoch has fewer steps. It goes on from each source's place, and no row is lost."
+    "an epoch has fewer steps, and may end before the learning rate has decayed. It goes on from each source's place, "
+    "and no row is lost."
 )
 TRAINED_BEFORE_UPGRADE = (
     "was trained by an earlier release, which read the rows in an order that this one cannot replay. Trace it with "

@@ -94,8 +94,8 @@ def _reward_warnings(spec: StreamSpec) -> list[str]:
 def _bad_answer_refusals(spec: StreamSpec) -> list[str]:
     return [
         f"train.objective=sft would also train on the answers of '{name}' that '{column}' marks as bad ones. Use an "
-        "objective that reads targets.columns['label'], keep only the good answers in the source's `transform`, or "
-        f"list '{column}' in its `ignore_columns`."
+        "objective that reads targets.columns['label'], have the source's `transform` return only the good answers and "
+        f"no labels, or list '{column}' in its `ignore_columns`."
         for name, column in spec.remarks.bad_answers.items()
     ]
 
@@ -219,16 +219,16 @@ def run_warnings(spec: StreamSpec, forecast: Forecast) -> list[str]:
 
 
 def _ungathered_group_warnings(sources: Sequence[Source], samples: Sequence[Sample], block_bytes: int) -> list[str]:
-    """Warn of each source whose groups are several rows, if it exceeds its part of the shuffle buffer."""
+    """Warn of each source in which the rows of a group lie apart, if the data exceeds the shuffle buffer."""
     sizes = [float(sample.bytes.sum()) for sample in samples]
     if sum(sizes) <= shuffle_buffer_bytes(block_bytes):
         return []
     return [
         f"Groups are to be whole, but the data is larger than the shuffle buffer. So the rows of a group of "
-        f"'{source.name}' may lie in different steps, unless they follow each other in one row group. "
-        "Store each group as one row with a list of answers, or raise data.block_bytes."
+        f"'{source.name}' may lie in different steps, unless they follow each other. "
+        "Sort the rows by group, or store each group as one row with a list of answers."
         for source in sources
-        if source.grouping and (source.grouping.column or not source.lists_answers)
+        if source.grouping and source.grouping.scattered and source.groups_span_rows
     ]
 
 

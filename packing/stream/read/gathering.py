@@ -18,7 +18,7 @@ class Gathered:
     bounds: np.ndarray  # [groups + 1]: group i holds the rows `bounds[i]:bounds[i + 1]`
 
 
-def gather_groups(chunks: Sequence[Chunk], seed_key: tuple[int | str, ...] | None, most_bytes: int) -> Gathered:
+def gather_groups(chunks: Sequence[Chunk], seed_key: tuple[int | str, ...] | None, most_bytes: int | None) -> Gathered:
     """Order the chunks' kept rows by group. A row with no key is a group of its own.
 
     A group comes where one of its rows would: a seeded one, or with no `seed_key` its first. So the groups of one
@@ -32,9 +32,12 @@ def gather_groups(chunks: Sequence[Chunk], seed_key: tuple[int | str, ...] | Non
 
     by_key = np.argsort(keys, kind="stable")
     opens_key = run_starts(keys[by_key]) | (keys[by_key] == 0)
-    bytes_before = offsets_of(sizes[by_key])[:-1]
-    bytes_into_key = bytes_before - bytes_before[opens_key][opens_key.cumsum() - 1]
-    group_starts = np.flatnonzero(opens_key | run_starts(bytes_into_key // most_bytes))
+    opens_group = opens_key
+    if most_bytes:
+        bytes_before = offsets_of(sizes[by_key])[:-1]
+        bytes_into_key = bytes_before - bytes_before[opens_key][opens_key.cumsum() - 1]
+        opens_group = opens_key | run_starts(bytes_into_key // most_bytes)
+    group_starts = np.flatnonzero(opens_group)
     counts = np.diff(np.append(group_starts, len(rows)))
 
     if seed_key is None:

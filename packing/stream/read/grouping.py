@@ -42,6 +42,7 @@ _SCATTERED_RUN_BYTES = 32 << 20
 # A prompt with more than both of these is a fixed instruction, which every step shares without any group.
 _COMMON_PROMPT_SHARE = 1 / 8
 _COMMON_PROMPT_ROWS = 64
+_FEW_PROMPTS = 16  # among so few, one may well have that share
 _COMPARED_PROMPTS = 8  # what a prompt has in common with one of so many others is shared without groups, too
 
 _SAMPLED_GROUPS_BYTES = 4 << 20
@@ -62,13 +63,30 @@ def settle_groupings(
             groupings[_identity(source)] = _choose_grouping(source, data)
     conventions = replace(conventions, groupings=groupings)
     sources = tuple(with_known_grouping(source, conventions) for source in sources)
-    for source in sources:
-        if data.whole_groups and source.config.group_by == "auto" and not source.grouping:
+    if data.whole_groups:
+        for source in sources:
+            _require_whole_groups(source)
+    return sources, conventions
+
+
+def _require_whole_groups(source: Source) -> None:
+    need = "data.whole_groups or train.objective needs"
+    if not source.grouping:
+        if source.config.group_by == "auto":
             raise PackingError(
-                f"data.whole_groups or train.objective needs groups, and none are known of the source '{source.name}'. "
+                f"{need} groups, and none are known of the source '{source.name}'. "
                 "Set its `group_by` to a column, or to none if its rows are unrelated."
             )
-    return sources, conventions
+    elif source.groups_span_rows and source.config.max_rows:
+        raise PackingError(
+            f"{need} whole groups, and the `max_rows` of the source '{source.name}' would draw single rows from them. "
+            "Take a slice in its `split` instead, such as train[:1000]."
+        )
+    elif source.groups_span_rows and not source.grouping.whole:
+        raise PackingError(
+            f"{need} whole groups, and this stream began to read the source '{source.name}' in an order that may cut "
+            "them. Start a new run, with the earlier one's export as its model."
+        )
 
 
 def _identity(source: Source) -> str:
@@ -89,7 +107,11 @@ def _may_be_grouped(source: Source, conventions: Conventions) -> bool:
 
 
 def _choose_grouping(source: Source, data: DataConfig) -> Grouping | None:
-    grouping = Grouping(column=source.group_column, last_turn=data.targets == "last_turn")
+    grouping = Grouping(
+        column=source.group_column,
+        last_turn=data.targets == "last_turn",
+        whole=data.whole_groups and source.groups_span_rows,
+    )
     is_asked_for = grouping.column is not None or source.lists_answers or data.whole_groups
     if not is_asked_for and data.targets == "all" and not source.formats[0].kind.tokenized:
         return None  # nothing comes before the first target
@@ -97,7 +119,9 @@ def _choose_grouping(source: Source, data: DataConfig) -> Grouping | None:
     look = _look_at(source, grouping, _FIRST_LOOK_BYTES)
     if look.repeats < _FEW_REPEATS * len(look.keys) and not is_asked_for:
         return None
-    if look.is_scattered and look.places < source.size:  # then the rest of each group may lie further on
+    # The rest of each group may lie further on. Or a few large groups fill the look, and seem fixed instructions.
+    leaves_doubt = look.is_scattered or (not is_asked_for and 1 < len(set(look.keys)) < _FEW_PROMPTS)
+    if leaves_doubt and look.places < source.size:
         look = _look_at(source, grouping, _SECOND_LOOK_BYTES)
     if not is_asked_for and _saving(look.records) < WORTH_GROUPING:
         return None

@@ -19,6 +19,7 @@ from packing.stream.read.blocks import CHUNKS_PER_BLOCK, Chunk, read_chunks
 from packing.stream.read.estimates import TokenRates
 from packing.stream.read.gathering import gather_groups
 from packing.stream.read.source import Source
+from packing.stream.read.whole_groups import read_whole_groups
 
 # A mixture may repeat so tiny a source thousands of times, so its chunks are kept in memory.
 _TINY_SOURCE_FILES = 16
@@ -34,10 +35,12 @@ class TakenRows:
 
 
 @dataclass(frozen=True)
-class _LaneChunk:
-    chunk: Chunk
-    places: int  # the places of its group that it covers, whether their rows are kept or not
-    pace: float  # how far through its group it lies, from 0 to 1
+class _LanePiece:
+    """Chunks that go into one buffer. There are several only where a whole group reaches from one into the next."""
+
+    chunks: list[Chunk]  # those that keep any row
+    places: int  # the places of its row group that it covers, whether their rows are kept or not
+    pace: float  # how far through its row group it lies, from 0 to 1
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,9 @@ class SourceReader:
         self._window_chunks: Iterator[_ShuffledRows] | None = None
         self._current_chunk: _ShuffledRows | None = None
         self._pass_order: tuple[int, np.ndarray, np.ndarray] | None = None  # a pass's number, groups and edges
-        self._remembered_chunks: dict[tuple[int, int, int], list[Chunk]] | None = None
+        self._remembered_lanes: dict[tuple[int, int, int], list[_LanePiece]] | None = None
         if rates and _is_tiny(source):
-            self._remembered_chunks = {}
+            self._remembered_lanes = {}
 
     @property
     def bookmark(self) -> Bookmark:
@@ -173,6 +176,8 @@ class SourceReader:
             start = self.taken - current.first_row
             rows_covered = int(np.searchsorted(current.due, current.cost_before[start] + self.credit))
             rows_allowed = int(np.searchsorted(current.progress, self.max_passes))
+            if self._keeps_groups_whole and 0 < rows_allowed < len(current.rows):  # the last group is finished
+                rows_allowed = int(np.searchsorted(current.due, current.due[rows_allowed - 1], side="right"))
             stop = min(rows_covered, rows_allowed)
             self.progress = max(self.progress, float(current.progress[start]))
             if stop <= start:
@@ -302,7 +307,8 @@ class SourceReader:
         """Shuffle the groups of a buffer and cost their rows. A group's rows fall due together, so no block cuts it."""
         assert self.shape
         seed_key = None if self.seed is None else (self.seed, *key)
-        gathered = gather_groups(chunks, seed_key, most_bytes=CHUNKS_PER_BLOCK * self.shape.chunk_bytes)
+        most_bytes = None if self._keeps_groups_whole else CHUNKS_PER_BLOCK * self.shape.chunk_bytes
+        gathered = gather_groups(chunks, seed_key, most_bytes)
         cost_before = np.append(0.0, self._costs(gathered.sizes, passes_per_byte).cumsum())
         group_edges = cost_before[gathered.bounds]
         due_within_group = np.full(len(group_edges) - 1, 0.5)
@@ -330,31 +336,45 @@ class SourceReader:
             due = cost_before[:-1] + due_within_row * costs
         return _Order(np.zeros(len(rows), np.int64), rows, cost_before, due)
 
-    def _read_lanes(self, groups: np.ndarray) -> Iterator[_LaneChunk]:
+    def _read_lanes(self, groups: np.ndarray) -> Iterator[_LanePiece]:
         """Read the groups in rounds. Those of one round are read side by side, at the same pace."""
         assert self.shape
         chunk_bytes = self.shape.chunk_bytes
         rounds = max(1, len(groups) // self.shape.lanes)
         for round_groups in np.array_split(groups, rounds):
-            lanes = [self._read_lane(file, group, length, chunk_bytes) for file, group, length in round_groups.tolist()]
-            yield from heapq.merge(*lanes, key=lambda lane_chunk: lane_chunk.pace)
+            lanes = [self._lane(file, group, length, chunk_bytes) for file, group, length in round_groups.tolist()]
+            yield from heapq.merge(*lanes, key=lambda piece: piece.pace)
 
-    def _read_lane(self, file: int, group: int, length: int, chunk_bytes: int) -> Iterator[_LaneChunk]:
-        chunks: Iterable[Chunk] = read_chunks(self.source, self.index, file, group, chunk_bytes)
-        if self._remembered_chunks is not None and self.passes:
-            key = (file, group, chunk_bytes)
-            if key not in self._remembered_chunks:
-                self._remembered_chunks[key] = list(chunks)
-            chunks = self._remembered_chunks[key]
+    def _lane(self, file: int, group: int, length: int, chunk_bytes: int) -> Iterable[_LanePiece]:
+        pieces = self._read_lane(file, group, length, chunk_bytes)
+        if self._remembered_lanes is None or not self.passes:
+            return pieces
+        key = (file, group, chunk_bytes)
+        if key not in self._remembered_lanes:
+            self._remembered_lanes[key] = list(pieces)
+        return self._remembered_lanes[key]
 
-        stop = 0
-        for chunk in chunks:
+    def _read_lane(self, file: int, group: int, length: int, chunk_bytes: int) -> Iterator[_LanePiece]:
+        if self._keeps_groups_whole:
+            chunks_and_stops = read_whole_groups(self.source, self.index, file, group, chunk_bytes)
+        else:
+            single_chunks = read_chunks(self.source, self.index, file, group, chunk_bytes)
+            chunks_and_stops = (([chunk], int(chunk.rows.places[-1]) + 1) for chunk in single_chunks)
+
+        start = 0
+        for chunks, stop in chunks_and_stops:
+            kept_chunks = [self._compact_if_sparse(chunk) for chunk in chunks if len(chunk.kept)]
+            yield _LanePiece(kept_chunks, places=stop - start, pace=(start + stop) / 2 / length)
             start = stop
-            stop = int(chunk.rows.places[-1]) + 1
-            selects_few = self.source.selection and 4 * len(chunk.kept) < len(chunk.sizes)
-            if selects_few or self.source.gives_held_out_rows:
-                chunk = chunk.compact()  # or a few kept rows would hold all the others in memory
-            yield _LaneChunk(chunk, places=stop - start, pace=(start + stop) / 2 / length)
+
+    def _compact_if_sparse(self, chunk: Chunk) -> Chunk:
+        """Keep a few kept rows from holding all the others in memory."""
+        selects_few = self.source.selection and 4 * len(chunk.kept) < len(chunk.sizes)
+        return chunk.compact() if selects_few or self.source.gives_held_out_rows else chunk
+
+    @property
+    def _keeps_groups_whole(self) -> bool:
+        return self.source.grouping is not None and self.source.grouping.whole
 
 
 def _is_tiny(source: Source) -> bool:
@@ -367,21 +387,21 @@ def _lowest_bits(number: int, count: int) -> np.ndarray:
     return np.unpackbits(np.frombuffer(packed, np.uint8), count=count, bitorder="little") > 0
 
 
-def _fill_buffers(lane_chunks: Iterator[_LaneChunk], buffer_bytes: int) -> Iterator[_Buffer]:
+def _fill_buffers(pieces: Iterator[_LanePiece], buffer_bytes: int) -> Iterator[_Buffer]:
     """Gather the chunks that keep any row into buffers of about `buffer_bytes`. No buffer is empty."""
     chunks: list[Chunk] = []
     held_bytes = 0
     places = 0
-    for lane_chunk in lane_chunks:
-        if len(lane_chunk.chunk.kept):
+    for piece in pieces:
+        if piece.chunks:
             # A full buffer waits for the next row: only then is it known not to be the window's last.
             if held_bytes >= buffer_bytes:
                 yield _Buffer(chunks, places, ends_window=False)
                 chunks = []
                 held_bytes = 0
                 places = 0
-            chunks.append(lane_chunk.chunk)
-            held_bytes += lane_chunk.chunk.bytes
-        places += lane_chunk.places
+            chunks += piece.chunks
+            held_bytes += sum(chunk.bytes for chunk in piece.chunks)
+        places += piece.places
     if chunks:
         yield _Buffer(chunks, places, ends_window=True)

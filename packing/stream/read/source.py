@@ -1,5 +1,6 @@
 """A source: its files, their formats, and the order in which its row groups are read."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
@@ -99,6 +100,11 @@ class Source:
         return self.config.group_column
 
     @property
+    def groups_span_rows(self) -> bool:
+        """Whether its groups are made of several rows, and not each of one row's list of answers."""
+        return self.group_column is not None or not self.lists_answers
+
+    @property
     def group_by(self) -> str:
         """The config's `group_by`, but `none` where `auto` has found no groups."""
         return self.config.group_by if self.grouping else "none"
@@ -125,6 +131,10 @@ class Source:
             return groups[lengths > 0]
         first_group_of_file = offsets_of(groups_per_file)
         return groups[[first_group_of_file[file] + group for file, group in self.selection]]
+
+    def number_of_group(self, file: int, group: int) -> int:
+        """Return the index in `groups` of this group of this file."""
+        return bisect_left(self.groups, (file, group), key=lambda entry: (entry[0], entry[1]))
 
     @cached_property
     def size(self) -> int:

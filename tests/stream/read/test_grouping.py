@@ -16,7 +16,7 @@ from packing.core.errors import PackingError
 from packing.stream.branch import branch_cursor
 from packing.stream.cursor import Address
 from packing.stream.fingerprint import differences, fingerprint
-from packing.stream.read import grouping
+from packing.stream.read import grouping, whole_groups
 from packing.stream.read.opening import evaluation_sources, open_sources
 from packing.stream.settings import Conventions
 from packing.stream.startup import make_spec
@@ -206,6 +206,67 @@ def test_a_group_lies_in_one_block(model, corpus, tmp_path, in_miniature, name, 
     assert max(map(len, blocks)) < 150
     parts_of_groups = sum(len({rows[row]["task"] for row in block}) for block in blocks)
     assert parts_of_groups < (1050 if scatter == 1 else 1140)
+
+
+@pytest.mark.parametrize(
+    ("ending", "row_group", "answers", "data"),
+    [
+        ("parquet", 7, 4, {}),
+        ("parquet", 3, 40, {"holdout": 0.2}),  # a group covers many row groups, and exceeds a block
+        ("parquet", 301, 8, {"shuffle": False}),
+        ("jsonl", None, 5, {}),
+    ],
+)
+def test_adjacent_rows_of_a_whole_group_are_never_cut(model, tmp_path, in_miniature, ending, row_group, answers, data):
+    rows = answered(600 // answers, answers)
+    for row in rows[:: 3 * answers]:
+        row["task"] = None
+    shard_rows = 199
+    for first in range(0, len(rows), shard_rows):
+        save(tmp_path / f"{first:03}.{ending}", rows[first : first + shard_rows], row_group)
+
+    def tasks_by_block(**source):
+        source |= {"path": str(tmp_path), "group_by": "task"}
+        spec = spec_of(tree_of(model, source, block_bytes=1500, whole_groups=True, **data))
+        blocks = list(spec.mixture.blocks(Address(), 1))
+        resumed = spec.mixture.blocks(blocks[3].address, 1)
+        assert [block.following for block in resumed] == [block.following for block in blocks[3:]]
+        numbers = [
+            [shard_rows * chunk.file + row for chunk in block.chunks for row in chunk.rows.numbers[chunk.kept]]
+            for block in blocks
+        ]
+        assert max(Counter(number for block in numbers for number in block).values()) == 1
+        return [Counter(rows[number]["task"] for number in block) for block in numbers]
+
+    sizes = Counter(row["task"] for row in rows)
+    whole_pass = tasks_by_block()
+    for block in (*whole_pass, *tasks_by_block(max_epochs=0.63)):
+        assert all(count == sizes[task] for task, count in block.items() if task is not None)
+    if "holdout" not in data:
+        assert sum(whole_pass, Counter()) == sizes
+
+
+def test_what_would_cut_whole_groups_is_refused(model, tmp_path, monkeypatch):
+    path = save(tmp_path / "a.parquet", ROWS, 3)
+    with pytest.raises(PackingError, match="`max_rows` of the source 'a' would draw single rows"):
+        spec_of(tree_of(model, {"path": path, "max_rows": 50}, whole_groups=True))
+
+    config = load_config(tree_of(model, path, whole_groups=True))
+    begun_without = spec_of(tree_of(model, path)).conventions
+    with pytest.raises(PackingError, match="in an order that may cut them"):
+        make_spec(config.data, open_sources(config.data), load_pretrained(config), begun_without)
+
+    monkeypatch.setattr(whole_groups, "_MAX_GROUP_BYTES", 500)
+    with pytest.raises(PackingError, match=r"a\.parquet, row \d+: its group has over"):
+        epoch_of(tree_of(model, path, whole_groups=True))
+
+
+def test_groups_that_fill_the_first_look_are_not_taken_for_fixed_instructions(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(grouping, "_FIRST_LOOK_BYTES", 400 << 10)  # a row counts as 1 KiB
+    path = save(tmp_path / "a.parquet", answered(12, answers=100), row_group=100)
+    config = load_config(tree_of(model, path))
+    (source,), _ = grouping.settle_groupings(open_sources(config.data), config.data, Conventions())
+    assert source.group_by == "auto"
 
 
 def test_a_huge_group_is_divided_between_blocks(model, tmp_path):
