@@ -123,16 +123,18 @@ def test_a_hybrid_with_images_and_lora_on_one_gpu_and_its_verification(vlm, tmp_
 
 
 def test_muon_on_two_gpus_resumes_on_a_small_one_that_runs_out_of_memory(saved, corpus, tmp_path):
-    """The planner leaves a fifth of the card unused. Of so small a card, cuBLAS and the allocator take more."""
+    """Of so small a card, cuBLAS and the allocator take more than the planner leaves. The resumed run is profiled."""
     model = {"name": saved(tiny_model("llama", **SIZES | {"vocab_size": 16384}))}
     train = STEPS | {"optimizer": "muon", "schedule": "constant", "packs_per_step": 8, "compile": False}
     config = config_of(model, corpus, seq_len=256, train=train)
-    train_on_gpus(config, tmp_path, "train.max_steps=2", "train.sharding=ddp", gpus=2)
+    first = train_on_gpus(config, tmp_path, "train.max_steps=2", "train.sharding=ddp", gpus=2)
+    assert re.search(r"Measured over 1 step: [\d,]+ tokens/s a GPU \(planned: [\d,]+\)", first.output)
 
-    run = train_on_gpus(config, tmp_path, mib=256)
+    run = train_on_gpus(config, tmp_path, "train.profile=1", mib=188)
     assert "Resuming after step 2" in run.output and "Out of GPU memory. The workers start again" in run.output
     sizes = list(map(int, re.findall(r"Settings: .*train.forward_tokens=(\d+)", run.output)))
     assert sizes[-1] < sizes[0]
+    assert '"gradient reduction"' in (run.folder / "profile" / "steps-4-4.pt.trace.json").read_text()
     assert_like_the_cpu(run, config)
 
 
