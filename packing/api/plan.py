@@ -171,7 +171,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
     if request.dropout_warning and tracer.why_not_shared == DROPOUT_REASON:
         warnings.append(request.dropout_warning)
 
-    fewest_gpus = search.fewest_gpus()
+    fewest_gpus = _fewest_gpus(search, gpu)
     if fits:
         fewest_gpus = min(fewest_gpus or ranks, ranks)
     return {
@@ -211,6 +211,17 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
             *choice.settings.idle_notices(ranks),
         ],
     }
+
+
+def _fewest_gpus(search: Search, gpu: Gpu) -> int | None:
+    """Return the fewest GPUs that fit. One small card alone has more room, since it needs none for NCCL."""
+    beside_nccl = usable_memory(gpu.memory, ranks=2)
+    search.limit = usable_memory(gpu.memory, ranks=1)
+    fewest = search.fewest_gpus()
+    if fewest in (None, 1) or search.limit == beside_nccl:
+        return fewest
+    search.limit = beside_nccl
+    return search.fewest_gpus()
 
 
 def _median_step(request: _PlanRequest, settings: EngineSettings, tracer: Tracer) -> list[RankStep]:

@@ -1,6 +1,8 @@
 """GPU memory at true widths. No test here reads a value, so on the stand-in they run with STANDIN_NO_VALUES."""
 
 import gc
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -93,3 +95,24 @@ def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
     measured = peak_of(train)
     print(f"\nPeak memory: {measured / 1e9:.2f} GB measured, {choice.peak_memory / 1e9:.2f} GB planned")
     assert measured == pytest.approx(choice.peak_memory, rel=0.1)
+
+
+EXPANDABLE = """
+import sys, torch
+import torch.distributed as dist
+from packing.engine import allocator
+
+gpu = torch.device("cuda", 0)
+dist.init_process_group("nccl", f"file://{sys.argv[1]}/store", world_size=1, rank=0)
+allocator.use_expandable_segments(gpu)
+with allocator.with_memory_to_spare(gpu):
+    values = torch.ones(8, device=gpu)
+    dist.all_reduce(values)
+values.cpu()
+assert allocator.has_expandable_segments(gpu)
+"""
+
+
+def test_expandable_segments_can_be_switched_on_after_nccl_has_started(tmp_path):
+    """As in a worker. It has a process of its own, since the settings would stay."""
+    subprocess.run([sys.executable, "-c", EXPANDABLE, tmp_path], check=True)
