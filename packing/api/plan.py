@@ -16,7 +16,7 @@ from packing.model.isolation.sharing import DROPOUT_REASON
 from packing.model.packed import router_coefficient
 from packing.planner.gpus import SPEED_RANGE, Gpu, named_gpu, usable_memory
 from packing.planner.process import TraceError, planner
-from packing.planner.search import Search
+from packing.planner.search import Search, limit_for_model
 from packing.planner.tracer import Tracer
 from packing.reports.pages import Shown
 from packing.stream.batching.cost import Cost
@@ -144,7 +144,6 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
     config = request.config
     gpu = request.gpu
     ranks = request.ranks
-    limit = usable_memory(gpu.memory, ranks)
     tracer = Tracer(
         request.blueprint,
         request.asked,
@@ -153,6 +152,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         objective=replace(objective_of(config.train), reference_in_rows=request.reference_in_rows),
         assumes_flash4=True,
     )
+    limit = limit_for_model(tracer, usable_memory(gpu.memory, ranks))
     search = Search(tracer, request.asked, limit)
     choice = search.fastest(ranks)
     fits = choice.peak_memory <= limit
@@ -215,8 +215,8 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
 
 def _fewest_gpus(search: Search, gpu: Gpu) -> int | None:
     """Return the fewest GPUs that fit. One small card alone has more room, since it needs none for NCCL."""
-    beside_nccl = usable_memory(gpu.memory, ranks=2)
-    search.limit = usable_memory(gpu.memory, ranks=1)
+    beside_nccl = limit_for_model(search.tracer, usable_memory(gpu.memory, ranks=2))
+    search.limit = limit_for_model(search.tracer, usable_memory(gpu.memory, ranks=1))
     fewest = search.fewest_gpus()
     if fewest in (None, 1) or search.limit == beside_nccl:
         return fewest

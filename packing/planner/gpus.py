@@ -21,7 +21,7 @@ from dataclasses import dataclass, replace
 from packing.core.errors import PackingError, suggestion
 
 USABLE_MEMORY = 0.9  # of a large card. See `usable_memory`.
-USABLE_WITH_FIXED_SEGMENTS = 0.8  # without the allocator's `expandable_segments`
+CAUTIOUS_MEMORY = 0.8  # without the allocator's `expandable_segments`, or where the trial cannot try the worst case
 TENSOR_SHARE = 0.95  # of what the allocator holds. The rest is gaps, and what it keeps for other streams.
 _CUDA_BYTES = 1.5e9  # the driver, the context and the kernels' code
 _NCCL_BYTES = 1.5e9

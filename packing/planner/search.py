@@ -16,7 +16,7 @@ from packing.engine.random_packs import fullest_step
 from packing.engine.settings import AUTO, EngineSettings
 from packing.model.isolation.probe import micro_batch_limit
 from packing.objectives.base import Objective
-from packing.planner.gpus import Gpu
+from packing.planner.gpus import CAUTIOUS_MEMORY, Gpu
 from packing.planner.timeline import Timeline
 from packing.planner.tracer import Tracer
 
@@ -49,7 +49,14 @@ def choose(
 ) -> Choice:
     """Resolve each `auto` of `settings`, so that tensors take at most `limit` bytes of a GPU."""
     tracer = Tracer(blueprint, settings, gpu, dtype, objective=objective)
-    return Search(tracer, settings, limit).fastest(ranks)
+    return Search(tracer, settings, limit_for_model(tracer, limit)).fastest(ranks)
+
+
+def limit_for_model(tracer: Tracer, limit: float) -> float:
+    """Leave more headroom for a model with scans. They pad short documents, and neither a trace nor the trial does."""
+    if tracer.regroups_documents:
+        return min(limit, CAUTIOUS_MEMORY * tracer.gpu.memory)
+    return limit
 
 
 class Search:

@@ -14,7 +14,7 @@ from packing.engine.layers.offload import OffloadSize
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings, describe_choices
 from packing.objectives.base import Objective
-from packing.planner.gpus import TENSOR_SHARE, USABLE_WITH_FIXED_SEGMENTS, Gpu, gpu_like, usable_memory
+from packing.planner.gpus import CAUTIOUS_MEMORY, TENSOR_SHARE, Gpu, gpu_like, usable_memory
 from packing.planner.host_memory import HostMemory
 from packing.planner.process import TraceError, planner
 from packing.planner.search import Choice
@@ -81,7 +81,7 @@ def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:
     available = available_memory(device)  # another process may hold some of the GPU
     usable = min(usable_memory(total, dist.get_world_size()), TENSOR_SHARE * available)
     if not has_expandable_segments(device):
-        usable = min(usable, USABLE_WITH_FIXED_SEGMENTS * total, 0.9 * available)
+        usable = min(usable, CAUTIOUS_MEMORY * total, 0.9 * available)
     this_rank = _RankGpu(
         usable_memory=usable,
         name=torch.cuda.get_device_name(device),
