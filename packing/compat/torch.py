@@ -86,7 +86,8 @@ def take_failed_guards() -> list[str]:
 
 def mark_dynamic(tensor: Any, dim: int) -> None:
     """Ask the compiler for a graph that serves any size of this dimension."""
-    _cached(_MARK_DYNAMIC)(tensor, dim)
+    if dim not in getattr(tensor, "_dynamo_weak_dynamic_indices", ()):  # most are marked since the first layer
+        _cached(_MARK_DYNAMIC)(tensor, dim)
 
 
 def leaves_of(nested: Any) -> list[Any]:

@@ -79,6 +79,11 @@ def cpu_has_bfloat16() -> bool:
         return False
 
 
+@functools.cache  # every layer needs it, and looking it up takes longer than launching the kernel
+def _overload(operator: PrivateName) -> Callable[..., Any]:
+    return operator.get().default
+
+
 @dataclass(frozen=True)
 class AtenFlash:
     """The flash kernel beneath `varlen_attn`, with the arguments that forward and backward share. It has no dropout.
@@ -98,7 +103,9 @@ class AtenFlash:
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output, and the log-sum-exp of each query's scores, [heads, tokens]."""
         return_debug_mask = False
-        results = ATEN_FLASH_FORWARD.get()(query, key, value, *self._positional(), return_debug_mask, **self._named())
+        results = _overload(ATEN_FLASH_FORWARD)(
+            query, key, value, *self._positional(), return_debug_mask, **self._named()
+        )
         return results[0], results[1]
 
     def backward(
@@ -108,7 +115,7 @@ class AtenFlash:
         # Only dropout reads these two, but the operator wants tensors.
         rng_state = lse.new_empty(2, dtype=torch.uint64)
         unused = lse.new_empty(0)
-        return ATEN_FLASH_BACKWARD.get()(
+        return _overload(ATEN_FLASH_BACKWARD)(
             grad_output, query, key, value, output, lse, *self._positional(), rng_state, unused, **self._named()
         )
 

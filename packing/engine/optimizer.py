@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
 from packing.compat import torch as torch_compat
 from packing.engine.distributed.layout import local
@@ -70,11 +71,6 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], defaults: dict[str, Any]) -> None:
         super().__init__(groups, defaults)
-        self._adamw = None
-        if adamw_groups := [group for group in self.param_groups if group["rule"] == "adamw"]:
-            self._adamw = torch.optim.AdamW(adamw_groups, **defaults, fused=True)  # it shares the group dicts
-            self.state = self._adamw.state
-
         self._group_of = {weight: group for group in self.param_groups for weight in group["params"]}
         whole_weights = [weight for weight, group in self._group_of.items() if group["rule"] != "adamw"]
         # Largest first, so that the weights which the ranks update at the same time are of like size.
@@ -118,8 +114,9 @@ class Optimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        if self._adamw:
-            self._adamw.step()
+        for group in self.param_groups:
+            if group["rule"] == "adamw":
+                self._update_adamw(group)
         if self.gathers:
             ranks = self._shard_group.size()
             for first in range(0, len(self._whole_weights), ranks):
@@ -128,6 +125,41 @@ class Optimizer(torch.optim.Optimizer):
         for parameter in self._whole_weights:
             if parameter.grad is not None:
                 self._update(parameter, local(parameter).detach(), local(parameter.grad))
+
+    def _update_adamw(self, group: dict[str, Any]) -> None:
+        """Run torch's fused AdamW on this rank's shards.
+
+        The GPU is idle until this is launched, and on DTensors torch would first work out each one's sharding.
+        """
+        weights = []
+        gradients = []
+        states = []
+        for parameter in group["params"]:
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            state = self.state[parameter]
+            if not state:
+                state.update(self.new_state(parameter))
+            weights.append(local(parameter))
+            gradients.append(local(gradient))
+            states.append(state)
+        adamw(
+            weights,
+            gradients,
+            exp_avgs=[local(state["exp_avg"]) for state in states],
+            exp_avg_sqs=[local(state["exp_avg_sq"]) for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"] for state in states],
+            fused=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=group["lr"],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            maximize=False,
+        )
 
     def _update_at_owners(self, parameters: list[Any]) -> None:
         """Update one weight on each rank: rank i owns `parameters[i]`.

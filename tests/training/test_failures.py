@@ -8,6 +8,7 @@ import torch.distributed as dist
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from packing.core.errors import PackingError
+from packing.engine.optimizer import Optimizer
 from tests.support import steps_of
 from tests.training.ranks import LocalContext, Run, assert_identical, patch_rank
 
@@ -54,4 +55,4 @@ def test_running_out_of_memory_names_the_keys(config, tmp_path):
         raise torch.OutOfMemoryError
 
     with pytest.raises(PackingError, match=r"Out of GPU memory.*train\.activation_checkpointing"):
-        Run(config, tmp_path, before=lambda: patch_rank(torch.optim.AdamW, "step", run_out))
+        Run(config, tmp_path, before=lambda: patch_rank(Optimizer, "step", run_out))

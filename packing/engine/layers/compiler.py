@@ -1,7 +1,7 @@
 """`torch.compile` for any lengths, never silent about a graph break, a failure or a recompile."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -86,6 +86,7 @@ class Compiler:
                 "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # transformers sets context variables in a layer
                 "optimize_ddp": False,  # it would cut the graph at DDP's buckets, and a layer is small enough
                 "specialize_float": True,  # a model's floats are constants
+                "record_runtime_overhead": False,  # a profiler's range in every call, also with no profiler
                 "recompile_limit": 64,  # all kinds of layer share one function
             },
             # inductor decides on these by the number of tokens, so a micro-batch of another size would compile anew.
@@ -118,17 +119,31 @@ def _mark_dynamic(arguments: Any) -> None:
 
     With `dynamic=True`, head sizes would be symbols too, and every kernel would divide by them as it runs.
     """
-    leaves = torch_compat.leaves_of(arguments)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    tensors: list[torch.Tensor] = []
+    boundaries: list[Segments] = []
+    _collect(arguments, tensors, boundaries)
     shape = tensors[0].shape
     tokens = shape[shape.index(1) + 1] if len(shape) > 2 else shape[0]
     for tensor in tensors:
-        if tokens in tensor.shape:
-            torch_compat.mark_dynamic(tensor, tensor.shape.index(tokens))
-    for leaf in leaves:
-        if isinstance(leaf, Segments):
-            for tensor in _tensors_of(leaf):
-                torch_compat.mark_dynamic(tensor, 0)
+        shape = tensor.shape
+        if tokens in shape:
+            torch_compat.mark_dynamic(tensor, shape.index(tokens))
+    for segments in boundaries:
+        for tensor in _tensors_of(segments):
+            torch_compat.mark_dynamic(tensor, 0)
+
+
+def _collect(values: Iterable[Any], tensors: list[torch.Tensor], boundaries: list[Segments]) -> None:
+    """Add what nested arguments hold to the two lists. It runs for every layer, where torch's pytree is too slow."""
+    for value in values:
+        if isinstance(value, (tuple, list)):
+            _collect(value, tensors, boundaries)
+        elif isinstance(value, dict):
+            _collect(value.values(), tensors, boundaries)
+        elif isinstance(value, Segments):
+            boundaries.append(value)
+        elif isinstance(value, torch.Tensor):
+            tensors.append(value)
 
 
 def _tensors_of(segments: Segments) -> list[Any]:

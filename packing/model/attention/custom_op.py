@@ -68,7 +68,7 @@ def attend(
     # With its seed as an input, the operator is a pure function, which may be recomputed.
     seed = torch.randint(1 << 31, (), device="cpu") if options.dropout else None
     keys = segments.keys
-    output, _lse = torch.ops.packing.attention(
+    output = torch.ops.packing.differentiable_attention(
         query,
         key,
         value,
@@ -126,12 +126,12 @@ class _Inputs(NamedTuple):
 
     def divide_into_calls(self, can_merge: bool) -> tuple[list[KernelCall], list[StemCall]]:
         """Return the calls that have each query once, and with `can_merge` any whose results are merged into those."""
-        tokens = len(self.key)
+        tokens = self.key.shape[0]
         # A prefix tree in which nothing is shared lists each token once, and needs no gathering.
         if (
             self.key_places is None
             or self.host_cu_seqlens_k is None
-            or (self.causal and len(self.key_places) <= tokens)
+            or (self.causal and self.key_places.shape[0] <= tokens)
         ):
             return calls_within_segments(self.cu_seqlens, self.host_cu_seqlens), []
         is_tree = self.causal  # the others are image blocks
@@ -145,7 +145,7 @@ class _Inputs(NamedTuple):
         )
 
     def states_of(self, call: KernelCall) -> States:
-        return self.query[call.tokens], call.select_keys(self.key), call.select_keys(self.value)
+        return call.select_tokens(self.query), call.select_keys(self.key), call.select_keys(self.value)
 
     def stem_states_of(self, call: StemCall) -> States:
         return self.query.index_select(0, call.queries), call.select_keys(self.key), call.select_keys(self.value)
@@ -168,7 +168,6 @@ class _Gradients(NamedTuple):
     sinks: Tensor | None = None
 
 
-@torch.library.custom_op("packing::attention", mutates_args=(), schema=f"({_INPUT_SCHEMA}) -> (Tensor, Tensor)")
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """Return the output, and the log-sum-exp of each query's scores, [heads, tokens]."""
     inputs = _Inputs(*arguments)
@@ -214,11 +213,6 @@ def _autograd_forward(inputs: _Inputs, call: KernelCall) -> tuple[Tensor, Tensor
     return output, output.new_zeros(heads, tokens, dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "packing::attention_backward",
-    mutates_args=(),
-    schema=f"(Tensor grad_output, Tensor output, Tensor lse, {_INPUT_SCHEMA}) -> Tensor[]",
-)
 def _backward(grad_output: Tensor, output: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
     """Return the gradients of the query, key and value, and of the sinks if there are any."""
     inputs = _Inputs(*arguments)
@@ -229,11 +223,12 @@ def _backward(grad_output: Tensor, output: Tensor, lse: Tensor, *arguments: Any)
     value_gradient = _KeyGradient(inputs.value)
     sink_gradients = []
     for call in calls:
-        tokens = call.tokens
+        call_grad_output = call.select_tokens(grad_output)
         if pair:
-            gradients = _flash_backward(pair, inputs, call, grad_output[tokens], output[tokens], lse[:, tokens])
+            call_lse = call.select_tokens(lse, dim=1)
+            gradients = _flash_backward(pair, inputs, call, call_grad_output, call.select_tokens(output), call_lse)
         else:
-            gradients = _autograd_backward(inputs, call, grad_output[tokens])
+            gradients = _autograd_backward(inputs, call, call_grad_output)
         query_gradients.append(gradients.query)
         key_gradient.add(call.segments.key_places, gradients.key)
         value_gradient.add(call.segments.key_places, gradients.value)
@@ -342,7 +337,6 @@ def _seeded_dropout(device: torch.device, seed: int | None) -> Iterator[None]:
         yield
 
 
-@_forward.register_fake
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     inputs = _Inputs(*arguments)
     tokens, heads, _size = inputs.query.shape
@@ -351,25 +345,49 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
     return output, lse
 
 
-@_backward.register_fake
 def _backward_shapes(_grad_output: Tensor, _output: Tensor, _lse: Tensor, *arguments: Any) -> list[Tensor]:
     inputs = _Inputs(*arguments)
     differentiable = (inputs.query, inputs.key, inputs.value, inputs.sinks)
     return [tensor.new_empty(tensor.shape) for tensor in differentiable if tensor is not None]
 
 
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    attention_output, lse = output
-    ctx.save_for_backward(attention_output, lse, *inputs[:_TENSOR_INPUTS])
-    ctx.other_inputs = inputs[_TENSOR_INPUTS:]
-    ctx.mark_non_differentiable(lse)
-    ctx.set_materialize_grads(False)
+class _Attention(torch.autograd.Function):
+    """Joins the forward operator to the backward one. It returns the output alone."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output, lse = torch.ops.packing.attention.default(*inputs)
+        ctx.save_for_backward(output, lse, *inputs[:_TENSOR_INPUTS])
+        ctx.other_inputs = inputs[_TENSOR_INPUTS:]
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = torch.ops.packing.attention_backward.default(grad_output, *ctx.saved_tensors, *ctx.other_inputs)
+        no_gradients = [None] * (len(_Inputs._fields) - len(gradients))  # autograd wants an entry for every input
+        return (*gradients, *no_gradients)
 
 
-def _differentiate(ctx: Any, grad_output: Tensor, _grad_lse: None) -> tuple[Tensor | None, ...]:
-    gradients = torch.ops.packing.attention_backward(grad_output, *ctx.saved_tensors, *ctx.other_inputs)
-    no_gradients = [None] * (len(_Inputs._fields) - len(gradients))  # autograd wants an entry for every input
-    return (*gradients, *no_gradients)
+def _define_kernel_operator(name: str, schema: str, kernel: Callable[..., Any], shapes: Callable[..., Any]) -> None:
+    """Define an operator that autograd passes by, so that a compiled graph's call goes straight to `kernel`.
+
+    `torch.library.custom_op` would put five Python functions and a second dispatch before it, in every layer.
+    """
+    _LIBRARY.define(name + schema)
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"packing::{name}", shapes, lib=_LIBRARY)
 
 
-_forward.register_autograd(_differentiate, setup_context=_save_for_backward)
+_LIBRARY = torch.library.Library("packing", "FRAGMENT")
+_define_kernel_operator("attention", f"({_INPUT_SCHEMA}) -> (Tensor, Tensor)", _forward, _forward_shapes)
+_define_kernel_operator(
+    "attention_backward",
+    f"(Tensor grad_output, Tensor output, Tensor lse, {_INPUT_SCHEMA}) -> Tensor[]",
+    _backward,
+    _backward_shapes,
+)
+# The compiler takes this one apart into the two above. A graph that called `_Attention` itself would not be cached.
+_LIBRARY.define(f"differentiable_attention({_INPUT_SCHEMA}) -> Tensor")
+_LIBRARY.impl("differentiable_attention", _Attention.apply, "CompositeImplicitAutograd")

@@ -25,10 +25,15 @@ class KernelCall:
     tokens: slice  # their queries, among those of the micro-batch
     segments: Segments  # their boundaries, which count from 0
 
+    def select_tokens(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """Return these segments' part of a tensor of the micro-batch. Usually that is all of it, and needs no view."""
+        count = self.tokens.stop - self.tokens.start
+        return tensor if count == tensor.shape[dim] else tensor.narrow(dim, self.tokens.start, count)
+
     def select_keys(self, states: Tensor) -> Tensor:
         """Return the keys or values that these segments see, from the micro-batch's [tokens, kv_heads, size]."""
         places = self.segments.key_places
-        return states[self.tokens] if places is None else states.index_select(0, places)
+        return self.select_tokens(states) if places is None else states.index_select(0, places)
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class StemCall:
         return states.index_select(0, self.segments.key_places)
 
 
+# A tensor is hashed by its identity. All layers of a pass are given the same boundaries, which never change.
+@functools.lru_cache(_CACHED_LAYOUTS)
 def calls_within_segments(cu_seqlens: Tensor, host_cu_seqlens: Tensor) -> list[KernelCall]:
     """Return the calls for segments that each attend to their own tokens.
 
@@ -62,6 +69,7 @@ def calls_within_segments(cu_seqlens: Tensor, host_cu_seqlens: Tensor) -> list[K
     return calls
 
 
+@functools.lru_cache(_CACHED_LAYOUTS)
 def calls_with_gathered_keys(
     host_cu_seqlens: Tensor,
     host_cu_seqlens_k: Tensor,

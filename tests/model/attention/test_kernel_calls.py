@@ -14,15 +14,21 @@ from tests.model.blocks import blocks_error
 from tests.model.tiny import CPU, random_batch, random_tree, tree_batch
 
 
+def forget_calls():
+    kernel_calls._layout_on_device.cache_clear()
+    kernel_calls.calls_within_segments.cache_clear()
+    kernel_calls.calls_with_gathered_keys.cache_clear()
+
+
 @pytest.fixture
 def limit_segments(monkeypatch):
     def limit(count):
         monkeypatch.setattr(kernel_calls, "MOST_SEGMENTS", count)
         monkeypatch.setattr(tree_layout, "MOST_SEGMENTS", count)
-        kernel_calls._layout_on_device.cache_clear()
+        forget_calls()
 
     yield limit
-    kernel_calls._layout_on_device.cache_clear()
+    forget_calls()
 
 
 @pytest.fixture

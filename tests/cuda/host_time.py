@@ -1,0 +1,70 @@
+"""STANDIN_NO_VALUES=1 python -m tests.cuda.standin python -m tests.cuda.host_time SHAPE [--layers N] [key=value ...]
+
+The CPU time that the host takes to launch a training step, on the stand-in GPU with no values. SHAPE is a name in
+benchmarks/shapes.py, and the keys are those of `EngineSettings`. With no values the stand-in runs no Python, and a
+launch only adds one to a counter. So the time is that of torch and `packing`, without the driver's.
+"""
+
+import argparse
+import json
+import time
+
+import torch.distributed as dist
+import yaml
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.shapes import shape
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.random_packs import fullest_step
+from packing.engine.settings import EngineSettings
+from packing.model.weights.adapter_settings import Adapter
+from packing.objectives.next_token import NextToken
+from tests.cuda import standin
+from tests.cuda.unchecked import take_step, unchecked_engine
+
+DEFAULTS = {
+    "seq_len": 2048,
+    "packs_per_step": 8,
+    "forward_tokens": 16384,
+    "attention": "torch_varlen",
+    "sharding": "ddp",
+    "activation_checkpointing": False,
+    "compile": True,
+    "share_prefixes": False,
+}
+_TIMED_STEPS = 15
+
+
+def time_steps(engine, objective, micro_batches):
+    """Return the launches of a step, and its CPU time in all threads. Other work only adds to that: take the least."""
+    for _ in range(2):  # these compile, and make the optimizer's state
+        take_step(engine, objective, micro_batches)
+    launches_before = standin.launches()
+    seconds = []
+    for _ in range(_TIMED_STEPS):
+        began = time.process_time()
+        take_step(engine, objective, micro_batches)
+        seconds.append(time.process_time() - began)
+    return {"host_ms": 1000 * min(seconds), "launches": (standin.launches() - launches_before) // _TIMED_STEPS}
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("shape")
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--layers", type=int, help="fewer than the model has, for a quicker look")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--lora", action="store_true")
+    options = parser.parse_intermixed_args()
+
+    changes = {"num_hidden_layers": options.layers} if options.layers else {}
+    blueprint = Blueprint(shape(options.shape, **changes), adapter=Adapter() if options.lora else None)
+    given = {key: yaml.safe_load(value) for key, value in (setting.split("=") for setting in options.settings)}
+    settings = EngineSettings(**DEFAULTS | given)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=options.ranks)
+    engine = unchecked_engine(blueprint, settings)
+    print(json.dumps(time_steps(engine, NextToken(), fullest_step(settings, options.ranks))))
+
+
+if __name__ == "__main__":
+    main()
