@@ -199,6 +199,8 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         "hours": hours,
         "hours_range": [hours / factor for factor in reversed(SPEED_RANGE)],
         "time_s": estimate.seconds,
+        "host_s": estimate.host_s,
+        "host_bound": estimate.is_host_bound,
         "counts": estimate.counts,
         "settings": choice.settings.choices(),
         "settings_summary": describe_choices(choice.settings.choices()),

@@ -45,6 +45,7 @@ class Launch:
     touched: dict[str, Expression]  # by buffer, the bytes that are read or written
     library_call: fx.Node | None  # for a kernel that inductor does not write itself, such as a matmul
     is_kernel: bool  # if not, it only keeps its buffers alive
+    sums_over_tokens: bool  # as a norm's weight gradient does. On a GPU, inductor splits that into two kernels.
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +117,8 @@ class _ScheduleReader:
                 size = sympy.Min(elements, self._numel(name), evaluate=False) * self._itemsize(name)
                 owner = self._owner(name)
                 touched[owner] = touched.get(owner, 0) + size
-        return Launch(touched, node.node.fx_node if is_library and is_kernel else None, is_kernel)
+        library_call = node.node.fx_node if is_library and is_kernel else None
+        return Launch(touched, library_call, is_kernel, sums_over_tokens=self._sums_over_tokens(node))
 
     def allocated_by(self, launches: list[Launch]) -> dict[str, tuple[Expression, torch.dtype]]:
         return {
@@ -129,6 +131,13 @@ class _ScheduleReader:
     def output_buffers(self) -> list[str | None]:
         names = [output.maybe_get_name() for output in self.lowering.graph_outputs]
         return [self._owner(name) if name else None for name in names]
+
+    def _sums_over_tokens(self, node: Any) -> bool:
+        """Return whether a node reduces a dimension of any size to results of a fixed number."""
+        if not node.is_reduction():
+            return False
+        _device, (results, reduced) = node.group
+        return bool(sympy.sympify(reduced).free_symbols) and not sympy.sympify(results).free_symbols
 
     def _fused_away(self, node: Any) -> set[str]:
         """Return the buffers that only this fused kernel uses, which never reach the GPU's memory."""

@@ -1,4 +1,4 @@
-"""The rates of GPUs, their links and their hosts. docs/planning.md compares the result with published runs.
+"""The rates of GPUs and their links. docs/planning.md compares the result with published runs.
 
 They are set once, from the sources below. Never move one to reach a target.
 
@@ -13,7 +13,6 @@ They are set once, from the sources below. Never move one to reach a target.
   Cards on PCIe are given 50 or 100 Gb/s each. That these and the memory reach 80% of their rate is assumed.
 - Copies to the host: PCIe 5.0's rate in one direction from Hopper on, and 4.0's before. Each GPU is given all of it.
 - Memory outside torch's allocator: the sizes for CUDA and for NCCL are assumed. A run's trial meets the real ones.
-- Launches: transformers' `integrations/moe.py` reports 9 to 16 µs for a kernel that is launched from Python.
 """
 
 from dataclasses import dataclass, replace
@@ -30,7 +29,6 @@ MATMUL_EFFICIENCY = 650 / 989  # of the peak
 BANDWIDTH_EFFICIENCY = 0.8  # of the memory's rate, and of a link's
 SHORTEST_KERNEL_S = 4e-6
 SHORTEST_COLLECTIVE_S = 30e-6
-LAUNCH_S = 12e-6
 SPEED_RANGE = (0.75, 1.1)  # around the modelled speed
 
 

@@ -15,7 +15,7 @@ Phase = Literal["forward", "backward", "root", "tower", "optimizer"]  # "root" i
 class Kernel:
     # "products" (matmuls), "attention", "shared_keys" (gathering and merging for attention over a prefix tree),
     # "other_kernels", "wait" (the host's), "join" (the GPU's, for a collective), "offload" (a copy to the host or
-    # back), or a collective's name
+    # back), "host" (its work between launches), or a collective's name
     kind: str
     bytes: float = 0  # read and written; for a collective, the size of the whole tensor
     flops: float = 0
@@ -24,6 +24,8 @@ class Kernel:
     order: int | None = None  # for a matmul that selective checkpointing may save: its place in the layer's code
     ranks: tuple[int, ...] = ()  # of a collective
     launches: int = 1
+    compiled: bool = False  # a compiled graph launches it
+    host_s: float = 0  # beyond the time of its launches
     workspace: float = 0  # the memory that it takes only while it runs
     awaits_join: bool = False  # for an all-to-all: whether other kernels run beside it, until the next "join"
     reads_sizes: bool = False  # whether it is a part of reading the sizes of the experts' exchange
@@ -43,6 +45,7 @@ class Span:
     layer_kernels: list[Kernel] = field(default_factory=list)  # `kernels` without FSDP's
     activations: float = 0  # what those save for backward
     input_bytes: float = 0
+    checkpoint: Literal["whole", "selective"] | None = None
 
     def savable_matmuls(self) -> list[Kernel]:
         """Return the matmuls that `EngineSettings.kept_products` numbers, in their order."""
@@ -127,9 +130,10 @@ def _checkpoint_layer(forward: Span, backward: Span, saved_matmuls: tuple[int, .
         saved += [kernel for kernel in forward.layer_kernels if kernel.kind in ("attention", "shared_keys")]
     freed = max(0, forward.activations - forward.input_bytes - sum(kernel.output_bytes for kernel in saved))
     saved_ids = set(map(id, saved))  # two matmuls of one shape are equal
-    recomputed = [kernel for kernel in needed if id(kernel) not in saved_ids]
+    # The backward graph recomputes them, so the forward graph's call is not repeated.
+    recomputed = [kernel for kernel in needed if id(kernel) not in saved_ids and kernel.kind != "host"]
     return (
-        replace(forward, growth=forward.growth - freed),
+        replace(forward, growth=forward.growth - freed, checkpoint="whole" if saved_matmuls is None else "selective"),
         replace(
             backward, kernels=recomputed + backward.kernels, growth=backward.growth + freed, peak=backward.peak + freed
         ),

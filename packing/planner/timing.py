@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 
 from packing.planner import gpus
 from packing.planner.gpus import Gpu
+from packing.planner.host import checkpoint_seconds, host_seconds
 from packing.planner.timeline import Kernel, Span, Timeline
 
 _PARTS = ("products", "attention", "shared_keys", "other_kernels", "communication", "offload", "host")
+_HOST_BOUND_SHARE = 0.2
 _COUNTS = ("collective_bytes", "flops", "bytes", "launches", "host_waits")
 
 
@@ -18,12 +20,18 @@ class StepEstimate:
 
     peak_memory: int
     seconds: dict[str, float]  # by part, adding up to the step's time
+    host_s: float  # how long the host is busy. Most of that may hide behind the GPU's work.
     counts: dict[str, int]  # these depend on no rate
     shared_keys_memory: int  # the most that gathered keys take at once, which `peak_memory` includes
 
     @property
     def step_s(self) -> float:
         return sum(self.seconds.values())
+
+    @property
+    def is_host_bound(self) -> bool:
+        """Whether the GPU spends a large part of the step waiting for the host."""
+        return self.seconds["host"] > _HOST_BOUND_SHARE * self.step_s
 
 
 def estimate_step(timeline: Timeline, gpu: Gpu, attention_efficiency: float) -> StepEstimate:
@@ -32,8 +40,16 @@ def estimate_step(timeline: Timeline, gpu: Gpu, attention_efficiency: float) -> 
     return StepEstimate(
         peak_memory=timeline.peak_memory(),
         seconds=_simulate(spans, gpu, attention_efficiency),
+        host_s=_host_seconds(spans),
         counts=_count_work(spans),
         shared_keys_memory=round(max((kernel.workspace for span in set(spans) for kernel in span.kernels), default=0)),
+    )
+
+
+def _host_seconds(spans: Sequence[Span]) -> float:
+    return sum(
+        repeats * (checkpoint_seconds(span) + sum(map(host_seconds, span.kernels)))
+        for span, repeats in collections.Counter(spans).items()
     )
 
 
@@ -52,7 +68,7 @@ def _count_work(spans: Sequence[Span]) -> dict[str, int]:
 
 @dataclass
 class _Burst:
-    """The kernels that the host launches without waiting for the GPU."""
+    """The kernels that the host launches in a row, with no wait for the GPU and no other work between."""
 
     host_s: float = 0
     link_s: float = 0  # of collectives that run beside the other kernels
@@ -106,11 +122,11 @@ def _simulate(spans: Sequence[Span], gpu: Gpu, attention_efficiency: float) -> d
 
 
 def _bursts(span: Span, gpu: Gpu, attention_efficiency: float) -> Iterator[_Burst]:
-    burst = _Burst()
+    burst = _Burst(host_s=checkpoint_seconds(span))
     for kernel in span.kernels:
-        burst.host_s += gpus.LAUNCH_S * kernel.launches
-        if kernel.kind == "wait":
-            burst.ends_in_a_wait = True
+        burst.host_s += host_seconds(kernel)
+        if kernel.kind in ("wait", "host"):
+            burst.ends_in_a_wait = kernel.kind == "wait"
             yield burst
             burst = _Burst()
         elif kernel.kind == "offload":

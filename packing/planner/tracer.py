@@ -35,6 +35,7 @@ from packing.model.weights.towers import vision_modules
 from packing.objectives.base import Objective
 from packing.objectives.next_token import NextToken
 from packing.planner.gpus import Gpu
+from packing.planner.host import TRAINED_WEIGHT_S, host_work
 from packing.planner.timeline import Kernel, Span, Timeline, recomputing_tower
 from packing.planner.timing import StepEstimate, estimate_step
 from packing.planner.tracing.fake_engine import give_all_weights_a_backward, make_fake_engine, resident_tensors
@@ -124,6 +125,7 @@ class Tracer:
                 resident_bytes += room_for_uneven_routing(self.model, tokens, self.dtype)
             sample_spans, optimizer_span = record_step(engine, objective, meter, sample)
 
+        optimizer_span = _with_host_work(optimizer_span, self.model)
         passes = _repeat_middle([at_full_depth(spans, stand_ins) for spans in sample_spans], len(micro_batches))
         return Timeline(
             resident_bytes=resident_bytes,
@@ -247,6 +249,15 @@ def _resident_bytes_of_skipped_layers(engine: Engine, stand_ins: StandIns) -> in
         if stand_in != index
         for tensor in resident_tensors(engine, layers[stand_in])
     )
+
+
+def _with_host_work(optimizer: Span, model: nn.Module) -> Span:
+    """Add the Python that runs for each trained weight. Most of it follows the step's wait, when the GPU is idle."""
+    work = host_work(TRAINED_WEIGHT_S * sum(weight.requires_grad for weight in model.parameters()))
+    kernels = list(optimizer.kernels)
+    after_the_wait = [kernel.kind for kernel in kernels].index("wait") + 1
+    kernels.insert(after_the_wait, work)
+    return replace(optimizer, kernels=kernels)
 
 
 def _scale_bytes(span: Span, factor: float) -> Span:

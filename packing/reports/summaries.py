@@ -121,6 +121,16 @@ def _describe_offloading(result: Result) -> list[str]:
     ]
 
 
+def _describe_host_bound(result: Result) -> list[str]:
+    if not result["host_bound"]:
+        return []
+    share = result["time_s"]["host"] / result["step_s"]
+    remedy = "more tokens in a pass (train.packs_per_step, train.forward_tokens)"
+    if not result["settings"]["compile"]:
+        remedy = f"train.compile=true, or {remedy}"
+    return [f"Bound by the host: the GPU waits for the CPU's launches for {share:.0%} of a step. Try {remedy}."]
+
+
 def describe_plan(result: Result) -> list[str]:
     """Write the lines that come before the tables of `plan`."""
     verdict = "Fits" if result["fits"] else "Does NOT fit"
@@ -149,6 +159,7 @@ def describe_plan(result: Result) -> list[str]:
         f"Prefix sharing: {result['prefix_sharing']}. A step computes {result['computed_tokens']:,} of its "
         f"{result['step_tokens']:,} tokens.",
         *_describe_shared_keys(result),
+        *_describe_host_bound(result),
         *(f"Warning: {warning}" for warning in result["warnings"]),
     ]
 

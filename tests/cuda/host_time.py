@@ -8,9 +8,11 @@ launch only adds one to a counter. So the time is that of torch and `packing`, w
 import argparse
 import json
 import time
+from unittest import mock
 
 import torch.distributed as dist
 import yaml
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.shapes import shape
@@ -35,17 +37,35 @@ DEFAULTS = {
 _TIMED_STEPS = 15
 
 
+def count_launches(step):
+    """Run `step`, and count its launches. The fake process group gathers by a copy for each rank, and NCCL by one."""
+    all_gather = DefaultAllGather.__call__
+    extra_copies = 0
+
+    def counted_all_gather(*args, **kwargs):
+        nonlocal extra_copies
+        before = standin.launches()
+        work = all_gather(*args, **kwargs)
+        extra_copies += standin.launches() - before - 1
+        return work
+
+    launches_before = standin.launches()
+    with mock.patch.object(DefaultAllGather, "__call__", counted_all_gather):
+        step()
+    return standin.launches() - launches_before - extra_copies
+
+
 def time_steps(engine, objective, micro_batches):
     """Return the launches of a step, and its CPU time in all threads. Other work only adds to that: take the least."""
     for _ in range(2):  # these compile, and make the optimizer's state
         take_step(engine, objective, micro_batches)
-    launches_before = standin.launches()
+    launches = count_launches(lambda: take_step(engine, objective, micro_batches))
     seconds = []
     for _ in range(_TIMED_STEPS):
         began = time.process_time()
         take_step(engine, objective, micro_batches)
         seconds.append(time.process_time() - began)
-    return {"host_ms": 1000 * min(seconds), "launches": (standin.launches() - launches_before) // _TIMED_STEPS}
+    return {"host_ms": 1000 * min(seconds), "launches": launches}
 
 
 def main():

@@ -3,15 +3,20 @@
 import pytest
 
 from packing.planner.gpus import GPUS
+from packing.planner.host import host_work
 from packing.planner.timeline import Kernel, Span, Timeline
 from packing.planner.timing import estimate_step
 
 H100 = GPUS["H100"]
 
 
-def seconds_of(*kernels, layers=1):
+def estimate_of(*kernels, layers=1):
     timeline = Timeline(0, [[Span("forward", kernels=list(kernels))] * layers], Span("optimizer"))
-    return estimate_step(timeline, H100, H100.attention).seconds
+    return estimate_step(timeline, H100, H100.attention)
+
+
+def seconds_of(*kernels, layers=1):
+    return estimate_of(*kernels, layers=layers).seconds
 
 
 def test_a_collective_hides_behind_kernels_within_a_node_and_shows_between_nodes():
@@ -24,8 +29,19 @@ def test_a_collective_hides_behind_kernels_within_a_node_and_shows_between_nodes
     assert seconds_of(between_nodes, matmul, layers=100)["communication"] == pytest.approx(1.5, rel=0.01)
 
 
-def test_small_kernels_wait_for_the_host():
-    """A launch takes 12 µs, and the shortest kernel 4."""
-    seconds = seconds_of(*[Kernel("other_kernels", 1000)] * 1000)
-    assert seconds["other_kernels"] == pytest.approx(0.004)
-    assert seconds["host"] == pytest.approx(0.008)
+@pytest.mark.parametrize(("compiled", "host_s"), [(False, 0.022), (True, 0.013)])
+def test_a_step_of_small_kernels_takes_the_hosts_time(compiled, host_s):
+    """With the driver's time, a launch takes 22 µs, or 13 from a compiled graph. The shortest kernel takes 4."""
+    estimate = estimate_of(*[Kernel("other_kernels", 1000, compiled=compiled)] * 1000)
+    assert estimate.seconds["other_kernels"] == pytest.approx(0.004)
+    assert estimate.step_s == pytest.approx(host_s) == estimate.host_s
+    assert estimate.is_host_bound
+
+
+def test_the_hosts_work_hides_behind_earlier_kernels_and_delays_later_ones():
+    matmul = Kernel("products", flops=650e12 * 0.01)
+    running_ahead = estimate_of(host_work(0.005), matmul, layers=100)
+    assert running_ahead.seconds["host"] == pytest.approx(0.005)  # only the first layer's shows
+    assert not running_ahead.is_host_bound
+    held_back = estimate_of(host_work(0.005), matmul, Kernel("wait", launches=0), layers=100)
+    assert held_back.seconds["host"] == pytest.approx(0.5)

@@ -17,6 +17,7 @@ from packing.compat.torch import operator_name, with_real_tensors
 from packing.compat.torch_inductor import Expression, FusedGraph, Launch, scheduling_backend
 from packing.compat.torch_tracing import is_operator
 from packing.engine.distributed.expert_exchange import READ_SIZES, even_sizes
+from packing.planner.host import GRAPH_CALL_S, host_work
 from packing.planner.timeline import Kernel
 from packing.planner.tracing.meter import Meter
 
@@ -42,6 +43,8 @@ class _GraphRunner:
         sizes = _sizes_of(graph, (*_exchange_sizes(graph.shape_env).items(), *input_sizes))
         alive = {node.name: argument for node, argument in zip(self.inputs, arguments, strict=True)}
         arguments.clear()
+        if meter:
+            meter.record(host_work(GRAPH_CALL_S))
         for place, launch in enumerate(graph.launches):
             for name in launch.touched:
                 if name in graph.buffers and name not in alive:
@@ -72,14 +75,15 @@ class _GraphRunner:
     def _kernels(self, launch: Launch, sizes: "_Sizes", meter: Meter) -> list[Kernel]:
         call = launch.library_call
         if call is None or not is_operator(call.target):
-            return [Kernel("other_kernels", bytes=sum(map(sizes.evaluate, launch.touched.values())))]
+            moved = sum(map(sizes.evaluate, launch.touched.values()))
+            return [Kernel("other_kernels", bytes=moved, launches=2 if launch.sums_over_tokens else 1, compiled=True)]
         if _reads_a_value(call) and call.meta["val"].node.expr in _exchange_sizes(self.graph.shape_env):
             return []  # it is on the host already
         if operator_name(call.target) == "wait_tensor" and call.args[0] in self.inputs:
             return []  # it was saved by the forward pass
         args, kwargs, output = sizes.operands(call)
         return [
-            kernel if kernel.order is None else replace(kernel, order=self.graph.nodes.index(call))
+            replace(kernel, compiled=True, order=None if kernel.order is None else self.graph.nodes.index(call))
             for kernel in meter.costs.kernels_of(call.target, args, kwargs, output)
         ]
 

@@ -22,6 +22,15 @@ _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_wrap_tensor"
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm", "_scaled_mm")
 _OVERWRITES = ("copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_")  # these do not read their first argument
 _LOOKUPS = ("embedding", "index_select", "gather", "index", "nll_loss_forward")  # these read only a part of it
+_LAUNCHES = {  # of the operators that make more than one, as the stand-in GPU counts them
+    "split_with_sizes_copy": 2,
+    "chunk_cat": 2,
+    "index_add": 2,
+    "select_backward": 2,
+    "slice_backward": 2,
+    "_foreach_norm": 4,
+    "embedding_dense_backward": 21,
+}
 _COLLECTIVES = {  # from a part of the operator's name to the kernel's kind
     "allgather": "all_gather",
     "reduce_scatter": "reduce_scatter",
@@ -65,7 +74,7 @@ class OperatorCosts:
             return [self._attention(name, args, moved, outputs), *self._shared_keys(name, args)]
         if name in _MATMULS or "grouped_mm" in name:
             return self._matmul(operator, args, moved, outputs[0])
-        return [Kernel("other_kernels", bytes=moved)]
+        return [Kernel("other_kernels", bytes=moved, launches=_LAUNCHES.get(name, 1))]
 
     def _matmul(self, operator: Any, args: Any, moved: int, output: Tensor) -> list[Kernel]:
         name = operator_name(operator)
@@ -90,7 +99,8 @@ class OperatorCosts:
         if name.endswith("backward"):
             query = args[3]
             matmuls = 7 if self.backend in RUN_TWICE else 5
-            launches = 3
+            has_grouped_keys = args[4].shape[1] != query.shape[1]
+            launches = 5 if has_grouped_keys else 3  # the gradients of the keys and values are summed over a group
         else:
             query = args[0]
             matmuls = 2

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from packing.core.prefixes import PrefixTree
 from packing.core.tokens import Packs
 from packing.engine.engine import Engine
+from packing.engine.settings import EngineSettings
 from packing.model.structure import layer_list
 from packing.objectives.base import Objective
-from packing.planner.timeline import Span
+from packing.planner.host import FSDP_PASS_S, FSDP_WEIGHT_S, MICRO_BATCH_S, host_work
+from packing.planner.timeline import Phase, Span
 from packing.planner.tracing.meter import Meter
 from packing.planner.tracing.small_model import StandIns
 from packing.stream.batching.steps import RankStep
@@ -30,12 +33,13 @@ def record_step(
         if number < len(micro_batches):
             _set_attention_lengths(meter, micro_batches[number], engine.sharing)
             meter.begin_span("root")
+            meter.record(host_work(MICRO_BATCH_S))
         else:
             meter.begin_span("optimizer")
 
     for index, layer in enumerate(layer_list(engine.model)):
         if next(layer.parameters(), None) is not None:  # a skipped layer has no weights
-            _give_own_spans(meter, layer, index)
+            _give_own_spans(meter, layer, index, engine.settings)
     engine.heartbeat = begin_next  # it is called after each micro-batch
     begin_next()
     with meter.watching_resizes(), meter.recording():
@@ -69,9 +73,16 @@ def _set_attention_lengths(meter: Meter, packs: Packs, sharing: bool) -> None:
         meter.costs.segment_lengths = packs.lengths
 
 
-def _give_own_spans(meter: Meter, layer: nn.Module, index: int) -> None:
+def _give_own_spans(meter: Meter, layer: nn.Module, index: int, settings: EngineSettings) -> None:
     """Begin a span at the layer's forward pass and at its backward pass. Each takes in FSDP's hooks."""
     forward = layer.forward
+    fsdp_hooks = []
+    if isinstance(layer, FSDPModule):
+        fsdp_hooks.append(host_work(FSDP_PASS_S + FSDP_WEIGHT_S * len(list(layer.parameters()))))
+
+    def begin_pass(phase: Phase) -> None:
+        meter.begin_span(phase, index)
+        meter.record(*fsdp_hooks)
 
     def measured_forward(*args: Any, **kwargs: Any) -> Any:
         span = meter.spans[-1]
@@ -82,16 +93,19 @@ def _give_own_spans(meter: Meter, layer: nn.Module, index: int) -> None:
         span.layer_kernels = span.kernels[kernels_before:]
         span.activations = meter.bytes_in_use - bytes_before
         span.input_bytes = hidden.nbytes
+        if settings.activation_checkpointing:
+            is_whole = settings.activation_checkpointing is True or index < settings.whole_layers
+            span.checkpoint = "whole" if is_whole else "selective"
         input_storage = weakref.ref((args[0] if args else hidden).untyped_storage())
 
         def begin_backward(_gradient: Tensor) -> None:
             if input_storage() is None:  # it has been freed, but recomputation would have had to keep it
                 span.activations -= span.input_bytes
-            meter.begin_span("backward", index)
+            begin_pass("backward")
 
         hidden.register_hook(begin_backward)
         return output
 
     layer.forward = measured_forward
-    layer.register_forward_pre_hook(lambda *_: meter.begin_span("forward", index), prepend=True)
+    layer.register_forward_pre_hook(lambda *_: begin_pass("forward"), prepend=True)
     layer.register_forward_hook(lambda *_: meter.begin_span("root"))
