@@ -32,6 +32,7 @@ from packing.planner.process import planner
 from packing.training.job.lora import choose_adapter
 from packing.training.worker.settings import engine_settings, objective_of
 from tests.cuda import standin
+from tests.cuda.host_time import count_launches
 from tests.cuda.unchecked import GPU, take_step, unchecked_engine
 
 
@@ -131,11 +132,9 @@ def measure(blueprint, asked, objective, ranks):
 
     fullest = fullest_step(choice.settings, ranks, blueprint.source.vocab_size)[:3]
     measure_step(fullest)  # the optimizer makes its state
-    launches_before = standin.launches()
     began = time.process_time()
-    measure_step(fullest)
+    launches = count_launches(lambda: measure_step(fullest))
     host_s = time.process_time() - began
-    launches = standin.launches() - launches_before
     peak = peaks[-1]
     for packs in uneven_micro_batches(choice.settings):
         measure_step([packs])

@@ -21,6 +21,10 @@ from packing.engine.random_packs import fullest_step
 from packing.engine.settings import EngineSettings
 from packing.model.weights.adapter_settings import Adapter
 from packing.objectives.next_token import NextToken
+from packing.planner.gpus import GPUS
+from packing.planner.host import DRIVER_LAUNCH_S
+from packing.planner.process import planner
+from packing.planner.tracer import Tracer
 from tests.cuda import standin
 from tests.cuda.unchecked import take_step, unchecked_engine
 
@@ -68,6 +72,14 @@ def time_steps(engine, objective, micro_batches):
     return {"host_ms": 1000 * min(seconds), "launches": launches}
 
 
+def model_step(blueprint, settings, ranks):
+    """In the planner's process: return its figures for the same step. The stand-in has no driver's time."""
+    tracer = Tracer(blueprint, settings, GPUS["H100"])
+    estimate = tracer.estimate(tracer.trace(settings, ranks, fullest_step(settings, ranks)))
+    launches = estimate.counts["launches"]
+    return {"modelled_host_ms": 1000 * (estimate.host_s - launches * DRIVER_LAUNCH_S), "modelled_launches": launches}
+
+
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("shape")
@@ -81,9 +93,12 @@ def main():
     blueprint = Blueprint(shape(options.shape, **changes), adapter=Adapter() if options.lora else None)
     given = {key: yaml.safe_load(value) for key, value in (setting.split("=") for setting in options.settings)}
     settings = EngineSettings(**DEFAULTS | given)
+    with planner() as call:
+        modelled = call("tests.cuda.host_time:model_step", blueprint, settings, options.ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=options.ranks)
     engine = unchecked_engine(blueprint, settings)
-    print(json.dumps(time_steps(engine, NextToken(), fullest_step(settings, options.ranks))))
+    measured = time_steps(engine, NextToken(), fullest_step(settings, options.ranks))
+    print(json.dumps(measured | modelled))
 
 
 if __name__ == "__main__":
