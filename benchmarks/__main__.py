@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     balance,
     faults,
+    feedback,
     feeder,
     groups,
     host,
@@ -51,6 +52,8 @@ CASES = {
     "groups": groups.epoch,
     "group-savings": groups.savings,
     "dpo": steps.dpo,
+    "reward": feedback.reward,
+    "kto": feedback.kto,
     "hybrid": steps.hybrid,
     "modelled": modelled.modelled,
     "host": host.host,

@@ -52,19 +52,19 @@ def large_chats(scratch, files):
     return _write_once(scratch / f"chats-{files}", tables, row_groups=1)
 
 
-def gsm8k_pairs(scratch, count, shots):
+def gsm8k_pairs(scratch, count, shots, same_shots=False):
     """Write preference pairs whose rejected answer is another question's.
 
-    Each prompt begins with `shots` solved problems, which no other prompt has.
+    Each prompt begins with `shots` solved problems, which no other prompt has, unless all have the `same_shots`.
     """
     problems = _read_problems()
     problems_per_pair = shots + 2
-    file = scratch / f"pairs-{count}-{shots}.jsonl"
+    file = scratch / f"pairs-{count}-{shots}-{same_shots}.jsonl"
     with file.open("w") as lines:
         for start in range(0, count * problems_per_pair, problems_per_pair):
             *solved, asked, other = problems[start : start + problems_per_pair]
             prompt = []
-            for problem in solved:
+            for problem in problems[:shots] if same_shots else solved:
                 prompt += [_user(problem["question"]), _assistant(problem["answer"])]
             prompt.append(_user(asked["question"]))
             row = {"prompt": prompt, "chosen": [_assistant(asked["answer"])], "rejected": [_assistant(other["answer"])]}

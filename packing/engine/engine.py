@@ -5,7 +5,7 @@ It takes one rank's micro-batches and an objective. Every rank calls the same me
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +30,7 @@ from packing.engine.reference import Reference, stored_reference
 from packing.engine.settings import EngineSettings
 from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
 from packing.engine.sums import DeviceSums, Totals
+from packing.model.agreement import gather_from_ranks
 from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
@@ -39,7 +40,9 @@ from packing.model.packed import PackedModel
 from packing.model.weights.experts.forward import why_experts_run_one_by_one
 from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
-from packing.stream.batching.steps import RankStep
+from packing.stream.batching.cost import Cost
+from packing.stream.batching.micro_batches import Batching
+from packing.stream.batching.steps import GlobalStep, RankStep, split_step
 
 
 @dataclass(frozen=True)
@@ -207,7 +210,7 @@ class Engine:
         return StepResult(
             loss=totals.scalar("loss") - head.z_loss * totals.scalar("z_loss") if step.target_tokens else None,
             source_losses=totals.values["sources"],
-            metrics=totals.metrics,
+            metrics=objective.logged(totals.metrics),
             correct_tokens=self._correct_tokens(totals),
             router_loss=totals.scalar("router_loss") / ranks if self.packed.router_coefficient else None,
             z_loss=totals.scalar("z_loss") if head.z_loss else None,
@@ -296,9 +299,32 @@ class Engine:
             targets=lambda: list(targets_of_each()),
             log_probs=functools.partial(self.log_probs, work),
             sum_over_ranks=self._sum_over_ranks,
+            micro_batches=work.micro_batches,
+            seq_len=self.settings.seq_len,
+            data_rank=self.layout.data_rank,
+            gather=self._gather,
+            log_ratios_of=functools.partial(self._log_ratios_of, work),
         )
         with phase("objective's own pass"):
             return objective.for_step(whole_step), targets_of_each()
+
+    def _log_ratios_of(self, work: RankStep, packs: Packs | None) -> list[Tensor]:
+        """Compare the model with its reference on other packs than the step's. See `WholeStep`."""
+        micro_batches: Sequence[Packs] = ()
+        if packs is not None:
+            settings = self.settings
+            tokens = min(settings.micro_batch_tokens, settings.packs_per_rank(self.layout.ranks) * settings.seq_len)
+            batching = Batching(forward_tokens=tokens, regrouped_tokens=tokens, share=self.sharing)
+            (part,) = split_step(GlobalStep(work.info, packs), 1, Cost(linear=1, quadratic=0), batching)
+            micro_batches = part.micro_batches
+        other = RankStep(work.info, micro_batches, num_micro_batches=max(self._gather(len(micro_batches))))
+        pairs = zip(self.log_probs(other), self.log_probs(other, of_reference=True), strict=True)
+        return [log_probs - reference for log_probs, reference in pairs]
+
+    def _gather(self, value: Any) -> list[Any]:
+        if self.layout.ranks == 1:
+            return [value]
+        return gather_from_ranks(value)[:: self.layout.sequence_ranks]
 
     def _loss(
         self,

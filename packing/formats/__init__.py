@@ -16,8 +16,21 @@ from packing.formats.rows.reward_pairs import PackedRewardPairs, RewardPairs, Re
 from packing.formats.rows.scored import ScoredExamples
 from packing.formats.rows.text import LabelledPieces, PlainText
 from packing.formats.rows.tokens import Packed, PackedExamples, TokenIds
+from packing.formats.rows.unpaired import Labelled, LabelledList, UnpairedPairs, UnpairedRejectedResponse
 
 _LISTS_WITH_VALUES = [AnswerList(["rewards"]), AnswerList(["labels"]), AnswerList(["rewards", "labels"])]
+_UNPAIRED: list[RowFormat] = [
+    Labelled(PromptCompletion()),
+    Labelled(Messages("messages", "messages")),
+    Labelled(Messages("sharegpt", "conversations")),
+    Labelled(Messages("pairs", "conversation")),
+    Labelled(Alpaca("alpaca", "instruction", "output")),
+    Labelled(Alpaca("query_response", "query", "response", fallback=True)),
+    LabelledList(["labels"]),
+    LabelledList(["rewards", "labels"]),
+    UnpairedPairs(),
+    UnpairedRejectedResponse(),
+]
 
 FORMATS: list[RowFormat] = [
     PlainText(),
@@ -40,6 +53,8 @@ FORMATS: list[RowFormat] = [
     RewardRejectedResponse(),
     PackedRewardPairs(has_margins=False),
     PackedRewardPairs(has_margins=True),
+    *_UNPAIRED,
+    PackedExamples(_UNPAIRED[0]),
 ]
 
 
@@ -139,6 +154,9 @@ def find_format(where: str, present: list[str], source: SourceConfig) -> FileFor
             source = source.model_copy(update={"format": "auto"})
     elif source.format == "auto":
         _refuse_scores_of_bad_answers(where, present, source)
+    if len(fitting) > 1 and len({file_format.kind.name for file_format in fitting}) == 1:
+        choices = ", or as ".join(" + ".join(file_format.kind.required) for file_format in fitting)
+        raise PackingError(f"{where} can be read as {choices}. List the unwanted in the source's `ignore_columns`.")
     if len(fitting) > 1:
         names = " and ".join(file_format.kind.name for file_format in fitting)
         raise PackingError(f"The columns of {where} fit the formats {names}. Set the source's `format` to one.")

@@ -6,6 +6,7 @@ from typing import Any
 from packing.core.errors import PackingError
 from packing.core.user_code import UserFunction
 from packing.objectives.base import Objective
+from packing.objectives.kto import Kto
 from packing.objectives.next_token import NextToken
 from packing.objectives.preference import Dpo, Ipo, Orpo, Simpo
 from packing.objectives.reward import Reward
@@ -18,6 +19,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "orpo": Orpo,
     "simpo": Simpo,
     "reward": Reward,
+    "kto": Kto,
 }
 
 

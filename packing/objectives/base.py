@@ -1,6 +1,6 @@
 """The objective seam: from what the head gives for each target to a loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -84,12 +84,19 @@ class Targets:
 
 @dataclass(frozen=True)
 class WholeStep:
-    """What `Objective.for_step` may look at. The two functions are collectives: every rank calls them, or none does."""
+    """What `Objective.for_step` may look at. Its functions are collectives: every rank calls them, or none does."""
 
     counts: StepCounts
     targets: Callable[[], list[Targets]]  # of each of this rank's micro-batches
     log_probs: Callable[[], list[Tensor]]  # of those targets, from a forward pass with no gradient and no dropout
     sum_over_ranks: Callable[[Tensor], Tensor]  # counts each micro-batch once, also under sequence parallelism
+    micro_batches: Sequence[Packs]  # this rank's
+    seq_len: int
+    data_rank: int
+    gather: Callable[[Any], list[Any]]  # every data-parallel rank's value, in their order
+    # For other packs than the step's, with segments of up to `seq_len`: their targets' log-probabilities less the
+    # reference model's, in no fixed order. The passes share prefixes, and are no larger than the step's own.
+    log_ratios_of: Callable[[Packs | None], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -140,6 +147,15 @@ class Objective:
     def for_step(self, step: WholeStep) -> Self:
         """Return the objective to use for this step. Override it to pass over the whole step before backward."""
         return self
+
+    @property
+    def own_passes(self) -> int:
+        """How many forward passes of about the step's size `for_step` makes, for the planner."""
+        return 0
+
+    def logged(self, metrics: dict[str, float]) -> dict[str, float]:
+        """Return what is logged of the summed metrics of a step or an evaluation, such as the ratio of two."""
+        return metrics
 
     def loss(self, log_probs: Tensor, targets: Targets, step: StepCounts) -> tuple[Tensor, Metrics]:
         """Return one micro-batch's part of the step's loss, and of its metrics."""

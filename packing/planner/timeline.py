@@ -60,12 +60,12 @@ class Timeline:
     resident_bytes: float  # between steps
     micro_batches: list[list[Span]]
     optimizer: Span
-    has_reference: bool = False  # a forward pass with the reference's weights comes first
+    forward_passes: int = 0  # with no gradient, which come first: the reference's, and the objective's own
 
     def spans(self) -> list[Span]:
         """Return all spans in the order in which they run."""
-        reference_passes = [_forward_only(spans) for spans in self.micro_batches] if self.has_reference else []
-        return [*(span for spans in reference_passes + self.micro_batches for span in spans), self.optimizer]
+        first_passes = [_forward_only(spans) for _ in range(self.forward_passes) for spans in self.micro_batches]
+        return [*(span for spans in first_passes + self.micro_batches for span in spans), self.optimizer]
 
     def peak_memory(self) -> int:
         in_use = self.resident_bytes

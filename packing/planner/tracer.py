@@ -134,7 +134,7 @@ class Tracer:
                 for spans, packs in zip(passes, micro_batches, strict=True)
             ],
             optimizer=_scale_bytes(optimizer_span, _trained_weights(self.model) / _trained_weights(small.packed.model)),
-            has_reference=bool(engine.reference),
+            forward_passes=bool(engine.reference) + self.objective.own_passes,
         )
 
     def estimate(self, timeline: Timeline) -> StepEstimate:

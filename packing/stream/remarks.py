@@ -93,8 +93,8 @@ def _reward_warnings(spec: StreamSpec) -> list[str]:
 
 def _bad_answer_refusals(spec: StreamSpec) -> list[str]:
     return [
-        f"train.objective=sft would also train on the answers of '{name}' that '{column}' marks as bad ones. Use an "
-        "objective that reads targets.columns['label'], have the source's `transform` return only the good answers and "
+        f"train.objective=sft would also train on the answers of '{name}' that '{column}' marks as bad ones. Use "
+        "train.objective=kto, have the source's `transform` return only the good answers and "
         f"no labels, or list '{column}' in its `ignore_columns`."
         for name, column in spec.remarks.bad_answers.items()
     ]

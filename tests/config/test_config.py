@@ -104,7 +104,7 @@ def test_another_objectives_option_may_stand_at_its_default():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["train.beta=0.2"], "train.beta is for train.objective=dpo or ipo or orpo or simpo, not sft"),
+        (["train.beta=0.2"], "train.beta is for train.objective=dpo or ipo or orpo or simpo or kto, not sft"),
         (["train.objective=dpo", "train.z_loss=1e-4"], "train.z_loss is for train.objective=sft, not dpo"),
         (["train.objective=dpo", "train.beta=0"], "train.beta: should be greater than 0 (got 0)"),
         (["train.objective=dpo", "train.beta=true"], "train.beta: should be a number"),
@@ -113,7 +113,7 @@ def test_another_objectives_option_may_stand_at_its_default():
         (["train.loss_weighting=row"], "train.loss_weighting: should be 'token' or 'document'"),
         (["train.z_los=1"], "Unknown key 'train.z_los'. Did you mean 'z_loss'?"),
         (["data.beta=1"], "Did you mean 'train.beta'?"),
-        (["train.objective=kto"], "train.objective should be one of sft"),
+        (["train.objective=ppo"], "train.objective should be one of sft"),
         (["train.objective=dpo", "data.targets=all"], "data.targets=all cannot be combined with train.objective=dpo"),
         (
             ["train.objective=dpo", "data.sources.1.format=text"],

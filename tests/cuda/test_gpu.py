@@ -5,13 +5,17 @@ import importlib.util
 from contextlib import contextmanager
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
 from packing.api.prepare_model import prepare_model
+from packing.core.columns import Column
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.random_packs import random_branches
 from packing.model.attention.backends import PACKAGES, AttentionNeeds, choose_backend, why_not_loadable
 from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS
@@ -23,7 +27,10 @@ from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.experts import grouped
-from tests.engine.steps import AWKWARD, engine_of, figures_of, operators_of, train_step, work_of
+from packing.objectives.kto import Kto
+from packing.objectives.reward import Reward
+from packing.stream.batching.steps import RankStep
+from tests.engine.steps import AWKWARD, engine_of, figures_of, one_rank, operators_of, train_step, work_of
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
     ACCEPTED,
@@ -288,3 +295,29 @@ def test_experts_take_the_triton_kernel_where_torch_has_none_and_else_a_loop_wit
     grouped.why_triton_fails.cache_clear()
     assert "one by one" in warning
     assert with_triton == pytest.approx(with_loop, rel=1e-2)
+
+
+@pytest.mark.parametrize("objective", [Reward(0.01), Kto()], ids=["reward", "kto"])
+def test_a_reward_model_and_kto_have_the_loss_and_gradient_of_the_cpu(objective, tmp_path, monkeypatch):
+    classifier = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
+    config = tiny_config("llama", **SIZES, **(classifier if isinstance(objective, Reward) else {}))
+    packs = random_branches(prefix=20, branch=9, count=4, vocab_size=config.vocab_size)
+    packs = packs.with_columns({Column("label", "example", bool): np.array([True, False, True, True])})
+    weights = Blueprint(config).skeleton("cpu").state_dict()
+    results = []
+    for device, dtype in ((torch.device("cpu"), torch.float32), (GPU, BF16)):
+        (tmp_path / device.type).mkdir()
+        with one_rank(tmp_path / device.type, monkeypatch, device):
+            engine = engine_of(
+                config,
+                device,
+                dtype,
+                before=lambda model: model.load_state_dict(weights),
+                objective=objective,
+                share_prefixes=True,
+            )
+            results.append(engine.forward_backward(RankStep.made_up([packs]), objective))
+    on_cpu, on_gpu = results
+    assert on_gpu.computed_tokens < len(packs.ids)
+    assert on_gpu.loss == pytest.approx(on_cpu.loss, abs=3e-2)
+    assert on_gpu.grad_norm == pytest.approx(on_cpu.grad_norm, rel=0.1)

@@ -20,7 +20,7 @@ VISION = ROOT / "jobs/vision.yaml"
 VISION_DATA = ROOT / "jobs/vision_data.py"
 
 
-@pytest.mark.parametrize("recipe", ["pretrain", "chat", "full_8b", "lora", "long_context", "dpo"])
+@pytest.mark.parametrize("recipe", ["pretrain", "chat", "full_8b", "lora", "long_context", "dpo", "reward", "kto"])
 def test_each_recipe_runs_with_a_tiny_model(model, corpus, chat_file, tmp_path, monkeypatch, recipe):
     monkeypatch.chdir(tmp_path)
     tree = yaml.safe_load((ROOT / f"jobs/{recipe}.yaml").read_text())
@@ -34,7 +34,7 @@ def test_each_recipe_runs_with_a_tiny_model(model, corpus, chat_file, tmp_path, 
     tree["data"] |= {"chat_template": str(TEMPLATES / "phi3.jinja"), "seq_len": 64}
     tree["data"]["sources"] = [with_our_data(source) for source in tree["data"]["sources"]]
     tree["train"] |= {"packs_per_step": 4, "max_steps": 3}
-    if recipe == "dpo":
+    if recipe in ("dpo", "reward", "kto"):
         subprocess.run([sys.executable, ROOT / "jobs/dpo_data.py", "pairs.jsonl"], check=True)
         tree["data"] |= {"sources": ["pairs.jsonl"], "seq_len": 1024}
     if "holdout" in tree["data"]:

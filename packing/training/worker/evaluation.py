@@ -37,7 +37,9 @@ def evaluate(engine: Engine, objective: Objective, steps: Iterable[RankStep], so
     if not engine.packed.is_reward_model:  # which predicts no tokens
         metrics = _cross_entropy_metrics(sources, losses.tolist(), targets.tolist(), text_bytes.tolist())
     if not objective.is_cross_entropy:  # then `eval_loss` is the objective's
-        metrics |= {f"eval_{name}": total / (total_weight or math.nan) for name, total in weighted_sums.items()}
+        means = {name: total / (total_weight or math.nan) for name, total in weighted_sums.items()}
+        metrics["eval_loss"] = means.pop("loss")
+        metrics |= {f"eval_{name}": mean for name, mean in objective.logged(means).items()}
     if engine.settings.token_accuracy:
         metrics["eval_token_accuracy"] = correct_tokens / (int(targets.sum()) or math.nan)
     return metrics
