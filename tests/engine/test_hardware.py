@@ -17,7 +17,7 @@ def pass_for_a_gpu(monkeypatch, capability, hip=None):
 
 @pytest.mark.parametrize(
     ("capability", "hip", "words"),
-    [((7, 5), None, "no bfloat16"), ((9, 4), "7.1", "ROCm"), ((12, 0), None, "`flash` extra")],
+    [((7, 5), None, "no bfloat16"), ((9, 4), "7.1", "ROCm")],
 )
 def test_other_hardware_is_told_what_is_slow_or_unsupported(monkeypatch, capability, hip, words):
     pass_for_a_gpu(monkeypatch, capability, hip)
@@ -26,10 +26,14 @@ def test_other_hardware_is_told_what_is_slow_or_unsupported(monkeypatch, capabil
     assert words in notice
 
 
-def test_an_h100_is_told_nothing(monkeypatch):
-    pass_for_a_gpu(monkeypatch, (9, 0))
+@pytest.mark.parametrize(("capability", "has_use"), [((8, 0), False), ((9, 0), True), ((12, 0), True)])
+def test_a_gpu_is_told_of_flash_attn_4_only_if_it_lacks_it_and_could_use_it(monkeypatch, capability, has_use):
+    pass_for_a_gpu(monkeypatch, capability)
     hardware.refuse_unbuilt_gpu(CPU)
-    assert list(hardware.hardware_notices(CPU, torch.float32)) == []
+    monkeypatch.setattr(hardware, "why_not_loadable", lambda _: "is not installed")
+    assert ("`flash` extra" in "".join(hardware.hardware_notices(CPU, torch.bfloat16))) == has_use
+    monkeypatch.setattr(hardware, "why_not_loadable", lambda _: None)
+    assert hardware.hardware_notices(CPU, torch.bfloat16) == []
 
 
 def test_a_gpu_that_torch_has_no_kernels_for_is_refused(monkeypatch):

@@ -5,7 +5,8 @@ import re
 import torch
 
 from packing.core.errors import PackingError
-from packing.model.devices import capability
+from packing.model.attention.backends import why_not_loadable
+from packing.model.devices import HOPPER, capability
 
 
 def refuse_unbuilt_gpu(device: torch.device) -> None:
@@ -37,6 +38,9 @@ def hardware_notices(device: torch.device, dtype: torch.dtype) -> list[str]:
             f"Warning: the {name} has no bfloat16 and no flash attention, and float16 is unsupported. "
             f"It computes in {precision}: expect it to be several times slower than its tensor cores."
         ]
-    if gpu[0] >= 10:
-        return [f"On the {name}, attention is far slower without the `flash` extra."]
+    if gpu[0] >= HOPPER and dtype != torch.float32 and all(map(why_not_loadable, ("flash4", "flash3"))):
+        return [
+            f"Warning: flash-attn 4 {why_not_loadable('flash4')}, so attention on the {name} is slower than it could "
+            "be. The `flash` extra has it: pip install '.[flash]'."
+        ]
     return []
