@@ -16,10 +16,13 @@ from packing.core.columns import Column
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_branches
+
+
 from packing.model.attention.backends import PACKAGES, AttentionNeeds, choose_backend, why_not_loadable
 from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS
 from packing.model.devices import autocast
+from packing.model.heads.top_k import TopK
 from packing.model.isolation.check import IsolationCheck
 from packing.model.isolation.prepare import prepare
 from packing.model.isolation.regroup import regrouped
@@ -267,6 +270,26 @@ def test_an_offloaded_step_equals_the_plain_one_and_adds_no_wait(alone, kind, ex
         train_step(engine, work_of([30, 20], [64]), 1e-5)
     if kind != "mixtral":  # whose router's loss may wait too
         assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_model_that_only_scores_is_held_in_bfloat16_and_gives_the_top_k(alone, sharding):
+    config = tiny_config("llama", **SIZES)
+    engine = engine_of(config, GPU, BF16, trains=False, sharding=sharding, share_prefixes=True)
+    assert all(weight.dtype == BF16 and weight.grad is None for weight in engine.packed.parameters())
+    work = work_of([30, 9])
+    head = TopK(4)
+    (values,) = engine.log_probs(work, head=head)
+    log_probs, top_log_probs, _ = head.unpack(values.cpu().numpy())
+
+    torch.manual_seed(0)
+    plain = Blueprint(config).skeleton(str(GPU))
+    documents = torch.as_tensor(work.micro_batches[0].ids, dtype=torch.long, device=GPU).split([30, 9])
+    with torch.no_grad():
+        expected = torch.cat([plain(ids[None]).logits[0, :-1].log_softmax(-1) for ids in documents])
+    targets = torch.cat([ids[1:] for ids in documents])
+    assert log_probs == pytest.approx(expected.gather(1, targets[:, None])[:, 0].cpu().numpy(), abs=0.03)
+    assert top_log_probs == pytest.approx(expected.topk(4).values.cpu().numpy(), abs=0.03)
 
 
 def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):

@@ -53,7 +53,8 @@ def engine_of(model, device=CPU, dtype=torch.float32, adapter=None, log=print, b
     engine = Engine.start(packed, settings, layout, device, dtype, log=log)
     if objective.needs_reference:
         engine.keep_reference()
-    warm_up(engine, objective, trial=False)
+    if settings.trains:
+        warm_up(engine, objective, trial=False)
     return engine
 
 

@@ -10,15 +10,20 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import packing
 from packing.core.errors import PackingError
 from packing.engine.engine import Engine
+from packing.engine.loading.blueprint import Blueprint
+from packing.engine.settings import EngineSettings
+from packing.planner.forward_only import tune_forward_only
+from packing.storage.location import Location
 from packing.training.scoring.output import Output
+from tests.bucket import serving
 from tests.pictures import chats, loaded, loss_of_each_row_alone, picture_config, processor_of
 from tests.support import config_of, documents_of, epoch_of, sentences, write
-from tests.training.ranks import Run, job_of, patch_rank, weights_of
+from tests.training.ranks import LocalContext, Run, job_of, patch_rank, weights_of
 from tests.training.scoring import assert_scored_as_alone, lines_of, score
 
 COLUMNS = ["source", "file", "row", "segment", "input_ids", "labels", "log_probs", "log_prob", "target_tokens"]
@@ -141,6 +146,28 @@ def test_it_resumes_after_a_kill_and_refuses_another_config(scored, mixture, mod
     assert_same_lines(out, scored[0])
     assert result["rows"] == 66 and result["loss"] == pytest.approx(scored[1]["loss"])
     assert score(mixture, out=out, top_k=3, before=lambda: 1 / 0) == result
+
+
+def test_it_stops_when_asked_and_goes_on_in_object_storage(scored, mixture):
+    def ask_for_a_stop():
+        patch_rank(LocalContext, "wants_stop", lambda _: True)
+
+    with serving() as bucket:
+        stopped = score(mixture, out=bucket("scores"), top_k=3, before=ask_for_a_stop)
+        assert stopped["rows"] < 66 and "_manifest.json" not in Location.of(bucket("scores")).children()
+        assert score(mixture, out=bucket("scores"), top_k=3)["sources"] == scored[1]["sources"]
+        remote = Location.of(bucket("scores"))
+        assert remote.children() == sorted(path.name for path in scored[0].iterdir())
+        assert all((remote / file.name).read() == file.read_bytes() for file in scored[0].glob("*.parquet"))
+
+
+@pytest.mark.parametrize(("gigabytes", "sharding"), [(70, "ddp"), (22, "ddp"), (15, "fsdp")])
+def test_a_model_is_sharded_only_if_its_weights_crowd_a_gpu(monkeypatch, gigabytes, sharding):
+    monkeypatch.setattr("packing.planner.forward_only.gpu_of_the_ranks", lambda _: (None, gigabytes * 1e9))
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
+    skeleton = Blueprint(LlamaConfig()).skeleton()  # 6.7 billion weights
+    settings = tune_forward_only(skeleton, EngineSettings(seq_len=2048), torch.bfloat16, torch.device("cuda"))
+    assert (settings.sharding, settings.forward_tokens) == (sharding, 8192)
 
 
 def test_the_folder_is_a_source_of_token_rows(scored, model):
