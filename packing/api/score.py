@@ -27,7 +27,7 @@ from packing.stream.fingerprint import pin_sources
 from packing.stream.pack.account import describe_account
 from packing.stream.remarks import announce
 from packing.stream.settings import NEW_STREAM
-from packing.training.job.scoring import ScoringJob, for_scoring, make_scoring_job, open_scored_sources
+from packing.training.job.scoring import ScoringJob, for_scoring, load_scorer, make_scoring_job, open_scored_sources
 from packing.training.scoring import folder as output_folder
 from packing.training.scoring.progress import read_progress
 from packing.training.scoring.summary import summarise
@@ -47,7 +47,7 @@ class Scores(Shown):
 def score(
     config: ConfigLike, *overrides: str, out: str | os.PathLike[str] | None = None, top_k: int | None = None
 ) -> Scores:
-    """Run the model over the data, and return each source's loss, perplexity and bits per byte.
+    """Run the model over the data, and return each source's loss, perplexity and bits per byte, or mean reward.
 
     `config` is a YAML file or a dict, and each override is a "key=value". With `out`, every row of data.sources is
     scored, and written to that folder; the same call again resumes. Without it, the data is data.eval and the
@@ -106,9 +106,12 @@ def score_with(
         config = for_scoring(settings, top_k)
         data = pin_sources(config.data, earlier.stream, earlier.revisions) if earlier else config.data
         conventions = earlier.stream.conventions if earlier else NEW_STREAM
-        sources = open_scored_sources(data, writes_rows=bool(out), conventions=conventions)
         config = config.model_copy(update={"model": resolve_model(config.model, model_scratch), "data": data})
-        job = make_scoring_job(config, sources, conventions, folder=scratch, out=out, top_k=top_k)
+        config, pretrained = load_scorer(config, top_k)
+        sources = open_scored_sources(
+            data, conventions, writes_rows=bool(out), gives_rewards=pretrained.source.score_head
+        )
+        job = make_scoring_job(config, pretrained, sources, conventions, folder=scratch, out=out, top_k=top_k)
         job = replace(job, lease=lease)
         announce(job.spec)
         if earlier:
@@ -122,7 +125,7 @@ def score_with(
 
 def _conclude(job: ScoringJob, stopped_by: int | None) -> Scores:
     progress = read_progress(job.progress_folder)
-    summary = summarise(job.spec, progress)
+    summary = summarise(job.spec, progress, job.gives_rewards)
     notice(f"Scored {summary['scored_rows']:,} of {summary['rows']:,} rows read, with {summary['tokens']:,} tokens.")
     notice(describe_account(job.spec, progress.cursor.counts))
     if not progress.is_finished:

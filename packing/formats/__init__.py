@@ -103,8 +103,10 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
     """
     if source.format == ANY_FORMAT:
         names = dict.fromkeys(row_format.name for row_format in FORMATS if row_format.only_for_objective)
-        by_name = (fitting_formats(present, source.model_copy(update={"format": name})) for name in (*names, "auto"))
-        return next(filter(None, by_name), [])
+        by_name = [fitting_formats(present, source.model_copy(update={"format": name})) for name in names]
+        if any(by_name):  # the first of those that read the most columns, so that a pair keeps its margin
+            return max(filter(None, by_name), key=lambda fitting: len(fitting[0].columns))
+        source = source.model_copy(update={"format": "auto"})
     ignored = _ignored_columns(source)
     present = [name for name in present if _spelling(name) not in ignored]
     column_by_name = {_spelling(name): name for name in present} | {name: name for name in present}

@@ -19,7 +19,7 @@ def tune_forward_only(skeleton: Any, asked: EngineSettings, dtype: torch.dtype, 
 
     The model is sharded only if its weights would crowd a GPU, or if the config asks for that.
     """
-    settings = asked.updated(trains=False, activation_checkpointing=False, compile=False, float8=False)
+    settings = asked.updated(trains=False, activation_checkpointing=False, offload=False, compile=False, float8=False)
     detected = gpu_of_the_ranks(device)
     if not detected:
         return settings.untuned()

@@ -221,7 +221,7 @@ def _step_counts_table(counts: Result) -> Table:
 def scores_table(result: Result) -> Table:
     """Tabulate the figures of `score`, for each source and for all."""
     formats = {"loss": ".4f", "perplexity": ",.2f", "bits_per_byte": ".4f", "mean_reward": ".4f"}
-    formats |= {"segments": ",", "target_tokens": ","}
+    formats |= {"reward_accuracy": ".1%", "segments": ",", "target_tokens": ","}
     names = [name for name in formats if name in result]
     entries = [(source, figures) for source, figures in result["sources"].items() if "segments" in figures]
     if len(entries) > 1:

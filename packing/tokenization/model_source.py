@@ -102,6 +102,10 @@ class ModelSource:
         """Load the model's transformers config, with the overrides applied, and naming the head that is wanted."""
         return self.choose_head(self._load_own_config())
 
+    def is_classifier(self) -> bool:
+        """Whether the model is stored with a classifier's head, of any number of labels."""
+        return names_classifier(self._load_own_config())
+
     def is_reward_model(self) -> bool:
         """Whether the model is stored as a reward model, however it is to be loaded."""
         config = self._load_own_config()

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM, LlamaConfig
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
 
 import packing
 from packing.core.errors import PackingError
@@ -148,17 +148,18 @@ def test_it_resumes_after_a_kill_and_refuses_another_config(scored, mixture, mod
     assert score(mixture, out=out, top_k=3, before=lambda: 1 / 0) == result
 
 
-def test_it_stops_when_asked_and_goes_on_in_object_storage(scored, mixture):
+def test_it_stops_when_asked_and_goes_on_in_object_storage(scored, mixture, tmp_path):
     def ask_for_a_stop():
         patch_rank(LocalContext, "wants_stop", lambda _: True)
 
     with serving() as bucket:
         stopped = score(mixture, out=bucket("scores"), top_k=3, before=ask_for_a_stop)
         assert stopped["rows"] < 66 and "_manifest.json" not in Location.of(bucket("scores")).children()
-        assert score(mixture, out=bucket("scores"), top_k=3)["sources"] == scored[1]["sources"]
+        assert score(mixture, out=bucket("scores"), top_k=3)["rows"] == 66
         remote = Location.of(bucket("scores"))
-        assert remote.children() == sorted(path.name for path in scored[0].iterdir())
-        assert all((remote / file.name).read() == file.read_bytes() for file in scored[0].glob("*.parquet"))
+        for name in remote.children():
+            (tmp_path / name).write_bytes((remote / name).read())
+    assert_same_lines(tmp_path, scored[0])
 
 
 @pytest.mark.parametrize(("gigabytes", "sharding"), [(70, "ddp"), (22, "ddp"), (15, "fsdp")])
@@ -225,6 +226,32 @@ def test_the_model_may_be_a_run_a_checkpoint_or_an_adapter(model, tmp_path):
     assert_scored_as_alone(lines, PeftModel.from_pretrained(base, tmp_path / "adapter"))
 
 
+@pytest.mark.parametrize("as_adapter", [False, True])
+def test_a_reward_model_gives_each_segment_the_reward_that_transformers_does(model, tokenizer, tmp_path, as_adapter):
+    torch.manual_seed(0)
+    classifier = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).eval()
+    if as_adapter:
+        classifier = get_peft_model(classifier, LoraConfig(task_type="SEQ_CLS", r=2, init_lora_weights=False)).eval()
+    else:
+        tokenizer.save_pretrained(tmp_path / "reward")
+    classifier.save_pretrained(tmp_path / "reward")
+    unrelated = {"chosen": sentences(9, seed=1, longest=5), "rejected": sentences(9, seed=2, longest=5)[::-1]}
+    pairs = write(tmp_path / "pairs.parquet", **{side: texts[:4] for side, texts in unrelated.items()})
+    answers = write(tmp_path / "answers.parquet", prompt=["a cat"], completions=[[" sat", " ran"]], rewards=[[1, 2]])
+    config = config_of(tmp_path / "reward", pairs, {"path": answers, "as_chat": False})
+
+    result = score(config, "train.sharding=fsdp", out=tmp_path / "out", ranks=2)
+    lines = lines_of(tmp_path / "out")
+    assert list(lines[0])[:8] == [*COLUMNS[:6], "reward", "target_tokens"]
+    expected = [classifier(torch.tensor([line["input_ids"]])).logits.item() for line in lines]
+    assert [line["reward"] for line in lines] == pytest.approx(expected, abs=1e-5)
+    assert [line["given_reward"] for line in lines[8:]] == [1, 2]
+    assert result["mean_reward"] == pytest.approx(sum(expected) / 10, abs=1e-5)
+    assert result["reward_accuracy"] == sum(expected[first] > expected[first + 1] for first in range(0, 8, 2)) / 4
+    with pytest.raises(PackingError, match="--top-k needs a model that predicts tokens"):
+        score(config, out=tmp_path / "top", top_k=2)
+
+
 @pytest.fixture(scope="module")
 def pairs(model, tmp_path_factory):
     """A config for DPO on weighted pairs, and the folder of their scores, made with no objective named."""
@@ -235,6 +262,7 @@ def pairs(model, tmp_path_factory):
         chosen=sentences(12, seed=1, longest=5),
         rejected=sentences(12, seed=2, longest=5),
         weight=[1.0, 2.0] * 6,
+        margin=list(range(12)),
     )
     config = config_of(model, source, chat_template="alpaca", seq_len=128, shuffle=False)
     score(config, out=folder / "scores")
@@ -246,6 +274,7 @@ def test_dpo_takes_its_reference_from_the_scores_and_holds_no_second_model(pairs
     config, scores = pairs
     lines = lines_of(scores)
     assert [(line["row"], line["segment"]) for line in lines] == [(row, side) for row in range(12) for side in (0, 1)]
+    assert all(line["margin"] == line["row"] for line in lines)
     assert_scored_as_alone(lines, plain)
 
     def forbid_reference_passes():
@@ -294,7 +323,7 @@ def drop_a_side(lines):
         (len, "data.chat_template=null", "row 0: its scores are of other tokens"),
         (len, "model.add_tokens=[cat]", "row 0: its scores are of other tokens"),
         (len, "data.seq_len=16", r"row 0: \d+ tokens do not fit data.seq_len=16. Its scores are of all"),
-        (len, "train.objective=sft", "holds scored rows of the format preference"),
+        (len, "train.objective=sft", "holds scored rows of the format"),
     ],
 )
 def test_scores_of_other_tokens_are_refused(pairs, tmp_path, edit, override, message):

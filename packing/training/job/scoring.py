@@ -11,8 +11,11 @@ from packing.config.schema import Config
 from packing.core.console import warn
 from packing.core.errors import PackingError
 from packing.formats import ANY_FORMAT
+from packing.formats.modifiers import only_shares_name
+from packing.formats.rows.preference import PREFERENCE
+from packing.formats.rows.reward_pairs import REWARD_PAIRS
 from packing.model.weights.load import is_4bit, stored_quantization
-from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file
+from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file, is_reward_adapter
 from packing.objectives import make_objective
 from packing.storage.location import Location
 from packing.stream.batching.cost import Cost
@@ -20,7 +23,7 @@ from packing.stream.read.opening import evaluation_sources, open_sources
 from packing.stream.read.source import Source
 from packing.stream.settings import Conventions
 from packing.stream.startup import make_spec
-from packing.tokenization.pretrained import Pretrained, load_pretrained
+from packing.tokenization.pretrained import Pretrained, as_reward_model, load_pretrained
 from packing.training.job.auto_values import with_step_size
 from packing.training.job.job import Job, JobModel
 from packing.training.job.lora import choose_adapter
@@ -28,6 +31,7 @@ from packing.training.job.schedule import Schedule
 
 # A block's scores are held in memory until it is complete. This bounds its top k at about 128 MB.
 _BLOCK_BYTES_TIMES_K = 64 << 20
+_LOOKED_AT_ROWS = 1000
 _LEAST_PACKS_PER_RANK = 8  # in a step, after which the ranks wait for each other
 
 
@@ -43,8 +47,14 @@ class ScoringJob(Job):
         return self.out or self.folder
 
     @property
+    def gives_rewards(self) -> bool:
+        return self.model.source.score_head
+
+    @property
     def may_be_reference(self) -> bool:
         """Whether an objective may take its reference from the output: the config's own, or one for such rows."""
+        if self.gives_rewards:
+            return False
         train = self.config.train
         formats = (file_format.kind for source in self.spec.sources for file_format in source.formats)
         if any(row_format.only_for_objective for row_format in formats):
@@ -103,8 +113,49 @@ def for_scoring(config: Config, top_k: int | None) -> Config:
     return config.model_copy(update={"data": data, "train": train})
 
 
-def open_scored_sources(data: DataConfig, writes_rows: bool, conventions: Conventions) -> tuple[Source, ...]:
+def load_scorer(config: Config, top_k: int | None) -> tuple[Config, Pretrained]:
+    """Load the model's config and tokenizer, with the head that the model has, whatever train.objective would give it.
+
+    `config` has its model resolved. It is returned without a `model.lora` that would change nothing.
+    """
+    as_language_model = config.train.model_copy(update={"objective": "sft"})
+    pretrained = load_pretrained(config.model_copy(update={"train": as_language_model}))
+    lora = config.model.lora
+    adapter = lora.init_from if lora else None
+    if pretrained.source.is_classifier() or (adapter and is_reward_adapter(adapter)):
+        pretrained = as_reward_model(pretrained, trains=False)
+    if adapter:
+        pretrained = _with_rows_for_all_tokens(pretrained)
+    elif lora and not config.model.quantize and not is_4bit(stored_quantization(pretrained.config)):
+        config = config.model_copy(update={"model": config.model.model_copy(update={"lora": None})})
+
+    if config.model.from_scratch:
+        warn("model.from_scratch is set, so the scores are those of random weights.")
+    if top_k and pretrained.source.score_head:
+        raise PackingError(f"--top-k needs a model that predicts tokens, and {config.model.name} gives rewards.")
+    if top_k and top_k > pretrained.vocab_size:
+        raise PackingError(f"--top-k {top_k} is more than the model's vocabulary, of {pretrained.vocab_size:,} tokens.")
+    return config, pretrained
+
+
+def open_scored_sources(
+    data: DataConfig, conventions: Conventions, *, writes_rows: bool, gives_rewards: bool
+) -> tuple[Source, ...]:
     """Open all rows of data.sources if rows are written. Otherwise prefer what a run would evaluate on."""
+    sources = _open(data, conventions, writes_rows)
+    corrections = [(source.config, name) for source in sources if (name := _better_format(source, gives_rewards))]
+    if not corrections:
+        return sources
+
+    def corrected(entry: SourceConfig) -> SourceConfig:
+        row_format = next((name for config, name in corrections if config == entry), entry.format)
+        return entry.model_copy(update={"format": row_format})
+
+    entries = {"sources": list(map(corrected, data.sources)), "eval": list(map(corrected, data.eval))}
+    return _open(data.model_copy(update=entries), conventions, writes_rows)
+
+
+def _open(data: DataConfig, conventions: Conventions, writes_rows: bool) -> tuple[Source, ...]:
     if writes_rows:
         return open_sources(data.model_copy(update={"holdout": 0.0}), count_rows=True, conventions=conventions)
     if not data.eval and not data.holdout:
@@ -113,8 +164,25 @@ def open_scored_sources(data: DataConfig, writes_rows: bool, conventions: Conven
     return evaluation_sources(data, training, conventions=conventions)
 
 
+def _better_format(source: Source, gives_rewards: bool) -> str | None:
+    """Name another format for a source, if the one that its columns' names suggest does not suit it."""
+    file_format = source.formats[0]
+    if source.config.format != ANY_FORMAT or file_format.kind.tokenized:
+        return None
+    if gives_rewards and file_format.kind.name == PREFERENCE:
+        return REWARD_PAIRS  # whose sides need no common prompt
+    if label := file_format.columns.get("label"):
+        file, group, _ = source.groups[0].tolist()
+        records = source.rows(file, next(source.read(file, group)).batch[:_LOOKED_AT_ROWS]).records
+        labels = [record.get(label) for record in records if isinstance(record, dict)]
+        if any(value is not None and only_shares_name("label", value) for value in labels):
+            return "auto"  # it is a topic, say, and no verdict on the answer
+    return None
+
+
 def make_scoring_job(
     config: Config,
+    pretrained: Pretrained,
     sources: tuple[Source, ...],
     conventions: Conventions,
     *,
@@ -122,19 +190,7 @@ def make_scoring_job(
     out: Location | None,
     top_k: int | None,
 ) -> ScoringJob:
-    """`config` comes from `for_scoring`, with its model resolved. `folder` is a scratch folder that all nodes see."""
-    pretrained = load_pretrained(config)
-    lora = config.model.lora
-    if lora and lora.init_from:
-        pretrained = _with_rows_for_all_tokens(pretrained)
-    elif lora and not config.model.quantize and not is_4bit(stored_quantization(pretrained.config)):
-        model = config.model.model_copy(update={"lora": None})  # a new adapter changes nothing
-        config = config.model_copy(update={"model": model})
-    if config.model.from_scratch:
-        warn("model.from_scratch is set, so the scores are those of random weights.")
-    if top_k and top_k > pretrained.vocab_size:
-        raise PackingError(f"--top-k {top_k} is more than the model's vocabulary, of {pretrained.vocab_size:,} tokens.")
-
+    """`config` comes from `for_scoring` and `load_scorer`. `folder` is a scratch folder that all nodes see."""
     data = config.data.model_copy(update={"eval": []} | ({"holdout": 0.0} if out else {}))
     spec = make_spec(data, sources, pretrained, conventions)
     reading = replace(spec.reading, for_scoring=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow.parquet as pq
 
-from packing.core.columns import PLACES, SOURCE_IDS
+from packing.core.columns import PLACES, REJECTED, SOURCE_IDS
 from packing.core.segments import SegmentTable, join_tables
 from packing.core.tokens import IGNORE
 from packing.storage.location import writing_to
@@ -64,6 +64,8 @@ class Output:
         text_bytes = sum_by_segment(segments, label_bytes * is_target)
         scores = segment_scores(segments)
         source_ids = segments.columns.get(SOURCE_IDS, segments.origins["source"])
+        is_rejected = segments.column(REJECTED)[segments.offsets[:-1]]
+        has_lost = is_rejected & (scores < np.roll(scores, 1))  # a rejected side follows its chosen one
         sums = []
         for source_id in range(len(self.job.spec.names)):
             in_source = source_ids == source_id
@@ -72,6 +74,8 @@ class Output:
                 target_tokens=int(targets[in_source].sum()),
                 text_bytes=int(text_bytes[in_source].sum()),
                 score=float(scores[in_source].sum()),
+                pairs=int(is_rejected[in_source].sum()),
+                pairs_won=int(has_lost[in_source].sum()),
             )
             sums.append(source_sums)
         return sums

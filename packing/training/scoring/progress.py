@@ -18,6 +18,8 @@ class Sums:
     target_tokens: int = 0
     text_bytes: int = 0  # that the targets spell
     score: float = 0.0  # their log-probabilities, or the segments' rewards
+    pairs: int = 0
+    pairs_won: int = 0  # by the chosen side
 
     def __add__(self, other: "Sums") -> "Sums":
         return Sums(
@@ -25,6 +27,8 @@ class Sums:
             target_tokens=self.target_tokens + other.target_tokens,
             text_bytes=self.text_bytes + other.text_bytes,
             score=self.score + other.score,
+            pairs=self.pairs + other.pairs,
+            pairs_won=self.pairs_won + other.pairs_won,
         )
 
 

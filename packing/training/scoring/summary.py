@@ -10,25 +10,35 @@ from packing.training.scoring.progress import ScoreProgress, Sums
 _LARGEST_EXPONENT = 700  # math.exp overflows a little above this
 
 
-def summarise(spec: StreamSpec, progress: ScoreProgress) -> dict[str, Any]:
+def summarise(spec: StreamSpec, progress: ScoreProgress, gives_rewards: bool) -> dict[str, Any]:
     """Return the totals, and the same under `sources` for each. A figure that has no value is None.
 
     The output of `pack` has its rows under its own name, and its figures under the names of its sources.
     """
+    figures = _reward_figures if gives_rewards else _loss_figures
     sources: dict[str, dict[str, Any]] = {}
     for source, counts in zip(spec.sources, progress.cursor.counts, strict=True):
         sources[source.name] = _account(counts) | {"skipped_by_reason": counts.skipped_by_reason}
     for name, sums in zip(spec.names, progress.sums, strict=True):
-        sources[name] = _figures(sums) | sources.get(name, {})
+        sources[name] = figures(sums) | sources.get(name, {})
     return {
-        **_figures(sum(progress.sums, Sums())),
+        **figures(sum(progress.sums, Sums())),
         **_account(sum(progress.cursor.counts, Counts())),
         "seq_len": spec.packing.seq_len,
         "sources": sources,
     }
 
 
-def _figures(sums: Sums) -> dict[str, Any]:
+def _reward_figures(sums: Sums) -> dict[str, Any]:
+    return {
+        "mean_reward": sums.score / sums.segments if sums.segments else None,
+        "reward_accuracy": sums.pairs_won / sums.pairs if sums.pairs else None,
+        "segments": sums.segments,
+        "target_tokens": sums.target_tokens,
+    }
+
+
+def _loss_figures(sums: Sums) -> dict[str, Any]:
     loss = -sums.score / sums.target_tokens if sums.target_tokens else None
     return {
         "loss": loss,

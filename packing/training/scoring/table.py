@@ -11,26 +11,31 @@ from packing.core.segments import SegmentTable
 from packing.core.tokens import IGNORE, Packs
 from packing.formats.rows.scored import LOG_PROBS, TOKENS_DIGEST, digest_examples
 from packing.model.heads.base import Head
+from packing.model.heads.score import Score
 from packing.model.heads.top_k import TopK
 from packing.sources.parquet import VOCABULARY
 from packing.stream.pack.output import as_lists, file_names
 from packing.stream.spec import StreamSpec
 
 # While they travel, scores have names that no row's own column can have.
-TOKEN_LOG_PROBS = Column(f"score/{LOG_PROBS}", "token", np.float32)
 _PREFIX = "score/"
+_TOP_PREFIX = f"{_PREFIX}top_"
+TOKEN_LOG_PROBS = Column(f"{_PREFIX}{LOG_PROBS}", "token", np.float32)
+REWARDS = Column(f"{_PREFIX}reward", "segment", np.float32)
 
 
 def with_scores(packs: Packs, head: Head, values: np.ndarray) -> SegmentTable:
-    """Return a micro-batch's segments, without images, with the head's `values` [targets, ...] as columns."""
+    """Return a micro-batch's segments, without images, with the head's `values` [targets or segments, ...]."""
+    if isinstance(head, Score):
+        return SegmentTable(packs.ids, packs.lengths, packs.examples, packs.columns | {REWARDS: values})
     is_target = packs.labels != IGNORE
     by_target: Columns = {TOKEN_LOG_PROBS: values}
     if isinstance(head, TopK):
         log_probs, top_log_probs, top_ids = head.unpack(values)
         by_target = {
             TOKEN_LOG_PROBS: log_probs,
-            Column(f"{_PREFIX}top_ids", "token", np.int32, shape=(head.k,)): top_ids,
-            Column(f"{_PREFIX}top_log_probs", "token", np.float32, shape=(head.k,)): top_log_probs,
+            Column(f"{_TOP_PREFIX}ids", "token", np.int32, shape=(head.k,)): top_ids,
+            Column(f"{_TOP_PREFIX}log_probs", "token", np.float32, shape=(head.k,)): top_log_probs,
         }
     scores = {}
     for column, target_values in by_target.items():
@@ -44,7 +49,9 @@ def sum_by_segment(segments: SegmentTable, per_token: np.ndarray) -> np.ndarray:
 
 
 def segment_scores(segments: SegmentTable) -> np.ndarray:
-    """Return float64 [segments]: each one's summed log-probability."""
+    """Return float64 [segments]: each one's summed log-probability, or its reward."""
+    if REWARDS in segments.columns:
+        return segments.columns[REWARDS].astype(np.float64)
     return sum_by_segment(segments, segments.columns[TOKEN_LOG_PROBS])
 
 
@@ -77,13 +84,16 @@ class TableMaker:
             "segment": numbers - np.maximum.accumulate(np.where(opens_row, numbers, 0)),
             "input_ids": as_lists(segments.offsets, segments.ids),
             "labels": as_lists(segments.offsets, segments.labels),
-            LOG_PROBS: as_lists(segments.offsets, segments.columns[TOKEN_LOG_PROBS]),
-            "log_prob": segment_scores(segments),
-            "target_tokens": sum_by_segment(segments, segments.labels != IGNORE).astype(np.int64),
         }
+        if REWARDS in segments.columns:
+            table["reward"] = segments.columns[REWARDS]
+        else:
+            table[LOG_PROBS] = _cells(segments, TOKEN_LOG_PROBS)
+            table["log_prob"] = segment_scores(segments)
+        table["target_tokens"] = sum_by_segment(segments, segments.labels != IGNORE).astype(np.int64)
         for column in segments.columns:
-            if column.name.startswith(_PREFIX):
-                table.setdefault(column.name.removeprefix(_PREFIX), _cells(segments, column))
+            if column.name.startswith(_TOP_PREFIX):
+                table[column.name.removeprefix(_PREFIX)] = _cells(segments, column)
 
         carried = {column for column in segments.user_columns() if not column.name.startswith(_PREFIX)}
         for column in sorted(carried | self.declared, key=lambda column: column.name):

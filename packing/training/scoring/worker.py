@@ -21,6 +21,7 @@ from packing.model.devices import compute_dtype
 from packing.model.failures import is_out_of_gpu_memory
 from packing.model.heads.base import Head
 from packing.model.heads.cross_entropy import LogProbs
+from packing.model.heads.score import Score
 from packing.model.heads.top_k import TopK
 from packing.planner.forward_only import tune_forward_only
 from packing.storage.retries import report_outages_to, trust_all_stores
@@ -99,7 +100,7 @@ def _score_steps(
     job: ScoringJob, context: WorkerContext, engine: Engine, steps: Iterable[RankStep], progress: ScoreProgress
 ) -> None:
     """The first rank gathers each step's scores, and writes them in the background while the next is computed."""
-    head = TopK(job.top_k) if job.top_k else LogProbs()
+    head = _choose_head(job)
     hosts = host_group()
     output = Output(job, progress) if engine.layout.rank == 0 else None
     tokens = sum(counts.tokens for counts in progress.cursor.counts)
@@ -121,6 +122,12 @@ def _score_steps(
         if writing:
             writing.result()
     dist.barrier(hosts)  # no worker ends before the last block is written
+
+
+def _choose_head(job: ScoringJob) -> Head:
+    if job.gives_rewards:
+        return Score()
+    return TopK(job.top_k) if job.top_k else LogProbs()
 
 
 def _score(engine: Engine, head: Head, work: RankStep) -> list[SegmentTable]:
