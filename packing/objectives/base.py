@@ -118,6 +118,8 @@ class Objective:
     needs_whole_groups: ClassVar[bool] = False
     is_cross_entropy: ClassVar[bool] = False  # if so, `eval_loss` is the plain mean over all targets
     learning_rates: ClassVar[LearningRates] = LearningRates()
+    # For the user, if its loss is not the same with `reference_in_rows`.
+    stored_reference_warning: ClassVar[str | None] = None
 
     # The rows were written by `score`, and `targets.reference` is their log-probabilities.
     reference_in_rows: bool = field(default=False, kw_only=True)

@@ -23,6 +23,10 @@ class Kto(Objective):
     may_train_on_prompts = False
     learning_rates = LearningRates(full=1e-6, lora=1e-5)
     needs_reference = True
+    stored_reference_warning = (
+        "scored rows have no scores of mismatched answers, so KTO estimates the KL on the step's own answers. "
+        "For the estimate of TRL, train on the unscored rows."
+    )
 
     beta: float = option(0.1, gt=0)
     desirable_weight: float = option(1.0, ge=0)

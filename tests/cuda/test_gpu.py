@@ -16,8 +16,6 @@ from packing.core.columns import Column
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_branches
-
-
 from packing.model.attention.backends import PACKAGES, AttentionNeeds, choose_backend, why_not_loadable
 from packing.model.attention.kernels import AttentionOptions
 from packing.model.attention.varlen import KERNELS

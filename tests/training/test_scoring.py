@@ -294,6 +294,24 @@ def test_dpo_takes_its_reference_from_the_scores_and_holds_no_second_model(pairs
     assert with_copy - without_copy >= 4 * plain.num_parameters()
 
 
+def test_kto_takes_its_labels_and_its_reference_from_the_scores(model, tmp_path):
+    rows = {"prompt": sentences(8, longest=4), "completion": [f" {text}" for text in sentences(8, seed=1, longest=4)]}
+    labels = [True, False, False, True] * 2
+    config = config_of(model, write(tmp_path / "rows.parquet", **rows, label=labels))
+    score(config, out=tmp_path / "scores")
+    assert [line["label"] for line in lines_of(tmp_path / "scores")] == labels
+
+    kto = ("train.objective=kto", "train.undesirable_weight=3", "train.max_steps=1")
+    held = Run(config, tmp_path / "held", *kto)
+    stored = Run(config, tmp_path / "stored", *kto, f"data.sources=[{tmp_path / 'scores'}]")
+    assert stored["loss"] == pytest.approx([(1 + 3) / 2 * 0.5], abs=1e-5)
+    assert stored["grad_norm"] == pytest.approx(held["grad_norm"], rel=1e-4)
+    assert "estimates the KL on the step's own answers" in stored.notices
+
+    topics = write(tmp_path / "topics.parquet", **rows, label=["cats", "dogs"] * 4)
+    assert score(config_of(model, topics))["scored_rows"] == 8
+
+
 def test_a_slice_or_a_holdout_of_the_scores_keeps_pairs_whole(pairs):
     config, scores = pairs
     source = {"path": str(scores), "split": "train[2:9]"}

@@ -21,7 +21,7 @@ INIT_FROM_KEY = "model.lora.init_from"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."  # of the names in an adapter's file
-_PEFTS_CLASSIFIER_NAMES = ("classifier", SCORE_LAYER)  # it lists both, whichever the model has
+_PEFTS_CLASSIFIER_NAMES = ("classifier", "pre_classifier", SCORE_LAYER)  # it lists all, whichever the model has
 
 # The keys of peft's config that say where an adapter lies.
 _PLACEMENT_KEYS = (
