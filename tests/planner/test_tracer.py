@@ -120,7 +120,7 @@ def test_every_accepted_family_can_be_traced_and_waits_for_the_gpu_once(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 4", "Nemotron-H", "DeepSeek V4", "Mamba", "Bloom"])
+@pytest.mark.parametrize("name", ["Qwen3.5", "Gemma 4", "Nemotron-H", "DeepSeek V4", "Mamba", "MiniMax", "Bloom"])
 def test_a_regrouped_model_is_costed_for_all_its_weights(name):
     config = family_config(name)
     short = estimate_of(config, seq_len=64, packs_per_step=1)

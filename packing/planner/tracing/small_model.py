@@ -57,9 +57,11 @@ def make_small_model(
     packed = PackedModel(copy_model(model, lambda tensor: tensor.detach().clone(), replacements=skipped))
     if not dropout:
         packed.switch_off_dropout()
-    for weight in packed.parameters():
-        if weight.is_floating_point():
-            weight.data = weight.data.bfloat16()  # the meta device has no autocast
+    # The meta device has no autocast, so the probe needs one dtype throughout. The buffers get their own back.
+    buffer_dtypes = [(buffer, buffer.dtype) for buffer in packed.buffers()]
+    for tensor in (*packed.parameters(), *packed.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.bfloat16()
 
     def imitate_output(_layer: nn.Module, _args: Any, output: Any) -> None:
         for layer in skipped.values():
@@ -68,6 +70,8 @@ def make_small_model(
     forward_tokens = settings.forward_tokens if isinstance(settings.forward_tokens, int) else 0
     with without_input_checks(), layer_list(packed.model)[0].register_forward_hook(imitate_output):
         findings = probe(packed, settings.seq_len, dtype, forward_tokens)
+    for buffer, buffer_dtype in buffer_dtypes:
+        buffer.data = buffer.data.to(buffer_dtype)
     # Every back end gives the same shapes, and the meter knows which one to cost.
     install_isolation(packed.model, findings, Backend("flash4", {}))
     regroupings = regrouped(packed.model)
