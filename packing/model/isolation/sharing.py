@@ -24,7 +24,9 @@ _GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.3}  # over its nor
 _BYTE_VALUES = 256
 _FIRST_LENGTH = 23  # of the branching pack's first document
 _BRANCH_LENGTH = 5
-_MOST_WEIGHTS_ON_PATHS = 0.95  # of the layers' weights
+# Of the layers' weights. Each token that the rest of the model saves, a module on whole paths computes once more in
+# backward, which is a third of its work. So it breaks even at three times the rest.
+_MOST_WEIGHTS_ON_PATHS = 0.75
 
 
 def inexact_sharing_error(reason: str) -> PackingError:
@@ -54,7 +56,7 @@ def why_not_shared(check: IsolationCheck, tolerance: float, agree: bool = False)
 
 
 def why_sharing_saves_nothing(model: nn.Module) -> str | None:
-    """Return a reason if the layers do next to nothing outside the modules that see each path whole, as Mamba's."""
+    """Return a reason if most of the layers' work is in modules that see each path whole, as Mamba's is."""
     modules = nn.ModuleList(on_whole_paths(model))
     weights_on_paths = sum(weight.numel() for weight in modules.parameters())
     layer_weights = sum(weight.numel() for weight in layer_list(model).parameters())
