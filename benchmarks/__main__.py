@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     balance,
+    distillation,
     faults,
     feedback,
     feeder,
@@ -54,6 +55,8 @@ CASES = {
     "dpo": steps.dpo,
     "reward": feedback.reward,
     "kto": feedback.kto,
+    "distill": distillation.distill,
+    "distill-quality": distillation.distill_quality,
     "hybrid": steps.hybrid,
     "modelled": modelled.modelled,
     "host": host.host,

@@ -18,6 +18,7 @@ _SHAPES = {
     "Llama-3-8B": (("llama", 128256, 4096, 14336, 32, 32, 8), {}),
     "Llama-3-70B": (("llama", 128256, 8192, 28672, 80, 64, 8), {}),
     "Llama-2-13B": (("llama", 32000, 5120, 13824, 40, 40, 40), {}),
+    "Qwen3-0.6B": (("qwen3", 151936, 1024, 3072, 28, 16, 8), {"head_dim": 128, "tie_word_embeddings": True}),
     "Qwen3-8B": (("qwen3", 151936, 4096, 12288, 36, 32, 8), {"head_dim": 128}),
     "Qwen3-30B-A3B": (
         ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4),
@@ -26,7 +27,11 @@ _SHAPES = {
     "Mixtral-8x7B": (("mixtral", 32000, 4096, 14336, 32, 32, 8), {"num_local_experts": 8, "num_experts_per_tok": 2}),
 }
 # For the models that the recipes in jobs/ name.
-SHAPE_OF_HUB_MODEL = {"Qwen/Qwen3-8B": "Qwen3-8B", "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M"}
+SHAPE_OF_HUB_MODEL = {
+    "Qwen/Qwen3-0.6B": "Qwen3-0.6B",
+    "Qwen/Qwen3-8B": "Qwen3-8B",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "SmolLM2-135M",
+}
 # Changes that make any of them small enough for a CPU.
 TOY = {
     "vocab_size": 256,

@@ -34,7 +34,9 @@ from packing.training.job.reference import with_reference_of_rows
 from packing.training.job.run_length import forecast_run
 from packing.training.job.schedule import make_schedule
 from packing.training.job.start import cost_of
+from packing.training.job.teacher import find_teacher
 from packing.training.worker.settings import engine_settings, make_blueprint, objective_of
+from packing.training.worker.teacher import teacher_blueprint
 
 # The sample from which the timed step is chosen has at most this many steps and tokens.
 _SAMPLED_STEPS = 9
@@ -53,6 +55,7 @@ class _PlanRequest:
     config: Config
     asked: EngineSettings
     blueprint: Blueprint
+    teacher: Blueprint | None
     gpu: Gpu
     ranks: int
     sample: list[GlobalStep]  # the run's first steps
@@ -109,6 +112,7 @@ def _make_request(config: Config, gpu: Gpu, ranks: int) -> _PlanRequest:
         config=config,
         asked=engine_settings(config, spec.remarks.shared, images, spec.limits),
         blueprint=blueprint,
+        teacher=teacher_blueprint(find_teacher(config, pretrained, spec.processor), has_images=bool(images)),
         gpu=gpu,
         ranks=ranks,
         sample=_sample_steps(config, spec),
@@ -150,6 +154,7 @@ def _model_the_run(request: _PlanRequest) -> dict[str, Any]:
         gpu,
         config.model.dtype,
         objective=replace(objective_of(config.train), reference_in_rows=request.reference_in_rows),
+        teacher=request.teacher,
         assumes_flash4=True,
     )
     limit = limit_for_model(tracer, usable_memory(gpu.memory, ranks))

@@ -109,6 +109,7 @@ def _check_exports(settings: Config, folder: Location, has_checkpoint: bool) -> 
         "model.name": settings.model.name,
         "model.tokenizer": settings.model.tokenizer,
         "data.chat_template": settings.data.chat_template,
+        "train.teacher": settings.train.objective_options.get("teacher"),
     }
     refuse_overwriting(folder, exports=exports, inputs=inputs, has_checkpoint=has_checkpoint)
 

@@ -35,11 +35,30 @@ class History:
 
 
 @dataclass(frozen=True)
+class TeacherRecord:
+    """Which model a run is distilled from. Its weights are in no checkpoint."""
+
+    name: str  # a hub id or an absolute path; of its base, if it has an adapter
+    revision: str | None  # the commit of a hub model
+    digest: str | None  # of a folder's files
+    adapter_digest: str | None = None
+
+    def is_same_model(self, other: "TeacherRecord") -> bool:
+        """Whether both have the same weights. A folder may have moved."""
+        if self.adapter_digest != other.adapter_digest:
+            return False
+        if self.digest or other.digest:
+            return self.digest == other.digest
+        return self.name == other.name and self.revision == other.revision
+
+
+@dataclass(frozen=True)
 class LossRecord:
     """What the losses in a `History` were measured with, as far as the config and the training stream do not say."""
 
     objective_code: str | None = None  # the digest of a user's own objective
     evaluation: Fingerprint | None = None  # None if the run has no data.eval, or if it is not known
+    teacher: TeacherRecord | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from packing.config.data import DataConfig
 from packing.config.messages import explain_fault, explain_unknown_key
 from packing.config.schema import Config
-from packing.config.values import Integer, Number
+from packing.config.values import Integer, Number, Text
 from packing.core.errors import PackingError
 
 ObjectiveTable = Mapping[str, Any]  # the classes, by name
@@ -34,7 +34,7 @@ def fit_to_objective(config: Config, kind: Any | None, objectives: ObjectiveTabl
     assert train.model_extra is not None
     train.model_extra.clear()
     train.model_extra.update(options)
-    data = _with_row_format(config, kind, objectives) if kind else config.data
+    data = _with_row_format(config, kind(**options), objectives) if kind else config.data
     if kind and kind.needs_whole_groups:
         data = data.model_copy(update={"whole_groups": True})
     return config.model_copy(update={"train": train, "data": data})
@@ -69,28 +69,28 @@ def _validated_options(config: Config, kind: Any | None, objectives: ObjectiveTa
 
 def _validate(kind: Any, name: str, value: Any) -> Any:
     declared_type = typing.get_type_hints(kind)[name]
-    checked_type: Any = {float: Number, int: Integer}.get(declared_type, declared_type)
+    checked_type: Any = {float: Number, int: Integer, str | None: Text | None}.get(declared_type, declared_type)
     limits = _options_of(kind)[name].metadata["option"]
     return TypeAdapter(Annotated[checked_type, Field(**limits)]).validate_python(value)
 
 
-def _with_row_format(config: Config, kind: Any, objectives: ObjectiveTable) -> DataConfig:
+def _with_row_format(config: Config, objective: Any, objectives: ObjectiveTable) -> DataConfig:
     data = config.data
     setting = f"train.objective={config.train.objective}"
-    if data.targets == "all" and not kind.may_train_on_prompts:
+    if data.targets == "all" and not objective.may_train_on_prompts:
         raise PackingError(f"data.targets=all cannot be combined with {setting}: it would train on a prompt twice.")
 
     formats_of_objectives = {other.row_format for other in objectives.values()}
     for source in data.sources + data.eval:
-        if kind.row_format:
-            fits = source.format in ("auto", kind.row_format, *kind.also_reads)
+        if objective.source_format:
+            fits = source.format in ("auto", objective.source_format, *objective.also_reads)
         else:
             fits = source.format not in formats_of_objectives
         if not fits:
             raise PackingError(f"{setting} cannot train on {source.path}, of format {source.format}.")
 
-    if not kind.row_format:
+    if not objective.source_format:
         return data
-    sources = [source.model_copy(update={"format": kind.row_format}) for source in data.sources]
-    eval_sources = [source.model_copy(update={"format": kind.row_format}) for source in data.eval]
+    sources = [source.model_copy(update={"format": objective.source_format}) for source in data.sources]
+    eval_sources = [source.model_copy(update={"format": objective.source_format}) for source in data.eval]
     return data.model_copy(update={"sources": sources, "eval": eval_sources})

@@ -123,6 +123,8 @@ class Config(Section):
         paths_or_names = [(model, "name"), (model, "tokenizer"), (data, "chat_template")]
         if model["lora"]:
             paths_or_names.append((model["lora"], "init_from"))
+        if isinstance(tree["train"].get("teacher"), str):
+            paths_or_names.append((tree["train"], "teacher"))
         for section, key in paths_or_names:
             if section[key] and os.path.exists(section[key]):
                 section[key] = absolute_path(section[key])

@@ -6,12 +6,15 @@ declaration and moves the values, and so needs no change for a new column.
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 Level = Literal["token", "segment", "example"]
+
+# As a column's `shape`: each value is a list. A table pads them with the fill to one length, which is its own.
+ANY_WIDTH = (-1,)
 
 
 class Fill(Enum):
@@ -24,13 +27,13 @@ class Fill(Enum):
 class Column:
     """The declaration of a column. Its values are an array of shape [tokens, segments or examples, *shape].
 
-    The 8 likeliest ids after each token would be `Column("top_ids", "token", np.int32, shape=(8,), fill=-1)`.
+    The 8 likeliest ids after each token would be `Column("likeliest", "token", np.int32, shape=(8,), fill=-1)`.
     """
 
     name: str
     level: Level  # what it has one value for
     dtype: DTypeLike
-    shape: tuple[int, ...] = ()  # of one value
+    shape: tuple[int, ...] = ()  # of one value, or `ANY_WIDTH`
     fill: float | Fill = 0  # the value for rows that lack the column, such as those of another source
 
     def __post_init__(self) -> None:
@@ -56,7 +59,16 @@ class Column:
         """Make the values of `count` tokens, segments or examples that lack this column. `ids` are their tokens."""
         if self.fill is Fill.TOKEN_ID:
             return ids
-        return np.full((count, *self.shape), self.fill, self.dtype)
+        shape = (0,) if self.shape == ANY_WIDTH else self.shape
+        return np.full((count, *shape), self.fill, self.dtype)
+
+    def concatenate(self, parts: list[np.ndarray]) -> np.ndarray:
+        """Put the values of several tables end to end."""
+        if self.shape == ANY_WIDTH:
+            width = max(part.shape[1] for part in parts)
+            fill: Any = self.fill
+            parts = [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=fill) for part in parts]
+        return np.concatenate(parts)
 
 
 Columns = dict[Column, np.ndarray]
@@ -71,6 +83,9 @@ LOSS_WEIGHTS = Column("loss_weights", "token", np.float32, fill=1)
 IMAGE_KEYS = Column("image_keys", "token", np.int64)
 # True on the second segment of a preference pair. It is derived from the segments, for objectives and packed datasets.
 REJECTED = Column("rejected", "token", bool)
+# For distillation with no teacher: the likeliest tokens in each target's place, and their log-probabilities.
+TOP_IDS = Column("top_ids", "token", np.int32, shape=ANY_WIDTH, fill=-1)
+TOP_LOG_PROBS = Column("top_log_probs", "token", np.float32, shape=ANY_WIDTH)
 # The source, file and row that a segment comes from.
 ORIGINS = Column("origins", "segment", ORIGIN)
 # Which name in the metrics a segment counts under. Only streams that read the output of `pack` have it.

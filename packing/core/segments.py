@@ -146,7 +146,7 @@ def join_tables(tables: Sequence[SegmentTable]) -> SegmentTable:
         ids=np.concatenate([table.ids for table in tables]),
         lengths=np.concatenate([table.lengths for table in tables]),
         examples=np.concatenate([table.examples + first for table, first in zip(tables, first_examples, strict=True)]),
-        columns={column: np.concatenate([table.column(column) for table in tables]) for column in declared},
+        columns={column: column.concatenate([table.column(column) for table in tables]) for column in declared},
     )
 
 

@@ -10,6 +10,7 @@ import xxhash
 
 from packing.core import ragged
 from packing.core.columns import (
+    ANY_WIDTH,
     CONTINUES,
     IMAGE_KEYS,
     LABELS,
@@ -175,6 +176,8 @@ class Packs(SegmentTable):
         for column, values in self.user_columns().items():
             if column.level != "token":
                 by_segment[column.name] = self.column_by_segment(column)
+            elif column.shape == ANY_WIDTH:  # its padding depends on which other packs it has been joined with
+                arrays.append((values[values != column.fill], "<f8"))
             elif column != LOSS_WEIGHTS or (values != 1).any():  # other packs of the block may have brought the column
                 arrays.append((values, "<f8"))
         if self.num_examples < len(self.lengths) or REJECTED in self.columns:

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from packing.engine.reference import Reference, stored_reference
 from packing.engine.settings import EngineSettings
 from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
 from packing.engine.sums import DeviceSums, Totals
+from packing.engine.teacher import Teacher
 from packing.model.agreement import gather_from_ranks
 from packing.model.batch import Batch, filler_batch, make_batch
 from packing.model.devices import autocast
@@ -88,6 +89,7 @@ class Engine:
         *,
         checked: CheckedModel,
         compiler: Compiler | None,
+        teacher: Teacher | None = None,
         heartbeat: Callable[[], None] = lambda: None,
         replicate: Replicate = replicate_with_ddp,
     ) -> None:
@@ -105,6 +107,7 @@ class Engine:
         self.compiler = compiler
         self.heartbeat = heartbeat
         self.reference: Reference | None = None
+        self.teacher = teacher
 
         Sharded.reshard_all(packed)  # the checks may have left FSDP's weights gathered
         if settings.trains:
@@ -126,18 +129,33 @@ class Engine:
         device: torch.device,
         dtype: torch.dtype,
         *,
+        teacher: Teacher | None = None,
         heartbeat: Callable[[], None] = lambda: None,
         log: Callable[[str], Any] = print,
     ) -> "Engine":
         """Check that packing leaves the model's maths alone, and make its engine.
 
-        `packed` comes from `assemble`, and no setting is `auto` any more.
+        `packed` comes from `assemble`, and no setting is `auto` any more. `teacher` is the model that the objective
+        names, if it names one.
         """
         if reason := why_experts_run_one_by_one(packed.model, device, dtype):
             log(f"Warning: the experts run one by one, which is slow, since the grouped kernel failed: {reason}")
         checked = check_model(packed, settings, layout, dtype)
+        if teacher and checked.shares_prefixes and not teacher.checked.shares_prefixes:  # both take the same batch
+            reason = f"the teacher cannot share: {teacher.checked.why_not_shared}"
+            checked = replace(checked, shares_prefixes=False, why_not_shared=reason)
         compiler = Compiler(settings.may_run_eager, log) if settings.compile else None
-        return cls(packed, settings, layout, device, dtype, checked=checked, compiler=compiler, heartbeat=heartbeat)
+        return cls(
+            packed,
+            settings,
+            layout,
+            device,
+            dtype,
+            checked=checked,
+            compiler=compiler,
+            teacher=teacher,
+            heartbeat=heartbeat,
+        )
 
     @property
     def model(self) -> Any:
@@ -189,18 +207,21 @@ class Engine:
         with self.compiler.configured(self.settings.expert_parallel > 1) if self.compiler else nullcontext():
             # DDP and FSDP average the gradients over the ranks. The loss is multiplied by `ranks` to make that a sum.
             for micro_batch in self._micro_batches(work, objective, weight_factor=ranks):
+                batch_head = self._head_for(micro_batch, head)
                 with self.parallel.syncing_gradients(micro_batch.is_last):
                     with phase("forward"), autocast(self.device, self.dtype):
-                        output = self.parallel.module(micro_batch.batch, head, self.settings.token_accuracy)
+                        output = self.parallel.module(micro_batch.batch, batch_head, self.settings.token_accuracy)
                     loss = self._loss(objective, output, micro_batch, targets_of_each, step, sums, factor=ranks)
                     if output.router_loss is not None:
                         loss = loss + self._router_loss(output.router_loss, micro_batch, step, sums)
                     with phase("backward"):
                         loss.backward()
+                del batch_head  # it may hold the teacher's states
                 if micro_batch.packs is not None:
                     computed_tokens += micro_batch.batch.computed_tokens
                 self.heartbeat()
 
+        self._reshard_teacher()
         sums.put("computed_tokens", [computed_tokens])
         sums.put("signals", signals())
         with phase("gradient reduction"):
@@ -239,8 +260,9 @@ class Engine:
         with self._evaluating():
             objective, targets_of_each = self._prepare_objective(work, objective)
             for micro_batch in self._micro_batches(work, objective):
+                head = self._head_for(micro_batch, objective.head)
                 with autocast(self.device, self.dtype):
-                    output = self.packed(micro_batch.batch, objective.head, self.settings.token_accuracy)
+                    output = self.packed(micro_batch.batch, head, self.settings.token_accuracy)
                 self._loss(objective, output, micro_batch, targets_of_each, step, sums)
                 self.heartbeat()
         totals = sums.reduce(objective.metrics)
@@ -326,6 +348,15 @@ class Engine:
             return [value]
         return gather_from_ranks(value)[:: self.layout.sequence_ranks]
 
+    def _head_for(self, micro_batch: _MicroBatch, head: Head) -> Head:
+        """Run any teacher on the micro-batch, and return the head for its pass."""
+        teacher_states = self.teacher.predict(micro_batch.batch) if self.teacher else None
+        return head.for_micro_batch(micro_batch.batch, micro_batch.packs, teacher_states)
+
+    def _reshard_teacher(self) -> None:
+        if self.teacher:
+            self.teacher.parallel.reshard()
+
     def _loss(
         self,
         objective: Objective,
@@ -341,6 +372,7 @@ class Engine:
         if micro_batch.packs is None or batch.weights is not None:
             loss = output.total  # the batch's weights include the factor
             sums["loss"].add_(loss.detach() / factor)
+            sums.add_metrics(output.metrics or {}, 1 / factor)
         else:
             assert output.values is not None
             values = self._of_all_slices(output.values, batch, micro_batch.packs)
@@ -406,6 +438,7 @@ class Engine:
             "multiple": FLOAT8_ALIGNMENT if self.settings.float8 else 1,
             "least": 2 if self.compiler else 1,  # a single token would compile a graph of its own
             "share": self.sharing,
+            "merge_copies": objective is None or objective.head.merges_copies,
         }
         for number, packs in enumerate(work.micro_batches, 1):
             weights = objective.token_weights(packs, work.info) if objective else None
@@ -441,3 +474,4 @@ class Engine:
             yield
         self.packed.train(was_training)
         self.parallel.reshard()  # with no backward pass, FSDP may still hold weights whole
+        self._reshard_teacher()

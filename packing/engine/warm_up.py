@@ -80,6 +80,8 @@ def _has_image_blocks(engine: Engine) -> bool:
 def _text_vocab_size(engine: Engine) -> int:
     """Return how many ids random text may draw from, so that it has no image placeholder."""
     vocab_size: int = engine.model.config.get_text_config().vocab_size
+    if engine.teacher:
+        vocab_size = min(vocab_size, engine.teacher.vocab_size)
     images = engine.settings.images
     return min(vocab_size, images.token) if images and images.token else vocab_size
 

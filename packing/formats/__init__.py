@@ -16,6 +16,7 @@ from packing.formats.rows.reward_pairs import PackedRewardPairs, RewardPairs, Re
 from packing.formats.rows.scored import ScoredExamples
 from packing.formats.rows.text import LabelledPieces, PlainText
 from packing.formats.rows.tokens import Packed, PackedExamples, TokenIds
+from packing.formats.rows.top_k import AxolotlTopKRows, PackedTopKRows, TopKRows
 from packing.formats.rows.unpaired import Labelled, LabelledList, UnpairedPairs, UnpairedRejectedResponse
 
 _LISTS_WITH_VALUES = [AnswerList(["rewards"]), AnswerList(["labels"]), AnswerList(["rewards", "labels"])]
@@ -66,6 +67,7 @@ def _scored_forms(row_formats: list[RowFormat]) -> list[RowFormat]:
 
 
 FORMATS += [ScoredExamples(TokenIds()), *_scored_forms(FORMATS)]
+FORMATS += [TopKRows(), AxolotlTopKRows(), PackedTopKRows()]  # no reference is taken from these
 
 ANY_FORMAT = "any"  # what `auto` becomes for `score`: rows that only some objective trains on are read as it reads them
 

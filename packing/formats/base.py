@@ -16,7 +16,16 @@ import numpy as np
 import pyarrow as pa
 
 from packing.core.code_digest import code_digest
-from packing.core.columns import ANSWER_ENDS, GROUP_KEYS, IMAGE_KEYS, LABELS, LOSS_WEIGHTS, RECORD_NUMBERS, Column
+from packing.core.columns import (
+    ANSWER_ENDS,
+    ANY_WIDTH,
+    GROUP_KEYS,
+    IMAGE_KEYS,
+    LABELS,
+    LOSS_WEIGHTS,
+    RECORD_NUMBERS,
+    Column,
+)
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
 from packing.core.problems import Problem
@@ -292,7 +301,8 @@ class RowBatch:
             gives = f"The row format '{row_format.name}' gives the column '{column.name}'"
             if column not in _COMMON_COLUMNS and column not in row_format.output_columns:
                 raise PackingError(f"{gives}, which is not in its `output_columns`.")
-            shape = (documents.count(column.level), *column.shape)
+            value_shape = values.shape[-1:] if column.shape == ANY_WIDTH else column.shape
+            shape = (documents.count(column.level), *value_shape)
             if values.shape != shape or values.dtype != column.dtype:
                 raise PackingError(f"{gives} as {values.dtype} {values.shape}, and not as {column.dtype} {shape}.")
         return documents.with_columns({column: documents.column(column) for column in row_format.output_columns})

@@ -124,6 +124,7 @@ def make_batch(
     multiple: int = 1,
     least: int = 1,
     share: bool = False,
+    merge_copies: bool = True,
     images: Packs | None = None,
     scored: np.ndarray | None = None,
 ) -> Batch:
@@ -135,6 +136,7 @@ def make_batch(
     group: under sequence parallelism, the ranks that share the tokens. The batch is then this rank's slice.
     multiple, least: each rank's tokens are padded to a multiple of the one, and to at least the other.
     share: compute each common prefix once. The tokens are then those of the prefix tree.
+    merge_copies: with `share`, a target that several segments have is one distinct target.
     images: the packs themselves, if they may have images.
     scored: for a reward model, the tokens whose own states the head reads. They take the place of the targets.
     """
@@ -185,12 +187,13 @@ def make_batch(
     copies = None
     key_places = None
     keys = None
-    if tree is not None:
+    if tree is not None and merge_copies:
         # A shared target goes through the head once, with the summed weight of its copies.
         distinct_pairs, copies = np.unique(predictors << 32 | targets, return_inverse=True)
         predictors, targets = np.divmod(distinct_pairs, 1 << 32)
         if weights is not None:
             weights = np.bincount(copies, weights)
+    if tree is not None:
         key_places = to_device(np.append(tree.keys, computed_tokens + padding_positions), np.int32)
         keys = Segments.of(np.append(tree.key_lengths, padding_lengths), device)
 

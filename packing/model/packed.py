@@ -70,6 +70,7 @@ class PackedModel(nn.Module):
             z_loss=result.z_loss,
             predictions=None if result.predictions is None else batch.for_each_copy(result.predictions),
             router_loss=getattr(output, "aux_loss", None),
+            metrics=result.metrics,
         )
 
     def _run_to_output_layer(self, inputs: dict[str, Any]) -> tuple[Any, FinalStates]:

@@ -6,6 +6,7 @@ from typing import Any
 from packing.core.errors import PackingError
 from packing.core.user_code import UserFunction
 from packing.objectives.base import Objective
+from packing.objectives.distill import Distill
 from packing.objectives.kto import Kto
 from packing.objectives.next_token import NextToken
 from packing.objectives.preference import Dpo, Ipo, Orpo, Simpo
@@ -20,6 +21,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "simpo": Simpo,
     "reward": Reward,
     "kto": Kto,
+    "distill": Distill,
 }
 
 

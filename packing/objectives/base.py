@@ -142,6 +142,16 @@ class Objective:
         return self.needs_reference
 
     @property
+    def teacher_name(self) -> str | None:
+        """A second, frozen model to run on every micro-batch. The head gets its states in `for_micro_batch`."""
+        return None
+
+    @property
+    def source_format(self) -> str | None:
+        """The format in which every source is read. Override it if that depends on the options."""
+        return self.row_format
+
+    @property
     def head(self) -> Head:
         """What makes the first argument of `loss`."""
         return LogProbs()

@@ -46,9 +46,10 @@ def choose(
     ranks: int,
     limit: float,
     objective: Objective | None = None,
+    teacher: Blueprint | None = None,
 ) -> Choice:
     """Resolve each `auto` of `settings`, so that tensors take at most `limit` bytes of a GPU."""
-    tracer = Tracer(blueprint, settings, gpu, dtype, objective=objective)
+    tracer = Tracer(blueprint, settings, gpu, dtype, objective=objective, teacher=teacher)
     return Search(tracer, settings, limit_for_model(tracer, limit)).fastest(ranks)
 
 
@@ -76,6 +77,8 @@ class Search:
             weight.numel() * (trained_bytes if weight.requires_grad else min(weight.itemsize, tracer.dtype.itemsize))
             for weight in tracer.model.parameters()
         )
+        if tracer.teacher:
+            self._unsharded_state_bytes += tracer.teacher.weight_bytes
 
     def fastest(self, ranks: int) -> Choice:
         """Return the fastest settings that fit or, if none do, those that take the least memory."""
@@ -248,7 +251,7 @@ class Search:
         if layout.forward_tokens != AUTO:
             return [layout.forward_tokens]
         packs = layout.packs_per_rank(ranks)
-        most_tokens = micro_batch_limit(self.tracer.model.config.get_text_config())
+        most_tokens = min(micro_batch_limit(model.config.get_text_config()) for model in self.tracer.models)
         if layout.offload:
             packs = 1  # more would pin more of the host's memory, and gain nothing
         micro_batch_counts = {math.ceil(packs / 2**power) for power in range(packs.bit_length() + 1)}

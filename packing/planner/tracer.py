@@ -44,6 +44,7 @@ from packing.planner.tracing.meter import Meter
 from packing.planner.tracing.scans import Scans
 from packing.planner.tracing.small_model import SmallModel, StandIns, choose_stand_ins, copy_model, make_small_model
 from packing.planner.tracing.spans import at_full_depth, record_step
+from packing.planner.tracing.teacher import TracedTeacher
 from packing.stream.batching.cost import Tower
 from packing.stream.batching.steps import RankStep
 
@@ -60,11 +61,13 @@ class Tracer:
         dtype: str = AUTO,
         adapt: Callable[[PackedModel], Any] = lambda _: None,
         objective: Objective | None = None,
+        teacher: Blueprint | None = None,
         assumes_flash4: bool = False,
     ) -> None:
         """Decide what a run's checks would: how documents are kept apart, prefix sharing and the attention back end.
 
-        `adapt` may change each model before it is traced, so that another trainer's step can be costed.
+        `adapt` may change each model before it is traced, so that another trainer's step can be costed. `teacher` is
+        the model that the objective names, if it names one.
         `assumes_flash4` is for another machine's GPUs: flash-attn 4 counts as installed there, even if it is not here.
         """
         torch_tracing.require_names()
@@ -77,6 +80,8 @@ class Tracer:
         self.model = blueprint.guess_untied().skeleton()
         self.model.packing_parked = {}  # the towers that a run parks are on no GPU
         self.depth = len(layer_list(self.model))
+        self.teacher = TracedTeacher(teacher, settings, self.dtype) if teacher else None
+        self.models = [self.model, self.teacher.model] if self.teacher else [self.model]
 
         self._adapt = adapt
         self._assumes_flash4 = assumes_flash4
@@ -91,11 +96,15 @@ class Tracer:
 
         small = self._small_model(choose_stand_ins(self.model))
         self.isolated_by = describe_way(small.packed.model, small.findings, counted=False)
-        self.regroups_documents = bool(regrouped(small.packed.model))
-        self._regroups_whole_decoder = bool(small.findings.opaque)
+        small_models = [small, self.teacher.small] if self.teacher else [small]
+        self.regroups_documents = any(regrouped(model.packed.model) for model in small_models)
+        self._regroups_whole_decoder = any(model.findings.opaque for model in small_models)
         if settings.sequence_parallel > 1:
-            require_sliceable(small.packed.model)
+            for model in small_models:
+                require_sliceable(model.packed.model)
         self.why_not_shared = self._why_sharing_is_inexact(small, settings)
+        if self.teacher and not self.why_not_shared:
+            self.why_not_shared = self.teacher.why_not_shared(settings)
         if self.why_not_shared and settings.share_prefixes is True:
             raise inexact_sharing_error(self.why_not_shared)
         self.sharing = settings.wants_sharing and not self.why_not_shared
@@ -119,7 +128,10 @@ class Tracer:
             engine.optim_step(0.0)
             meter.spans = [Span("root")]
             meter.track(*resident_tensors(engine, engine.packed), *engine.packed.buffers())
-            resident_bytes = meter.bytes_in_use + _resident_bytes_of_skipped_layers(engine, stand_ins)
+            skipped_bytes = _resident_bytes_of_skipped_layers(engine, stand_ins)
+            if self.teacher and engine.teacher:
+                skipped_bytes += self.teacher.track_weights(engine.teacher, meter)
+            resident_bytes = meter.bytes_in_use + skipped_bytes
             if settings.expert_parallel > 1:
                 tokens = max(len(packs.ids) for packs in sample) // settings.sequence_parallel
                 resident_bytes += room_for_uneven_routing(self.model, tokens, self.dtype)
@@ -149,7 +161,8 @@ class Tracer:
         packed.router_coefficient = small.packed.router_coefficient
         self._scans.replace_in(model, meter)
         self._adapt(packed)
-        engine = make_fake_engine(packed, settings, layout, self.dtype, log=self.notices.append)
+        teacher = self.teacher.make(settings, layout, self.gpu.capability, self._scans, meter) if self.teacher else None
+        engine = make_fake_engine(packed, settings, layout, self.dtype, log=self.notices.append, teacher=teacher)
         if self.objective.holds_reference:
             engine.keep_reference()
         give_all_weights_a_backward(model, self._has_frozen_layers)

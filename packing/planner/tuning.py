@@ -45,6 +45,7 @@ def tune(
     log: Callable[[str], Any],
     limit: float | None,
     objective: Objective,
+    teacher: Blueprint | None = None,
 ) -> Tuning:
     """Resolve each `auto`, and log the result. Every rank calls it. `limit` is an earlier attempt's `lower_limit`."""
     host = HostMemory.of_the_ranks()
@@ -57,7 +58,9 @@ def tune(
         gpu, usable = detected
         if dist.get_rank() == 0:
             limit = min(usable, limit or usable)
-            tuning = _ask_planner(blueprint, asked, dtype=dtype, gpu=gpu, limit=limit, log=log, objective=objective)
+            tuning = _ask_planner(
+                blueprint, asked, dtype=dtype, gpu=gpu, limit=limit, log=log, objective=objective, teacher=teacher
+            )
         message = [tuning]
         dist.broadcast_object_list(message)
         tuning = message[0]
@@ -106,12 +109,15 @@ def _ask_planner(
     limit: float,
     log: Callable[[str], Any],
     objective: Objective,
+    teacher: Blueprint | None = None,
 ) -> Tuning:
     """Return the planner's choice or, if the planner fails, the settings that need the least memory."""
     ranks = dist.get_world_size()
     try:
         with planner() as call:
-            choice = call("packing.planner.search:choose", blueprint, asked, gpu, dtype, ranks, limit, objective)
+            choice = call(
+                "packing.planner.search:choose", blueprint, asked, gpu, dtype, ranks, limit, objective, teacher
+            )
     except TraceError as error:
         settings = asked.lightest(ranks)
         log(f"Warning: {error.explain()} Using {_describe_memory_savers(settings)}.")

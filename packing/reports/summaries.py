@@ -52,6 +52,9 @@ def describe_verification(result: Result) -> list[str]:
         f"Isolation check: {result['isolation']}.",
     ]
 
+    if "teacher" in result:
+        lines.append(f"Isolation check of the teacher: {result['teacher']}.")
+
     sharing = result["shared_prefixes"]
     if "reason" in sharing:
         lines.append(f"Shared prefixes: off, since {sharing['reason']}.")

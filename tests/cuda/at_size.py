@@ -68,13 +68,17 @@ def read_recipe(recipe, overrides, layers):
     return blueprint, engine_settings(config, shared, limits=PackLimits(has_pairs)), objective_of(config.train)
 
 
+def teacher_of(objective):
+    return Blueprint(shape(SHAPE_OF_HUB_MODEL[objective.teacher_name])) if objective.teacher_name else None
+
+
 def plan(blueprint, asked, objective, ranks):
     """Let the planner choose the `auto` settings for the stand-in's card."""
     memory = torch.cuda.mem_get_info()[1]
     gpu = gpu_like(torch.cuda.get_device_name(), capability(GPU), memory, per_node=min(ranks, 8))
     with planner() as call:
         arguments = (blueprint, asked, gpu, "auto", ranks, usable_memory(memory, ranks), objective)
-        return call("packing.planner.search:choose", *arguments)
+        return call("packing.planner.search:choose", *arguments, teacher_of(objective))
 
 
 def run_the_isolation_checks_passes(engine):
@@ -107,7 +111,7 @@ def measure(blueprint, asked, objective, ranks):
     use_expandable_segments(GPU)
     choice = plan(blueprint, asked, objective, ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    engine = unchecked_engine(blueprint, choice.settings)
+    engine = unchecked_engine(blueprint, choice.settings, teacher_of(objective))
     if objective.needs_reference:
         engine.keep_reference()
     run_the_isolation_checks_passes(engine)

@@ -12,7 +12,7 @@ from tests.cuda.at_size import Measurement, hardware_of
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.standin, pytest.mark.no_values]
-RECIPES = ("full_8b", "long_context", "qlora", "lora", "pretrain", "chat", "dpo")
+RECIPES = ("full_8b", "long_context", "qlora", "lora", "pretrain", "chat", "dpo", "distill")
 NOT_FOR_A_GPU = ("demo", "vision")  # sized for two CPU cores. test_train.py runs the demo, and images.
 
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.families import family_model
 from packing.api.prepare_model import prepare_model
-from packing.core.columns import Column
+from packing.core.columns import TOP_IDS, TOP_LOG_PROBS, Column
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_branches
@@ -28,6 +28,7 @@ from packing.model.isolation.sharing import why_not_shared
 from packing.model.packed import PackedModel
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.experts import grouped
+from packing.objectives.distill import Distill
 from packing.objectives.kto import Kto
 from packing.objectives.reward import Reward
 from packing.stream.batching.steps import RankStep
@@ -43,6 +44,7 @@ from tests.model.tiny import (
     random_batch,
     random_tree,
     tiny_config,
+    tiny_model,
     tree_batch,
 )
 
@@ -288,6 +290,31 @@ def test_a_model_that_only_scores_is_held_in_bfloat16_and_gives_the_top_k(alone,
     targets = torch.cat([ids[1:] for ids in documents])
     assert log_probs == pytest.approx(expected.gather(1, targets[:, None])[:, 0].cpu().numpy(), abs=0.03)
     assert top_log_probs == pytest.approx(expected.topk(4).values.cpu().numpy(), abs=0.03)
+
+
+@pytest.mark.parametrize("teacher", ["given", None], ids=["teacher", "top k"])
+def test_distillation_in_bfloat16_is_near_float32_and_waits_once(alone, teacher):
+    objective = Distill(teacher=teacher, reverse_kl=0.5, sft_weight=0.1)
+    (packs,) = work_of([30, 20, 9]).micro_batches
+    top_k = {TOP_IDS: packs.ids[:, None], TOP_LOG_PROBS: np.full((len(packs.ids), 1), -0.5, np.float32)}
+    work = RankStep.made_up([packs.with_columns(top_k)] * 2)
+    sizes = SIZES | {"initializer_range": 0.05}
+
+    def engine_on(device, dtype, **settings):
+        weights = tiny_model("llama", **sizes).state_dict()
+        frozen = tiny_model("qwen3", **sizes) if teacher else None
+        config = tiny_config("llama", **sizes)
+        return engine_of(
+            config, device, dtype, before=lambda model: model.load_state_dict(weights), teacher=frozen, **settings
+        )
+
+    engine = engine_on(GPU, BF16, sharding="fsdp")
+    train_step(engine, work, 0.0, objective)
+    with on_waiting_for_the_gpu("warn"), pytest.warns(UserWarning, match="synchroniz") as waits:
+        result = train_step(engine, work, 0.0, objective)
+    assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
+    expected = train_step(engine_on(GPU, torch.float32, attention="sdpa"), work, 0.0, objective)
+    assert [result.loss, result.grad_norm] == pytest.approx([expected.loss, expected.grad_norm], rel=5e-2)
 
 
 def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):

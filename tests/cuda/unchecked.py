@@ -7,6 +7,7 @@ from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
 from packing.engine.layers.compiler import Compiler
 from packing.engine.loading.build import assemble
+from packing.engine.teacher import Teacher, teacher_layout, teacher_settings
 from packing.model.attention.backends import Backend
 from packing.model.attention.varlen import VARLEN_ATTENTION, LayerSetting
 from packing.model.devices import capability
@@ -20,10 +21,9 @@ from packing.stream.batching.steps import RankStep
 GPU = torch.device("cuda", 0)
 
 
-def unchecked_engine(blueprint, settings):
-    """Make a bfloat16 engine with uninitialized weights, and skip its checks. The model must be like Llama."""
+def unchecked_model(blueprint, settings, layout):
+    """Return a bfloat16 model with uninitialized weights, and what its checks would find. It must be like Llama."""
     grouped.why_triton_fails = lambda _device, _dtype: None
-    layout = ParallelLayout.of(settings, GPU)
     packed = assemble(blueprint.skeleton(), settings, layout, torch.bfloat16, capability(GPU)).to_empty(device=GPU)
     if not settings.sharded:
         packed.model.tie_weights()  # `to_empty` has untied them
@@ -36,9 +36,18 @@ def unchecked_engine(blueprint, settings):
     packed.train()
 
     prepared = PrepareResult(backend, IsolationResult(0, 0, unused_parameters=False))
-    checked = CheckedModel(prepared, settings.wants_sharing)
+    return packed, CheckedModel(prepared, settings.wants_sharing)
+
+
+def unchecked_engine(blueprint, settings, teacher=None):
+    """Make an engine of such a model. `teacher` is a blueprint too."""
+    layout = ParallelLayout.of(settings, GPU)
+    packed, checked = unchecked_model(blueprint, settings, layout)
+    if teacher:
+        frozen = unchecked_model(teacher, teacher_settings(settings), teacher_layout(layout))
+        teacher = Teacher(*frozen, torch.bfloat16, sharded=settings.sharded)
     compiler = Compiler(settings.may_run_eager, print) if settings.compile else None
-    return Engine(packed, settings, layout, GPU, torch.bfloat16, checked=checked, compiler=compiler)
+    return Engine(packed, settings, layout, GPU, torch.bfloat16, checked=checked, compiler=compiler, teacher=teacher)
 
 
 def take_step(engine, objective, micro_batches):

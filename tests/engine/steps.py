@@ -13,6 +13,7 @@ from packing.engine.loading.blueprint import Blueprint
 from packing.engine.loading.build import assemble
 from packing.engine.random_packs import random_packs
 from packing.engine.settings import EngineSettings
+from packing.engine.teacher import Teacher, teacher_layout, teacher_settings
 from packing.engine.warm_up import warm_up
 from packing.model.devices import capability
 from packing.objectives.next_token import NextToken
@@ -41,8 +42,21 @@ def without_cpp(set_attribute=setattr):
     set_attribute(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
 
 
-def engine_of(model, device=CPU, dtype=torch.float32, adapter=None, log=print, before=None, objective=SFT, **settings):
-    """`model` is a family's name or a config. `before` may change the model. It is warmed up for `objective`."""
+def engine_of(
+    model,
+    device=CPU,
+    dtype=torch.float32,
+    adapter=None,
+    log=print,
+    before=None,
+    objective=SFT,
+    teacher=None,
+    **settings,
+):
+    """`model` is a family's name or a config. `before` may change the model. It is warmed up for `objective`.
+
+    `teacher` is a transformers model.
+    """
     settings = EngineSettings(**{"seq_len": 64, "lr": 1e-3, **settings}).untuned()
     layout = ParallelLayout.of(settings, device)
     torch.manual_seed(0)
@@ -50,7 +64,10 @@ def engine_of(model, device=CPU, dtype=torch.float32, adapter=None, log=print, b
     if before:
         before(model)
     packed = assemble(model, settings, layout, dtype, capability(device)).to(device)
-    engine = Engine.start(packed, settings, layout, device, dtype, log=log)
+    if teacher:
+        placement = (teacher_settings(settings), teacher_layout(layout), dtype)
+        teacher = Teacher.start(assemble(teacher.to(device), *placement, capability(device)), *placement)
+    engine = Engine.start(packed, settings, layout, device, dtype, teacher=teacher, log=log)
     if objective.needs_reference:
         engine.keep_reference()
     if settings.trains:

@@ -6,13 +6,14 @@ A head sees the logits of one chunk of targets at a time, so the logits of a who
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from packing.core.tokens import Packs
 from packing.model.batch import Batch
 
 CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 24}  # the most logits in one chunk, by the type of device
@@ -76,11 +77,14 @@ class HeadOutput(NamedTuple):
     z_loss: Tensor | None = None  # before its coefficient, and detached. `total` includes it.
     predictions: Tensor | None = None  # [targets]: the likeliest tokens
     router_loss: Tensor | None = None  # a mixture of experts' auxiliary loss, before its coefficient
+    metrics: dict[str, Tensor] | None = None  # the objective's, where `total` is the loss. They are weighted as it is.
 
 
 @dataclass(frozen=True)
 class Head:
     """A new head implements `values`, or else `__call__` if it needs the hidden states and not the logits."""
+
+    merges_copies: ClassVar[bool] = True  # a target that several segments share goes through the head once
 
     z_loss: float = field(default=0, kw_only=True)  # the coefficient of the z-loss in `total`, if the head has one
 
@@ -97,6 +101,13 @@ class Head:
 
         values, token_losses, predictions = map(torch.cat, zip(*states.map_chunks(of_chunk, batch), strict=True))
         return HeadOutput(values.sum(), token_losses, values, predictions=predictions if predict else None)
+
+    def for_micro_batch(self, batch: Batch, packs: Packs | None, teacher: FinalStates | None) -> Self:
+        """Return the head for one pass, with whatever it needs of the packs' columns or of the teacher's states.
+
+        `packs` is None for a filler, and `teacher` if the engine has none.
+        """
+        return self
 
     def compiled(self, compile_function: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Self:
         """Return this head with its inner loop compiled, if it has one that gains from that."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from packing.model.batch import Batch
 from packing.model.heads.base import FinalStates, Head, HeadOutput, LogitMap
+from packing.model.heads.weighted_loss import Chunking, linear_loss
 
 _FUSED_CHUNK_FACTOR = 4  # a fused chunk is this much larger: with no float32 copy, a logit takes under half the memory
 
@@ -77,14 +78,22 @@ class LogProbs(Head):
             stacked = torch.cat(states.map_chunks(statistics.of_logits, batch), dim=1)
             return statistics.to_output(stacked, batch.weights)
 
-        chunking = _Chunking(
-            logit_map=states.logit_map,
+        def gradient(raw_logits: Tensor, targets: Tensor, _chunk: slice) -> tuple[Tensor, Tensor]:
+            function: ChunkGradient = gradient_in_place
+            if self.fused_gradient and len(targets) > 1:  # a single row would compile a new graph
+                function = self.fused_gradient
+            return function(raw_logits, targets, states.logit_map, statistics)
+
+        chunking = Chunking(
             rows=states.chunk_rows * (_FUSED_CHUNK_FACTOR if self.fused_gradient else 1),
-            fused_gradient=self.fused_gradient,
-            statistics=statistics,
+            statistics=statistics.rows,
+            logit_scale=states.logit_map.scale,
+            gradient=gradient,
+            total=lambda stacked: statistics.to_output(stacked, batch.weights).total,
         )
+        assert batch.weights is not None
         hidden = states.hidden.index_select(0, batch.predictors)
-        total, stacked = _LinearLoss.apply(hidden, layer.weight, layer.bias, batch.targets, batch.weights, chunking)
+        total, stacked = linear_loss(hidden, layer, batch.targets, batch.weights, chunking)
         return statistics.to_output(stacked, batch.weights)._replace(total=total)
 
     def compiled(self, compile_function: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Self:
@@ -134,80 +143,3 @@ def gradient_to_fuse(
     if logit_map.cap is not None:
         gradient = gradient * (1 - (logits / logit_map.cap).square())
     return stacked, gradient.to(raw_logits.dtype)
-
-
-@dataclass(frozen=True)
-class _Chunking:
-    logit_map: LogitMap
-    rows: int
-    fused_gradient: ChunkGradient | None
-    statistics: Statistics
-
-    def gradient(self, raw_logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        function: ChunkGradient = gradient_in_place
-        if self.fused_gradient and len(targets) > 1:  # a single row would compile a new graph
-            function = self.fused_gradient
-        return function(raw_logits, targets, self.logit_map, self.statistics)
-
-
-class _LinearLoss(torch.autograd.Function):
-    """A linear output layer and the weighted loss in one.
-
-    It takes each chunk's gradient while the chunk's logits are at hand, so they are neither kept nor computed twice.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,  # [targets, width]
-        layer_weight: Tensor,  # [vocabulary, width]
-        layer_bias: Tensor | None,
-        targets: Tensor,
-        loss_weights: Tensor,  # [targets]
-        chunking: _Chunking,
-    ) -> tuple[Tensor, Tensor]:
-        device_type = hidden.device.type
-        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else layer_weight.dtype
-        matrix = layer_weight.to(dtype)
-        bias = None if layer_bias is None else layer_bias.to(dtype)
-        _, weight_trains, bias_trains, *_ = ctx.needs_input_grad
-
-        stacked = loss_weights.new_empty(chunking.statistics.rows, len(targets))
-        hidden_grad = torch.empty_like(hidden)
-        # With one chunk, its matmul is the weight's gradient. Several chunks are summed in float32.
-        is_one_chunk = 0 < len(targets) <= chunking.rows
-        weight_grad = None
-        if weight_trains and not is_one_chunk:
-            weight_grad = torch.zeros_like(layer_weight, dtype=torch.float32)
-        bias_grad = loss_weights.new_zeros(len(layer_weight)) if bias_trains else None
-
-        with torch.autocast(device_type, enabled=False):
-            for start in range(0, len(targets), chunking.rows):
-                chunk = slice(start, start + chunking.rows)
-                states = hidden[chunk].to(dtype)
-                # A view of the targets would make the compiled function depend on its offset.
-                stacked[:, chunk], logit_grad = chunking.gradient(
-                    F.linear(states, matrix, bias), targets[chunk].clone()
-                )
-                # The loss weights go on the narrow side of each matmul, which saves a pass over the logits.
-                factor = loss_weights[chunk, None] * chunking.logit_map.scale
-                hidden_grad[chunk] = (logit_grad @ matrix) * factor
-                if weight_grad is not None and dtype == torch.float32:
-                    weight_grad.addmm_(logit_grad.T, states * factor)
-                elif weight_grad is not None:
-                    weight_grad += logit_grad.T @ (states * factor).to(dtype)
-                elif weight_trains:
-                    weight_grad = logit_grad.T @ (states * factor).to(dtype)
-                if bias_grad is not None:
-                    bias_grad += (logit_grad * factor).sum(0)
-                del logit_grad  # before the next chunk's logits are made
-
-        ctx.gradients = (hidden_grad, weight_grad, bias_grad)
-        ctx.mark_non_differentiable(stacked)
-        return chunking.statistics.to_output(stacked, loss_weights).total, stacked
-
-    @staticmethod
-    def backward(ctx: Any, total_grad: Tensor, _stacked_grad: Tensor) -> Any:
-        gradients = [None if gradient is None else gradient.mul_(total_grad) for gradient in ctx.gradients]
-        del ctx.gradients
-        return *gradients, None, None, None

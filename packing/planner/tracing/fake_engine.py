@@ -15,6 +15,7 @@ from packing.engine.distributed.layout import ParallelLayout, local
 from packing.engine.engine import Engine
 from packing.engine.layers.compiler import Compiler
 from packing.engine.settings import EngineSettings
+from packing.engine.teacher import Teacher
 from packing.model.attention.backends import Backend
 from packing.model.isolation.check import IsolationResult
 from packing.model.isolation.prepare import PrepareResult
@@ -25,11 +26,20 @@ from packing.planner.tracing.fake_gpu import DEVICE
 from packing.planner.tracing.fusion import costing_backend
 
 
-def make_fake_engine(
-    packed: PackedModel, settings: EngineSettings, layout: ParallelLayout, dtype: torch.dtype, log: Callable[[str], Any]
-) -> Engine:
+def assumed_checks(settings: EngineSettings) -> CheckedModel:
+    """Return what a run's checks would find if they passed."""
     isolation = IsolationResult(difference=0, tolerance=0, unused_parameters=False)
-    checked = CheckedModel(PrepareResult(Backend("", {}), isolation), shares_prefixes=settings.wants_sharing)
+    return CheckedModel(PrepareResult(Backend("", {}), isolation), shares_prefixes=settings.wants_sharing)
+
+
+def make_fake_engine(
+    packed: PackedModel,
+    settings: EngineSettings,
+    layout: ParallelLayout,
+    dtype: torch.dtype,
+    log: Callable[[str], Any],
+    teacher: Teacher | None = None,
+) -> Engine:
     compiler = _CostingCompiler(settings.may_run_eager, log, backend=costing_backend()) if settings.compile else None
     engine = Engine(
         packed,
@@ -37,8 +47,9 @@ def make_fake_engine(
         layout,
         DEVICE,
         dtype,
-        checked=checked,
+        checked=assumed_checks(settings),
         compiler=compiler,
+        teacher=teacher,
         replicate=lambda model, _unused_parameters: _FakeDdp(model),
     )
     engine.optimizer.gathers = False  # one rank's state is then its even share

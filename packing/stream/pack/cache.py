@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from packing.core.columns import Column, Fill
+from packing.core.columns import ANY_WIDTH, Column, Fill
 from packing.core.documents import Documents
 from packing.core.image_spans import Image
 from packing.core.problems import Problem
@@ -107,6 +107,7 @@ class TokenCache:
         }
         metadata = {
             "columns": json.dumps([describe_column(column) for column in table.columns]),
+            "shapes": json.dumps({column.name: values.shape for column, values in table.columns.items()}),
             "notes": json.dumps(entry.notes),
         }
         arrays = {name: pa.array([cell], pa.large_binary()) for name, cell in cells.items()}
@@ -136,7 +137,11 @@ def _read(file: Location) -> _Entry | None:
     columns = {}
     for description in json.loads(batch.schema.metadata[b"columns"]):
         column = _column_from(description)
-        columns[column] = np.frombuffer(cells[f"column {column.name}"], column.dtype).reshape(-1, *column.shape)
+        values = np.frombuffer(cells[f"column {column.name}"], column.dtype)
+        if column.shape == ANY_WIDTH:
+            columns[column] = values.reshape(json.loads(batch.schema.metadata[b"shapes"])[column.name])
+        else:
+            columns[column] = values.reshape(-1, *column.shape)
     table = SegmentTable(
         ids=np.frombuffer(cells["ids"], "<i4"),
         lengths=np.frombuffer(cells["lengths"], "<i8"),

@@ -1,13 +1,14 @@
 """A job: all that the driver sends to a worker. start.py works it out from the config and the run's folder."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.limits import has_finished, limit_reached
-from packing.checkpoint.record import History, LossRecord, ModelRecord, Record
+from packing.checkpoint.record import History, LossRecord, ModelRecord, Record, TeacherRecord
+from packing.config.model import ModelConfig
 from packing.config.schema import Config
 from packing.core.image_spans import ImageSetup
 from packing.exporting.tokenizer_files import make_processor_files, make_tokenizer_files
@@ -57,6 +58,22 @@ class JobModel:
 
 
 @dataclass(frozen=True)
+class JobTeacher:
+    """The objective's teacher, as plain data."""
+
+    config: ModelConfig  # the `model` section that would load it
+    source: ModelSource
+    digest: str | None  # as in `JobModel`
+    vocab_size: int
+    new_tokens: tuple[int, ...]  # those whose rows only its adapter has
+    adapter: dict[str, Any] | None
+    adapter_digest: str | None
+
+    def record(self) -> TeacherRecord:
+        return TeacherRecord(self.source.name, self.source.revision, self.digest, self.adapter_digest)
+
+
+@dataclass(frozen=True)
 class Job:
     config: Config
     saved_config: dict[str, Any]  # made on the driver, since workers have another working directory
@@ -70,6 +87,7 @@ class Job:
     parent: Checkpoint | None  # what a branch begins with, as long as it has no checkpoint of its own
     differs_from_parent: bool = False  # that branch reads another stream than its parent did
     dropout_warning: str | None = None  # for the workers to give, if dropout is what keeps them from sharing prefixes
+    teacher: JobTeacher | None = None
     memory_limit: float | None = None  # the GPU memory for `auto` to plan for, once the run has had an OOM
     lease: Lease | None = None  # on the folder, if its storage has no locks
 
@@ -91,7 +109,8 @@ class Job:
 
     @cached_property
     def _losses(self) -> LossRecord:
-        return describe_losses(self.config, self.evaluation)
+        losses = describe_losses(self.config, self.evaluation)
+        return replace(losses, teacher=self.teacher.record() if self.teacher else None)
 
     def confirm_lease(self) -> None:
         """Raise if another command has taken over the run's folder."""

@@ -28,6 +28,7 @@ from packing.training.job.lora import choose_adapter
 from packing.training.job.reference import refuse_partly_scored
 from packing.training.job.run_stream import RunStream, open_run_stream
 from packing.training.job.schedule import Schedule, continue_schedule, describe_schedule_change, make_schedule
+from packing.training.job.teacher import find_teacher
 
 
 def as_begun(config: Config, latest: Checkpoint | None) -> Config:
@@ -102,6 +103,7 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         parent=stream.parent,
         differs_from_parent=stream.differs_from_parent,
         dropout_warning=dropout_warning(config, stream.pretrained.config, stream.spec),
+        teacher=find_teacher(config, stream.pretrained, processor, latest=latest, for_workers=index),
     )
 
 

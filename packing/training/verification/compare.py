@@ -12,6 +12,7 @@ from packing.core.console import notice
 from packing.core.tokens import Packs
 from packing.engine.allocator import use_expandable_segments
 from packing.engine.checks.model import CheckedModel
+from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.loading.build import set_precision
 from packing.model.devices import emulated
 from packing.model.isolation.check import IsolationCheck
@@ -25,7 +26,8 @@ from packing.training.job.job import Job
 from packing.training.verification.passes import PassRunner
 from packing.training.verification.samples import choose_image_sample, choose_text_sample, make_branching_pack
 from packing.training.worker.precision import choose_precision
-from packing.training.worker.settings import initial_weights
+from packing.training.worker.settings import engine_settings, initial_weights
+from packing.training.worker.teacher import start_teacher, teacher_blueprint
 
 # Logits: over their spread. Loss: absolute, of the mean. Gradient: over its norm.
 TOLERANCES = {
@@ -34,6 +36,7 @@ TOLERANCES = {
 }
 _MOST_TOKENS = {"cuda": 4096, "cpu": 512}  # in a compared pack
 _MOST_TRAINED_WEIGHTS = 2e9  # with more, two whole gradients would not fit on one device
+_MOST_SHARE_FOR_TEACHER = 0.7  # of a GPU's free memory, for its weights
 _STEPS_READ = 8
 _PACKS_PER_STEP = 8
 
@@ -56,6 +59,7 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         from_scratch=config.model.from_scratch,
     )
     dtype = precision.dtype
+    teacher_check = _check_teacher(job, device, dtype)
     only_outer_layers = fit_on_one_device(model, dtype)
     packed = PackedModel(model).to(device)
     packs = _read_first_packs(job)
@@ -113,6 +117,8 @@ def compare_with_separate(job: Job) -> dict[str, Any]:
         "control": control,
         "shared_prefixes": {"reason": not_shared} if not_shared else with_sharing,
     }
+    if teacher_check:
+        page["teacher"] = teacher_check
     if with_images:
         page["images"] = with_images
     return page | {"tokens_per_s": speeds, "failures": failures}
@@ -130,6 +136,21 @@ def fit_on_one_device(model: PreTrainedModel, dtype: torch.dtype) -> bool:
                 weight.requires_grad_(False)
     set_precision(model, dtype, lightest=True)
     return only_outer_layers
+
+
+def _check_teacher(job: Job, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Put any teacher through the checks that start a run, alone on the device, and say what they found."""
+    blueprint = teacher_blueprint(job.teacher, has_images=bool(job.images))
+    if not (job.teacher and blueprint):
+        return None
+    weight_bytes = dtype.itemsize * sum(weight.numel() for weight in blueprint.skeleton().parameters())
+    if device.type == "cuda" and weight_bytes > _MOST_SHARE_FOR_TEACHER * torch.cuda.mem_get_info(device)[0]:
+        return "not checked here, since it does not fit one GPU. A run checks it before step 1"
+    asked = engine_settings(job.config, job.spec.remarks.shared, job.images)
+    settings = asked.untuned().updated(sharding="ddp")
+    with emulated(device, dtype):
+        teacher = start_teacher(job.teacher, settings, ParallelLayout(), device, dtype, nodes=None, log=lambda _: None)
+    return str(teacher.checked.prepared.isolation)
 
 
 def _read_first_packs(job: Job) -> Packs:

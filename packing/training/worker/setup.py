@@ -36,6 +36,7 @@ from packing.training.worker.metrics import peak_flops
 from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node
 from packing.training.worker.precision import Precision, choose_precision
 from packing.training.worker.settings import engine_settings, initial_weights, objective_of
+from packing.training.worker.teacher import start_teacher, teacher_blueprint
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,19 @@ class WorkerSetup:
             if job.config.model.lora and job.config.model.lora.dropout:
                 log("model.lora.dropout is not applied, since this objective trains without dropout.")
         mirror = mirror_base(built, lazy_model.weights, log)
+        teacher = None
+        if job.teacher:
+            teacher = start_teacher(job.teacher, settings, layout, self.device, precision.dtype, nodes=nodes, log=log)
+            self.context.heartbeat()
         engine = Engine.start(
-            built.packed, settings, layout, self.device, precision.dtype, heartbeat=self.context.heartbeat, log=log
+            built.packed,
+            settings,
+            layout,
+            self.device,
+            precision.dtype,
+            teacher=teacher,
+            heartbeat=self.context.heartbeat,
+            log=log,
         )
         self._describe_checks(engine)
         batching = settings.batching(share=engine.sharing, routed=has_router_loss)
@@ -141,7 +153,10 @@ class WorkerSetup:
         job = self.job
         asked = engine_settings(job.config, job.spec.remarks.shared, job.images, job.spec.limits)
         blueprint = lazy_model.weights.blueprint
-        tuning = tune(blueprint, asked, precision.name, self.device, self.context.log, job.memory_limit, objective)
+        teacher = teacher_blueprint(job.teacher, has_images=bool(job.images))
+        tuning = tune(
+            blueprint, asked, precision.name, self.device, self.context.log, job.memory_limit, objective, teacher
+        )
         self.lower_memory_limit = tuning.lower_limit
         return tuning
 

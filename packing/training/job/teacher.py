@@ -1,0 +1,164 @@
+"""Finding the objective's teacher on the driver, and refusing one that does not fit, before any GPU is taken."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from packing.checkpoint.folders import Checkpoint
+from packing.config.model import ModelConfig
+from packing.config.schema import Config
+from packing.config.train import TrainConfig
+from packing.core.console import warn
+from packing.core.errors import PackingError
+from packing.exporting.named_model import resolve_model
+from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file
+from packing.objectives import make_objective
+from packing.storage.location import Location
+from packing.storage.scratch import temporary_folder
+from packing.tokenization.pretrained import Pretrained, load_pretrained
+from packing.tokenization.processor import Processor, load_processor, takes_images
+from packing.training.job.job import JobTeacher
+from packing.training.job.lora import choose_adapter
+
+KEY = "train.teacher"
+_EXPORT = ".teacher"  # in the run's folder: a teacher that was named as a checkpoint, as a model that workers can load
+
+
+def find_teacher(
+    config: Config,
+    student: Pretrained,
+    processor: Processor | None,
+    *,
+    latest: Checkpoint | None = None,
+    for_workers: bool = False,
+) -> JobTeacher | None:
+    """Describe the teacher that the objective names, or return None if it names none.
+
+    `processor` is the student's, if the data has images. `latest` is the checkpoint that the run resumes from.
+    Only `for_workers` may anything be written to the run's folder.
+    """
+    name = _teacher_name(config)
+    if not name:
+        return None
+    named = ModelConfig(name=name, trust_remote_code=config.model.trust_remote_code, module=config.model.module)
+    model = resolve_model(named, _export_folder(config, for_workers), KEY)
+    if not model.tokenizer and _lacks_tokenizer(model.name):
+        warn(f"{KEY}: {model.name} has no tokenizer, so it is taken to have that of model.name.")
+        model = model.model_copy(update={"tokenizer": student.tokenizer.name_or_path})
+
+    earlier = latest.record.losses.teacher if latest else None
+    commit = earlier.revision if earlier and earlier.name == model.name else None  # a hub model stays as it was
+    data = config.data.model_copy(update={"chat_template": None})
+    as_a_model = config.model_copy(update={"model": model, "data": data, "train": TrainConfig()})
+    with naming_the_teacher():
+        pretrained = load_pretrained(as_a_model, commit)
+        adapter = choose_adapter(as_a_model)
+    if pretrained.source.is_reward_model():
+        raise PackingError(f"{KEY}: {name} is a reward model, which predicts no tokens.")
+    _refuse_other_tokens(name, pretrained, student, has_adapter=adapter is not None)
+    if processor:
+        _refuse_other_images(name, pretrained, processor, config)
+
+    base_rows = pretrained.vocab_size
+    new_tokens = tuple(range(base_rows, len(pretrained.tokenizer))) if adapter else ()  # the adapter has their rows
+    teacher = JobTeacher(
+        config=model,
+        source=pretrained.source,
+        digest=pretrained.source.digest(),
+        adapter=asdict(adapter) if adapter else None,
+        adapter_digest=_digest_adapter(model),
+        vocab_size=base_rows + len(new_tokens),
+        new_tokens=new_tokens,
+    )
+    if latest and earlier and not earlier.is_same_model(teacher.record()):
+        raise PackingError(
+            f"The run in {latest.run_folder} cannot resume, because {KEY}, {name}, is not the model that it began "
+            "with. Name that model, or its very checkpoint. To change the teacher on purpose, give another run.dir "
+            f"and set run.branch_from={latest.run_folder}."
+        )
+    return teacher
+
+
+@contextmanager
+def naming_the_teacher() -> Iterator[None]:
+    """Have the errors of code that loads or checks any model say that this one is the teacher."""
+    try:
+        yield
+    except PackingError as error:
+        if type(error) is not PackingError:  # such as an outage, which its caller knows by its class
+            raise
+        message = str(error).removeprefix("model.name: ").partition(" To start from random weights")[0]
+        raise PackingError(f"{KEY}: {message}") from error
+
+
+def _teacher_name(config: Config) -> str | None:
+    train = config.train
+    if not train.objective_options:  # so a user's function, which has none, need not be loaded
+        return None
+    train = config.with_code_loaded().train if ":" in str(train.objective) else train
+    return make_objective(train.objective, train.objective_options).teacher_name
+
+
+def _export_folder(config: Config, for_workers: bool) -> Path:
+    """Return a folder that does not exist yet. If the run's folder is on a disk, all nodes see it."""
+    run_folder = Location.of(config.run.dir)
+    if not (for_workers and run_folder.is_local):
+        return Path(temporary_folder(), f"teacher-{uuid.uuid4().hex[:8]}")
+    (run_folder / _EXPORT).delete()
+    return Path((run_folder / _EXPORT).path)
+
+
+def _lacks_tokenizer(name: str) -> bool:
+    folder = os.path.expanduser(name)
+    return os.path.isdir(folder) and not any("token" in file or "vocab" in file for file in os.listdir(folder))
+
+
+def _digest_adapter(model: ModelConfig) -> str | None:
+    if not (model.lora and model.lora.init_from):
+        return None
+    return xxhash.xxh3_128_hexdigest(find_adapter_file(model.lora.init_from, ADAPTER_WEIGHTS).read_bytes())
+
+
+def _refuse_other_tokens(name: str, teacher: Pretrained, student: Pretrained, has_adapter: bool) -> None:
+    """Every id must stand for the same token in both. The sizes of the embeddings do not matter beyond those."""
+    ours = {token_id: token for token, token_id in student.tokenizer.get_vocab().items()}
+    theirs = {token_id: token for token, token_id in teacher.tokenizer.get_vocab().items()}
+    differing = sorted(token_id for token_id in ours | theirs if ours.get(token_id) != theirs.get(token_id))
+    if differing:
+        first = differing[0]
+        message = (
+            f"{KEY}: {name} has another tokenizer than model.name, so their predictions cannot be compared. "
+            f"{len(differing):,} ids differ: {first} is {_shown(theirs.get(first))} to the teacher, and "
+            f"{_shown(ours.get(first))} to the student."
+        )
+        if set(differing) <= set(teacher.tokenizer.added_tokens_decoder) and max(theirs) < student.vocab_size:
+            message += f" Only added tokens differ, so model.tokenizer={teacher.tokenizer.name_or_path} would do."
+        raise PackingError(message)
+    needed_rows = min(max(ours) + 1, student.vocab_size)
+    if teacher.vocab_size < needed_rows and not has_adapter:
+        raise PackingError(
+            f"{KEY}: {name} has embeddings for {teacher.vocab_size:,} tokens, and the tokenizer has {needed_rows:,}."
+        )
+
+
+def _shown(token: str | None) -> str:
+    return "no token" if token is None else repr(token)
+
+
+def _refuse_other_images(name: str, teacher: Pretrained, processor: Processor, config: Config) -> None:
+    """The teacher gets the student's pixels and placeholders, so its own processor must make the same."""
+    if not takes_images(teacher.config):
+        raise PackingError(f"{KEY}: the data has images, and {name} takes none.")
+    with naming_the_teacher():
+        theirs = load_processor(teacher, config.data.processor_kwargs)
+    scales_alike = np.array_equal(theirs.setup.scale, processor.setup.scale)
+    if theirs.digest != processor.digest or not (
+        scales_alike and np.array_equal(theirs.setup.shift, processor.setup.shift)
+    ):
+        raise PackingError(f"{KEY}: the data has images, and {name} prepares them in another way than model.name.")
