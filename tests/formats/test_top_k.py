@@ -81,7 +81,7 @@ def test_entries_stay_with_their_tokens_through_padding_splits_groups_the_cache_
     expected = [1] * 2 + [2] * 2 + [3] * (97 + 1) + [5] * 6  # a split costs a target
     assert count_entries(packs) == expected
 
-    cache = TokenCache(tmp_path / "cache")
+    cache = TokenCache.at(str(tmp_path / "cache"))
     entry = cache.folder / ("0" * 16)
     cache.store_packs(entry, packs)
     assert count_entries(cache.load_packs(entry)) == expected

@@ -79,7 +79,7 @@ def test_a_sharded_teacher_with_shared_prefixes_resumes_in_another_layout_and_no
 def test_the_teachers_stored_top_k_trains_alike_in_any_layout(tree, tmp_path):
     teacher = tree["train"]["teacher"]
     scores = tmp_path / "scores"
-    score(tree, f"model.name={teacher}", "data.holdout=0", out=scores, top_k=8)  # some of them only pad its embedding
+    score(tree, f"model.name={teacher}", out=scores, top_k=8)  # some of them only pad its embedding
     stored = ("train.teacher=null", f"data.sources=[{scores}]")
     alone = Run(tree, tmp_path / "alone", *stored, "train.share_prefixes=false")
     sliced = Run(tree, tmp_path / "sliced", *stored, "train.sequence_parallel=2", "train.sharding=fsdp", ranks=2)
@@ -135,10 +135,11 @@ def test_plan_counts_the_teachers_weights_and_its_pass(model, tmp_path, forked_p
     config = config_of({"name": str(tmp_path / "student"), "tokenizer": str(model)}, rows, seq_len=2048, train=train)
     distill = ("train.objective=distill", f"train.teacher={tmp_path / 'teacher'}")
     alone = packing.plan(config, gpus=8)
-    whole = packing.plan(config, *distill, gpus=8)
     sharded = packing.plan(config, *distill, "train.sharding=fsdp", gpus=8)
 
-    teacher_bytes = 2 * 8.03e9
-    assert whole["peak_memory_bytes"] - alone["peak_memory_bytes"] == pytest.approx(teacher_bytes, rel=0.1)
-    assert sharded["peak_memory_bytes"] < whole["peak_memory_bytes"] - 0.75 * teacher_bytes
-    assert whole["counts"]["flops"] - alone["counts"]["flops"] == pytest.approx(2 * 7.505e9 * 2048, rel=0.05)
+    shard_bytes = 2 * 8.03e9 / 8
+    gathered_bytes = 2 * 2 * 128256 * 4096  # its embedding and its output layer
+    student_savings = 16 * 0.18e9  # at most, by being sharded itself
+    added_bytes = sharded["peak_memory_bytes"] - alone["peak_memory_bytes"]
+    assert -student_savings < added_bytes - shard_bytes - gathered_bytes < 1e9
+    assert sharded["counts"]["flops"] - alone["counts"]["flops"] == pytest.approx(2 * 7.505e9 * 2048, rel=0.05)
