@@ -1,9 +1,10 @@
 """Distillation from SmolLM2-135M into a copy with fewer layers: a step beside TRL's, and what it teaches."""
 
-import resource
+import re
 import time
 from functools import partial
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -66,7 +67,8 @@ def _measure(take_step):
     """Time a step, and read the most memory that this process has ever had."""
     began = time.perf_counter()
     figures = take_step()
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    # getrusage would count the peak of the process that started this one.
+    peak_gb = int(re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
     return {"seconds": time.perf_counter() - began, "peak_gb": peak_gb, **figures}
 
 
@@ -104,7 +106,7 @@ def trl_step(name, source, layers, trainer_name, batch_size):
         train_dataset=Dataset.from_dict({"prompt": ["unused"]}),
         processing_class=AutoTokenizer.from_pretrained(name),
     )
-    trainer.model.gradient_checkpointing_disable()
+    trainer.model.activation_checkpointing_disable()
     optimizer = torch.optim.AdamW(trainer.model.parameters(), lr=0, fused=True)
     collate = _collate_whole_rows if is_gkd else _collate_prompts_and_completions
 
