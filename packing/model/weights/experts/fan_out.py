@@ -25,7 +25,7 @@ def fan_out(keys: Tensor, key_count: int, copies: int) -> FanOut:
 
     `copies` is the number of slots in use. Any beyond that number get the last key, and are left out of the sums.
     """
-    sorted_keys, order = keys.flatten().int().sort(stable=True)
+    sorted_keys, order = _sort(keys.flatten().int())
     ranks = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=keys.device))
     first = torch.arange(copies, device=keys.device)
     slots = order[first]
@@ -35,6 +35,18 @@ def fan_out(keys: Tensor, key_count: int, copies: int) -> FanOut:
         sources=slots // keys.shape[1],
         places=torch.where(keys < key_count, ranks.view(keys.shape), -1),
     )
+
+
+@torch.library.custom_op("packing_experts::sort", mutates_args=())
+def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable sort that inductor cannot see into. It would compile anew once there are more than 32,767 keys."""
+    sorted_keys, order = keys.sort(stable=True)
+    return sorted_keys, order
+
+
+@_sort.register_fake
+def _sorted_shapes(keys: Tensor) -> tuple[Tensor, Tensor]:
+    return keys.new_empty(keys.shape), keys.new_empty(keys.shape, dtype=torch.int64)
 
 
 def copy_rows(rows: Tensor, fan: FanOut) -> Tensor:

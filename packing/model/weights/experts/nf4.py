@@ -136,7 +136,7 @@ def quantizing_experts_as_they_load(passes: int, device: torch.device | None) ->
         vars(placeholder).update(vars(weight))  # transformers marks what it has loaded, and initializes the rest
         return placeholder
 
-    with register_module_parameter_registration_hook(swap):
+    with register_module_parameter_registration_hook(swap):  # type: ignore[arg-type]
         yield
 
 
