@@ -188,7 +188,8 @@ class Search:
             slowest = _MOST_SLOWDOWN_OF_A_SPLIT * lightest.seconds_per_token
         for layout in self._split_layouts(ranks):
             split_choices = list(self._choices_of(layout, ranks, limit))
-            if any(choice.peak_memory <= limit and choice.seconds_per_token < slowest for choice in split_choices):
+            bound = slowest if layout.sequence_parallel > 1 else math.inf
+            if any(choice.peak_memory <= limit and choice.seconds_per_token < bound for choice in split_choices):
                 return choices + split_choices
             choices += [
                 choice
