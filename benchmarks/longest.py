@@ -70,9 +70,12 @@ def find_longest(measure_length):
         room = (last.usable_gb - last.peak_gb) / gb_per_token
         if 0 <= room < 0.01 * last.tokens + _ROUNDING:
             return last
-        tokens = min(last.tokens + room, 2 * last.tokens)  # the peak may move to a place where it grows faster
         earlier = last
-        last = measure_length(int(tokens // _ROUNDING * _ROUNDING))
+        while last is earlier:
+            try:
+                last = measure_length(int((earlier.tokens + room) // _ROUNDING * _ROUNDING))
+            except torch.OutOfMemoryError:  # the peak has moved to a place where it grows faster
+                room /= 2
 
 
 def main():

@@ -37,12 +37,13 @@ class StepEstimate:
 def estimate_step(timeline: Timeline, gpu: Gpu, attention_efficiency: float) -> StepEstimate:
     """`attention_efficiency` is the share of the GPU's peak that the attention back end reaches."""
     spans = timeline.spans()
+    shared_keys = [kernel for span in set(spans) for kernel in span.kernels if kernel.kind == "shared_keys"]
     return StepEstimate(
         peak_memory=timeline.peak_memory(),
         seconds=_simulate(spans, gpu, attention_efficiency),
         host_s=_host_seconds(spans),
         counts=_count_work(spans),
-        shared_keys_memory=round(max((kernel.workspace for span in set(spans) for kernel in span.kernels), default=0)),
+        shared_keys_memory=round(max((kernel.workspace for kernel in shared_keys), default=0)),
     )
 
 

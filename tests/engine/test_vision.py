@@ -169,3 +169,7 @@ def test_an_own_loop_gets_the_images_with_its_batches(vlm, tmp_path):
     packs = next(steps_of(spec_of(config), 64)).packs
     expected = loss_of_each_row_alone(loaded(folder), processor_of(folder), rows, packs)
     assert sum(model(**batch).loss.item() for batch in step.batches) == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_offloading_is_exact_with_images(vlm, tmp_path):
+    assert_exact(vlm(next(iter(VLMS))), tmp_path, chats(8), "train.offload=true")

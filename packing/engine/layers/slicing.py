@@ -246,7 +246,8 @@ class _InSlices(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, output_gradient: Tensor) -> Any:
         device = output_gradient.device
-        inputs = list(ctx.saver.pop().grad_fn.saved_tensors)
+        inputs = list(ctx.saver[0].grad_fn.saved_tensors)
+        ctx.saver.clear()
         with replaying_random_states(device, ctx.random_states):
             gradients = ctx.sliced.backward(inputs, ctx.weights, output_gradient, ctx.dtype)
         return None, None, *gradients

@@ -75,6 +75,7 @@ def behaving_as_a_gpu(meter: Meter, settings: EngineSettings) -> Iterator[None]:
         read(host, [], tensor)
         return host.free[:1]
 
+    meter.costs.counts_attention_workspace = settings.offload
     with ExitStack() as stack:
         stack.enter_context(replaced_attribute(HostPages, "write", write))
         stack.enter_context(replaced_attribute(HostPages, "read", read))

@@ -48,6 +48,8 @@ class OperatorCosts:
         self.segment_lengths = np.zeros(0)
         self.shared_prefixes = np.zeros(0)  # how many tokens each segment shares with one before it
         self.sharing = False
+        # With sliced MLPs the peak is in attention's backward pass, and no trial follows that would find its workspace.
+        self.counts_attention_workspace = False
 
     def kernels_of(self, operator: Any, args: Any, kwargs: Any, output: Any) -> list[Kernel]:
         """Return what one call of an operator launches."""
@@ -110,6 +112,10 @@ class OperatorCosts:
         window = args[-3]
         pairs = _causal_pairs(self.segment_lengths, window) - _causal_pairs(self.shared_prefixes, window)
         heads, head_size = query.shape[1:3]
+        workspace = 0
+        if self.counts_attention_workspace and name.endswith("backward"):
+            # flash-attn 2 sums the query's gradient in float32, and makes a key's and a value's for each query head.
+            workspace = query.numel() * (torch.float32.itemsize + 2 * query.itemsize)
         return Kernel(
             "attention",
             bytes=moved,
@@ -117,6 +123,7 @@ class OperatorCosts:
             itemsize=query.itemsize,
             output_bytes=sum(map(_bytes_of, outputs)),
             launches=launches,
+            workspace=workspace,
         )
 
     def _shared_keys(self, name: str, args: Any) -> list[Kernel]:
