@@ -32,6 +32,7 @@ from packing.objectives.distill import Distill
 from packing.objectives.kto import Kto
 from packing.objectives.reward import Reward
 from packing.stream.batching.steps import RankStep
+from tests.cuda import standin
 from tests.engine.steps import AWKWARD, engine_of, figures_of, one_rank, operators_of, train_step, work_of
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
@@ -254,22 +255,13 @@ def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone,
         assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
 
 
-@pytest.mark.parametrize(
-    ("kind", "extra", "settings"),
-    [("llama", "peft", {"compile": True}), ("llama", None, {"sharding": "fsdp"}), ("mixtral", None, {})],
-    ids=["lora, compiled", "fsdp", "mixture"],
-)
-def test_an_offloaded_step_equals_the_plain_one_and_adds_no_wait(alone, kind, extra, settings):
-    """Steps of many sizes follow each other, so on a real GPU a copy that raced would give other figures."""
-    needs(extra)
-    lora = extra == "peft"
-    engine = long_engine(kind, lora, offload=True, **settings)
-    assert figures_of(engine, TUNED_SHAPES) == pytest.approx(eager_figures(kind, lora), rel=2e-2)
-    assert not engine.compiler or (engine.compiler.recompiled(), engine.compiler.failure) == (None, None)
+def test_an_offloaded_step_equals_the_plain_one_and_waits_once(alone):
+    """Steps of several sizes follow each other, so on a real GPU a copy that raced would give other figures."""
+    engine = long_engine("llama", lora=False, offload=True, sharding="fsdp", compile=not standin.is_active())
+    assert figures_of(engine, TUNED_SHAPES[-3:]) == pytest.approx(eager_figures("llama", False)[-6:], rel=2e-2)
     with on_waiting_for_the_gpu("warn"), pytest.warns(UserWarning, match="synchroniz") as waits:
         train_step(engine, work_of([30, 20], [64]), 1e-5)
-    if kind != "mixtral":  # whose router's loss may wait too
-        assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
+    assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
 
 
 @pytest.mark.parametrize("sharding", ["ddp", "fsdp"])

@@ -38,6 +38,9 @@ _COLLECTIVES = {  # from a part of the operator's name to the kernel's kind
     "alltoall": "all_to_all",
     "all_to_all": "all_to_all",
 }
+# Of attention's backward pass, as a multiple of the query's size. flash-attn 2 sums the query's gradient in float32,
+# and makes a key's and a value's for each query head, which is 4. The rest is set from benchmarks/longest.py.
+_ATTENTION_WORKSPACE = 5.5
 
 
 class OperatorCosts:
@@ -112,10 +115,9 @@ class OperatorCosts:
         window = args[-3]
         pairs = _causal_pairs(self.segment_lengths, window) - _causal_pairs(self.shared_prefixes, window)
         heads, head_size = query.shape[1:3]
-        workspace = 0
+        workspace = 0.0
         if self.counts_attention_workspace and name.endswith("backward"):
-            # flash-attn 2 sums the query's gradient in float32, and makes a key's and a value's for each query head.
-            workspace = query.numel() * (torch.float32.itemsize + 2 * query.itemsize)
+            workspace = _ATTENTION_WORKSPACE * _bytes_of(query)
         return Kernel(
             "attention",
             bytes=moved,
