@@ -26,7 +26,9 @@ from tests.support import config_of, documents_of, epoch_of, segments_of, spec_o
 
 DPO = {"train": {"objective": "dpo"}}
 STORAGES = ("jsonl", "json strings", "parquet", "pandas", "pandas from arrow")
-VALUES = {"rewards": [1.0, -0.5], "labels": [True, False]}  # these are no part of the text
+# These are no part of the text.
+VALUES = {"rewards": [1.0, -0.5], "labels": [True, False], "margin": 0.5, "label": True}
+OBJECTIVE_OF_FORMAT = {"preference": "dpo", "reward_pairs": "reward", "unpaired": "kto"}
 OF_WORDS = [row_format for row_format in FORMATS if not row_format.tokenized]
 
 
@@ -79,7 +81,9 @@ def test_every_cell_is_in_each_segment_once_or_its_row_is_refused(model, referen
         rows.append({part: make_cell(part, f"x{number}{part}x", as_messages) for part in parts})
     source = {"path": store(tmp_path, rows, storage), "as_chat": False}
     config = chat_config(model, source, seq_len=4096, bad_rows="skip")
-    packs, counts = epoch_of(config | DPO if row_format.only_for_objective else config)
+    if row_format.only_for_objective:
+        config |= {"train": {"objective": OBJECTIVE_OF_FORMAT[row_format.name]}}
+    packs, counts = epoch_of(config)
 
     texts_by_row = defaultdict(list)
     for (_, _, number), ids, _ in segments_of(packs):
@@ -225,7 +229,7 @@ def test_both_sides_are_scored_after_the_same_tokens(model, reference, tmp_path)
 
 def test_pairs_with_equal_sides_are_left_out_and_counted(model, tmp_path, capsys):
     musing = {side: [say("assistant", "mat", reasoning=side)] for side in ANSWERS}
-    equal_once_cut = {"prompt": "7", "chosen": "8" * 300 + "a", "rejected": "8" * 300 + "b"}
+    equal_once_cut = {"prompt": "7", "chosen": "8" * 500 + "a", "rejected": "8" * 500 + "b"}
     rows = [{"prompt": "a", "chosen": " b", "rejected": " b"}, {"prompt": "a"} | musing, equal_once_cut]
     rows += [{"prompt": "a", "chosen": " b", "rejected": "False"}]
     config = chat_config(model, jsonl(tmp_path / "a.jsonl", rows), seq_len=400, overlong="truncate", reasoning="drop")
