@@ -100,6 +100,11 @@ PACK_KEYS = Column("pack_key", "segment", np.int64)
 
 # Each target's log-probability under the reference model, in rows that `score` has written.
 STORED_REFERENCE = Column("stored_reference", "token", np.float32, fill=np.nan)
+# In KTO's rows that `score` has written: another row's answer, and its log-probabilities after this row's prompt.
+MISMATCHED_IDS = Column("mismatched_ids", "segment", np.int32, shape=ANY_WIDTH, fill=-1)
+MISMATCHED_LABELS = Column("mismatched_labels", "segment", np.int32, shape=ANY_WIDTH)
+MISMATCHED_LOG_PROBS = Column("mismatched_log_probs", "segment", np.float32, shape=ANY_WIDTH)
+MISMATCHED_COLUMNS = (MISMATCHED_IDS, MISMATCHED_LABELS, MISMATCHED_LOG_PROBS)
 # Only while scoring: the number of a segment's block, and where it begins among that block's tokens.
 PLACES = Column("places_in_stream", "segment", np.int64, shape=(2,))
 
@@ -112,7 +117,7 @@ RECORD_NUMBERS = Column("record_numbers", "example", np.int64)
 # Objectives do not see these among their columns, and `pack` writes them in other forms or not at all.
 INTERNAL_COLUMNS = frozenset(
     {LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, GROUP_KEYS, SHARED_TOKENS, PACK_KEYS, ANSWER_ENDS, RECORD_NUMBERS}
-    | {STORED_REFERENCE, PLACES}
+    | {STORED_REFERENCE, *MISMATCHED_COLUMNS, PLACES}
 )
 
 # In a packed dataset, true for each segment that belongs to the same example as the one before it.

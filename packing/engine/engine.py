@@ -7,10 +7,9 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -18,64 +17,31 @@ from torch import Tensor
 from packing.core import seeded
 from packing.core.tokens import Packs, StepCounts
 from packing.engine.checks.model import CheckedModel, check_model
+from packing.engine.distributed.collectives import gather_from_data_ranks, sum_over_data_ranks
 from packing.engine.distributed.gradients import Gradients
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
 from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.offload import Offloader, OffloadSize
 from packing.engine.layers.wrapping import wrap_layers
+from packing.engine.micro_batches import MicroBatch, MicroBatcher
 from packing.engine.optimizer import make_optimizer
 from packing.engine.phases import phase
 from packing.engine.reference import Reference, stored_reference
+from packing.engine.results import ForwardResult, StepResult
 from packing.engine.settings import EngineSettings
 from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
 from packing.engine.sums import DeviceSums, Totals
 from packing.engine.teacher import Teacher
-from packing.model.agreement import gather_from_ranks
-from packing.model.batch import Batch, filler_batch, make_batch
+from packing.model.batch import make_batch
 from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.heads.cross_entropy import LogProbs
-from packing.model.heads.score import scored_tokens
 from packing.model.packed import PackedModel
 from packing.model.weights.experts.forward import why_experts_run_one_by_one
-from packing.model.weights.matmuls import FLOAT8_ALIGNMENT, float8_as_in_training
+from packing.model.weights.matmuls import float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
-from packing.stream.batching.cost import Cost
-from packing.stream.batching.micro_batches import Batching
-from packing.stream.batching.steps import GlobalStep, RankStep, split_step
-
-
-@dataclass(frozen=True)
-class ForwardResult:
-    """The result of a step's forward passes. It is the same on every rank."""
-
-    loss: float | None  # the objective's, without a z-loss or a router's loss. None: the step has no target.
-    source_losses: list[float]  # the cross-entropy, summed over each source's targets
-    metrics: dict[str, float]  # the objective's own
-    correct_tokens: int | None  # with `token_accuracy`: how many targets were the likeliest token
-
-
-@dataclass(frozen=True)
-class StepResult(ForwardResult):
-    """The result of a step's forward and backward passes. It is the same on every rank."""
-
-    router_loss: float | None  # before its coefficient
-    z_loss: float | None  # before its coefficient
-    computed_tokens: int
-    grad_norm: float
-    signals: list[bool]  # each is true if it was on any rank
-
-    @property
-    def finite(self) -> bool:
-        return math.isfinite((self.loss or 0) + self.grad_norm)
-
-
-@dataclass(frozen=True)
-class _MicroBatch:
-    batch: Batch
-    packs: Packs | None  # None for a filler, which only keeps this rank in step with the others
-    is_last: bool
+from packing.stream.batching.steps import RankStep
 
 
 class Engine:
@@ -162,6 +128,17 @@ class Engine:
         """The transformers model."""
         return self.packed.model
 
+    @property
+    def micro_batcher(self) -> MicroBatcher:
+        return MicroBatcher(
+            self.packed,
+            self.settings,
+            self.layout,
+            self.device,
+            shares_prefixes=self.sharing,
+            is_compiled=self.compiler is not None,
+        )
+
     def keep_reference(self) -> None:
         """Copy the weights that train, as the reference model of an objective that needs one.
 
@@ -206,7 +183,7 @@ class Engine:
 
         with self.compiler.configured(self.settings.expert_parallel > 1) if self.compiler else nullcontext():
             # DDP and FSDP average the gradients over the ranks. The loss is multiplied by `ranks` to make that a sum.
-            for micro_batch in self._micro_batches(work, objective, weight_factor=ranks):
+            for micro_batch in self.micro_batcher(work, objective, weight_factor=ranks):
                 batch_head = self._head_for(micro_batch, head)
                 with self.parallel.syncing_gradients(micro_batch.is_last):
                     with phase("forward"), autocast(self.device, self.dtype):
@@ -259,7 +236,7 @@ class Engine:
         sums = DeviceSums(self.device, loss=1, correct=1, sources=len(step.source_targets))
         with self._evaluating():
             objective, targets_of_each = self._prepare_objective(work, objective)
-            for micro_batch in self._micro_batches(work, objective):
+            for micro_batch in self.micro_batcher(work, objective):
                 head = self._head_for(micro_batch, objective.head)
                 with autocast(self.device, self.dtype):
                     output = self.packed(micro_batch.batch, head, self.settings.token_accuracy)
@@ -286,10 +263,11 @@ class Engine:
         log_probs = []
         # One autocast for all passes casts each weight once. It must end before the weights change places again.
         with weights, self._evaluating(), autocast(self.device, self.dtype):
-            for micro_batch in self._micro_batches(work, objective=None):
+            for micro_batch in self.micro_batcher(work, objective=None):
                 output = self.packed(micro_batch.batch, head or LogProbs())
                 if micro_batch.packs is not None:
-                    log_probs.append(self._of_all_slices(output.values, micro_batch.batch, micro_batch.packs))
+                    values = self.micro_batcher.of_all_slices(output.values, micro_batch.batch, micro_batch.packs)
+                    log_probs.append(values)
                 self.heartbeat()
         return log_probs
 
@@ -305,50 +283,40 @@ class Engine:
 
     def _prepare_objective(self, work: RankStep, objective: Objective) -> tuple[Objective, Iterator[Targets]]:
         """Run the passes that precede the loss. Return the step's objective, and each micro-batch's targets."""
-        references: list[Tensor | None] = [None] * len(work.micro_batches)
-        if objective.holds_reference:
+        references: Sequence[Tensor | None] = [None] * len(work.micro_batches)
+        if objective.needs_reference:
             with phase("reference pass"):
-                references = list(self.log_probs(work, of_reference=True))
-        elif objective.needs_reference:
-            references = [stored_reference(packs, self.device) for packs in work.micro_batches]
+                references = self._reference_log_probs(work, objective)
 
         def targets_of_each() -> Iterator[Targets]:
             for packs, reference in zip(work.micro_batches, references, strict=True):
                 yield Targets.of(packs, self.device, reference)
 
+        def log_ratios_of(packs: Packs | None) -> list[Tensor]:
+            other = self.micro_batcher.divide(packs, work.info)
+            pairs = zip(self.log_probs(other), self._reference_log_probs(other, objective), strict=True)
+            return [log_probs - reference for log_probs, reference in pairs]
+
         whole_step = WholeStep(
             counts=work.info,
             targets=lambda: list(targets_of_each()),
             log_probs=functools.partial(self.log_probs, work),
-            sum_over_ranks=self._sum_over_ranks,
+            sum_over_ranks=functools.partial(sum_over_data_ranks, layout=self.layout, device=self.device),
             micro_batches=work.micro_batches,
             seq_len=self.settings.seq_len,
             data_rank=self.layout.data_rank,
-            gather=self._gather,
-            log_ratios_of=functools.partial(self._log_ratios_of, work),
+            gather=functools.partial(gather_from_data_ranks, layout=self.layout),
+            log_ratios_of=log_ratios_of,
         )
         with phase("objective's own pass"):
             return objective.for_step(whole_step), targets_of_each()
 
-    def _log_ratios_of(self, work: RankStep, packs: Packs | None) -> list[Tensor]:
-        """Compare the model with its reference on other packs than the step's. See `WholeStep`."""
-        micro_batches: Sequence[Packs] = ()
-        if packs is not None:
-            settings = self.settings
-            tokens = min(settings.micro_batch_tokens, settings.packs_per_rank(self.layout.ranks) * settings.seq_len)
-            batching = Batching(forward_tokens=tokens, regrouped_tokens=tokens, share=self.sharing)
-            (part,) = split_step(GlobalStep(work.info, packs), 1, Cost(linear=1, quadratic=0), batching)
-            micro_batches = part.micro_batches
-        other = RankStep(work.info, micro_batches, num_micro_batches=max(self._gather(len(micro_batches))))
-        pairs = zip(self.log_probs(other), self.log_probs(other, of_reference=True), strict=True)
-        return [log_probs - reference for log_probs, reference in pairs]
+    def _reference_log_probs(self, work: RankStep, objective: Objective) -> list[Tensor]:
+        if objective.holds_reference:
+            return self.log_probs(work, of_reference=True)
+        return [stored_reference(packs, self.device) for packs in work.micro_batches]
 
-    def _gather(self, value: Any) -> list[Any]:
-        if self.layout.ranks == 1:
-            return [value]
-        return gather_from_ranks(value)[:: self.layout.sequence_ranks]
-
-    def _head_for(self, micro_batch: _MicroBatch, head: Head) -> Head:
+    def _head_for(self, micro_batch: MicroBatch, head: Head) -> Head:
         """Run any teacher on the micro-batch, and return the head for its pass."""
         teacher_states = self.teacher.predict(micro_batch.batch) if self.teacher else None
         return head.for_micro_batch(micro_batch.batch, micro_batch.packs, teacher_states)
@@ -361,7 +329,7 @@ class Engine:
         self,
         objective: Objective,
         output: HeadOutput,
-        micro_batch: _MicroBatch,
+        micro_batch: MicroBatch,
         targets_of_each: Iterator[Targets],
         step: StepCounts,
         sums: DeviceSums,
@@ -375,7 +343,7 @@ class Engine:
             sums.add_metrics(output.metrics or {}, 1 / factor)
         else:
             assert output.values is not None
-            values = self._of_all_slices(output.values, batch, micro_batch.packs)
+            values = self.micro_batcher.of_all_slices(output.values, batch, micro_batch.packs)
             loss, metrics = objective.loss(values, next(targets_of_each), step)
             share = 1 / self.layout.sequence_ranks  # each of those ranks has computed the same loss
             sums["loss"].add_(loss.detach() * share)
@@ -389,31 +357,12 @@ class Engine:
         sums["sources"].index_add_(0, batch.source_ids, output.token_losses.detach().double())
         return loss
 
-    def _router_loss(self, router_loss: Tensor, micro_batch: _MicroBatch, step: StepCounts, sums: DeviceSums) -> Tensor:
+    def _router_loss(self, router_loss: Tensor, micro_batch: MicroBatch, step: StepCounts, sums: DeviceSums) -> Tensor:
         """Weigh a micro-batch's auxiliary loss by its share of the step's tokens. A filler counts for nothing."""
         tokens = 0 if micro_batch.packs is None else len(micro_batch.packs.ids)
         router_loss = router_loss * (self.layout.data_ranks * tokens / step.tokens)
         sums["router_loss"].add_(router_loss.detach())
         return self.packed.router_coefficient * router_loss
-
-    def _of_all_slices(self, values: Tensor, batch: Batch, packs: Packs) -> Tensor:
-        """Under sequence parallelism, gather the values of all the micro-batch's targets.
-
-        Only those of this rank's slice keep their gradient.
-        """
-        if batch.target_places is None:
-            return values
-        all_targets = len(packs.lengths) if self.packed.is_reward_model else int(packs.segment_targets.sum())
-        scattered = values.new_zeros(all_targets, *values.shape[1:]).index_add(0, batch.target_places, values)
-        gathered = scattered.detach().clone()
-        dist.all_reduce(gathered, group=self.layout.sequence_group)
-        return gathered + (scattered - scattered.detach())
-
-    def _sum_over_ranks(self, values: Tensor) -> Tensor:
-        total = values.detach().to(self.device) / self.layout.sequence_ranks
-        if self.layout.ranks > 1:
-            dist.all_reduce(total)
-        return total
 
     def _correct_tokens(self, totals: Totals) -> int | None:
         return round(totals.scalar("correct")) if self.settings.token_accuracy else None
@@ -424,47 +373,6 @@ class Engine:
         if head not in self._compiled_heads:
             self._compiled_heads[head] = head.compiled(self.compiler.compile)
         return self._compiled_heads[head]
-
-    def _micro_batches(
-        self, work: RankStep, objective: Objective | None, weight_factor: int = 1
-    ) -> Iterator[_MicroBatch]:
-        """Make each micro-batch's tensors as it is needed, and then any fillers.
-
-        Under FSDP every pass is a collective, so all ranks run as many. Under DDP every rank runs at least one.
-        """
-        count = work.num_micro_batches if self.settings.sharded else max(len(work.micro_batches), 1)
-        shape: dict[str, Any] = {
-            "group": self.layout.sequence_group,
-            "multiple": FLOAT8_ALIGNMENT if self.settings.float8 else 1,
-            "least": 2 if self.compiler else 1,  # a single token would compile a graph of its own
-            "share": self.sharing,
-            "merge_copies": objective is None or objective.head.merges_copies,
-        }
-        for number, packs in enumerate(work.micro_batches, 1):
-            weights = objective.token_weights(packs, work.info) if objective else None
-            if weights is not None:
-                weights = weight_factor * weights
-            with phase("making the batch"):
-                batch = make_batch(
-                    packs.ids,
-                    packs.labels,
-                    packs.lengths,
-                    self.device,
-                    weights,
-                    source=packs.source_ids,
-                    images=packs,
-                    scored=self._scored_tokens(packs),
-                    **shape,
-                )
-            yield _MicroBatch(batch, packs, is_last=number == count)
-        for number in range(len(work.micro_batches) + 1, count + 1):
-            yield _MicroBatch(filler_batch(self.device, **shape), None, is_last=number == count)
-
-    def _scored_tokens(self, packs: Packs) -> np.ndarray | None:
-        """Return where a reward model reads each segment. Its head then has a value for each, and not for targets."""
-        if not self.packed.is_reward_model:
-            return None
-        return scored_tokens(packs, self.model.config.get_text_config().pad_token_id)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

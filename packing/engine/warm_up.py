@@ -9,9 +9,10 @@ import torch
 from packing.core.errors import PackingError
 from packing.core.tokens import Packs
 from packing.engine.allocator import with_memory_to_spare
-from packing.engine.engine import Engine, StepResult
+from packing.engine.engine import Engine
 from packing.engine.layers.compiler import Compiler
 from packing.engine.random_packs import crowded_micro_batches, forked_micro_batch, fullest_step, random_packs
+from packing.engine.results import StepResult
 from packing.model.attention.flash4 import build_non_causal_kernels
 from packing.model.devices import random_states
 from packing.model.isolation.regroup import regrouped

@@ -14,10 +14,11 @@ from packing.formats.rows.preference import PackedPairs, PreferencePairs, Reject
 from packing.formats.rows.prompt_completion import PromptCompletion
 from packing.formats.rows.reward_pairs import PackedRewardPairs, RewardPairs, RewardRejectedResponse
 from packing.formats.rows.scored import ScoredExamples
+from packing.formats.rows.scored_answers import ScoredAnswers
 from packing.formats.rows.text import LabelledPieces, PlainText
 from packing.formats.rows.tokens import Packed, PackedExamples, TokenIds
 from packing.formats.rows.top_k import AxolotlTopKRows, PackedTopKRows, TopKRows
-from packing.formats.rows.unpaired import Labelled, LabelledList, UnpairedPairs, UnpairedRejectedResponse
+from packing.formats.rows.unpaired import UNPAIRED, Labelled, LabelledList, UnpairedPairs, UnpairedRejectedResponse
 
 _LISTS_WITH_VALUES = [AnswerList(["rewards"]), AnswerList(["labels"]), AnswerList(["rewards", "labels"])]
 _UNPAIRED: list[RowFormat] = [
@@ -63,7 +64,10 @@ def _scored_forms(row_formats: list[RowFormat]) -> list[RowFormat]:
     """Make the formats in which what `score` writes of these is read back, if they are only for an objective."""
     originals = [row_format for row_format in row_formats if row_format.only_for_objective and not row_format.prepacked]
     distinct = {(original.name, original.output_columns): original for original in originals}
-    return [ScoredExamples(original) for original in distinct.values()]
+    return [
+        ScoredAnswers(original) if original.name == UNPAIRED else ScoredExamples(original)
+        for original in distinct.values()
+    ]
 
 
 FORMATS += [ScoredExamples(TokenIds()), *_scored_forms(FORMATS)]
@@ -104,11 +108,7 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
     more, wins over that one.
     """
     if source.format == ANY_FORMAT:
-        names = dict.fromkeys(row_format.name for row_format in FORMATS if row_format.only_for_objective)
-        by_name = [fitting_formats(present, source.model_copy(update={"format": name})) for name in names]
-        if any(by_name):  # the first of those that read the most columns, so that a pair keeps its margin
-            return max(filter(None, by_name), key=lambda fitting: len(fitting[0].columns))
-        source = source.model_copy(update={"format": "auto"})
+        return _fitting_for_any_objective(present, source)
     ignored = _ignored_columns(source)
     present = [name for name in present if _spelling(name) not in ignored]
     column_by_name = {_spelling(name): name for name in present} | {name: name for name in present}
@@ -140,6 +140,17 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
         for row_format in candidates
         if not any(set(row_format.required) < set(other.required) for other in candidates)
     ]
+
+
+def _fitting_for_any_objective(present: list[str], source: SourceConfig) -> list[FileFormat]:
+    """Prefer the objective's format that reads the most columns, so that a pair keeps its margin, to a plain one."""
+    as_plain = source.model_copy(update={"format": "auto"})
+    plain = fitting_formats(present, as_plain)
+    if plain:  # `columns` may name one side of a pair, which leaves the other out
+        source = source.model_copy(update={"ignore_columns": sorted(_ignored_columns(as_plain))})
+    names = dict.fromkeys(row_format.name for row_format in FORMATS if row_format.only_for_objective)
+    by_name = [fitting_formats(present, source.model_copy(update={"format": name})) for name in names]
+    return max(filter(None, by_name), key=lambda fitting: len(fitting[0].columns), default=plain)
 
 
 def find_format(where: str, present: list[str], source: SourceConfig) -> FileFormat:

@@ -96,6 +96,7 @@ class WholeStep:
     gather: Callable[[Any], list[Any]]  # every data-parallel rank's value, in their order
     # For other packs than the step's, with segments of up to `seq_len`: their targets' log-probabilities less the
     # reference model's, in no fixed order. The passes share prefixes, and are no larger than the step's own.
+    # With `reference_in_rows`, the packs need the column `STORED_REFERENCE`.
     log_ratios_of: Callable[[Packs | None], list[Tensor]]
 
 
@@ -118,8 +119,6 @@ class Objective:
     needs_whole_groups: ClassVar[bool] = False
     is_cross_entropy: ClassVar[bool] = False  # if so, `eval_loss` is the plain mean over all targets
     learning_rates: ClassVar[LearningRates] = LearningRates()
-    # For the user, if its loss is not the same with `reference_in_rows`.
-    stored_reference_warning: ClassVar[str | None] = None
 
     # The rows were written by `score`, and `targets.reference` is their log-probabilities.
     reference_in_rows: bool = field(default=False, kw_only=True)

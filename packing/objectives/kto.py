@@ -6,9 +6,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from packing.core.mismatched import after_prompts, carried_answers, exchange_answers
 from packing.core.tokens import StepCounts
 from packing.objectives.base import LearningRates, Metrics, Objective, Targets, WholeStep, option
-from packing.objectives.mismatched import mismatch_answers
 
 _CLASSES = ("chosen", "rejected")  # TRL's names in the metrics for the good answers and the bad
 
@@ -23,10 +23,6 @@ class Kto(Objective):
     may_train_on_prompts = False
     learning_rates = LearningRates(full=1e-6, lora=1e-5)
     needs_reference = True
-    stored_reference_warning = (
-        "scored rows have no scores of mismatched answers, so KTO estimates the KL on the step's own answers. "
-        "For the estimate of TRL, train on the unscored rows."
-    )
 
     beta: float = option(0.1, gt=0)
     desirable_weight: float = option(1.0, ge=0)
@@ -39,15 +35,12 @@ class Kto(Objective):
         return 2 if self.holds_reference else 1
 
     def for_step(self, step: WholeStep) -> Self:
-        """Estimate the KL from the reference, as the mean log-ratio of each prompt with another prompt's answer.
-
-        Scored rows bring the reference's log-probabilities of their own answers alone, so there those stand in.
-        """
-        if self.holds_reference:
-            log_ratios = step.log_ratios_of(mismatch_answers(step))
+        """Estimate the KL from the reference, as the mean log-ratio of each prompt with another prompt's answer."""
+        if self.reference_in_rows:
+            answers = carried_answers(step.micro_batches)
         else:
-            pairs = zip(step.log_probs(), step.targets(), strict=True)
-            log_ratios = [log_probs - targets.reference for log_probs, targets in pairs]  # type: ignore[operator]
+            answers = exchange_answers(step.micro_batches, step.gather, step.data_rank)
+        log_ratios = step.log_ratios_of(after_prompts(step.micro_batches, answers, step.seq_len))
         total = sum((values.double().sum() for values in log_ratios), torch.zeros((), dtype=torch.float64))
         mean = step.sum_over_ranks(total) / max(step.counts.target_documents, 1)
         return replace(self, kl=mean.clamp_min(0).float())

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from packing.engine.settings import AUTO, EngineSettings
 from packing.model.isolation.probe import micro_batch_limit
 from packing.planner.tuning import gpu_of_the_ranks
 
 _PASS_TOKENS = 8192  # enough to keep a GPU busy
-_PASS_BYTES = 5e9  # about what such a pass takes: one layer's activations, and one chunk of logits
+_CHUNK_BYTES = 3.5e9  # one chunk of logits and its copies. A larger vocabulary only makes the chunk shorter.
 _MOST_SHARE_FOR_WEIGHTS = 0.8
 
 
@@ -29,7 +30,9 @@ def tune_forward_only(skeleton: Any, asked: EngineSettings, dtype: torch.dtype, 
         weight.numel() * (dtype.itemsize if weight.is_floating_point() else weight.element_size())
         for weight in skeleton.parameters()
     )
-    has_room = weight_bytes <= min(usable_memory - _PASS_BYTES, _MOST_SHARE_FOR_WEIGHTS * usable_memory)
+    most_tokens = max(_PASS_TOKENS, settings.untuned().most_rank_tokens)
+    pass_bytes = _CHUNK_BYTES + most_tokens * _layer_width(skeleton) * dtype.itemsize
+    has_room = weight_bytes <= min(usable_memory - pass_bytes, _MOST_SHARE_FOR_WEIGHTS * usable_memory)
     is_small = weight_bytes <= usable_memory / 4  # sharding it would free little
     if not has_room and not is_small and settings.sharding == AUTO and dist.get_world_size() > 1:
         settings = settings.updated(sharding="fsdp")
@@ -38,3 +41,12 @@ def tune_forward_only(skeleton: Any, asked: EngineSettings, dtype: torch.dtype, 
     if settings.forward_tokens == AUTO and (has_room or usual.sharded):
         return usual.updated(forward_tokens=max(int(pass_tokens), usual.micro_batch_tokens))
     return usual
+
+
+def _layer_width(skeleton: Any) -> int:
+    """Estimate how many values a layer holds at once for a token: three of its widest, and some hidden states."""
+    width = skeleton.get_input_embeddings().weight.shape[1]
+    output_layer = skeleton.get_output_embeddings()
+    matmuls = (module for module in skeleton.modules() if isinstance(module, nn.Linear) and module is not output_layer)
+    widest = max((matmul.out_features for matmul in matmuls), default=4 * width)
+    return int(3 * widest + 8 * width)

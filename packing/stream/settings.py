@@ -71,6 +71,7 @@ class ReadSettings:
     weighted: bool  # there are several sources, and they are mixed by weight
     # For `score`, which does not shuffle: a block is a run of consecutive rows, and its segments keep their `PLACES`.
     for_scoring: bool = False
+    mismatched_sources: tuple[int, ...] = ()  # for `score`: those whose rows also get another row's answer, for KTO
 
     @property
     def shuffle_seed(self) -> int | None:

@@ -13,8 +13,8 @@ from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.limits import limit_reached
 from packing.checkpoint.metrics_log import MetricsLog
 from packing.core.errors import PackingError, StepDown
-from packing.engine.engine import StepResult
 from packing.engine.phases import phase
+from packing.engine.results import StepResult
 from packing.model.agreement import gather_from_ranks
 from packing.model.failures import is_out_of_gpu_memory
 from packing.storage.retries import report_outages_to, trust_all_stores

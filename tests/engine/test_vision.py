@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 import packing
 from packing.core.errors import PackingError
 from packing.engine.distributed.layout import ParallelLayout
-from packing.engine.engine import Engine, StepResult
+from packing.engine.engine import Engine
 from packing.engine.loading.build import build
 from packing.engine.loading.initial_weights import LazyModel
+from packing.engine.results import StepResult
 from packing.engine.warm_up import warm_up
 from packing.model import vision
 from packing.model.isolation import vision_check

@@ -1,26 +1,27 @@
 """KTO, against TRL, and its rows."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import packing
-from packing.core.columns import GROUP_KEYS, STORED_REFERENCE
+from packing.core.columns import GROUP_KEYS
 from packing.core.errors import PackingError
+from packing.core.mismatched import after_prompts, exchange_answers
 from packing.core.tokens import IGNORE, Packs
 from packing.formats.rows.answer_list import LABEL
-from packing.objectives.base import WholeStep
 from packing.objectives.kto import Kto
-from packing.objectives.mismatched import mismatch_answers
 from packing.stream.batching.steps import RankStep
 from packing.stream.pack.output import packs_table, split_into_rows
 from tests.formats.chats import exchange, jsonl
 from tests.objectives.test_preference import engine_like, gradient_error
 from tests.support import config_of, epoch_of, segments_of, sentences, spec_of, steps_of
 from tests.training.ranks import Run
-from tests.training.reference import summed_losses
+from tests.training.scoring import lines_of, score
 
 pytestmark = pytest.mark.slow
 
@@ -97,15 +98,37 @@ def test_other_layouts_have_the_same_kl_and_resume_each_other(config, single, tm
         assert run[key] == pytest.approx(single[key], rel=1e-4, abs=1e-5), key
 
 
-def test_with_a_reference_in_the_rows_their_own_answers_give_the_kl(alone, third_step, models):
+def test_scored_rows_give_the_loss_of_trl_with_its_precomputed_reference(config, model, models, tmp_path):
+    """The run's one step has half of the rows, whose mismatched answers are those of the whole file."""
+    from datasets import Dataset
+    from trl import KTOConfig, KTOTrainer
+
     policy, reference = models
-    with torch.no_grad():
-        stored, current = (-torch.stack([total for total, _ in summed_losses(m, third_step)]) for m in models[::-1])
-    spread = np.repeat(stored.numpy() / third_step.segment_targets, third_step.lengths).astype(np.float32)
-    objective = Kto(reference_in_rows=True)
-    engine = engine_like(policy, reference, objective)
-    result = engine.forward_backward(RankStep.made_up([third_step.with_columns({STORED_REFERENCE: spread})]), objective)
-    assert result.metrics["kl"] == pytest.approx((current - stored).mean().item(), abs=1e-4)
+    (source,) = config["data"]["sources"]
+    rows = list({row["prompt"]: row for row in map(json.loads, Path(source).read_text().splitlines())}.values())[:12]
+    small = config_of(model, jsonl(tmp_path / "rows.jsonl", rows), train=KTO | OPTIONS)
+    score(small, "train.sharding=fsdp", "train.share_prefixes=true", out=tmp_path / "scores", ranks=2)
+    first_half = {"path": str(tmp_path / "scores"), "split": "train[:6]"}
+    run = Run(config_of(tmp_path / "policy", first_half, train=KTO | OPTIONS), tmp_path / "run", ranks=2)
+
+    options = KTOConfig(
+        str(tmp_path),
+        use_cpu=True,
+        bf16=False,
+        report_to=[],
+        per_device_train_batch_size=len(rows),
+        precompute_ref_log_probs=True,
+        **OPTIONS,
+    )
+    dataset = Dataset.from_list(rows)
+    trainer = KTOTrainer(policy, reference, options, train_dataset=dataset, eval_dataset=dataset)
+    expected = list(trainer.eval_dataset)
+    for line, row in zip(lines_of(tmp_path / "scores"), expected, strict=True):
+        assert line["mismatched_ids"] == row["KL_completion_ids"]
+        assert sum(line["mismatched_log_probs"]) == pytest.approx(row["ref_KL_logps"], abs=1e-4)
+    loss = trainer.compute_loss(policy.train(), trainer.data_collator(expected[:6]))
+    assert run["kl"] == pytest.approx(trainer._metrics["train"]["kl"], abs=1e-4) and run["kl"][0] > 0.1
+    assert run["loss"] == pytest.approx([loss.item()], abs=1e-5)
 
 
 def test_a_prompt_gets_another_prompts_answer_within_seq_len():
@@ -116,9 +139,7 @@ def test_a_prompt_gets_another_prompts_answer_within_seq_len():
         lengths=np.array([len(prompt + answer) for prompt, answer in examples]),
     )
     packs.origins["row"] = np.arange(4)
-    unused = dict.fromkeys(("counts", "targets", "log_probs", "sum_over_ranks", "log_ratios_of"))
-    step = WholeStep(micro_batches=[packs], seq_len=5, data_rank=0, gather=lambda value: [value], **unused)
-    mismatched = [ids for _, ids, _ in segments_of(mismatch_answers(step))]
+    mismatched = [ids for _, ids, _ in segments_of(after_prompts([packs], exchange_answers([packs]), seq_len=5))]
     assert mismatched == [[1, 1, 1, 21], [1, 1, 1, 20, 20], [2, 10], [2, 11]]
 
 

@@ -13,6 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
 
 import packing
+from packing.api.score import score_with
 from packing.core.errors import PackingError
 from packing.engine.engine import Engine
 from packing.engine.loading.blueprint import Blueprint
@@ -21,6 +22,7 @@ from packing.planner.forward_only import tune_forward_only
 from packing.storage.location import Location
 from packing.training.scoring.output import Output
 from tests.bucket import serving
+from tests.formats.chats import exchange, jsonl
 from tests.pictures import chats, loaded, loss_of_each_row_alone, picture_config, processor_of
 from tests.support import config_of, documents_of, epoch_of, sentences, write
 from tests.training.ranks import LocalContext, Run, job_of, patch_rank, weights_of
@@ -162,13 +164,16 @@ def test_it_stops_when_asked_and_goes_on_in_object_storage(scored, mixture, tmp_
     assert_same_lines(tmp_path, scored[0])
 
 
-@pytest.mark.parametrize(("gigabytes", "sharding"), [(70, "ddp"), (22, "ddp"), (15, "fsdp")])
-def test_a_model_is_sharded_only_if_its_weights_crowd_a_gpu(monkeypatch, gigabytes, sharding):
+@pytest.mark.parametrize(
+    ("gigabytes", "seq_len", "sharding"),
+    [(70, 2048, "ddp"), (22, 2048, "ddp"), (15, 2048, "fsdp"), (22, 65536, "fsdp")],
+)
+def test_a_model_is_sharded_only_if_its_weights_crowd_a_gpu(monkeypatch, gigabytes, seq_len, sharding):
     monkeypatch.setattr("packing.planner.forward_only.gpu_of_the_ranks", lambda _: (None, gigabytes * 1e9))
     monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
     skeleton = Blueprint(LlamaConfig()).skeleton()  # 6.7 billion weights
-    settings = tune_forward_only(skeleton, EngineSettings(seq_len=2048), torch.bfloat16, torch.device("cuda"))
-    assert (settings.sharding, settings.forward_tokens) == (sharding, 8192)
+    settings = tune_forward_only(skeleton, EngineSettings(seq_len=seq_len), torch.bfloat16, torch.device("cuda"))
+    assert (settings.sharding, settings.forward_tokens) == (sharding, max(seq_len, 8192))
 
 
 def test_the_folder_is_a_source_of_token_rows(scored, model):
@@ -295,21 +300,55 @@ def test_dpo_takes_its_reference_from_the_scores_and_holds_no_second_model(pairs
 
 
 def test_kto_takes_its_labels_and_its_reference_from_the_scores(model, tmp_path):
-    rows = {"prompt": sentences(8, longest=4), "completion": [f" {text}" for text in sentences(8, seed=1, longest=4)]}
-    labels = [True, False, False, True] * 2
-    config = config_of(model, write(tmp_path / "rows.parquet", **rows, label=labels))
+    rows = {"prompt": sentences(8, longest=4), "completion": [" the cat" + " sat" * row for row in range(8)]}
+    labels = [True, False, True, True] * 2  # most are good and alike, so the KL comes to be above 0
+    rows["completion"][2] *= 30  # so it is cut, also after the next row's prompt
+    config = config_of(model, write(tmp_path / "rows.parquet", **rows, label=labels), overlong="truncate")
     score(config, out=tmp_path / "scores")
-    assert [line["label"] for line in lines_of(tmp_path / "scores")] == labels
+    lines = lines_of(tmp_path / "scores")
+    assert [line["label"] for line in lines] == labels
 
-    kto = ("train.objective=kto", "train.undesirable_weight=3", "train.max_steps=1")
+    # With all rows in every step, both exchange the answers alike.
+    kto = ("train.objective=kto", "train.undesirable_weight=0.1", "train.epochs=3", "train.lr=1e-3", "train.warmup=0")
     held = Run(config, tmp_path / "held", *kto)
     stored = Run(config, tmp_path / "stored", *kto, f"data.sources=[{tmp_path / 'scores'}]")
-    assert stored["loss"] == pytest.approx([(1 + 3) / 2 * 0.5], abs=1e-5)
-    assert stored["grad_norm"] == pytest.approx(held["grad_norm"], rel=1e-4)
-    assert "estimates the KL on the step's own answers" in stored.notices
+    assert held["kl"][-1] > 0.01
+    for key in ("loss", "grad_norm", "kl"):
+        assert stored[key] == pytest.approx(held[key], rel=1e-4, abs=1e-4), key
 
-    topics = write(tmp_path / "topics.parquet", **rows, label=["cats", "dogs"] * 4)
-    assert score(config_of(model, topics))["scored_rows"] == 8
+    lines[1]["mismatched_ids"][0] += 1
+    lines[3]["mismatched_log_probs"].pop()
+    for first, message in [(1, "its scores are of other tokens"), (3, "it has no whole mismatched answer")]:
+        pq.write_table(pa.Table.from_pylist(lines[first:]), tmp_path / "edited.parquet")
+        with pytest.raises(PackingError, match=f"row 0: {message}"):
+            epoch_of(config_of(model, tmp_path / "edited.parquet", train={"objective": "kto"}))
+
+
+@pytest.mark.parametrize("labels", [["cats", "dogs"], [1, 3], [1, None]])
+def test_a_label_that_is_no_verdict_is_ignored_as_in_fine_tuning(model, tmp_path, labels):
+    source = write(tmp_path / "rows.parquet", prompt=["a cat", "a dog"], completion=[" sat", " ran"], label=labels)
+    config = config_of(model, source)
+    assert score(config)["target_tokens"] == epoch_of(config)[1].target_tokens
+
+
+def test_a_source_that_names_one_side_of_its_pairs_is_scored_without_the_other(model, tmp_path):
+    pairs = jsonl(tmp_path / "pairs.jsonl", [{"chosen": exchange("Hi", "Hello"), "rejected": exchange("Hi", "No")}])
+    source = {"path": str(pairs), "columns": {"messages": "chosen"}}
+    assert score(config_of(model, source, seq_len=160, chat_template="alpaca"))["segments"] == 1
+
+
+def test_a_large_top_k_makes_smaller_steps_or_is_refused(mixture, tmp_path, monkeypatch):
+    def look_at(job):
+        assert job.for_workers(4).config.train.packs_per_step == 4 * 2
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("packing.training.job.scoring._TOP_ENTRIES_PER_RANK", 2 * 64 * 100)
+    monkeypatch.setattr("packing.training.job.scoring._MOST_TOP_ENTRIES_PER_PACK", 64 * 100)
+    config = packing.load_config(mixture)
+    with pytest.raises(KeyboardInterrupt):
+        score_with(look_at, config, Location.of(tmp_path), top_k=100, on_one_machine=True)
+    with pytest.raises(PackingError, match="it can be up to 100"):
+        score(mixture, out=tmp_path, top_k=101)
 
 
 def test_a_slice_or_a_holdout_of_the_scores_keeps_pairs_whole(pairs):

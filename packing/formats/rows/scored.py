@@ -16,6 +16,7 @@ import xxhash
 from packing.core.columns import CONTINUES, STORED_REFERENCE
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
+from packing.core.mismatched import carried_answers
 from packing.core.problems import Problem
 from packing.core.ragged import offsets_of, run_starts
 from packing.core.segments import SegmentTable
@@ -47,10 +48,13 @@ def digest_examples(table: SegmentTable, tokenizer: Tokenizer, templates: Templa
     labels = table.labels.astype("<i4")
     lengths = table.lengths.astype("<i8")
     bounds = np.append(np.flatnonzero(run_starts(table.examples)), len(lengths)).tolist()
+    mismatched = carried_answers([table])
     digests = []
     for first, stop in pairwise(bounds):
         tokens = slice(table.offsets[first], table.offsets[stop])
         content = lengths[first:stop].tobytes() + ids[tokens].tobytes() + labels[tokens].tobytes()
+        for answer in mismatched[first:stop]:
+            content += answer.ids.astype("<i4").tobytes() + answer.labels.astype("<i4").tobytes()
         digests.append(xxhash.xxh3_64_intdigest(content, seed))
     return np.array(digests, np.uint64).view(np.int64)
 

@@ -11,9 +11,10 @@ from packing.config.schema import Config
 from packing.core.console import warn
 from packing.core.errors import PackingError
 from packing.formats import ANY_FORMAT
-from packing.formats.modifiers import only_shares_name
+from packing.formats.modifiers import number_of
 from packing.formats.rows.preference import PREFERENCE
 from packing.formats.rows.reward_pairs import REWARD_PAIRS
+from packing.formats.rows.unpaired import UNPAIRED
 from packing.model.weights.load import is_4bit, stored_quantization
 from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file, is_reward_adapter
 from packing.objectives import make_objective
@@ -31,6 +32,10 @@ from packing.training.job.schedule import Schedule
 
 # A block's scores are held in memory until it is complete. This bounds its top k at about 128 MB.
 _BLOCK_BYTES_TIMES_K = 64 << 20
+_BLOCK_BYTES_FOR_KTO = 1 << 19  # each row's mismatched answer is padded to the block's longest
+# Tokens times k. An entry takes 8 bytes, on the GPU and then on the first rank's host.
+_TOP_ENTRIES_PER_RANK = 1 << 24  # in a step, unless one pack has more
+_MOST_TOP_ENTRIES_PER_PACK = 1 << 28
 _LOOKED_AT_ROWS = 1000
 _LEAST_PACKS_PER_RANK = 8  # in a step, after which the ranks wait for each other
 
@@ -65,8 +70,11 @@ class ScoringJob(Job):
         """Give each worker the same number of packs in a step. The scores do not depend on that."""
         train = self.config.train
         data_ranks = max(workers // train.sequence_parallel, 1)
-        packs = data_ranks * max(math.ceil(train.most_packs / data_ranks), _LEAST_PACKS_PER_RANK)
-        train = train.model_copy(update={"packs_per_step": packs})
+        packs_per_rank = max(math.ceil(train.most_packs / data_ranks), _LEAST_PACKS_PER_RANK)
+        if self.top_k:
+            affordable_packs = _TOP_ENTRIES_PER_RANK // (self.top_k * self.spec.packing.seq_len)
+            packs_per_rank = max(min(packs_per_rank, affordable_packs), 1)
+        train = train.model_copy(update={"packs_per_step": data_ranks * packs_per_rank})
         return replace(self, config=self.config.model_copy(update={"train": train}))
 
     def describe_scorer(self) -> dict[str, Any]:
@@ -174,10 +182,16 @@ def _better_format(source: Source, gives_rewards: bool) -> str | None:
     if label := file_format.columns.get("label"):
         file, group, _ = source.groups[0].tolist()
         records = source.rows(file, next(source.read(file, group)).batch[:_LOOKED_AT_ROWS]).records
-        labels = [record.get(label) for record in records if isinstance(record, dict)]
-        if any(value is not None and only_shares_name("label", value) for value in labels):
-            return "auto"  # it is a topic, say, and no verdict on the answer
+        if not _are_verdicts([record.get(label) for record in records if isinstance(record, dict)]):
+            return "auto"
     return None
+
+
+def _are_verdicts(labels: list[Any]) -> bool:
+    """Tell whether these cells call answers good or bad. If not, plain fine-tuning takes the rows and ignores them."""
+    values = {number_of(label) for label in labels if label not in (None, "")}
+    has_gaps = any(label in (None, "") for label in labels)
+    return values <= {0, 1} and (0 in values or not has_gaps)
 
 
 def make_scoring_job(
@@ -192,11 +206,19 @@ def make_scoring_job(
 ) -> ScoringJob:
     """`config` comes from `for_scoring` and `load_scorer`. `folder` is a scratch folder that all nodes see."""
     data = config.data.model_copy(update={"eval": []} | ({"holdout": 0.0} if out else {}))
+    mismatched_sources = _sources_for_kto(sources) if out and not pretrained.source.score_head else ()
+    if mismatched_sources:
+        data = data.model_copy(update={"block_bytes": min(data.block_bytes, _BLOCK_BYTES_FOR_KTO)})
     spec = make_spec(data, sources, pretrained, conventions)
-    reading = replace(spec.reading, for_scoring=True)
+    reading = replace(spec.reading, for_scoring=True, mismatched_sources=mismatched_sources)
     spec = replace(spec, reading=reading, mixture=replace(spec.mixture, settings=reading))
     config = with_step_size(config, spec)
     config.check_against_seq_len()
+    if top_k and top_k * spec.packing.seq_len > _MOST_TOP_ENTRIES_PER_PACK:
+        raise PackingError(
+            f"--top-k {top_k} with data.seq_len={spec.packing.seq_len} gives too many scores for one pack's memory. "
+            f"At this length it can be up to {_MOST_TOP_ENTRIES_PER_PACK // spec.packing.seq_len}."
+        )
 
     adapter = choose_adapter(config)
     return ScoringJob(
@@ -212,6 +234,14 @@ def make_scoring_job(
         parent=None,
         out=out,
         top_k=top_k,
+    )
+
+
+def _sources_for_kto(sources: tuple[Source, ...]) -> tuple[int, ...]:
+    return tuple(
+        number
+        for number, source in enumerate(sources)
+        if any(file_format.kind.name == UNPAIRED for file_format in source.formats)
     )
 
 

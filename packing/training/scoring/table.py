@@ -5,8 +5,16 @@ import json
 import numpy as np
 import pyarrow as pa
 
-from packing.core.columns import CONTINUES, INTERNAL_COLUMNS, LOSS_WEIGHTS, Column, Columns
-from packing.core.ragged import run_starts
+from packing.core.columns import (
+    CONTINUES,
+    INTERNAL_COLUMNS,
+    LOSS_WEIGHTS,
+    MISMATCHED_COLUMNS,
+    MISMATCHED_IDS,
+    Column,
+    Columns,
+)
+from packing.core.ragged import offsets_of, run_starts
 from packing.core.segments import SegmentTable
 from packing.core.tokens import IGNORE, Packs
 from packing.formats.rows.scored import LOG_PROBS, TOKENS_DIGEST, digest_examples
@@ -100,6 +108,10 @@ class TableMaker:
             table[f"given_{column.name}" if column.name in table else column.name] = _cells(segments, column)
         if self.has_pairs or segments.num_examples < len(numbers):
             table[CONTINUES] = ~run_starts(segments.examples)
+        if self.spec.reading.mismatched_sources:
+            is_token = segments.column(MISMATCHED_IDS) != MISMATCHED_IDS.fill
+            for column in MISMATCHED_COLUMNS:
+                table[column.name] = as_lists(offsets_of(is_token.sum(1)), segments.column(column)[is_token])
         if self.with_digests:
             digests = digest_examples(segments, self.spec.tokenizer, self.spec.templates)
             table[TOKENS_DIGEST] = digests[segments.examples]

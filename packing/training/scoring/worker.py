@@ -5,13 +5,16 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from itertools import islice, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from packing.core.errors import PackingError
+from packing.core.mismatched import Answer, after_prompts, answers_as_columns, carried_answers
 from packing.core.segments import SegmentTable
+from packing.core.tokens import IGNORE
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
 from packing.engine.loading.build import build
@@ -29,7 +32,7 @@ from packing.stream.batching.steps import RankStep
 from packing.training.job.scoring import ScoringJob
 from packing.training.scoring.output import Output
 from packing.training.scoring.progress import ScoreProgress, read_progress
-from packing.training.scoring.table import with_scores
+from packing.training.scoring.table import TOKEN_LOG_PROBS, with_scores
 from packing.training.worker.context import COLLECTIVE_TIMEOUT, Advanced, Finished, Ready, Saved, WorkerContext
 from packing.training.worker.network import first_on_each_node, host_group
 from packing.training.worker.settings import engine_settings, initial_weights
@@ -110,7 +113,8 @@ def _score_steps(
         writing: Future[bool] | None = None
         for work in steps:
             by_rank: list[Any] | None = [None] * engine.layout.ranks if output else None
-            dist.gather_object(_score(engine, head, work), by_rank, dst=0, group=hosts)
+            scored = _score(engine, head, work, with_mismatched=bool(job.spec.reading.mismatched_sources))
+            dist.gather_object(scored, by_rank, dst=0, group=hosts)
             if writing and writing.result():
                 context.emit(Saved())
             if output and by_rank:
@@ -130,10 +134,27 @@ def _choose_head(job: ScoringJob) -> Head:
     return TopK(job.top_k) if job.top_k else LogProbs()
 
 
-def _score(engine: Engine, head: Head, work: RankStep) -> list[SegmentTable]:
+def _score(engine: Engine, head: Head, work: RankStep, with_mismatched: bool) -> list[SegmentTable]:
     """Return this rank's micro-batches with their scores. Of the ranks that share a sequence, only the first does."""
-    values = engine.log_probs(work, head=head)
-    if engine.layout.rank % engine.layout.sequence_ranks:
-        return []
-    pairs = zip(work.micro_batches, values, strict=True)
-    return [with_scores(packs, head, packs_values.float().cpu().numpy()) for packs, packs_values in pairs]
+    tables = _scored_tables(engine, head, work)
+    if with_mismatched:
+        tables = _with_mismatched_scores(engine, work, tables)
+    return [] if engine.layout.rank % engine.layout.sequence_ranks else tables
+
+
+def _scored_tables(engine: Engine, head: Head, work: RankStep) -> list[SegmentTable]:
+    pairs = zip(work.micro_batches, engine.log_probs(work, head=head), strict=True)
+    return [with_scores(packs, head, values.float().cpu().numpy()) for packs, values in pairs]
+
+
+def _with_mismatched_scores(engine: Engine, work: RankStep, tables: list[SegmentTable]) -> list[SegmentTable]:
+    """Score the mismatched answers that the segments carry, and give them back as cut, with their scores."""
+    answers = carried_answers(tables)
+    packs = after_prompts(work.micro_batches, answers, engine.settings.seq_len)
+    for scored in _scored_tables(engine, LogProbs(), engine.micro_batcher.divide(packs, work.info)):
+        for number, (start, stop) in zip(scored.origins["row"].tolist(), pairwise(scored.offsets), strict=True):
+            in_answer = slice(start + (scored.labels[start:stop] != IGNORE).argmax(), stop)
+            log_probs = scored.columns[TOKEN_LOG_PROBS][in_answer]
+            answers[number] = Answer(scored.ids[in_answer], scored.labels[in_answer], log_probs)
+    remaining = iter(answers)
+    return [table.with_columns(answers_as_columns(list(islice(remaining, len(table.lengths))))) for table in tables]

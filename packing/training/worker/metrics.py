@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from packing.checkpoint.record import place_for_metrics
 from packing.core.errors import PackingError
-from packing.engine.engine import StepResult
+from packing.engine.results import StepResult
 from packing.planner.gpus import listed_gpu
 from packing.stream.batching.steps import RankStep
 from packing.stream.cursor import Cursor

@@ -119,8 +119,6 @@ class WorkerSetup:
             engine.keep_reference()
         elif objective.needs_reference:
             log("The reference's log-probabilities come with the rows, so no reference model is held.")
-            if objective.stored_reference_warning:
-                log(f"Warning: {objective.stored_reference_warning}")
         if self.origin:
             self._restore(engine, self.origin)
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)
