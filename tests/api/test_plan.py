@@ -11,6 +11,7 @@ import packing
 from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.cli import app
 from packing.core.errors import PackingError
+from packing.reports.summaries import describe_plan
 from packing.reports.terminal import show
 from tests.formats.chats import TEMPLATES, TOKENS, exchange, jsonl
 from tests.model.tiny import tiny_config
@@ -79,6 +80,7 @@ def test_the_figures_of_an_8b_model_agree_with_arithmetic(model, tmp_path, forke
     weights_and_moments = 12 * 8.03e9 / 8
     mlp_activations = 32 * 8192 * 3 * 14336 * 2
     assert plan["peak_memory_bytes"] > weights_and_moments + mlp_activations
+    assert "Bound by the host" not in " ".join(describe_plan(plan))
 
 
 @pytest.mark.slow
@@ -104,6 +106,13 @@ def test_a_plan_is_of_the_users_own_packs_and_says_everywhere_that_it_is_modelle
     assert "modelled" in plan["note"]
     assert "modelled" in plan._repr_html_()
     assert "<b>" not in plan._repr_html_()
+
+    # So tiny a model's kernels are far shorter than their launches.
+    pattern = r"Bound by the host: .* for (\d+)% of a step\. Try train\.compile=true, or more tokens in a pass"
+    (percent,) = re.findall(pattern, plan._repr_html_())
+    assert 50 < int(percent) < 100
+    compiled = {**plan, "settings": plan["settings"] | {"compile": True}}
+    assert "Try more tokens in a pass" in " ".join(describe_plan(compiled))
 
 
 @pytest.mark.slow
