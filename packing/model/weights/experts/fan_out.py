@@ -91,4 +91,5 @@ def _sum_at(copies: Tensor, places: Tensor) -> Tensor:
     total = copies.new_zeros((), dtype=torch.float32)
     for slot in range(places.shape[1]):  # this fuses into one kernel
         total = total + torch.where(in_use[:, slot, None], copies[places[:, slot]].float(), 0)
-    return total.to(copies.dtype)
+    # torch 2.11's compiler drops the gradient of an autograd function that ends in a cast which changes nothing.
+    return total if total.dtype == copies.dtype else total.to(copies.dtype)
