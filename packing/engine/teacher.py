@@ -10,16 +10,18 @@ import torch
 from packing.engine.checks.model import CheckedModel, check_model
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.distributed.replication import Alone, Sharded
+from packing.engine.layers.slicing import slice_mlps
 from packing.engine.settings import EngineSettings
 from packing.model.batch import Batch
 from packing.model.devices import autocast
 from packing.model.heads.base import FinalStates, Head, HeadOutput, LogitMap
 from packing.model.packed import PackedModel
+from packing.model.structure import layers_of
 
 
 def teacher_settings(student: EngineSettings) -> EngineSettings:
     """Return the settings with which the teacher is built and checked."""
-    return student.updated(trains=False, float8=False, offload=False, expert_parallel=1)
+    return student.updated(trains=False, float8=False, expert_parallel=1)
 
 
 def teacher_layout(student: ParallelLayout) -> ParallelLayout:
@@ -28,13 +30,17 @@ def teacher_layout(student: ParallelLayout) -> ParallelLayout:
 
 
 class Teacher:
-    def __init__(self, packed: PackedModel, checked: CheckedModel, dtype: torch.dtype, *, sharded: bool) -> None:
-        """`packed` is safe for packs already. See also `Teacher.start`."""
+    def __init__(
+        self, packed: PackedModel, checked: CheckedModel, settings: EngineSettings, dtype: torch.dtype
+    ) -> None:
+        """`packed` is safe for packs already, and `settings` are the teacher's. See also `Teacher.start`."""
         self.packed = packed.eval()
         self.checked = checked
         self.dtype = dtype
-        self.parallel = Sharded(packed, gathered_layers=0) if sharded else Alone(packed)
+        self.parallel = Sharded(packed, gathered_layers=0) if settings.sharded else Alone(packed)
         self.parallel.reshard()
+        if settings.offload:  # it saves no input to offload, but a whole MLP of its own could be the step's peak
+            slice_mlps(layers_of(packed.model), settings, compiler=None)
 
     @classmethod
     def start(
@@ -46,7 +52,7 @@ class Teacher:
         """
         packed.switch_off_dropout()
         packed.router_coefficient = 0
-        return cls(packed, check_model(packed, settings, layout, dtype), dtype, sharded=settings.sharded)
+        return cls(packed, check_model(packed, settings, layout, dtype), settings, dtype)
 
     @property
     def vocab_size(self) -> int:

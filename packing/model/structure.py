@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -33,6 +34,14 @@ def layer_list(model: PreTrainedModel) -> nn.ModuleList:
 
 def _count_weights(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def frozen_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+    """Return the size of the weights of a model that is only run, in `dtype` unless they are quantized."""
+    return sum(
+        weight.numel() * (dtype.itemsize if weight.is_floating_point() else weight.element_size())
+        for weight in model.parameters()
+    )
 
 
 def path_to_layers(model: PreTrainedModel) -> list[nn.Module]:

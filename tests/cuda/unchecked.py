@@ -45,7 +45,7 @@ def unchecked_engine(blueprint, settings, teacher=None):
     packed, checked = unchecked_model(blueprint, settings, layout)
     if teacher:
         frozen = unchecked_model(teacher, teacher_settings(settings), teacher_layout(layout))
-        teacher = Teacher(*frozen, torch.bfloat16, sharded=settings.sharded)
+        teacher = Teacher(*frozen, teacher_settings(settings), torch.bfloat16)
     compiler = Compiler(settings.may_run_eager, print) if settings.compile else None
     return Engine(packed, settings, layout, GPU, torch.bfloat16, checked=checked, compiler=compiler, teacher=teacher)
 

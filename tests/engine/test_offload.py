@@ -6,15 +6,18 @@ import pytest
 import torch
 
 from benchmarks.families import family_model
-from packing.engine.layers.offload import OffloadSize
+from packing.core.errors import PackingError
+from packing.engine.layers.offload import HostPages, OffloadSize
 from packing.engine.random_packs import random_branches
 from packing.engine.settings import EngineSettings
+from packing.model.failures import is_out_of_gpu_memory
 from packing.model.structure import layers_of
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.quantized import quantizable_layers, quantize
+from packing.objectives.distill import Distill
 from packing.stream.batching.steps import RankStep
 from tests.engine.steps import SFT, engine_of, figures_of, operators_of, without_cpp, work_of
-from tests.model.tiny import VOCAB, gradient, random_batch, relative_error, tiny_config
+from tests.model.tiny import VOCAB, gradient, random_batch, relative_error, tiny_config, tiny_model
 
 pytestmark = pytest.mark.usefixtures("alone")
 WORK = work_of([30, 1, 30], [3], [1])
@@ -43,13 +46,13 @@ def sliced_in(engine):
     ]
 
 
-def assert_same_step(engine, plain, work=WORK):
-    result = engine.forward_backward(work, SFT)
-    expected = plain.forward_backward(work, SFT)
+def assert_same_step(engine, plain, work=WORK, objective=SFT):
+    result = engine.forward_backward(work, objective)
+    expected = plain.forward_backward(work, objective)
     assert result.loss == pytest.approx(expected.loss, rel=1e-5)
     assert (result.router_loss or 0) == pytest.approx(expected.router_loss or 0, rel=1e-5)
     assert relative_error(gradient(engine.model), gradient(plain.model)) < 1e-5
-    assert engine.forward(work, SFT).loss == pytest.approx(plain.forward(work, SFT).loss, rel=1e-5)
+    assert engine.forward(work, objective).loss == pytest.approx(plain.forward(work, objective).loss, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +123,26 @@ def test_an_mlp_runs_on_an_eighth_of_the_tokens_and_no_more_often_than_under_che
     layers_of(engine.model)[0].mlp.up_proj.register_forward_hook(lambda _, args, __: tokens.append(args[0].shape[1]))
     operators_of(engine, work_of([64]))
     assert tokens == [8] * 16
+
+
+def test_a_teachers_mlps_run_in_slices_too_and_the_step_is_the_same():
+    objective = Distill(teacher="given")
+    engine = engine_of("llama", offload=True, teacher=tiny_model("qwen3"))
+    tokens = []
+    up_proj = layers_of(engine.teacher.packed.model)[0].mlp.up_proj
+    up_proj.register_forward_hook(lambda _, args, __: tokens.append(args[0].shape[1]))
+    assert_same_step(engine, engine_of("llama", teacher=tiny_model("qwen3")), objective=objective)
+    assert max(tokens) == 8
+
+
+def test_a_host_that_refuses_to_pin_is_not_taken_for_a_full_gpu(monkeypatch):
+    def refuse(*_args, **_options):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(torch, "empty", refuse)
+    with pytest.raises(PackingError, match=r"train.offload could not pin 1\d\d GB of host memory") as error:
+        HostPages(OffloadSize(layers=36, input_bytes=400_000 * 4096 * 2), pinned=True)
+    assert not is_out_of_gpu_memory(error.value)
 
 
 def test_pages_are_powers_of_two_and_waste_little():

@@ -14,13 +14,14 @@ On a CPU the same code runs, with streams that do nothing.
 import math
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from packing.core.errors import PackingError
 from packing.engine.settings import EngineSettings
 from packing.model.structure import layers_of
 
@@ -64,6 +65,7 @@ class HostPages:
     def __init__(self, size: OffloadSize, pinned: bool) -> None:
         """Allocate all that `size` needs now, since pinning is slow and makes the host wait for the GPU."""
         self.page_bytes = size.page_bytes
+        self.total_bytes = size.total_bytes
         self.pinned = pinned
         self.free = [self._new_page() for _ in range(size.pages)]
 
@@ -90,7 +92,12 @@ class HostPages:
         return tensor.detach().view(-1).view(torch.uint8).split(self.page_bytes)
 
     def _new_page(self) -> Tensor:
-        return torch.empty(self.page_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.pinned)
+        with suppress(RuntimeError):  # CUDA words it as a lack of GPU memory, so it must not be the next error's cause
+            return torch.empty(self.page_bytes, dtype=torch.uint8, device="cpu", pin_memory=self.pinned)
+        raise PackingError(
+            f"train.offload could not pin {self.total_bytes / 1e9:.3g} GB of host memory. The system may allow less "
+            "than is free, as WSL does. Lower data.seq_len, or raise train.sequence_parallel."
+        )
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from packing.engine.teacher import Teacher, teacher_layout, teacher_settings
 from packing.model.devices import Capability
 from packing.model.isolation.regroup import why_prefixes_stay_apart
 from packing.model.isolation.sharing import why_sharing_saves_nothing
-from packing.model.structure import layer_list
+from packing.model.structure import frozen_bytes, layer_list
 from packing.planner.tracing.fake_engine import assumed_checks
 from packing.planner.tracing.meter import Meter
 from packing.planner.tracing.scans import Scans
@@ -35,10 +35,7 @@ class TracedTeacher:
     @property
     def weight_bytes(self) -> int:
         """Of the whole model, by arithmetic."""
-        return sum(
-            weight.numel() * (self.dtype.itemsize if weight.is_floating_point() else weight.element_size())
-            for weight in self.model.parameters()
-        )
+        return frozen_bytes(self.model, self.dtype)
 
     def why_not_shared(self, settings: EngineSettings) -> str | None:
         model = self.small.packed.model
@@ -59,7 +56,7 @@ class TracedTeacher:
         layers = layer_list(model)
         for index, count in collections.Counter(self._stand_ins).items():
             _repeat_kernels(layers[index], count, meter)
-        return Teacher(packed, assumed_checks(settings), self.dtype, sharded=settings.sharded)
+        return Teacher(packed, assumed_checks(settings), teacher_settings(settings), self.dtype)
 
     def track_weights(self, teacher: Teacher, meter: Meter) -> int:
         """Have the meter count the weights of what `make` gave. Return the bytes of the layers that it lacks."""

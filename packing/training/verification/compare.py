@@ -20,7 +20,7 @@ from packing.model.isolation.prepare import naming_failures, prepare
 from packing.model.isolation.sharing import why_not_shared
 from packing.model.isolation.vision_check import prepare_images
 from packing.model.packed import PackedModel
-from packing.model.structure import layers_of
+from packing.model.structure import frozen_bytes, layers_of
 from packing.stream.local import steps_from
 from packing.training.job.job import Job
 from packing.training.verification.passes import PassRunner
@@ -143,7 +143,7 @@ def _check_teacher(job: Job, device: torch.device, dtype: torch.dtype) -> str | 
     blueprint = teacher_blueprint(job.teacher, has_images=bool(job.images))
     if not (job.teacher and blueprint):
         return None
-    weight_bytes = dtype.itemsize * sum(weight.numel() for weight in blueprint.skeleton().parameters())
+    weight_bytes = frozen_bytes(blueprint.skeleton(), dtype)
     if device.type == "cuda" and weight_bytes > _MOST_SHARE_FOR_TEACHER * torch.cuda.mem_get_info(device)[0]:
         return "not checked here, since it does not fit one GPU. A run checks it before step 1"
     asked = engine_settings(job.config, job.spec.remarks.shared, job.images)
