@@ -57,6 +57,7 @@ def _from_checkpoint(model: ModelConfig, scratch: Path, key: str) -> ModelConfig
     if export is None or not export.is_local:
         checkpoint = checkpoints.named(model.name, key)
         export = Location.of(scratch)
+        export.delete()
         write_model(TensorStore(checkpoint.folder), checkpoint.record, export, adapter=is_adapter)
     notice(f"{key}: the weights are those of {checkpoint.folder}")
 

@@ -43,6 +43,12 @@ class Pretrained:
         """The longest sequence that the model takes, or None if it has no limit."""
         return _position_limit(self.config.get_text_config(), has_overrides=bool(self.source.overrides))
 
+    def with_rows_for_all_tokens(self) -> "Pretrained":
+        """Count as new the tokens that an adapter's own tokenizer has beyond its base's embedding."""
+        base_rows = int(self.config.get_text_config().vocab_size)
+        new_tokens = sorted({*self.new_tokens, *range(base_rows, len(self.tokenizer))})
+        return replace(self, new_tokens=tuple(new_tokens))
+
 
 def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
     """Load what the config says of the model. `commit` takes the place of a hub model's `model.revision`."""

@@ -79,7 +79,8 @@ def test_a_sharded_teacher_with_shared_prefixes_resumes_in_another_layout_and_no
 def test_the_teachers_stored_top_k_trains_alike_in_any_layout(tree, tmp_path):
     teacher = tree["train"]["teacher"]
     scores = tmp_path / "scores"
-    score(tree, f"model.name={teacher}", out=scores, top_k=8)  # some of them only pad its embedding
+    # Some of the top k only pad its embedding. The config is one for the stored rows already.
+    score(tree, f"model.name={teacher}", "train.teacher=null", out=scores, top_k=8)
     stored = ("train.teacher=null", f"data.sources=[{scores}]")
     alone = Run(tree, tmp_path / "alone", *stored, "train.share_prefixes=false")
     sliced = Run(tree, tmp_path / "sliced", *stored, "train.sequence_parallel=2", "train.sharding=fsdp", ranks=2)
@@ -97,6 +98,10 @@ def test_a_qlora_run_is_a_teacher_that_agrees_with_itself(tree, tmp_path):
     second = Run(tree, tmp_path / "second", *qlora, *overrides, ranks=2)
     assert second["divergence"][-1] == pytest.approx(0, abs=1e-6)
 
+    exported = second.folder / ".teacher"  # it can take the place of a checkpoint that has been deleted since
+    job = job_of(tree, f"run.dir={second.folder}", *qlora, *overrides, f"train.teacher={exported}")
+    assert job.teacher.adapter_digest == second.job.teacher.adapter_digest
+
 
 def test_a_teacher_that_does_not_fit_the_student_is_refused_on_the_driver(tree, model, tokenizer, tmp_path):
     def refusal(teacher, *overrides):
@@ -107,7 +112,7 @@ def test_a_teacher_that_does_not_fit_the_student_is_refused_on_the_driver(tree, 
     longer = AutoTokenizer.from_pretrained(model)
     longer.add_tokens(["<think>"])
     assert "'<think>' to the teacher, and no token to the student" in refusal(save_teacher(tmp_path / "a", longer))
-    assert "another tokenizer" in refusal(tree["train"]["teacher"], "model.add_tokens=[<new>]")
+    assert "fine-tune the teacher with it" in refusal(tree["train"]["teacher"], "model.add_tokens=[<new>]")
     assert "embeddings for 97 tokens" in refusal(save_teacher(tmp_path / "b", tokenizer, vocab_size=97))
     assert "32 positions" in refusal(save_teacher(tmp_path / "c", tokenizer, max_position_embeddings=32))
     assert "does not exist" in refusal(tmp_path / "nothing")

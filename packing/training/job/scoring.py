@@ -14,6 +14,7 @@ from packing.formats import ANY_FORMAT
 from packing.formats.modifiers import number_of
 from packing.formats.rows.preference import PREFERENCE
 from packing.formats.rows.reward_pairs import REWARD_PAIRS
+from packing.formats.rows.top_k import TopKRows
 from packing.formats.rows.unpaired import UNPAIRED
 from packing.model.weights.load import is_4bit, stored_quantization
 from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file, is_reward_adapter
@@ -102,7 +103,8 @@ def for_scoring(config: Config, top_k: int | None) -> Config:
     """Return the config without what only training has a use for: weights, epochs, shuffling and limits."""
 
     def every_row_once(source: SourceConfig) -> SourceConfig:
-        row_format = ANY_FORMAT if source.format == "auto" else source.format
+        # With no teacher, `objective: distill` asks for rows with a top k, which is what scoring may yet have to make.
+        row_format = ANY_FORMAT if source.format in ("auto", TopKRows.name) else source.format
         return source.model_copy(update={"weight": None, "max_epochs": None, "format": row_format})
 
     data = config.data
@@ -133,7 +135,7 @@ def load_scorer(config: Config, top_k: int | None) -> tuple[Config, Pretrained]:
     if pretrained.source.is_classifier() or (adapter and is_reward_adapter(adapter)):
         pretrained = as_reward_model(pretrained, trains=False)
     if adapter:
-        pretrained = _with_rows_for_all_tokens(pretrained)
+        pretrained = pretrained.with_rows_for_all_tokens()
     elif lora and not config.model.quantize and not is_4bit(stored_quantization(pretrained.config)):
         config = config.model_copy(update={"model": config.model.model_copy(update={"lora": None})})
 
@@ -243,10 +245,3 @@ def _sources_for_kto(sources: tuple[Source, ...]) -> tuple[int, ...]:
         for number, source in enumerate(sources)
         if any(file_format.kind.name == UNPAIRED for file_format in source.formats)
     )
-
-
-def _with_rows_for_all_tokens(pretrained: Pretrained) -> Pretrained:
-    """Count as new the tokens that an adapter's own tokenizer has beyond its base's embedding."""
-    base_rows = int(pretrained.config.get_text_config().vocab_size)
-    new_tokens = sorted({*pretrained.new_tokens, *range(base_rows, len(pretrained.tokenizer))})
-    return replace(pretrained, new_tokens=tuple(new_tokens))

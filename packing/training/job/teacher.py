@@ -61,20 +61,20 @@ def find_teacher(
         adapter = choose_adapter(as_a_model)
     if pretrained.source.is_reward_model():
         raise PackingError(f"{KEY}: {name} is a reward model, which predicts no tokens.")
-    _refuse_other_tokens(name, pretrained, student, has_adapter=adapter is not None)
+    if adapter:
+        pretrained = pretrained.with_rows_for_all_tokens()
+    _refuse_other_tokens(name, pretrained, student)
     if processor:
         _refuse_other_images(name, pretrained, processor, config)
 
-    base_rows = pretrained.vocab_size
-    new_tokens = tuple(range(base_rows, len(pretrained.tokenizer))) if adapter else ()  # the adapter has their rows
     teacher = JobTeacher(
         config=model,
         source=pretrained.source,
         digest=pretrained.source.digest(),
         adapter=asdict(adapter) if adapter else None,
         adapter_digest=_digest_adapter(model),
-        vocab_size=base_rows + len(new_tokens),
-        new_tokens=new_tokens,
+        vocab_size=pretrained.vocab_size,
+        new_tokens=pretrained.new_tokens,
     )
     if latest and earlier and not earlier.is_same_model(teacher.record()):
         raise PackingError(
@@ -106,11 +106,10 @@ def _teacher_name(config: Config) -> str | None:
 
 
 def _export_folder(config: Config, for_workers: bool) -> Path:
-    """Return a folder that does not exist yet. If the run's folder is on a disk, all nodes see it."""
+    """Return where a teacher may be exported to. If the run's folder is on a disk, all nodes see it."""
     run_folder = Location.of(config.run.dir)
     if not (for_workers and run_folder.is_local):
         return Path(temporary_folder(), f"teacher-{uuid.uuid4().hex[:8]}")
-    (run_folder / _EXPORT).delete()
     return Path((run_folder / _EXPORT).path)
 
 
@@ -125,7 +124,7 @@ def _digest_adapter(model: ModelConfig) -> str | None:
     return xxhash.xxh3_128_hexdigest(find_adapter_file(model.lora.init_from, ADAPTER_WEIGHTS).read_bytes())
 
 
-def _refuse_other_tokens(name: str, teacher: Pretrained, student: Pretrained, has_adapter: bool) -> None:
+def _refuse_other_tokens(name: str, teacher: Pretrained, student: Pretrained) -> None:
     """Every id must stand for the same token in both. The sizes of the embeddings do not matter beyond those."""
     ours = {token_id: token for token, token_id in student.tokenizer.get_vocab().items()}
     theirs = {token_id: token for token, token_id in teacher.tokenizer.get_vocab().items()}
@@ -137,11 +136,16 @@ def _refuse_other_tokens(name: str, teacher: Pretrained, student: Pretrained, ha
             f"{len(differing):,} ids differ: {first} is {_shown(theirs.get(first))} to the teacher, and "
             f"{_shown(ours.get(first))} to the student."
         )
-        if set(differing) <= set(teacher.tokenizer.added_tokens_decoder) and max(theirs) < student.vocab_size:
+        if set(differing) <= set(student.new_tokens):
+            message += (
+                " model.add_tokens, model.add_plain_tokens or data.chat_template has added them, and the teacher has "
+                "never seen them. Leave that key out, or first fine-tune the teacher with it."
+            )
+        elif set(differing) <= set(teacher.tokenizer.added_tokens_decoder) and max(theirs) < student.vocab_size:
             message += f" Only added tokens differ, so model.tokenizer={teacher.tokenizer.name_or_path} would do."
         raise PackingError(message)
     needed_rows = min(max(ours) + 1, student.vocab_size)
-    if teacher.vocab_size < needed_rows and not has_adapter:
+    if teacher.vocab_size < needed_rows:
         raise PackingError(
             f"{KEY}: {name} has embeddings for {teacher.vocab_size:,} tokens, and the tokenizer has {needed_rows:,}."
         )
