@@ -42,6 +42,7 @@ WORKLOADS = {
         "Llama-3-8B", gpus=1, seq_len=4096, packs_per_step=8, eager=_DDP_RECOMPUTING, adapter=Adapter()
     ),
     "30B mixture at 4,096": Workload("Qwen3-30B-A3B", gpus=8, seq_len=4096, packs_per_step=32, eager=_FSDP_RECOMPUTING),
+    "30B mixture, 16 times the batch": Workload("Qwen3-30B-A3B", gpus=8, seq_len=4096, packs_per_step=512),
     "135M": Workload("SmolLM2-135M", gpus=1, seq_len=2048, packs_per_step=8, eager=_DDP),
     "70B": Workload("Llama-3-70B", gpus=64, seq_len=8192, packs_per_step=256),
     "8B at 131,072": Workload("Llama-3-8B", gpus=8, seq_len=131072, packs_per_step=8),

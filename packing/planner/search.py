@@ -36,6 +36,12 @@ class Choice:
     has_lighter: bool = False  # whether other settings that were not ruled out would take less memory
     notices: tuple[str, ...] = ()
     host_memory: int = 0  # that each rank pins, for offloading
+    idle_memory: float = 0  # the part of `peak_memory` that is kept for FSDP's gradients, and holds no tensor then
+
+    @property
+    def tensor_memory(self) -> float:
+        """The peak that torch's allocator reports."""
+        return self.peak_memory - self.idle_memory
 
 
 def choose(
@@ -346,7 +352,14 @@ class Search:
         tokens = sum(len(packs.ids) for packs in fullest_step(settings, ranks)) / settings.sequence_parallel
         if self.tracer.sharing:  # a larger micro-batch joins the parts of a group again
             tokens /= settings.limits.division_cost(settings.micro_batch_tokens / settings.seq_len)
-        return Choice(settings, estimate.peak_memory, estimate.step_s / tokens, host_memory=self._host_bytes(settings))
+        peak = timeline.peak_beside_gradients() if settings.sharded else estimate.peak_memory
+        return Choice(
+            settings,
+            peak_memory=peak,
+            seconds_per_token=estimate.step_s / tokens,
+            host_memory=self._host_bytes(settings),
+            idle_memory=peak - estimate.peak_memory,
+        )
 
     def _trace_fullest_step(self, settings: EngineSettings, ranks: int) -> Timeline:
         return self.tracer.trace(self._eager_after_a_failure(settings), ranks, fullest_step(settings, ranks))

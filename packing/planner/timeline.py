@@ -75,6 +75,20 @@ class Timeline:
             in_use += span.growth
         return round(peak)
 
+    def peak_beside_gradients(self) -> int:
+        """Return the peak if the gradients' memory serves nothing else, even while there are no gradients.
+
+        That holds under FSDP, which allocates them on a stream of its own. Only a step of one micro-batch differs from
+        `peak_memory`, since a second one runs beside the gradients anyway.
+        """
+        if len(self.micro_batches) > 1:
+            return self.peak_memory()
+        (spans,) = self.micro_batches
+        gradient_bytes = sum(span.growth for span in spans)
+        before_gradients = spans[: [span.phase for span in spans].index("backward") + 1]
+        start = Timeline(self.resident_bytes + gradient_bytes, [before_gradients], optimizer=Span("optimizer"))
+        return max(self.peak_memory(), start.peak_memory())
+
     def savable_matmuls(self) -> list[Kernel]:
         """Return those of the commonest kind of layer."""
         forwards = collections.Counter(span for span in self.micro_batches[0] if span.phase == "forward")

@@ -1,4 +1,4 @@
-"""STANDIN_NO_VALUES=1 python -m tests.cuda.standin python -m tests.cuda.at_size RECIPE [--layers N] [key=value ...]
+"""STANDIN_NO_VALUES=1 python -m tests.cuda.standin python -m tests.cuda.at_size RECIPE [options] [key=value ...]
 
 A recipe's training step at the true size of its model, on torch's real allocator and with no values. It is the first
 rank of as many as the recipe's comment names. It prints what `plan` expects, what the steps took, and the graphs.
@@ -21,6 +21,7 @@ from benchmarks.shapes import SHAPE_OF_HUB_MODEL, shape
 from packing.api.load_config import load_config
 from packing.core.pack_limits import PackLimits
 from packing.engine.allocator import trial_ballast, use_expandable_segments, with_memory_to_spare
+from packing.engine.distributed.expert_exchange import even_sizes, read_exchange_sizes
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import fullest_step, random_packs
 from packing.engine.settings import describe_choices
@@ -56,12 +57,12 @@ def hardware_of(recipe):
     return card, int(count)
 
 
-def read_recipe(recipe, overrides, layers):
+def read_recipe(recipe, overrides, layers, shape_name=None):
     """Return the recipe's model, the engine's settings that it asks for, and its objective."""
     config = load_config(recipe, [*overrides, f"model.name={recipe.parent}"])  # any folder: the hub is not asked
     changes = {"num_hidden_layers": layers} if layers else {}
     hub_name = yaml.safe_load(recipe.read_text())["model"]["name"]
-    model = shape(SHAPE_OF_HUB_MODEL[hub_name], **changes)
+    model = shape(shape_name or SHAPE_OF_HUB_MODEL[hub_name], **changes)
     blueprint = Blueprint(model, adapter=choose_adapter(config, None), quantized=bool(config.model.quantize))
     has_pairs = config.train.objective == "dpo"
     shared = 0.5 if has_pairs else 0  # a pair's sides have the same prompt
@@ -106,9 +107,16 @@ def uneven_micro_batches(settings):
             yield random_packs(np.diff(offsets), vocab_size=99)
 
 
+def route_evenly(counts, top_k_index, held, _group):
+    """Stand in for reading the sizes of the experts' exchange, which have no values here. It waits as that does."""
+    counts.cpu()
+    return torch.tensor(even_sizes(*top_k_index.shape, held, ranks=len(counts))), top_k_index.clone()
+
+
 def measure(blueprint, asked, objective, ranks):
     """Plan, warm up as a run does, and then measure two steps of full packs and a dozen uneven ones."""
     use_expandable_segments(GPU)
+    read_exchange_sizes.register_kernel("cuda")(route_evenly)
     choice = plan(blueprint, asked, objective, ranks)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     engine = unchecked_engine(blueprint, choice.settings, teacher_of(objective))
@@ -144,7 +152,7 @@ def measure(blueprint, asked, objective, ranks):
         measure_step([packs])
     return Measurement(
         settings=describe_choices(choice.settings.choices()),
-        planned_peak=choice.peak_memory,
+        planned_peak=choice.tensor_memory,
         peak=peak,
         worst_peak=max(peaks),
         reserved=max(reserved),
@@ -161,7 +169,8 @@ if __name__ == "__main__":
     parser.add_argument("recipe", type=Path)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--layers", type=int, help="fewer than the model has, for a quicker look")
+    parser.add_argument("--shape", help="a name in benchmarks/shapes.py, in place of the recipe's model")
     options = parser.parse_intermixed_args()
-    blueprint, asked, objective = read_recipe(options.recipe, options.overrides, options.layers)
+    blueprint, asked, objective = read_recipe(options.recipe, options.overrides, options.layers, options.shape)
     _, ranks = hardware_of(options.recipe)
     print(json.dumps(asdict(measure(blueprint, asked, objective, ranks))))

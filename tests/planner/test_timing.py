@@ -45,3 +45,13 @@ def test_the_hosts_work_hides_behind_earlier_kernels_and_delays_later_ones():
     assert not running_ahead.is_host_bound
     held_back = estimate_of(host_work(0.005), matmul, Kernel("wait", launches=0), layers=100)
     assert held_back.seconds["host"] == pytest.approx(0.5)
+
+
+def test_under_fsdp_a_single_micro_batch_cannot_use_the_memory_of_the_gradients():
+    forwards = [Span("forward", growth=10, peak=10)] * 3
+    first = [*forwards, *[Span("backward", growth=-6, peak=5)] * 3]  # each frees 10, and leaves a gradient of 4
+    later = [*forwards, *[Span("backward", growth=-10, peak=5)] * 3]
+    one = Timeline(100, [first], Span("optimizer"))
+    two = Timeline(100, [first, later], Span("optimizer"))
+    assert one.peak_memory() == 135
+    assert one.peak_beside_gradients() == two.peak_beside_gradients() == two.peak_memory() == 147

@@ -58,7 +58,7 @@ class SpeedReport(WorkerCallback):
         memory_text = f"a peak of {self.steps[-1]['peak_memory_bytes'] / 1e9:.3g} GB"
         if planned:
             speed_text += f" (planned: {1 / planned.seconds_per_token:,.0f})"
-            memory_text += f" (planned: {planned.peak_memory / 1e9:.3g})"
+            memory_text += f" (planned: {planned.tensor_memory / 1e9:.3g})"
 
         count = len(self.steps)
         sentences = [f"Measured over {count} {'step' if count == 1 else 'steps'}: {speed_text}, and {memory_text}."]
