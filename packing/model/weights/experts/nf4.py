@@ -37,12 +37,11 @@ class QuantizedStack(QuantizedBytes):
         blocks = math.ceil(values / NF4.block_size)
         codes = matrices.new_empty(len(matrices), passes, blocks, NF4.block_size // 2, dtype=torch.uint8)
         scales = matrices.new_empty(len(matrices), passes, blocks, 4, dtype=torch.uint8)
-        step = max(_VALUES_QUANTIZED_AT_ONCE // values, 1)
-        for first in range(0, 0 if matrices.is_meta else len(matrices), step):
-            some = matrices[first : first + step].detach().to(device).flatten(1)
-            padded = F.pad(some, (0, blocks * NF4.block_size - values))  # so that no block has values of two experts
-            for whole, part in zip((codes, scales), quantize_matrix(padded, NF4._replace(passes=passes)), strict=True):
-                whole[first : first + step] = part.view(torch.uint8).view(passes, len(some), blocks, -1).transpose(0, 1)
+        if not matrices.is_meta:
+            step = max(_VALUES_QUANTIZED_AT_ONCE // values, 1)
+            for first in range(0, len(matrices), step):
+                some = slice(first, first + step)
+                codes[some], scales[some] = _quantize(matrices[some].detach().to(device), passes, blocks)
         self.codes = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(scales, requires_grad=False)
 
@@ -51,6 +50,18 @@ class QuantizedStack(QuantizedBytes):
         return _QuantizedGroupedMatmul.apply(
             rows, ends, held_here(self.codes), held_here(self.scales), self.matrix_shape
         )
+
+
+def _quantize(matrices: Tensor, passes: int, blocks: int) -> tuple[Tensor, Tensor]:
+    """Return the codes and the scales of `matrices` [experts, out, in], laid out as in `QuantizedStack`."""
+    values = matrices.flatten(1)
+    padded = F.pad(values, (0, blocks * NF4.block_size - values.shape[1]))  # so no block has values of two experts
+    codes, scales = quantize_matrix(padded, NF4._replace(passes=passes))
+
+    def by_expert(tensor: Tensor) -> Tensor:
+        return tensor.view(torch.uint8).view(passes, len(matrices), blocks, -1).transpose(0, 1)
+
+    return by_expert(codes), by_expert(scales)
 
 
 def held_here(weight: Tensor) -> Tensor:
