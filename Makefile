@@ -81,7 +81,7 @@ benchmark: $(VENV)/.installed-dev
 test-cuda: $(CUDA_VENV)/.installed
 	$(STANDIN) $(CUDA_VENV)/bin/python -c '$(SEES_A_GPU)'
 	$(STANDIN) $(CUDA_PYTEST) -m 'not no_values'
-	STANDIN_NO_VALUES=1 $(STANDIN) $(CUDA_PYTEST) -m no_values
+	STANDIN_NO_VALUES=1 $(STANDIN) $(CUDA_PYTEST) -m no_values -rfEP --show-capture=stdout
 
 # For a real GPU. The next three use the host's own Python, and need no network: see docs/gpu.md.
 # Compiling takes most of the tests' time, so four of them share the GPU.

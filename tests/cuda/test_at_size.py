@@ -29,6 +29,8 @@ def test_a_recipe_takes_the_memory_that_was_planned_waits_once_a_step_and_never_
     env = os.environ | {"STANDIN_GPU": card}
     output = subprocess.check_output([sys.executable, "-m", "tests.cuda.at_size", recipe], cwd=ROOT, env=env)
     measured = Measurement(**json.loads(output))
+    sizes = " | ".join(f"{size / 1e9:.1f}" for size in (measured.planned_peak, measured.peak, measured.reserved))
+    print(f"| `{name}` | {ranks} {card} | {sizes} | {measured.graphs} |")  # its row in docs/benchmarks.md
     print(measured)
     assert measured.planned_peak <= usable_memory(named_gpu(card).memory, ranks)  # so `plan` says that it fits
     assert measured.peak == pytest.approx(measured.planned_peak, rel=0.05)

@@ -6,6 +6,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+import packing
 from benchmarks.families import family_config
 from packing.core.errors import PackingError
 from packing.engine.loading.blueprint import Blueprint
@@ -72,6 +73,12 @@ def test_qlora_quantizes_stacked_experts_and_merges_into_those(model, corpus, tm
     base = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
     round_all(base)
     assert_exports_agree(run, base)
+
+    out = packing.export(run.folder, out=tmp_path / "out", into_original=True)
+    unrounded = AutoModelForCausalLM.from_pretrained(out)
+    original = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    expected = PeftModel.from_pretrained(original, run.folder / "adapter")
+    torch.testing.assert_close(unrounded(IDS).logits, expected(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -11,7 +11,9 @@ from packing.api.load_config import load_config
 from packing.core.errors import PackingError
 from packing.planner.search import Choice
 from packing.planner.tuning import Tuning
+from packing.storage.location import Location
 from packing.training.worker import setup
+from tests.bucket import serving
 from tests.support import config_of
 from tests.training.ranks import Run, patch_rank
 
@@ -22,7 +24,7 @@ def config(model, corpus):
 
 
 def phases_in(file):
-    events = json.loads(file.read_text())["traceEvents"]
+    events = json.loads(Location.of(str(file)).read())["traceEvents"]
     return collections.Counter(event["name"] for event in events if event.get("cat") == "user_annotation")
 
 
@@ -43,15 +45,16 @@ def test_a_profile_names_the_phases_changes_nothing_and_is_left_out_of_the_speed
     assert f"Measured over 3 steps: {speed:,.0f} tokens/s" in run.notices
 
 
-def test_a_short_run_profiles_its_last_steps_and_shows_the_plan(config, tmp_path):
+def test_a_short_run_profiles_its_last_steps_into_object_storage_and_shows_the_plan(config):
     def with_a_plan():
         def tune(_blueprint, asked, *_):
             return Tuning(asked.untuned(), planned=Choice(asked.untuned(), peak_memory=2e9, seconds_per_token=1e-4))
 
         patch_rank(setup, "tune", tune)
 
-    run = Run(config, tmp_path, "train.max_steps=3", "train.profile=1", ranks=2, before=with_a_plan)
-    assert phases_in(tmp_path / "profile" / "steps-3-3.pt.trace.json")["forward"] == 1
+    with serving() as bucket:
+        run = Run(config, bucket("run"), "train.max_steps=3", "train.profile=1", ranks=2, before=with_a_plan)
+        assert phases_in(bucket("run/profile/steps-3-3.pt.trace.json"))["forward"] == 1
     assert re.search(r"over 1 step: .* \(planned: 10,000\), and a peak of \S+ GB \(planned: 2\)", run.notices)
 
 
