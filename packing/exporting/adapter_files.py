@@ -13,7 +13,7 @@ from packing.checkpoint.record import ModelRecord
 from packing.exporting.shards import METADATA
 from packing.model.weights.adapter import add_adapter
 from packing.model.weights.adapter_settings import Adapter
-from packing.model.weights.reward_model import PEFT_TASK, score_layer_of
+from packing.model.weights.reward_model import PEFT_TASK, SCORE_LAYER, score_layer_of
 from packing.model.weights.saved_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from packing.storage.location import files_in
 from packing.tokenization.model_source import ModelSource
@@ -56,7 +56,11 @@ def make_adapter_files(
 def _with_modules_to_save(files: dict[str, bytes], weights: dict[str, Tensor]) -> dict[str, bytes]:
     """The adapter's two files, with `weights` added as peft would have stored its own `modules_to_save`."""
     config = json.loads(files[ADAPTER_CONFIG])
-    config["modules_to_save"] = sorted({name.rpartition(".")[0] for name in weights})
+    modules = {name.rpartition(".")[0] for name in weights}
+    if config["task_type"] == PEFT_TASK:
+        # peft adds a classifier's head itself. If it is listed, transformers 5.17 leaves it random.
+        modules.discard(SCORE_LAYER)
+    config["modules_to_save"] = sorted(modules) or None
     tensors = safetensors.torch.load(files[ADAPTER_WEIGHTS])
     tensors |= {PEFT_PREFIX + name: weight for name, weight in weights.items()}
     return {
