@@ -8,6 +8,7 @@ from torch import nn
 
 from packing.engine.settings import AUTO, EngineSettings
 from packing.model.isolation.probe import micro_batch_limit
+from packing.model.structure import frozen_bytes
 from packing.planner.tuning import gpu_of_the_ranks
 
 _PASS_TOKENS = 8192  # enough to keep a GPU busy
@@ -26,10 +27,7 @@ def tune_forward_only(skeleton: Any, asked: EngineSettings, dtype: torch.dtype, 
         return settings.untuned()
 
     _, usable_memory = detected
-    weight_bytes = sum(
-        weight.numel() * (dtype.itemsize if weight.is_floating_point() else weight.element_size())
-        for weight in skeleton.parameters()
-    )
+    weight_bytes = frozen_bytes(skeleton, dtype)
     most_tokens = max(_PASS_TOKENS, settings.untuned().most_rank_tokens)
     pass_bytes = _CHUNK_BYTES + most_tokens * _layer_width(skeleton) * dtype.itemsize
     has_room = weight_bytes <= min(usable_memory - pass_bytes, _MOST_SHARE_FOR_WEIGHTS * usable_memory)

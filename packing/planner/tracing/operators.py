@@ -40,7 +40,7 @@ _COLLECTIVES = {  # from a part of the operator's name to the kernel's kind
 }
 # Of attention's backward pass, as a multiple of the query's size. flash-attn 2 sums the query's gradient in float32,
 # and makes a key's and a value's for each query head, which is 4. The rest is set from benchmarks/longest.py.
-_ATTENTION_WORKSPACE = 5.5
+_ATTENTION_WORKSPACE = 7
 
 
 class OperatorCosts:
