@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from benchmarks import corpora
+from benchmarks import corpora, peer
 from benchmarks.common import MODEL, read_json_lines
 from benchmarks.steps import _first_step, _load_smollm, _one_rank, _start_engine, _time_in_turns, _train
 from packing.engine.loading.blueprint import Blueprint
@@ -58,18 +58,7 @@ def _beside_trl(runs, source, model, name, objective, trainer, rows_of_pair):
     """TRL takes a pair's worth of rows in a pass, its smallest batch, which has the least padding."""
     optimizer = torch.optim.AdamW(trainer.model.parameters(), lr=0, fused=True)
     rows = list(trainer.train_dataset)
-
-    def trl_step(rows):
-        total = 0
-        for start in range(0, len(rows), rows_of_pair):
-            batch = trainer.data_collator(rows[start : start + rows_of_pair])
-            loss = trainer.compute_loss(trainer.model.train(), batch) * rows_of_pair / len(rows)
-            loss.backward()
-            total += loss.item()
-        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), max_norm=1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return {"loss": total}
+    trl_step = partial(peer.take_step, trainer, optimizer, batch_size=rows_of_pair)
 
     with _one_rank():
         step = _first_step(str(source), packs_per_step=8, objective=name)

@@ -20,6 +20,22 @@ def make_trainer(model, tokenizer, rows, out, **options):
     return SFTTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
 
 
+def take_step(trainer, optimizer, rows, batch_size):
+    """Take one optimizer step on these of the trainer's tokenized rows, `batch_size` of them in a pass."""
+    import torch
+
+    total = 0
+    for start in range(0, len(rows), batch_size):
+        batch = trainer.data_collator(rows[start : start + batch_size])
+        loss = trainer.compute_loss(trainer.model.train(), batch) * batch_size / len(rows)
+        loss.backward()
+        total += loss.item()
+    torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), max_norm=1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return {"loss": total}
+
+
 def tiny_model_and_tokenizer():
     """Return a model too small to cost anything, and the real tokenizer."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks import corpora
+from benchmarks import corpora, peer
 from benchmarks.common import DATA, MODEL, read_json_lines, spec_for, take_turns
 from benchmarks.lengths import draw_lengths
 from packing.core.prefixes import PrefixTree
@@ -146,19 +146,7 @@ def dpo(runs, scratch):
         processing_class=AutoTokenizer.from_pretrained(MODEL),
     )
     optimizer = torch.optim.AdamW(trainer.model.parameters(), lr=0, fused=True)
-
-    def trl_step(batch_size):
-        pairs = list(trainer.train_dataset)
-        total = 0
-        for start in range(0, len(pairs), batch_size):
-            batch = trainer.data_collator(pairs[start : start + batch_size])
-            loss = trainer.compute_loss(trainer.model.train(), batch) * batch_size / len(pairs)
-            loss.backward()
-            total += loss.item()
-        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), max_norm=1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        return {"loss": total}
+    trl_step = partial(peer.take_step, trainer, optimizer, list(trainer.train_dataset))
 
     with _one_rank():
         step = _first_step(str(source), packs_per_step=8, objective="dpo")

@@ -69,7 +69,7 @@ def test_a_ramp_counts_in_the_length(spec, schedule):
 
 
 def test_a_run_ends_at_whichever_limit_comes_first():
-    cursor = Cursor(Address(epoch=1), 0, 7, 0, 0, 0, {"a": 500}, ())
+    cursor = Cursor(Address(epoch=1), step=7, source_tokens={"a": 500})
     assert limit_reached(TrainConfig(), cursor) == "train.epochs=1"
     assert limit_reached(TrainConfig(max_steps=8), cursor) is None
     assert limit_reached(TrainConfig(max_steps=8, max_tokens=500), cursor) == "train.max_tokens=500"
