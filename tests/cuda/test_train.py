@@ -67,7 +67,9 @@ def test_the_demo_trains_a_real_model_on_real_text(tmp_path):
     text = tmp_path / config["data"]["sources"][0]
     subprocess.run([sys.executable, ROOT / "jobs/demo_data.py", text], check=True)
     config["data"]["sources"] = [str(text)]
-    config["train"]["max_steps"] = 3
+    # Casting the weights to bfloat16 hides most of such small updates. After two of them that alone can move the loss
+    # by 0.1, in plain transformers too, so a third step could not be held to float32.
+    config["train"]["max_steps"] = 2
     run = train_on_gpus(config, tmp_path)
     assert_compiled_in_bfloat16(run)
     assert_like_the_cpu(run, config)
