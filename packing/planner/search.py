@@ -23,6 +23,9 @@ from packing.planner.tracer import Tracer
 _LEAST_SPEED_UP = 1.01  # a larger micro-batch, or another layout, must be this much faster
 _MOST_SLOWDOWN_OF_A_SPLIT = 1.25  # to gain headroom for a step that would fit without the split
 _LEAST_SPEED_UP_OF_SPLIT_EXPERTS = 1.1  # they are timed with even routing, and really wait for the busiest rank
+# Under FSDP with sequence parallelism the allocator holds more beside the tensors. With an 8B model at 131,072 tokens
+# and no such room, it filled the card, and then waited for the GPU 80 times in a step to free its cache.
+_GAPS_WITH_SPLIT_SEQUENCES = 1.06
 _MOST_GPUS = 4096
 _TRAINED_WEIGHT_BYTES = 16  # the weight, its gradient and two moments, in float32
 _REFERENCE_WEIGHT_BYTES = 4
@@ -36,7 +39,7 @@ class Choice:
     has_lighter: bool = False  # whether other settings that were not ruled out would take less memory
     notices: tuple[str, ...] = ()
     host_memory: int = 0  # that each rank pins, for offloading
-    idle_memory: float = 0  # the part of `peak_memory` that is kept for FSDP's gradients, and holds no tensor then
+    idle_memory: float = 0  # the part of `peak_memory` that holds no tensor, such as that kept for FSDP's gradients
 
     @property
     def tensor_memory(self) -> float:
@@ -353,6 +356,8 @@ class Search:
         if self.tracer.sharing:  # a larger micro-batch joins the parts of a group again
             tokens /= settings.limits.division_cost(settings.micro_batch_tokens / settings.seq_len)
         peak = timeline.peak_beside_gradients() if settings.sharded else estimate.peak_memory
+        if settings.sharded and settings.sequence_parallel > 1:
+            peak = round(peak * _GAPS_WITH_SPLIT_SEQUENCES)
         return Choice(
             settings,
             peak_memory=peak,
