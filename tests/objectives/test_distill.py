@@ -51,6 +51,7 @@ def divergences(student, teacher, reverse_kl):
 
 
 def logits_of_targets(model, packs):
+    model.set_attn_implementation("eager")  # in transformers 5.17, sdpa leaves out Gemma 2's cap on attention scores
     documents = torch.tensor(packs.ids).long().split(packs.lengths.tolist())
     return torch.cat(
         [model(input_ids=ids[None], use_cache=False).logits[0, PROMPT - 1 : -1] for ids in documents]
