@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import xxhash
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -147,3 +148,8 @@ def find_adapter_file(init_from: str, name: str) -> Path:
         if (folder / name).is_file():
             return folder / name
     raise PackingError(f"{INIT_FROM_KEY}: {init_from} has no {name}. `packing export --adapter` writes one.")
+
+
+def digest_adapter(name: str) -> str:
+    """Hash a saved adapter's weights. Runs and folders of scores store this, to notice another adapter."""
+    return xxhash.xxh3_128_hexdigest(find_adapter_file(name, ADAPTER_WEIGHTS).read_bytes())

@@ -4,8 +4,6 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import xxhash
-
 from packing.config.data import DataConfig, SourceConfig
 from packing.config.schema import Config
 from packing.core.console import warn
@@ -17,7 +15,7 @@ from packing.formats.rows.reward_pairs import REWARD_PAIRS
 from packing.formats.rows.top_k import TopKRows
 from packing.formats.rows.unpaired import UNPAIRED
 from packing.model.weights.load import is_4bit, stored_quantization
-from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file, is_reward_adapter
+from packing.model.weights.saved_adapter import digest_adapter, is_reward_adapter
 from packing.objectives import make_objective
 from packing.storage.location import Location
 from packing.stream.batching.cost import Cost
@@ -84,8 +82,7 @@ class ScoringJob(Job):
         source = self.model.source
         adapter = None
         if model.lora and model.lora.init_from:
-            weights = find_adapter_file(model.lora.init_from, ADAPTER_WEIGHTS).read_bytes()
-            adapter = [xxhash.xxh3_128_hexdigest(weights), (self.model.adapter or {})["alpha"]]
+            adapter = [digest_adapter(model.lora.init_from), (self.model.adapter or {})["alpha"]]
         return {
             "the model (model.name)": self.model.digest or [source.name, source.revision],
             "the adapter": adapter,

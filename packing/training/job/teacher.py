@@ -8,7 +8,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from packing.checkpoint.folders import Checkpoint
 from packing.config.model import ModelConfig
@@ -17,7 +16,7 @@ from packing.config.train import TrainConfig
 from packing.core.console import warn
 from packing.core.errors import PackingError
 from packing.exporting.named_model import resolve_model
-from packing.model.weights.saved_adapter import ADAPTER_WEIGHTS, find_adapter_file
+from packing.model.weights.saved_adapter import digest_adapter
 from packing.objectives import make_objective
 from packing.storage.location import Location
 from packing.storage.scratch import temporary_folder
@@ -72,7 +71,7 @@ def find_teacher(
         source=pretrained.source,
         digest=pretrained.source.digest(),
         adapter=asdict(adapter) if adapter else None,
-        adapter_digest=_digest_adapter(model),
+        adapter_digest=digest_adapter(model.lora.init_from) if model.lora and model.lora.init_from else None,
         vocab_size=pretrained.vocab_size,
         new_tokens=pretrained.new_tokens,
     )
@@ -116,12 +115,6 @@ def _export_folder(config: Config, for_workers: bool) -> Path:
 def _lacks_tokenizer(name: str) -> bool:
     folder = os.path.expanduser(name)
     return os.path.isdir(folder) and not any("token" in file or "vocab" in file for file in os.listdir(folder))
-
-
-def _digest_adapter(model: ModelConfig) -> str | None:
-    if not (model.lora and model.lora.init_from):
-        return None
-    return xxhash.xxh3_128_hexdigest(find_adapter_file(model.lora.init_from, ADAPTER_WEIGHTS).read_bytes())
 
 
 def _refuse_other_tokens(name: str, teacher: Pretrained, student: Pretrained) -> None:
