@@ -70,6 +70,8 @@ class SourceConfig(Section):
     ignore_columns: tuple[Text, ...] = ()
     transform: Annotated[Any, PlainValidator(_row_function)] = None
     as_chat: Literal["auto"] | bool = "auto"
+    system_prompt: str | None = None
+    """Replaces `data.system_prompt` for this source. `""` gives its rows none."""
     group_by: Text = "auto"  # or none, or a column
     image_root: AbsolutePath | None = None
     split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
@@ -111,6 +113,9 @@ class DataConfig(Section):
     bad_rows: Literal["error", "skip"] = "error"
     chat_template: Text | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    system_prompt: str | None = None
+    """The system message of every chat that has none of its own. With it, a prompt and a completion that are strings
+    become a chat. The export's chat template has it as its default too, so the model is served as it was trained."""
     processor_kwargs: dict[str, Any] = {}
     date: datetime.date = datetime.date(2024, 7, 26)
     targets: Literal["assistant", "last_turn", "all"] = "assistant"
@@ -143,6 +148,12 @@ class DataConfig(Section):
             if not any(value_at(source.weight, start) for source in sources):
                 raise ValueError(f"every source has the weight 0 from {start:,} tokens on")
         return sources
+
+    def system_prompt_of(self, source: SourceConfig) -> str:
+        """Return the system prompt for those of a source's chats that have none, or "" if they get none."""
+        if source.system_prompt is not None:
+            return source.system_prompt
+        return self.system_prompt or ""
 
     @property
     def packer(self) -> Packer:

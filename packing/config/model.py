@@ -27,6 +27,10 @@ class ModelConfig(Section):
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     add_tokens: tuple[Text, ...] = ()
     add_plain_tokens: tuple[Text, ...] = ()
+    eos_token: Text | None = None
+    """The token that ends a text, in place of the tokenizer's own EOS, such as `<|im_end|>`. It ends plain texts, and
+    the turns of a chat template that writes `eos_token`. The export's tokenizer has it as its EOS, and generation stops
+    on it. A token that the tokenizer lacks must also be in `model.add_tokens`."""
     init_untrained_tokens: bool = False
     revision: Text | None = None
     trust_remote_code: bool = False

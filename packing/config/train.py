@@ -127,6 +127,8 @@ class TrainConfig(Section):
 
 class RunConfig(Section):
     dir: Text = "runs/example"
+    name: Text | None = None
+    """The run's name in Weights & Biases and MLflow. By default it is the last part of `run.dir`."""
     checkpoint_every: Count = 500
     checkpoint_every_s: Positive | None = 1800.0
     keep_checkpoints: Count = 3

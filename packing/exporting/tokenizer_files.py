@@ -51,7 +51,9 @@ def make_tokenizer_files(pretrained: Pretrained, own_template: bool) -> dict[str
     if pretrained.changed_tokens:
         _add_tokens(files, tokenizer.added_tokens_decoder, pretrained.changed_tokens)
     if source.pad_token in tokenizer.added_tokens_decoder and source.pad_token != tokenizer.pad_token_id:
-        _set_pad_token(files, tokenizer.added_tokens_decoder[source.pad_token].content)
+        _name_special_token(files, "pad_token", tokenizer.added_tokens_decoder[source.pad_token].content)
+    if pretrained.has_other_eos:
+        _name_special_token(files, "eos_token", tokenizer.eos_token)
     if own_template:
         _set_template(files, tokenizer.chat_template, has_processor=bool(pretrained.config.sub_configs))
     return files
@@ -121,11 +123,11 @@ def _add_tokens(files: dict[str, bytes], added: dict[int, Any], changed: Iterabl
             ids.update({entry["content"]: token_id for token_id, entry in changed_entries.items()})
 
 
-def _set_pad_token(files: dict[str, bytes], token: str) -> None:
-    """Make the tokenizer pad with the token that a reward model's config names."""
+def _name_special_token(files: dict[str, bytes], role: str, token: str) -> None:
+    """Make `token` the tokenizer's "pad_token" or "eos_token"."""
     for name in {_CONFIG, *(files.keys() & {_SPECIAL_TOKENS})}:
         with editing(files, name) as content:
-            content["pad_token"] = token
+            content[role] = token
 
 
 def _set_template(files: dict[str, bytes], template: str | dict[str, str], has_processor: bool) -> None:

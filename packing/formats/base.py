@@ -154,6 +154,7 @@ class FileFormat:
     ignored: frozenset[str] = frozenset()  # the columns that are left out on purpose, in lower case
     kept: tuple[str, ...] = ()  # data.keep_columns
     as_chat: bool = False  # a prompt that is text becomes the user's message
+    system_prompt: str = ""  # for the chats that have none
     expects_images: bool = False  # the model takes images, so a row is bad if it has one that is not read
 
     @cached_property

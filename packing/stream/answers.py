@@ -16,8 +16,8 @@ _WRITTEN_BY_PEOPLE = ("<think>", "</think>", "<image>")  # added tokens that do 
 def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
     """Settle `as_chat: auto` for a model that has a chat template.
 
-    The strings are chats if most prompts would run into their answers when joined. The source's first rows decide for
-    all, so that neither the seed nor the hold-out matters.
+    The strings are chats if most prompts would run into their answers when joined, or if they are to get a system
+    prompt. The source's first rows decide for all, so that neither the seed nor the hold-out matters.
     """
     if source.config.as_chat != "auto" or not len(source.groups):
         return source
@@ -40,7 +40,9 @@ def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
         if not isinstance(prompt, str) or type(answer) not in (str, int, float):
             return None
         is_rendered = any(token in prompt for token in template_tokens)
-        return not is_rendered and run_together(prompt, str(answer), is_question)
+        if is_rendered:
+            return False
+        return bool(file_format.system_prompt) or run_together(prompt, str(answer), is_question)
 
     results = source.rows(file, first_rows.batch.slice(0, _ROWS_AT_ONCE)).map(needs_template)
     votes = [result for result in results if result is not None and not isinstance(result, Problem)]

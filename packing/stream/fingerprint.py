@@ -65,16 +65,20 @@ class Fingerprint:
         return digest_of(json.dumps(asdict(self), sort_keys=True).encode())
 
 
-def deciding_keys(data: DataConfig, has_prompts: bool) -> dict[str, Any]:
+def deciding_keys(data: DataConfig, sources: Sequence[Source]) -> dict[str, Any]:
     """Return the `data` keys that decide the stream, with JSON values. Keys for chats count only if it has any."""
     names = list(_STREAM_KEYS)
-    if has_prompts:
+    if any(source.has_prompts for source in sources):
         names += _CHAT_KEYS
     if data.keep_columns:
         names.append("keep_columns")
     if data.whole_groups:
         names.append("whole_groups")
     values = data.model_dump(include=set(names))
+    system_prompts = [source.formats[0].system_prompt for source in sources]
+    if any(system_prompts):
+        names.append("system_prompt")
+        values["system_prompt"] = system_prompts
     return _as_json({f"data.{name}": values[name] for name in names})
 
 
@@ -142,7 +146,7 @@ def differences(
     current = fingerprint(spec, train)
     changes = _key_differences(stored.keys, current.keys)
     if stored.tokenizer != current.tokenizer:
-        changes.append("the tokenizer differs (model.tokenizer, model.add_tokens)")
+        changes.append("the tokenizer differs (model.tokenizer, model.add_tokens, model.eos_token)")
     if stored.processor != current.processor:
         changes.append("images are prepared in another way (data.processor_kwargs)")
     if stored.template != current.template or stored.turn_ends not in (None, current.turn_ends):
@@ -181,7 +185,7 @@ def _key_differences(stored: dict[str, Any], current: dict[str, Any]) -> list[st
             continue  # no row has been too long yet, so every policy would have given the same batches
         if key in current and current[key] != was:
             changes.append(f"{key} was {was} and is now {current[key]}")
-    for key in ("data.keep_columns", "data.whole_groups"):
+    for key in ("data.keep_columns", "data.whole_groups", "data.system_prompt"):
         if (key in stored) != (key in current):
             changes.append(f"{key} differs")
     return changes

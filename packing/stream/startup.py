@@ -122,12 +122,12 @@ def make_spec(
         reading=reading,
         packing=packing,
         conventions=replace(conventions, auto_seq_len=seq_len),
-        deciding_keys=deciding_keys(data, has_prompts),
+        deciding_keys=deciding_keys(data, sources),
         sources=sources,
         tokenizer=encoder.tokenizer,
         templates=sampled.templates if has_prompts else {},
         added_tokens=tuple(sorted(added_tokens)),
-        stop_tokens=_stop_tokens(styles, encoder.tokenizer, sampled_tokens),
+        stop_tokens=_stop_tokens(styles, encoder.tokenizer, sampled_tokens, pretrained.has_other_eos),
         estimates=estimates,
         mixture=Mixture(reading, sources, estimates, rates),
         credentials=Credentials.of_this_process(),
@@ -352,10 +352,12 @@ def _added_tokens_written_by(styles: Sequence[Style], tokenizer: Tokenizer) -> s
     return {tokenizer.added[token] for style in styles for token in style.tokens if token in tokenizer.added}
 
 
-def _stop_tokens(styles: Sequence[Style], tokenizer: Tokenizer, sampled_tokens: set[int]) -> tuple[int, ...]:
+def _stop_tokens(
+    styles: Sequence[Style], tokenizer: Tokenizer, sampled_tokens: set[int], is_eos_chosen: bool
+) -> tuple[int, ...]:
     """Return the tokens on which generation should stop. `styles` are those of the templates that the sample uses."""
     stops = [tokenizer.added[end] for style in styles for end in style.stops if end in tokenizer.added]
-    if tokenizer.eos is not None and (tokenizer.eos in sampled_tokens or not styles):
+    if tokenizer.eos is not None and (is_eos_chosen or tokenizer.eos in sampled_tokens or not styles):
         stops.append(tokenizer.eos)
     if not styles:  # the texts may be chats that were rendered beforehand
         stops += [tokenizer.added[end] for end in tokenizer.turn_ends if tokenizer.added[end] in sampled_tokens]

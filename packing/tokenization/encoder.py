@@ -174,9 +174,7 @@ class Encoder:
         suffix = self.tokenizer.suffix
         eos = self.tokenizer.eos
         if eos is None:
-            raise PackingError(
-                "The tokenizer has no EOS token to end documents with. Set model.tokenizer to one that has."
-            )
+            raise PackingError("The tokenizer has no EOS token to end documents with. Name one with model.eos_token.")
         stops = np.cumsum(lengths)
         starts = stops - lengths
         lacks_prefix, lacks_ending = missing.T

@@ -1,5 +1,6 @@
 """Loading a model's config, tokenizer and chat template, without its weights."""
 
+import copy
 import importlib.resources
 import os
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packing.config.schema import Config
-from packing.core.errors import PackingError
+from packing.core.errors import PackingError, suggestion
 from packing.storage.location import Location
 from packing.tokenization.model_source import ModelSource, load_with, locate_model
 from packing.tokenization.pad_token import choose_pad_token
@@ -31,6 +32,7 @@ class Pretrained:
     tokenizer: Any  # a transformers tokenizer, with the added tokens and the chosen chat template
     new_tokens: tuple[int, ...]  # the ids that model.add_tokens, model.add_plain_tokens and a named template added
     changed_tokens: tuple[int, ...] = ()  # those, and the base's ids that they made added or special tokens
+    has_other_eos: bool = False  # model.eos_token has replaced the tokenizer's own
 
     @property
     def vocab_size(self) -> int:
@@ -48,6 +50,11 @@ class Pretrained:
         base_rows = int(self.config.get_text_config().vocab_size)
         new_tokens = sorted({*self.new_tokens, *range(base_rows, len(self.tokenizer))})
         return replace(self, new_tokens=tuple(new_tokens))
+
+    def with_chat_template(self, template: str | dict[str, str]) -> "Pretrained":
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = template
+        return replace(self, tokenizer=tokenizer)
 
 
 def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
@@ -78,11 +85,14 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
     _add_tokens(tokenizer, special=model.add_tokens, plain=model.add_plain_tokens)
     if config.data.chat_template:
         _set_chat_template(tokenizer, config.data.chat_template)
+    has_other_eos = model.eos_token not in (None, tokenizer.eos_token)
+    if model.eos_token and has_other_eos:
+        _set_eos_token(tokenizer, model.eos_token)
     changed_tokens = [
         token_id for token_id, token in tokenizer.added_tokens_decoder.items() if base_tokens.get(token_id) != token
     ]
     new_tokens = tuple(range(base_size, len(tokenizer)))
-    pretrained = Pretrained(source, model_config, tokenizer, new_tokens, tuple(changed_tokens))
+    pretrained = Pretrained(source, model_config, tokenizer, new_tokens, tuple(changed_tokens), has_other_eos)
     return as_reward_model(pretrained, trains=True) if config.train.objective == "reward" else pretrained
 
 
@@ -141,6 +151,18 @@ def _add_tokens(tokenizer: Any, special: Sequence[str], plain: Sequence[str]) ->
         tokenizer.add_tokens(list(special), special_tokens=True)
     if plain:
         tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in plain])
+
+
+def _set_eos_token(tokenizer: Any, token: str) -> None:
+    if token not in tokenizer.get_vocab():
+        raise PackingError(
+            f"model.eos_token: the tokenizer has no token {token}.{suggestion(token, tokenizer.get_added_vocab())} "
+            "To make it a new token, also list it in model.add_tokens."
+        )
+    special_tokens = [added.content for added in tokenizer.added_tokens_decoder.values() if added.special]
+    if token not in special_tokens:  # loading the export will make it one
+        tokenizer.add_tokens([token], special_tokens=True)
+    tokenizer.eos_token = token
 
 
 def _set_chat_template(tokenizer: Any, choice: str) -> None:

@@ -30,6 +30,10 @@ class TrackedRun:
     id: str  # it stays the same when the run resumes, so a tracker goes on with the same entry
     config: dict[str, Any]  # as in resolved.yaml
 
+    @property
+    def name(self) -> str:
+        return self.config["run"]["name"] or self.folder.name
+
 
 class _Tracker(Protocol):
     library: ClassVar[str]  # to import, and to install
@@ -108,7 +112,7 @@ class _WandB:
 
         self.run = wandb.init(
             id=run.id,
-            name=run.folder.name,
+            name=run.name,
             resume="allow",
             dir=run.folder.path if run.folder.is_local else tempfile.mkdtemp(dir=temporary_folder()),
             config=run.config,
@@ -133,7 +137,7 @@ class _MLflow:
         # MLflow chooses its own ids, so a resumed run finds its entry by a tag.
         earlier = mlflow.search_runs(filter_string=f"tags.packing_run = '{run.id}'", output_format="list")
         mlflow_id = earlier[0].info.run_id if earlier else None
-        mlflow.start_run(mlflow_id, run_name=run.folder.name, tags={"packing_run": run.id})
+        mlflow.start_run(mlflow_id, run_name=run.name, tags={"packing_run": run.id})
         mlflow.log_dict(run.config, "config.json")
 
     def log(self, step: int, numbers: dict[str, float]) -> None:

@@ -17,7 +17,7 @@ def test_trackers_get_each_step_offline(config, tmp_path, monkeypatch, capsys):
     }
     for name, value in offline.items():
         monkeypatch.setenv(name, value)
-    settings = packing.load_config(config, ["run.trackers=[tensorboard, wandb, mlflow]"])
+    settings = packing.load_config(config, ["run.trackers=[tensorboard, wandb, mlflow]", "run.name=first try"])
     for steps in ((1, 2, 3), (3, 4)):  # the second has resumed after step 2
         with Trackers(settings.run.trackers, TrackedRun(Location.of(tmp_path), "abc", settings.saved())) as trackers:
             for step in steps:
@@ -36,8 +36,10 @@ def test_trackers_get_each_step_offline(config, tmp_path, monkeypatch, capsys):
 
     (mlflow_run,) = mlflow.search_runs(output_format="list")
     assert mlflow_run.data.metrics == {"loss": 6.0, "source_loss/a_b": 1.0}
+    assert mlflow_run.info.run_name == "first try"
 
     wandb.teardown()
     wandb_files = list(tmp_path.glob("wandb/offline-run-*/run-abc.wandb"))
     assert wandb_files
     assert all(b"source_loss/a_b" in file.read_bytes() for file in wandb_files)
+    assert all(b"first try" in file.read_bytes() for file in wandb_files)

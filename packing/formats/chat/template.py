@@ -124,6 +124,28 @@ def make_templates(tokenizer: Any, settings: ChatSettings, instead: str | None =
     return {name: Template(sources[name], variables, settings.date) for name in names}
 
 
+def with_default_system_prompt(
+    sources: str | dict[str, str] | None, used: Templates, prompt: str
+) -> str | dict[str, str] | None:
+    """Return a tokenizer's chat templates, changed to give `prompt` to every chat that has no system message.
+
+    `used` are those that the run has rendered with. They know in which form they take a message's content.
+    """
+    by_name = dict(sources) if isinstance(sources, dict) else {"default": sources or ""}
+    by_name |= {name: template.source for name, template in used.items()}
+    if not by_name.get("default"):
+        return None
+    content = [{"type": "text", "text": prompt}] if used and used["default"].only_parts else prompt
+    preamble = (
+        '{%- if messages and messages[0]["role"] not in ["system", "developer"] %}\n'
+        f"    {{%- set messages = [{json_text({'role': 'system', 'content': content})}] + messages %}}\n"
+        "{%- endif %}\n"
+    )
+    if list(by_name) == ["default"]:
+        return preamble + by_name["default"]
+    return {name: preamble + source for name, source in by_name.items()}
+
+
 def make_message(role: str, content: str, **fields: Any) -> Message:
     return {"role": role, "content": content, **fields}
 

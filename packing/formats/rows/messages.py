@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SYSTEM_COLUMN = "a `system` column beside another system message"  # among what a row's tokens may omit
+DEFAULT_SYSTEM = "_default_system"  # the key under which a row carries its source's `system_prompt`
 _STANDARD_KEYS = {"role", "content", "tool_calls", "thinking", "reasoning_content"}  # of a message
 
 
@@ -51,6 +52,8 @@ class ChatFormat(RowFormat):
                 row[part] = self.parse_cell(row, part, column=file_format.named.get(part, part))
         if file_format.expects_images and not file_format.ignored & {"image", "images"}:
             row[REFERENCES] = RowImages([], from_column=False)  # so a mark is refused, also in a source without images
+        if file_format.system_prompt:
+            row[DEFAULT_SYSTEM] = file_format.system_prompt
         return row
 
     def parse_cell(self, row: Record, part: str, column: str) -> object:
@@ -73,6 +76,8 @@ class ChatFormat(RowFormat):
             raise unsupported_column("'history'", "lies beside a list of messages")
         if row.get("system"):
             _add_system_prompt(chat, as_text(row["system"], "system"))
+        if row.get(DEFAULT_SYSTEM) and not _has_system_prompt(chat):
+            _add_system_prompt(chat, row[DEFAULT_SYSTEM])
         if REFERENCES in row:
             if row[REFERENCES].rejected:
                 raise unsupported_column(f"'{REJECTED_IMAGES}'", "lies in a row that is no preference pair")
@@ -99,7 +104,8 @@ class ChatFormat(RowFormat):
         return tokenize_segments(encoder, rows.map(render), rows.images)
 
     def prompts(self, rows: RowBatch, last_turn: bool) -> list[Prompted]:
-        records = rows.map(lambda row: split_chats(self.chats(row), last_turn))
+        # Without the default system prompt, so that it changes neither the rows' order nor which are held out.
+        records = rows.map(lambda row: split_chats(self.chats(row | {DEFAULT_SYSTEM: ""}), last_turn))
         return [NO_PROMPT if isinstance(record, Problem) else record for record in records]
 
     def expected_type(self, part: str, arrow_type: pa.DataType) -> str | None:
@@ -145,6 +151,11 @@ def refuse_omissions(encoder: RowEncoder, segments: list[Rendered]) -> list[Rend
                 remedy += "; under `as_chat: true`, an `input` follows the prompt"
             raise BadRow(f"{what} would be left out", remedy)
     return segments
+
+
+def _has_system_prompt(chat: Chat) -> bool:
+    first = chat.messages[0]
+    return first["role"] in ("system", "developer") and bool(first["content"].strip())
 
 
 def _add_system_prompt(chat: Chat, text: str) -> None:

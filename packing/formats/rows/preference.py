@@ -32,7 +32,7 @@ from packing.formats.chat.rendered import Rendered
 from packing.formats.chat.serialized import parse_if_chat
 from packing.formats.chat.turn_segments import tokenize_segments
 from packing.formats.modifiers import MEDIA, ROW_WEIGHTS, is_filled
-from packing.formats.rows.messages import ChatFormat, refuse_omissions
+from packing.formats.rows.messages import DEFAULT_SYSTEM, ChatFormat, refuse_omissions
 from packing.formats.rows.pair_prompts import PROMPT_PARTS, QUESTIONS, choose_prompt, read_prompts
 from packing.formats.rows.prompt_completion import add_text_or_turns, join_texts, plain_text
 from packing.formats.rows.tokens import Packed
@@ -118,7 +118,8 @@ class PreferencePairs(ChatFormat):
         if prompt.messages:
             return chats
         context = _count_common_messages(*chats)
-        if self.needs_prompt and all(message["role"] == "assistant" for message in chats[0].messages[:context]):
+        shared = [message for message in chats[0].messages[:context] if message["content"] != row.get(DEFAULT_SYSTEM)]
+        if self.needs_prompt and all(message["role"] == "assistant" for message in shared):
             raise _no_prompt()
         return [replace(chat, context=context) for chat in chats]
 

@@ -12,7 +12,7 @@ from packing.formats.chat.prompts import (
 from packing.formats.chat.rendered import Rendered
 from packing.formats.chat.serialized import parse_if_reply
 from packing.formats.modifiers import IMAGES, is_filled
-from packing.formats.rows.messages import ChatFormat
+from packing.formats.rows.messages import DEFAULT_SYSTEM, ChatFormat
 from packing.sources.records import BadRow, Record
 
 _PARTS_FOR_A_TEMPLATE = ("system", "tools", "functions", "history")
@@ -69,6 +69,11 @@ def join_texts(row: Record, prompt: str, completion: str, omitted: tuple[str, ..
                 f"'{part}' has no place in a prompt and a completion that are joined with no template",
                 "for a chat, set the source's `as_chat`; or list it in `ignore_columns`",
             )
+    if row.get(DEFAULT_SYSTEM):
+        raise BadRow(
+            "data.system_prompt has no place in a prompt and a completion that are joined with no template",
+            'for a chat, set the source\'s `as_chat`; or give the source `system_prompt: ""`',
+        )
     if REFERENCES in row:
         refuse_mark_in_text(prompt)
     text = prompt + completion

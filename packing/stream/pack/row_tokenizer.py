@@ -219,6 +219,8 @@ class RowTokenizer:
             recipe["grouping"] = [source.grouping.column, source.grouping.last_turn]
         if row_format.has_prompts:
             recipe["chat"] = self._chat_digest
+        if file_format.system_prompt:
+            recipe["system_prompt"] = file_format.system_prompt
         if images is not None:
             recipe["images"] = [
                 [image.key, image.text] if isinstance(image, Image) else str(image) for image in images.values()

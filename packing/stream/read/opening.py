@@ -188,6 +188,10 @@ def _open_source(
         raise PackingError(
             f"`as_chat` is for rows with a prompt, and {config.path} has the format {formats[0].kind.name}."
         )
+    if config.system_prompt and not formats[0].kind.has_prompts:
+        raise PackingError(
+            f"`system_prompt` is for chats and prompts, and {config.path} has the format {formats[0].kind.name}."
+        )
     if config.group_column:
         if formats[0].kind.prepacked:
             raise PackingError(f"The rows of {config.path} are packs already, so `group_by` cannot name a column.")
@@ -196,7 +200,7 @@ def _open_source(
     # The output of `pack` is reported under the names of its own sources, unless the config gives it a name.
     is_packed = formats[0].kind.prepacked and not function
     keeps_names = is_packed and not config.name and all(SOURCES in file.schema.names for file in files)
-    return Source(
+    source = Source(
         name=name,
         config=config,
         files=Files.of(listing.folder, files),
@@ -205,6 +209,8 @@ def _open_source(
         commit=listing.commit,
         packed_from=listing.packed_from if keeps_names else (),
     )
+    system_prompt = data.system_prompt_of(config)
+    return source.with_formats(system_prompt=system_prompt) if system_prompt and source.has_prompts else source
 
 
 def _require_group_column(

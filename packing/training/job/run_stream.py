@@ -98,7 +98,7 @@ def _branch(config: Config, sources: tuple[Source, ...], parent: Checkpoint) -> 
     spec = make_spec(config.data, sources, pretrained, conventions)
     config = with_step_size(config, spec, stored)
     if stored.tokenizer != spec.tokenizer.digest:
-        _refuse_lost_place(parent, ["the tokenizer differs (model.tokenizer, model.add_tokens)"])
+        _refuse_lost_place(parent, ["the tokenizer differs (model.tokenizer, model.add_tokens, model.eos_token)"])
 
     if config.run.skip_steps:
         cursor = _skip_parents_steps(config, kept_sources, parent)

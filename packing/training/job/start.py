@@ -9,6 +9,8 @@ from packing.checkpoint.run_folder import EVALUATION, INDEX
 from packing.config.schema import Config
 from packing.core.console import notice
 from packing.core.errors import PackingError
+from packing.formats.chat.template import Templates, with_default_system_prompt
+from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.towers import VISION_PARTS
 from packing.storage.location import Location
 from packing.stream.batching.cost import Cost
@@ -84,9 +86,7 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         raise PackingError("data.processor_kwargs is for images, and the data has none.")
 
     adapter = choose_adapter(config, earlier.record.model.adapter if earlier else None)
-    model = JobModel.of(
-        stream.pretrained, own_template=bool(config.data.chat_template), adapter=asdict(adapter) if adapter else None
-    )
+    model = describe_model(config, stream.pretrained, stream.spec.templates, adapter)
     if processor:
         model = replace(model, processor_files=write_options_into(model.processor_files, processor))
 
@@ -105,6 +105,17 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         dropout_warning=dropout_warning(config, stream.pretrained.config, stream.spec),
         teacher=find_teacher(config, stream.pretrained, processor, latest=latest, for_workers=index),
     )
+
+
+def describe_model(config: Config, pretrained: Pretrained, templates: Templates, adapter: Adapter | None) -> JobModel:
+    """Describe the model, with the chat template that its exports get. `templates` are those that the rows use."""
+    template = None
+    if system_prompt := config.data.system_prompt:
+        template = with_default_system_prompt(pretrained.tokenizer.chat_template, templates, system_prompt)
+    if template:
+        pretrained = pretrained.with_chat_template(template)
+    own_template = bool(config.data.chat_template or template)
+    return JobModel.of(pretrained, own_template=own_template, adapter=asdict(adapter) if adapter else None)
 
 
 def _go_on_from(checkpoint: Checkpoint, config: Config, stream: RunStream) -> Schedule:
