@@ -48,7 +48,7 @@ def _options(
 
 
 @app.command()
-def init(file: Annotated[str, typer.Argument(metavar="[FILE]")] = "packing.yaml") -> None:
+def init(file: Annotated[str, typer.Argument(metavar="[FILE]", help="The config to write.")] = "packing.yaml") -> None:
     """Write a commented starter config."""
     starter = importlib.resources.files("packing.config").joinpath("starter.yaml").read_text()
     try:
@@ -154,7 +154,12 @@ def verify(
 
 
 @app.command()
-def trace(run_dir: RunDir, step: int, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def trace(
+    run_dir: RunDir,
+    step: Annotated[int, typer.Argument(help="The step's number, from 1.")],
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
     """Show the documents of one step, with their files and rows."""
     _run_and_show(lambda: packing.trace(run_dir, step, *(overrides or ())), as_json)
 

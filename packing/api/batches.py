@@ -61,11 +61,38 @@ class Step:
 
 
 class Batches:
-    """Iterate over it for the steps of one of `size` data-parallel ranks, until a limit in the config's `train`.
+    """The steps of one data-parallel rank, as ready batches for your own training loop.
+
+    ```python
+    batches = packing.Batches("my.yaml", rank=rank, size=size, device=device)
+    for step in batches:
+        for batch in step.batches:  # gradient accumulation
+            model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    ```
+
+    `size` is the number of data-parallel ranks. The steps are those that `train` would take, and end at the limit in
+    the config's `train` section. See [Your own loop](training.md#your-own-loop). Each step has these attributes:
+
+    - `number`, `epoch`: both count from 1.
+    - `batches`: this rank's micro-batches, on `device`, each for `model(**batch)`. Every rank gets the same number of
+      them. Each has up to `train.forward_tokens` tokens, which is `seq_len` by default.
+    - `target_tokens`: the number of targets over all ranks.
+    - `digest`: the step's `batch_digest`, as in a run's metrics.
+
+    A batch has labels for the model's own loss. So `train.objective` must be `sft`, and prefixes are not shared. Where
+    rows form [groups](sharing.md#packs), a step therefore holds more than `train.packs_per_step` × `seq_len` tokens, in
+    more micro-batches. With `train.loss_weighting: document`, or with weights in the rows, a batch also has
+    `loss_weights`. A model applies them once it has been through `prepare_model`.
 
     Processes that give the same `rank`, such as tensor- or pipeline-parallel peers, get identical batches. In a Ray
-    Train function, every worker must iterate, and all are fed by one pipeline. Elsewhere each process makes the
-    stream for itself.
+    Train function, every worker must iterate, and one pipeline feeds them all. Elsewhere each process makes the stream
+    for itself.
+
+    Some faults of the data stop only a new stream, such as a large loss of targets or an encoding that is not named. A
+    stream that resumes keeps the rules that it began with. So these errors are raised when the batches are first used,
+    and not by `Batches(...)`.
     """
 
     def __init__(
@@ -132,7 +159,7 @@ class Batches:
         return self._spec.processor.setup if self._spec.processor else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last step given out, as JSON values. It is the same for any `rank` and `size`."""
+        """Return the place after the last step that was given out, as JSON values. It is the same on every rank."""
         self._raise_refusal()
         state = BatchesState(
             cursor=self._cursor,
@@ -142,7 +169,10 @@ class Batches:
         return state.to_stored()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from what `state_dict` returned. Call it before iterating."""
+        """Resume from what `state_dict` returned, with any `size`.
+
+        Call it before iterating. It refuses the state of another stream.
+        """
         try:
             stored = read_batches_state(state)
         except ValueError as error:

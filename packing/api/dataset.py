@@ -21,9 +21,16 @@ _SPARE_CPUS = 4  # logical ones, so that a few training workers do not starve th
 
 
 def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
-    """Return one epoch of packs as a lazy `ray.data.Dataset`, with the columns that `packing pack` writes.
+    """Return one epoch of packs as a lazy `ray.data.Dataset`.
 
-    If no Ray is running, an embedded one is started, and stays until Python exits.
+    ```python
+    packs = packing.dataset("my.yaml", epoch=1)
+    ```
+
+    It has the [rows and columns that `pack` writes](outputs.md#a-packed-dataset). Epochs count from 1. If the sources
+    have weights, a later epoch first reads through the earlier ones. A schedule of weights is refused.
+
+    If no Ray is running, it starts an embedded one, which stays until Python exits.
     """
     if type(epoch) is not int or epoch < 1:
         raise PackingError(f"epoch should be a whole number from 1, not {epoch!r}.")

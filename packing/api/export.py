@@ -29,13 +29,21 @@ def export(
     push: str | None = None,
     public: bool = False,
 ) -> str:
-    """Write a run's newest checkpoint, or the checkpoint folder given, to the folder `out`.
+    """Turn a checkpoint into a model folder that `from_pretrained` loads.
 
-    A LoRA run is merged into its base model, unless `adapter` is set. A QLoRA run is merged into the 4-bit weights
-    that it trained on, or with `into_original` into the base's own, which is the export to quantize again.
+    ```python
+    folder = packing.export("runs/main", out="exported", dtype="bfloat16")
+    ```
 
-    `push` is a repository on the hub to upload the export to, which is private unless `public` is set. Returns `out`,
-    or without `out` the repository's name.
+    - `run_dir`: a run, whose newest checkpoint is taken, or one checkpoint's folder.
+    - `out`: the folder to write, which must be new or empty. With `push`, it may be left out.
+    - `dtype`: `"float32"`, `"bfloat16"` or `"float16"`.
+    - `adapter`: for a LoRA run, write the adapter alone. By default the adapter is merged into its base model.
+    - `into_original`: for a QLoRA run, merge into the base's [unquantized weights](training.md#a-second-stage). That is
+      the export to quantize again. By default the adapter is merged into the 4-bit weights that it trained on.
+    - `push`: a repository on the hub to upload the export to. It is private, unless `public` is true.
+
+    It returns `out`, or without `out` the repository's name. See [Export](resume.md#export).
     """
     if dtype not in _DTYPES:
         raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")

@@ -53,9 +53,20 @@ def inspect(
     html: str | os.PathLike[str] | None = None,
     row: str | None = None,
 ) -> Shown:
-    """Survey one epoch. A large corpus is sampled, unless `full` is set. `html` is a file to write the page to.
+    """Show what a config does to one epoch of its data, with no weights and no cluster.
 
-    With `row`, as "SOURCE:N", show only that row.
+    ```python
+    packing.inspect("my.yaml", html="page.html")["steps_per_epoch"]
+    ```
+
+    A large corpus is judged from a sample, unless `full` is true. `html` is a file to write the page to. See
+    [inspect](inspect.md#inspect).
+
+    It returns a page with the keys of a [manifest](outputs.md#a-packed-dataset), and with `steps_per_epoch`,
+    `examples_per_step`, `tokens_per_step`, `run`, `prefix_sharing`, `warnings`, `details` and `estimated`. If
+    `estimated` is true, the counts come from a sample, and `errors` has their margins of error.
+
+    With `row="SOURCE:N"`, it returns only that row's `file`, `row`, `segments` and `notes`.
     """
     settings = load_config(config, overrides)
     sources = open_sources(settings.data, count_rows=full)

@@ -13,7 +13,17 @@ from packing.objectives.base import Objective
 
 
 def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
-    """Validate a YAML file or a dict, after applying each "key=value"."""
+    """Read and validate a config, and return it with each key as an attribute.
+
+    ```python
+    config = packing.load_config("my.yaml", ["data.seq_len=4096"])
+    config.train.lr
+    ```
+
+    Unlike the other functions, it takes its overrides as one list. The result is frozen. Its `train.lr` is a number,
+    also where the config says `auto`. No data is read, so `data.seq_len` may still be `"auto"`: `Batches.seq_len` has
+    the number.
+    """
     validated = read_config(config, overrides, option_keys(OBJECTIVES))
     objective = _find_objective(validated.train)
     fitted = fit_to_objective(validated, objective, OBJECTIVES)

@@ -58,10 +58,14 @@ class Manifest(Shown):
 
 
 def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str], max_tokens: float | None = None) -> Manifest:
-    """Write one epoch of packs to the folder `out`, or finish doing so, and return its manifest.
+    """Write one epoch of packs to the folder `out`, as parquet.
 
-    `config` is a YAML file or a dict, and each override is a "key=value".
-    The pack that reaches `max_tokens` is the last.
+    ```python
+    manifest = packing.pack("my.yaml", out="packed/")
+    ```
+
+    If it is interrupted, the same call again finishes the folder. With `max_tokens`, the pack that reaches that number
+    is the last. It returns the [manifest](outputs.md#a-packed-dataset), as a page.
     """
     if max_tokens is not None and not (isinstance(max_tokens, int | float) and 1 <= max_tokens < math.inf):
         raise PackingError(f"--max-tokens should be a number from 1, not {max_tokens!r}.")

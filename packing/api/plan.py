@@ -67,9 +67,16 @@ class _PlanRequest:
 
 
 def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | None = None) -> Plan:
-    """Trace the run's own step on packs from its data, for `gpus` of the GPU named. Every speed is modelled.
+    """Model a run's VRAM, speed and hours, with no GPU and no weights.
 
-    `gpus` defaults to `train.workers` where that is a number, and else to 1.
+    ```python
+    packing.plan("my.yaml", gpu="H100", gpus=8)["fits"]
+    ```
+
+    It traces the run's own step on packs from its data, for `gpus` cards of the kind `gpu`. `gpus` defaults to
+    `train.workers` if that is a number, and otherwise to 1. Every speed is modelled, and none is measured.
+
+    It returns a page with [the fields of `plan --json`](planning.md).
     """
     loaded = load_config(config, overrides).with_code_loaded()
     rates = named_gpu(gpu)

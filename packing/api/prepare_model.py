@@ -25,12 +25,24 @@ def prepare_model(
     attention: str = "auto",
     images: ImageSetup | None = None,
 ) -> PreTrainedModel:
-    """Make a transformers causal language model safe for packed batches, in place, or raise `PackingError`.
+    """Give a transformers causal language model packed attention, for your own training loop.
 
-    Call it once the model is on its device, and before wrapping it. `dtype` is the precision that you will compute
-    in, if you use autocast. Afterwards the model refuses packed input that comes without its boundaries,
-    and its loss follows a batch's `loss_weights`. For data with images, give `images=batches.images`.
-    `seq_len="auto"` prepares it for the longest packs that `data.seq_len: auto` can give.
+    ```python
+    model = packing.prepare_model(model.to(device), seq_len=2048, dtype=torch.bfloat16)
+    ```
+
+    It changes the model in place, and returns it. Call it once the model is on its device, and before DDP or FSDP wraps
+    the model. It raises `PackingError` if the model fails the [isolation check](models.md#the-isolation-check).
+
+    - `seq_len`: the most tokens in a document, such as `Batches.seq_len`. `"auto"` prepares for the longest that
+      `data.seq_len: auto` can be, which takes longer.
+    - `dtype`: the compute precision, `torch.float32` or `torch.bfloat16`. It defaults to the dtype of the model's
+      weights, so give it if you use autocast.
+    - `attention`: an [attention back end](models.md#attention).
+    - `images`: `Batches.images`, for data with [images](images.md).
+
+    Afterwards the model refuses input that comes without its documents' boundaries, and its loss follows a batch's
+    `loss_weights`. To generate with it, first call `model.set_attn_implementation("sdpa")`.
     """
     dtype = dtype or model.dtype
     if dtype not in (torch.float32, torch.bfloat16) or attention not in ("auto", *KERNELS):

@@ -26,7 +26,17 @@ class Report(Shown):
 
 
 def report(run_dir: str | os.PathLike[str], *, html: str | os.PathLike[str] | None = None) -> Report:
-    """Plot a run, finished or not, and say whether its data kept up. `html` is a file to write the page to."""
+    """Plot a run, finished or not, and say whether its data kept up with training.
+
+    ```python
+    packing.report("runs/main", html="run.html")["data_kept_up"]
+    ```
+
+    `html` is a file to write the page to. See [report](inspect.md#report).
+
+    It returns a page with `run_dir`, `steps`, `tokens`, the last `loss` and `eval_loss`, the median `tokens_per_s`,
+    `data_wait_share`, `data_kept_up` and `verdict`. The plotted points are in `series` and `source_shares`.
+    """
     folder = Location.of(run_dir)
     metrics = _RunMetrics()
     for line in read_metrics(folder):

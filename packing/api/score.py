@@ -47,11 +47,27 @@ class Scores(Shown):
 def score(
     config: ConfigLike, *overrides: str, out: str | os.PathLike[str] | None = None, top_k: int | None = None
 ) -> Scores:
-    """Run the model over the data, and return each source's loss, perplexity and bits per byte, or mean reward.
+    """Run a model over the data without training, to evaluate it or to write each row's scores.
 
-    `config` is a YAML file or a dict, and each override is a "key=value". With `out`, every row of data.sources is
-    scored, and written to that folder; the same call again resumes. Without it, the data is data.eval and the
-    held-out rows, if there are any. `top_k` also writes so many likeliest tokens in each target's place.
+    ```python
+    packing.score("my.yaml", "model.name=runs/first")["sources"]["wiki"]["bits_per_byte"]
+    packing.score("my.yaml", out="scores/", top_k=32)
+    ```
+
+    With `out`, every row of `data.sources` is scored and written to that folder, and the same call again resumes.
+    `top_k` also writes that many likeliest tokens for each target. Without `out`, the data is `data.eval` and the
+    held-out rows, if there are any. See [Scoring](scoring.md).
+
+    It returns a page with these keys:
+
+    - `loss`, `perplexity`, `bits_per_byte`: over all targets. Each is `None` if there is nothing to divide by.
+    - `mean_reward`, `reward_accuracy`: a reward model gives these in place of the three above. The accuracy is over
+      pairs, and is `None` if the data has none.
+    - `segments`, `target_tokens`, `rows`, `scored_rows` and the other counts of a
+      [manifest](outputs.md#a-packed-dataset): [what became of the rows](scoring.md#write-each-rows-scores).
+    - `sources`: the same figures for each source, by its name.
+    - `out`: the folder, or `None`.
+    - `stopped_by`: the number of the signal that stopped it early, or `None`. The figures then cover the rows so far.
     """
     if top_k is not None and (type(top_k) is not int or top_k < 1):
         raise PackingError(f"--top-k should be a whole number from 1, not {top_k!r}.")

@@ -38,8 +38,15 @@ class Trace(Shown):
 def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
     """List the documents that a run trained on in one step, with the file and row of each.
 
-    The step's line in metrics.jsonl says where it begins, so only the windows around it are read. Each override is a
-    "key=value", and can say where the data has moved to.
+    ```python
+    for document in packing.trace("runs/main", 1234)["documents"]:
+        print(document["file"], document["row"])
+    ```
+
+    Steps count from 1. Only the data around that step is read. If the data has moved, give its new path as an override.
+    See [trace](inspect.md#trace).
+
+    It returns a page with `step`, `epoch`, `loss`, `grad_norm`, `batch_digest` and `documents`.
     """
     folder = Location.of(run_dir)
     if not (folder / RESOLVED).exists():

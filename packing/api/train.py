@@ -56,7 +56,23 @@ class Result:
 
 
 def train(config: ConfigLike, *overrides: str) -> Result:
-    """Train a model, or resume. `config` is a YAML file or a dict, and each override is a "key=value"."""
+    """Train a model, or resume the run in `run.dir`.
+
+    ```python
+    result = packing.train("my.yaml", "train.lr=1e-4")
+    print(result.model_dir, result.metrics[-1]["loss"])
+    ```
+
+    After Ctrl-C or SIGTERM, it saves a checkpoint and returns. See [Training](training.md) and [Resuming](resume.md).
+
+    In Jupyter, the result displays as the run's `report`. It has these attributes:
+
+    - `run_dir`: the run's folder.
+    - `model_dir`: the final model's folder, or `None` if a signal stopped the run.
+    - `steps`, `tokens`: how much the run has trained, including before any resume.
+    - `stopped_by`: the number of the signal that stopped the run, or `None`.
+    - `metrics`: the lines of `metrics.jsonl`, as a list of dicts.
+    """
     # All that can be checked without Ray comes first, so that a mistake shows in seconds.
     settings = load_config(config, overrides).with_code_loaded()
     folder = Location.of(settings.run.dir)

@@ -33,9 +33,17 @@ class ClusterCheck(Shown):
 
 
 def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
-    """Compare a pack with its documents one by one, on this machine. Raises `PackingError` on a failure.
+    """Check on this machine that a pack gives the same results as its documents one by one.
 
-    With `cluster`, instead try the attention kernel, the network and run.dir on every worker.
+    ```python
+    packing.verify("my.yaml")["differences"]
+    ```
+
+    It raises `PackingError` if [the check](inspect.md#verify) fails. Otherwise it returns a page whose keys include
+    `differences`, `tolerances`, `control`, `tokens_per_s`, `attention`, `isolated_by`, `shared_prefixes` and `images`.
+
+    With `cluster=True`, it instead [tries the attention kernel, the network and `run.dir`](cluster.md) on every worker.
+    The page then has `workers`, `all_reduce_bytes_per_s` and `cpu_all_reduce_bytes_per_s`.
     """
     if cluster:
         return check_cluster(config, *overrides)

@@ -61,27 +61,90 @@ def _text_encoding(name: str) -> str:
 
 class SourceConfig(Section):
     path: Text
+    """A file, a folder, a glob, or a URI such as `s3://bucket/corpus` or `hf://datasets/OWNER/NAME`."""
+
     name: Text | None = None
+    """The source's name in metrics and reports. By default it is made from the path."""
+
     weight: Annotated[Any, value_or_schedule(Amount | None, Amount)] = None
+    """The source's fraction of the tokens in a [mixture](stream.md#mixtures), which may be 0. Give a weight to every
+    source or to none. With no weights, an epoch has every row once.
+
+    A [schedule](stream.md#stages) changes the weight during the run: `[[0, 0.3], [2e9, 0.6]]` is 0.3 at first, and 0.6
+    after two billion tokens.
+    """
+
     max_epochs: Positive | None = None
+    """The most passes over this source in the whole run, such as `4` or `0.5`."""
+
     max_rows: Count | None = None
-    format: Text = "auto"  # or a name in packing.formats.FORMATS
+    """Use only a [seeded random sample](formats.md#part-of-a-source) of this many rows."""
+
+    format: Text = "auto"
+    """The [row format](formats.md#rows), such as `messages` or `alpaca`. `auto` detects it from the columns. The name
+    is checked when the source is opened.
+    """
+
     columns: dict[str, str] = {}
+    """Which of your columns plays which part in the row format. `{text: body}` reads the text from the column
+    `body`.
+    """
+
     ignore_columns: tuple[Text, ...] = ()
-    transform: Annotated[Any, PlainValidator(_row_function)] = None
+    """Columns to leave out, such as a `weight` column that is not meant as a
+    [loss weight](formats.md#masks-and-weights).
+    """
+
+    transform: Annotated[Any, PlainValidator(_row_function, json_schema_input_type=str | None)] = None
+    """A [row function](formats.md#row-functions) that changes or filters each row, as `module:function`. In Python, it
+    may be the function itself.
+    """
+
     as_chat: Literal["auto"] | bool = "auto"
+    """How a prompt and an answer that are plain strings are read. `true` makes them a user's message and the
+    assistant's answer, in the chat template. `false` joins them as they are. `auto`
+    [chooses by the first rows](formats.md#prompts-and-answers-as-strings).
+    """
+
     system_prompt: str | None = None
     """Replaces `data.system_prompt` for this source. `""` gives its rows none."""
-    group_by: Text = "auto"  # or none, or a column
+
+    group_by: Text = "auto"
+    """Which rows [stay together](sharing.md#groups) through shuffling, packing and the hold-out, so that their common
+    prompt is computed once. `auto` groups rows with the same prompt, if that saves at least a fifth of the work. `none`
+    groups no rows. Any other value is a column, and rows with the same value in that column form a group.
+    """
+
     image_root: AbsolutePath | None = None
+    """A folder that the paths of [images](images.md#rows) may lead into, in addition to the source's own folder."""
+
     split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
+    """The split to read, such as `train`. It is needed if the source has [several splits](formats.md#splits), and `all`
+    reads them all. It may end in a [slice](formats.md#part-of-a-source), as in `train[:1000]`.
+    """
+
     subset: Text | None = None
+    """A subset that the dataset's card lists, or else a subfolder. Without this key, the dataset's default subset is
+    read.
+    """
+
     revision: Text | None = None
+    """A hub dataset's branch, tag or commit. By default it is `main`."""
+
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
+    """The [encoding](formats.md#encodings) of text files that are not in Unicode, such as `cp1252`."""
+
     text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
+    """What one row of a plain text file is. `auto` is `file` for Markdown, and `line` for other files."""
+
     quoted: bool | None = None
+    """Whether `"` encloses cells in a CSV or TSV file. By default this is detected."""
+
     token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
+    """The type of the ids in a [token file](formats.md#token-files) that has no header."""
+
     eos_token_id: Whole | None = None
+    """The id that ends each document in a flat token file. By default it is the tokenizer's EOS."""
 
     @property
     def group_column(self) -> str | None:
@@ -104,29 +167,95 @@ class SourceConfig(Section):
 
 class DataConfig(Section):
     sources: list[SourceConfig] = Field(min_length=1)
+    """The data to train on. Each entry is a path, or a mapping with the `data.sources` keys below."""
+
     eval: list[SourceConfig] = []
+    """The data to [evaluate](training.md#evaluation) on. Its entries have the same keys as those of `data.sources`, but
+    their `weight` is not used.
+    """
+
     holdout: BelowOne = 0.0
+    """The fraction of each source's rows that is set aside as a validation set. These rows are evaluated on, and never
+    trained on.
+    """
+
     seq_len: Annotated[Any, value_or_word(Annotated[Count, Field(ge=2)], "a number from 2", "auto")] = "auto"
+    """The sequence length: the most tokens in a segment, and in a pack. A [shared prompt](sharing.md#packs) counts once
+    in a pack. [`auto`](stream.md#the-sequence-length) is 2,048, or more if long chats, pairs or groups need more.
+    """
+
     packing: Literal["auto", Packer] = "auto"
+    """The [algorithm](stream.md#packers) that puts documents into packs. `auto` is `fair`. `none` gives each document a
+    pack of its own.
+    """
+
     overlong: Overlong = "auto"
+    """What happens to a [document that is longer](stream.md#long-documents) than `data.seq_len`. `auto` splits plain
+    text and truncates chats, and refuses to start a run that would lose over a tenth of a source's targets.
+    """
+
     whole_groups: bool = False
+    """Never divide a [group](sharing.md#packs) of rows. A group that is too long for a pack gets an overfull pack of
+    its own, and so lies in one step. An objective with `needs_whole_groups` turns this on.
+    """
+
     bad_rows: Literal["error", "skip"] = "error"
+    """What a row that cannot be used does. `error` stops the run, and names the file and the row. `skip` counts the row
+    and goes on.
+    """
+
     chat_template: Text | None = None
+    """The chat template: a [name](formats.md#base-models) such as `chatml`, a jinja file, or a hub id or folder to take
+    the template from. By default it is the tokenizer's.
+    """
+
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
+
     system_prompt: str | None = None
     """The system message of every chat that has none of its own. With it, a prompt and a completion that are strings
-    become a chat. The export's chat template has it as its default too, so the model is served as it was trained."""
+    become a chat. The export's chat template has it as its default too, so the model is served as it was trained.
+    """
+
     processor_kwargs: dict[str, Any] = {}
+    """Options for the model's [image processor](images.md#lengths-and-pixels), such as `max_pixels`."""
+
     date: datetime.date = datetime.date(2024, 7, 26)
+    """The date that a chat template sees as today. It is fixed, so that a run gets the same tokens on any day."""
+
     targets: Literal["assistant", "last_turn", "all"] = "assistant"
+    """Which tokens of a chat have a loss: all of the assistant's turns, only its last turn, or every token."""
+
     reasoning: Literal["auto", "each_turn", "last_turn", "drop"] = "auto"
+    """What happens to the [reasoning](formats.md#reasoning) in a chat. `each_turn` trains on that of every answer,
+    `last_turn` keeps only that of the last answer, and `drop` removes it. `auto` is `each_turn` where the template
+    would strip the reasoning from earlier turns.
+    """
+
     keep_columns: tuple[Annotated[Text, AfterValidator(_free_column)], ...] = ()
+    """Columns of numbers to pass on to [your own objective](objectives.md#your-own-objective)."""
+
     cache_dir: AbsolutePath | None = None
+    """A folder or URI for the [token cache](formats.md#the-token-cache), so that later epochs and runs need not
+    tokenize again. Files that were converted to parquet are kept there too.
+    """
+
     block_bytes: Annotated[Count, Field(le=1 << 30)] = 4 << 20
+    """How many bytes of text are packed at once. Larger blocks fill the packs a little better, and take more memory."""
+
     shuffle: bool = True
+    """With `false`, sources, files and rows are read in order."""
+
     shuffle_groups: Annotated[Count, Field(le=1024)] = 64
+    """How many row groups are [read side by side](stream.md#shuffling) and mixed in the shuffle buffer."""
+
     seed: Whole = 0
+    """The random seed for shuffling, dropout and new weights."""
+
     actors: PoolSize = "auto"
+    """How many tokenizer actors run: a number, or `[min, max]` to scale with the need. `auto` scales from 1 up to the
+    machine's cores, or up to 32 on a cluster.
+    """
 
     @field_validator("sources", "eval", mode="before")
     @classmethod

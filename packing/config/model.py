@@ -9,38 +9,119 @@ from packing.config.values import BelowOne, Count, Positive, Section, Text
 
 class LoraConfig(Section):
     rank: Count = 16
+    """The adapter's rank, which peft calls `r`."""
+
     alpha: Positive | None = None
+    """The adapter's output is scaled by alpha divided by the rank. `null` is twice the rank."""
+
     dropout: BelowOne = 0.0
+    """The dropout rate on the adapter's input."""
+
     targets: tuple[Text, ...] = ()
+    """The names of the modules that get an adapter, such as `[q_proj, v_proj]`. By default,
+    [every linear layer of the decoder](training.md#lora) gets one. Mamba's `out_proj` and `dt_proj` cannot take an
+    adapter.
+    """
+
     merge: bool = True
+    """With `true`, the run writes the merged model to `model/` and the adapter to `adapter/`. With `false`, `model/` is
+    the adapter.
+    """
+
     rslora: bool = False
+    """Use rank-stabilized LoRA, which scales by alpha divided by the square root of the rank."""
+
     dora: bool = False
+    """Use DoRA, which also trains the magnitude of each row of a weight."""
+
     modules_to_save: tuple[Text, ...] = ()
+    """Modules that train in full beside the adapter, such as `[lm_head]`. These are patterns, as in `model.freeze`."""
+
     init_from: Text | None = None
+    """An adapter to go on training: its folder, its run's folder or its hub id. The keys that shape an adapter, such as
+    the rank and the targets, then come from that adapter.
+    """
 
 
 class ModelConfig(Section):
     name: Text
+    """The model to start from: a hub id or a folder. `score` also takes
+    [a run, a checkpoint or an adapter](scoring.md#choose-the-model).
+    """
+
     tokenizer: Text | None = None
+    """A hub id or a folder to load the tokenizer from. By default it is the model's own."""
+
     from_scratch: bool = False
+    """Start from random weights, to pre-train. The model's config gives the architecture. `data.seed` decides the
+    weights, which are the same in every parallel layout.
+
+    Under FSDP, no rank holds more than one layer or the embeddings while the weights are drawn. The exceptions are a
+    model with vision towers, and one with a weight that only its constructor fills.
+    """
+
     attention: Literal["auto", "flash4", "flash3", "flash", "torch_varlen", "flex", "sdpa"] = "auto"
+    """The [attention back end](models.md#attention). `auto` takes the fastest that supports the model and the device.
+    `flash4`, `flash3` and `flash` are the versions of flash-attn.
+    """
+
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """The compute precision. Weights that train and the optimizer's state stay in float32, so `bfloat16` is mixed
+    precision. `auto` is bfloat16 on hardware that has instructions for it, unless the model's
+    [gradient is unusable](models.md#when-bfloat16-is-unusable) in bfloat16.
+    """
+
     add_tokens: tuple[Text, ...] = ()
+    """Special tokens to add to the tokenizer, such as those of your own chat template. See
+    [Base models](formats.md#base-models).
+    """
+
     add_plain_tokens: tuple[Text, ...] = ()
+    """Tokens to add that are not special, so that decoding keeps them, such as `<plan>`."""
+
     eos_token: Text | None = None
     """The token that ends a text, in place of the tokenizer's own EOS, such as `<|im_end|>`. It ends plain texts, and
     the turns of a chat template that writes `eos_token`. The export's tokenizer has it as its EOS, and generation stops
-    on it. A token that the tokenizer lacks must also be in `model.add_tokens`."""
+    on it. A token that the tokenizer lacks must also be in `model.add_tokens`.
+    """
+
     init_untrained_tokens: bool = False
+    """If the chat template uses tokens that the model was never trained on, start them from the mean embedding."""
+
     revision: Text | None = None
+    """The model's branch, tag or commit on the hub. By default it is `main`. A resumed run keeps the commit that it
+    began with.
+    """
+
     trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+
     module: Text | None = None
+    """A Python module of yours that registers an architecture with transformers. Every worker imports it."""
+
     overrides: dict[str, Any] = {}
+    """Changes to the model's `config.json`, such as `rope_parameters`. They are applied before `data.seq_len` is
+    checked against the model's context length, and are saved with the model.
+    """
+
     lora: LoraConfig | None = None
+    """Train a [LoRA](training.md#lora) adapter, and freeze the model's own weights. Setting any key of `model.lora`
+    turns LoRA on.
+    """
+
     quantize: Literal["nf4"] | None = None
+    """`nf4` holds the frozen weights in 4 bits, which is [QLoRA](training.md#qlora). It needs `model.lora`."""
+
     freeze: tuple[Text, ...] = ()
+    """[Patterns](training.md#freezing) for the names of weights that do not train, such as
+    `[embed_tokens, "*norm"]`.
+    """
+
     vision_tower: Literal["frozen", "full", "lora"] = "frozen"
+    """How the vision tower [trains on images](images.md#training): not at all, in full, or with a LoRA adapter."""
+
     projector: Literal["frozen", "full", "lora"] = "frozen"
+    """How the projector, which lies between the vision tower and the decoder, trains on images."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:

@@ -1,4 +1,4 @@
-"""The whole config tree, and the rules that span its sections. docs/config.md describes every key."""
+"""The whole config tree, and the rules that span its sections."""
 
 import json
 import os

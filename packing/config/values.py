@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -20,7 +20,7 @@ from pydantic import (
 
 
 class Section(BaseModel):
-    """A node of the config tree."""
+    """A node of the config tree. Each field has a docstring for users, from which docs/config.md is generated."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
 
@@ -74,13 +74,14 @@ Fraction = Annotated[Amount, Field(le=1)]
 BelowOne = Annotated[Amount, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 AbsolutePath = Annotated[Text, AfterValidator(absolute_path)]
-PoolSize = Annotated[Any, PlainValidator(_pool_size)]  # "auto", N or (min, max)
+PoolSize = Annotated[Any, PlainValidator(_pool_size, json_schema_input_type=Literal["auto"] | Count | tuple[int, int])]
 
 
 def value_or_schedule(single_type: Any, scheduled_type: Any) -> PlainValidator:
     """Accept one value, or a list of [tokens, value] that changes it as the run goes."""
     single = TypeAdapter(single_type)
-    schedule = TypeAdapter(tuple[tuple[Whole, scheduled_type], ...])
+    schedule_type: Any = tuple[tuple[Whole, scheduled_type], ...]
+    schedule = TypeAdapter(schedule_type)
 
     def validate(value: Any) -> Any:
         if not isinstance(value, list | tuple):
@@ -97,7 +98,7 @@ def value_or_schedule(single_type: Any, scheduled_type: Any) -> PlainValidator:
             raise ValueError("should be a list of [tokens, value] whose token counts start at 0 and rise")
         return stages
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=single_type | schedule_type)
 
 
 def value_or_word(value_type: Any, description: str, *words: str) -> PlainValidator:
@@ -112,7 +113,7 @@ def value_or_word(value_type: Any, description: str, *words: str) -> PlainValida
         except ValidationError:
             raise ValueError(f"should be {description} or {' or '.join(words)}") from None
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=Literal[words] | value_type)
 
 
 @dataclass(frozen=True)

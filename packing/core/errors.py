@@ -10,9 +10,16 @@ _BRIEF_CHARS = 300
 
 
 class PackingError(Exception):
-    """A fault in the config, the data, the model or the cluster that the user can fix.
+    """A fault in the config, the data, the model or the cluster that you can fix.
 
-    The command line prints the message alone, and a run that raises one is not retried.
+    ```python
+    try:
+        packing.train("my.yaml", "data.seq_length=4096")
+    except packing.PackingError as error:
+        print(error)  # Unknown key 'data.seq_length'. Did you mean 'seq_len'?
+    ```
+
+    The command line prints its message with no traceback. A run that raises one is not retried.
     """
 
     def __init__(self, *args: object) -> None:

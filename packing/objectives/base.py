@@ -18,7 +18,10 @@ Metrics = dict[str, Tensor]
 
 
 def option(default: Any, **limits: float) -> Any:
-    """Declare a field of an objective as a key of `train`. `limits` are any of `gt`, `ge`, `lt` and `le`."""
+    """Declare a field of an objective as a key of `train`. `limits` are any of `gt`, `ge`, `lt` and `le`.
+
+    A docstring under the field describes the key in docs/config.md.
+    """
     return field(default=default, metadata={"option": limits})
 
 

@@ -21,9 +21,20 @@ class Distill(Objective):
     metrics = ("divergence", "cross_entropy")
 
     teacher: str | None = option(None)
+    """The model to [distill](objectives.md#distillation) from: a hub id, a folder, a run, a checkpoint or an adapter.
+    With no teacher, the rows must carry the columns that `packing score --top-k` writes.
+    """
+
     temperature: float = option(1.0, gt=0)
+    """Both models' logits are divided by this before the divergence is taken. It needs `train.teacher`."""
+
     reverse_kl: float = option(0.0, ge=0, le=1)
+    """Which divergence is used. 0 is KL(teacher ‖ student), 1 is the reverse KL, and a value between them is the
+    generalised JSD.
+    """
+
     sft_weight: float = option(0.0, ge=0)
+    """The weight of the labels' cross-entropy, which is added to the divergence."""
 
     def __post_init__(self) -> None:
         if self.temperature != 1 and not self.teacher:

@@ -25,8 +25,13 @@ class Kto(Objective):
     needs_reference = True
 
     beta: float = option(0.1, gt=0)
+    """β in [KTO's loss](objectives.md#kto). A larger β keeps the model closer to its reference."""
+
     desirable_weight: float = option(1.0, ge=0)
+    """The weight of the good answers in the loss."""
+
     undesirable_weight: float = option(1.0, ge=0)
+    """The weight of the bad answers in the loss."""
 
     kl: Tensor | None = field(default=None, compare=False)  # the step's estimate, from `for_step`
 

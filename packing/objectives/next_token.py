@@ -22,7 +22,12 @@ class NextToken(Objective):
     is_cross_entropy = True
 
     loss_weighting: Literal["token", "document"] = option("token")
+    """`token` gives every target the same weight in the loss. `document` gives every segment the same weight, however
+    long it is.
+    """
+
     z_loss: float = option(0.0, ge=0)
+    """The coefficient of the [z-loss](training.md#z-loss-and-spikes), such as `1e-4`."""
 
     @property
     def head(self) -> Head:

@@ -38,6 +38,9 @@ class PairObjective(Objective):
     learning_rates = LearningRates(full=1e-6, lora=1e-5)
 
     beta: float = option(0.1, gt=0)
+    """β in the [pair's loss](objectives.md#preferences). Under DPO, a larger β keeps the model closer to its
+    reference.
+    """
 
     def pair_losses(self, answers: Answers) -> Tensor:
         """Return [pairs]."""
@@ -77,7 +80,10 @@ class Dpo(PairObjective):
     needs_reference = True
 
     label_smoothing: float = option(0.0, ge=0, lt=0.5)
+    """The share of pairs that are taken to be labelled wrongly."""
+
     sft_weight: float = option(0.0, ge=0)
+    """The weight of the chosen answer's cross-entropy, which is added to the loss."""
 
     def pair_losses(self, answers: Answers) -> Tensor:
         chosen, rejected = answers.log_ratios.T
@@ -90,6 +96,7 @@ class Ipo(PairObjective):
     needs_reference = True
 
     sft_weight: float = option(0.0, ge=0)
+    """The weight of the chosen answer's cross-entropy, which is added to the loss."""
 
     def pair_losses(self, answers: Answers) -> Tensor:
         chosen, rejected = answers.mean_log_ratios.T
@@ -107,8 +114,13 @@ class Orpo(PairObjective):
 @dataclass(frozen=True)
 class Simpo(PairObjective):
     label_smoothing: float = option(0.0, ge=0, lt=0.5)
+    """The share of pairs that are taken to be labelled wrongly."""
+
     sft_weight: float = option(0.0, ge=0)
+    """The weight of the chosen answer's cross-entropy, which is added to the loss."""
+
     simpo_gamma: float = option(0.5, ge=0)
+    """SimPO's target margin, γ."""
 
     def pair_losses(self, answers: Answers) -> Tensor:
         chosen, rejected = answers.mean_log_ratios.T

@@ -23,6 +23,9 @@ class Reward(Objective):
     trains_without_dropout = True  # it would be noise between the two sides, and keep them from sharing their prompt
 
     center_rewards_coefficient: float = option(0.0, ge=0)
+    """The weight of (chosen + rejected)² in a [reward model's loss](objectives.md#reward-models). That term keeps the
+    scores around 0.
+    """
 
     @property
     def head(self) -> Head:

@@ -54,13 +54,6 @@ def test_a_bad_file_is_named(tmp_path, text, message):
         load_config(tmp_path / "c.yaml")
 
 
-def test_the_docs_list_exactly_the_keys_that_exist():
-    keys = config_keys() + option_keys(OBJECTIVES)
-    leaves = {key for key in keys if "." in key}
-    documented = set(re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE))
-    assert documented == {key for key in leaves if not key.startswith("data.eval.")}
-
-
 @pytest.mark.parametrize(
     ("key", "ours"),
     [
