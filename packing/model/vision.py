@@ -189,7 +189,10 @@ def _position_shifts(model: PreTrainedModel, packs: Packs) -> np.ndarray:
 
 
 def image_blocks(images: BatchImages | None, keys: np.ndarray, device: torch.device) -> Blocks:
-    """Make a block for each run of placeholders. Its keys are its document's tokens up to the run's end."""
+    """Make a block for each run of placeholders. Its keys are its document's tokens up to the run's end.
+
+    The blocks get a second varlen call, in which an image's tokens see each other both ways with no mask.
+    """
     edges = np.flatnonzero(np.diff(keys > 0, prepend=False, append=False))
     run_starts = edges[0::2]
     run_lengths = edges[1::2] - run_starts

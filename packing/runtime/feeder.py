@@ -1,5 +1,8 @@
 """The feeder: one actor that cuts the stream into steps and serves each rank its part, ahead of need.
 
+Ray's own `streaming_split` will not do. It drops the tail, and assigns blocks by what each worker has seen so far, so
+its batches change with the number of workers.
+
 Ray Data and Ray Train are imported where they are used. Each evaluation waits for a new feeder, which needs neither.
 """
 

@@ -2,6 +2,11 @@
 
 The compiler sees a single node whose boundaries are a tensor, so one graph serves any lengths and any number of
 segments. Selective recomputation knows the node by its name, and `plan` reads its arguments to cost it.
+
+The flash kernels and `torch_varlen` give a log-sum-exp. So they can merge a prefix tree's stems, and their backward
+starts from the saved output. With gathered keys, `sdpa` on a CPU does the same, unless the layer has soft-capping, a
+narrower value or a window shorter than a document. All other cases take no stems, and repeat the forward pass in
+backward. Gathered keys are never kept for backward.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,8 @@
-"""Which queries and keys each kernel call takes, where keys are gathered. `plan` costs the same layout that runs."""
+"""Which queries and keys each kernel call takes, where keys are gathered. `plan` costs the same layout that runs.
+
+A branch is one segment of queries, whose keys are gathered from its prefix and itself. Varlen kernels align their
+causal mask to the end of the keys, so no mask over the pack is needed.
+"""
 
 from dataclasses import dataclass
 

@@ -2,6 +2,10 @@
 
 The module runs on the tree's tokens as if they were one row. Meanwhile the functions through which it mixes them are
 replaced, in its model's file, by those here. Each calls the original, which is a package's kernel or plain torch.
+
+A convolution takes one call. A scan takes a depth of the tree at a time: in one call if its kernel takes boundaries, as
+flash-linear-attention's gated delta rule does, and otherwise in a few calls on padded rows of like length. Mamba 2's
+fused kernel cannot follow a tree, so its convolution and its scan are called one by one.
 """
 
 import functools
