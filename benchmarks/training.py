@@ -33,7 +33,8 @@ def _total(steps, metric):
 
 
 def measure_ours(corpus, scratch):
-    steps = _train(corpus, scratch, seq_len=1024)
+    # Every row opens with the template's system prompt. Sharing is off, so that both sides compute every token.
+    steps = _train(corpus, scratch, seq_len=1024, share_prefixes=False, activation_checkpointing=False)
     timed_steps = steps[1:]
     seconds = _total(timed_steps, "step_s")
     return {
