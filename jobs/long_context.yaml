@@ -1,6 +1,6 @@
 # Extending an 8B model to 131,072 tokens. Sequence parallelism splits each pack over eight 80 GB GPUs:
 #   packing plan jobs/long_context.yaml --gpu H100 --gpus 8
-# With too few GPUs for that, `train.offload: auto` moves activations to the host. See Long context in docs/training.md.
+# With too few GPUs for that, `train.offload: auto` moves activations to the host. See Long context in docs/memory.md.
 model:
   name: Qwen/Qwen3-8B
   overrides:

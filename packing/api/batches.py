@@ -73,7 +73,8 @@ class Batches:
     ```
 
     `size` is the number of data-parallel ranks. The steps are those that `train` would take, and end at the limit in
-    the config's `train` section. See [Your own loop](training.md#your-own-loop). Each step has these attributes:
+    the config's `train` section. See [Your own loop](own-loop.md#write-your-own-training-loop). Each step has these
+    attributes:
 
     - `number`, `epoch`: both count from 1.
     - `batches`: this rank's micro-batches, on `device`, each for `model(**batch)`. Every rank gets the same number of

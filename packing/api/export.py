@@ -39,8 +39,9 @@ def export(
     - `out`: the folder to write, which must be new or empty. With `push`, it may be left out.
     - `dtype`: `"float32"`, `"bfloat16"` or `"float16"`.
     - `adapter`: for a LoRA run, write the adapter alone. By default the adapter is merged into its base model.
-    - `into_original`: for a QLoRA run, merge into the base's [unquantized weights](training.md#a-second-stage). That is
-      the export to quantize again. By default the adapter is merged into the 4-bit weights that it trained on.
+    - `into_original`: for a QLoRA run, merge into the base's
+      [unquantized weights](lora.md#run-qlora-again-after-qlora). That is the export to quantize again. By default the
+      adapter is merged into the 4-bit weights that it trained on.
     - `push`: a repository on the hub to upload the export to. It is private, unless `public` is true.
 
     It returns `out`, or without `out` the repository's name. See [Export](resume.md#export).

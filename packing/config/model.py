@@ -19,7 +19,7 @@ class LoraConfig(Section):
 
     targets: tuple[Text, ...] = ()
     """The names of the modules that get an adapter, such as `[q_proj, v_proj]`. By default,
-    [every linear layer of the decoder](training.md#lora) gets one. Mamba's `out_proj` and `dt_proj` cannot take an
+    [every linear layer of the decoder](lora.md) gets one. Mamba's `out_proj` and `dt_proj` cannot take an
     adapter.
     """
 
@@ -105,15 +105,15 @@ class ModelConfig(Section):
     """
 
     lora: LoraConfig | None = None
-    """Train a [LoRA](training.md#lora) adapter, and freeze the model's own weights. Setting any key of `model.lora`
+    """Train a [LoRA](lora.md) adapter, and freeze the model's own weights. Setting any key of `model.lora`
     turns LoRA on.
     """
 
     quantize: Literal["nf4"] | None = None
-    """`nf4` holds the frozen weights in 4 bits, which is [QLoRA](training.md#qlora). It needs `model.lora`."""
+    """`nf4` holds the frozen weights in 4 bits, which is [QLoRA](lora.md#qlora). It needs `model.lora`."""
 
     freeze: tuple[Text, ...] = ()
-    """[Patterns](training.md#freezing) for the names of weights that do not train, such as
+    """[Patterns](training.md#freeze-layers) for the names of weights that do not train, such as
     `[embed_tokens, "*norm"]`.
     """
 

@@ -157,8 +157,8 @@ class TrainConfig(Section):
     """A step whose loss or gradient is NaN or infinite is skipped. This many such steps in a row stop the run."""
 
     skip_spikes: Positive | None = None
-    """Skip a step whose loss or gradient norm [spikes](training.md#z-loss-and-spikes) by this many standard deviations,
-    such as `6`.
+    """Skip a step whose loss or gradient norm [spikes](training.md#loss-spikes-and-z-loss) by this many standard
+    deviations, such as `6`.
     """
 
     eval_every: Count | None = None
@@ -180,13 +180,13 @@ class TrainConfig(Section):
     """Log the share of targets that are the model's likeliest token."""
 
     callbacks: Annotated[Any, PlainValidator(_callbacks, json_schema_input_type=list[str])] = ()
-    """Your own [callbacks](training.md#callbacks), each as `module:object`. In Python, an entry may be the object
+    """Your own [callbacks](own-loop.md#add-a-callback), each as `module:object`. In Python, an entry may be the object
     itself.
     """
 
     sharding: Literal["auto", "ddp", "fsdp"] = "auto"
     """How several GPUs hold the model. With `ddp` each has a whole copy, and with `fsdp` each has a shard.
-    [`auto`](training.md#auto-settings) takes the fastest that fits in VRAM.
+    [`auto`](memory.md#what-the-run-chooses-for-you) takes the fastest that fits in VRAM.
     """
 
     shard_group: Count | None = None
@@ -211,8 +211,8 @@ class TrainConfig(Section):
     """
 
     offload: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
-    """CPU offloading for [long context](training.md#long-context). `true` keeps each layer's input in host memory, and
-    runs the MLP in slices. `auto` does so only if nothing else fits in VRAM.
+    """CPU offloading for [long context](memory.md#long-context-and-cpu-offloading). `true` keeps each layer's input in
+    host memory, and runs the MLP in slices. `auto` does so only if nothing else fits in VRAM.
     """
 
     forward_tokens: Annotated[Any, value_or_word(Count | None, "a number from 1, null", "auto")] = "auto"
@@ -225,13 +225,13 @@ class TrainConfig(Section):
     """Compile the layers with `torch.compile`. `auto` is true on a GPU, and false on a CPU."""
 
     float8: bool = False
-    """Run the layers' [matmuls in float8](training.md#float8) (FP8)."""
+    """Run the layers' [matmuls in float8](speed.md#fp8-training) (FP8)."""
 
     peak_flops: Positive | None = None
     """One device's peak FLOP/s, from which the metric `mfu` is computed. Common GPUs are known, and need no value."""
 
     profile: Annotated[Any, PlainValidator(_profile, json_schema_input_type=bool | Whole)] = False
-    """Write a [profiler trace](training.md#speed-and-profiling). `true` traces three steps, and a number traces that
+    """Write a [profiler trace](speed.md#profile-a-run). `true` traces three steps, and a number traces that
     many.
     """
 

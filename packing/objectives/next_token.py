@@ -27,7 +27,7 @@ class NextToken(Objective):
     """
 
     z_loss: float = option(0.0, ge=0)
-    """The coefficient of the [z-loss](training.md#z-loss-and-spikes), such as `1e-4`."""
+    """The coefficient of the [z-loss](training.md#loss-spikes-and-z-loss), such as `1e-4`."""
 
     @property
     def head(self) -> Head:

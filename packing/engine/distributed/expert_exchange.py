@@ -2,6 +2,13 @@
 
 A token travels once to each rank that has any of its experts, and that rank returns their weighted sum. The host waits
 once a layer, for the sizes.
+
+Recomputation keeps those sizes. Selective checkpointing also keeps the tokens that a rank has received, while a layer
+that is recomputed whole sends them again. A layer that is compiled in pieces, such as a hybrid's scan layer, repeats
+both its sizes and its exchange.
+
+In a compiled backward pass, the exchanges run beside the recomputation and the experts' weight gradients. In the
+forward pass only the sorting, and any shared expert, run beside them.
 """
 
 import math

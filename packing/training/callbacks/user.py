@@ -1,4 +1,4 @@
-"""The callbacks in `train.callbacks`. docs/training.md describes what they see."""
+"""The callbacks in `train.callbacks`. docs/own-loop.md describes what they see."""
 
 import copy
 import inspect
