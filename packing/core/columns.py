@@ -108,16 +108,18 @@ MISMATCHED_COLUMNS = (MISMATCHED_IDS, MISMATCHED_LABELS, MISMATCHED_LOG_PROBS)
 # Only while scoring: the number of a segment's block, and where it begins among that block's tokens.
 PLACES = Column("places_in_stream", "segment", np.int64, shape=(2,))
 
-# These two exist only before packing.
+# These three exist only before packing.
 # True on the last token of each answer. A long chat is cut after one of these.
 ANSWER_ENDS = Column("answer_ends", "token", bool)
 # Where a row function has made several records of one row: which of them an example comes from.
 RECORD_NUMBERS = Column("record_numbers", "example", np.int64)
+# True for a rollout's first example. One of several segments counts once among its group's rewards.
+OPENS_ROLLOUT = Column("opens_rollout", "example", bool)
 
 # Objectives do not see these among their columns, and `pack` writes them in other forms or not at all.
 INTERNAL_COLUMNS = frozenset(
     {LABELS, IMAGE_KEYS, ORIGINS, SOURCE_IDS, GROUP_KEYS, SHARED_TOKENS, PACK_KEYS, ANSWER_ENDS, RECORD_NUMBERS}
-    | {STORED_REFERENCE, *MISMATCHED_COLUMNS, PLACES}
+    | {STORED_REFERENCE, *MISMATCHED_COLUMNS, PLACES, OPENS_ROLLOUT}
 )
 
 # In a packed dataset, true for each segment that belongs to the same example as the one before it.

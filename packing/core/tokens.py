@@ -145,6 +145,11 @@ class Packs(SegmentTable):
         table = self._select(segments, self.lengths[segments], lambda values: ragged.gather(values, starts, sizes))
         return Packs.from_table(table, ragged.offsets_of(segment_counts)).with_images(self.images)
 
+    def take_examples(self, is_taken: np.ndarray) -> "Packs":
+        """Copy the examples of this [examples] mask, each as a pack of its own."""
+        bounds = np.append(np.flatnonzero(ragged.run_starts(self.examples)), len(self.lengths))
+        return replace(self, bounds=bounds).without_columns(SHARED_TOKENS).take(np.flatnonzero(is_taken))
+
     def split_packs(self, is_split: np.ndarray, most_tokens: int) -> "Packs":
         """Cut the packs of this [packs] mask between examples, into packs of up to `most_tokens` that share nothing.
 

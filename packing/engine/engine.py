@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -176,8 +177,9 @@ class Engine:
         ranks = self.layout.ranks
         torch.manual_seed(seeded.number(self.settings.seed, "dropout", step.number, self.layout.rank))
         sums = DeviceSums(self.device, loss=1, router_loss=1, z_loss=1, correct=1, sources=len(step.source_targets))
+        work, skipped = self.micro_batcher.skip_examples(work, objective)
         with float8_as_in_training(self.model) if self.settings.float8 else nullcontext():
-            objective, targets_of_each = self._prepare_objective(work, objective)
+            objective, targets_of_each = self._prepare_objective(work, objective, skipped)
         head = self._compiled(objective.head)
         computed_tokens = 0
 
@@ -200,14 +202,18 @@ class Engine:
 
         self._reshard_teacher()
         sums.put("computed_tokens", [computed_tokens])
+        sums.put("skipped_targets", _targets_by_source(skipped, len(step.source_targets)))
         sums.put("signals", signals())
         with phase("gradient reduction"):
             sums.put("squared_norm", self.gradients.squared_norm()[None])
             totals = sums.reduce(objective.metrics)
         self._grad_norm = math.sqrt(totals.scalar("squared_norm"))
+        totals = totals.replaced_by(objective.step_totals())
+        skipped_targets = [round(count / self.layout.sequence_ranks) for count in totals.values["skipped_targets"]]
         return StepResult(
             loss=totals.scalar("loss") - head.z_loss * totals.scalar("z_loss") if step.target_tokens else None,
             source_losses=totals.values["sources"],
+            source_targets=np.subtract(step.source_targets, skipped_targets).tolist(),
             metrics=objective.logged(totals.metrics),
             correct_tokens=self._correct_tokens(totals),
             router_loss=totals.scalar("router_loss") / ranks if self.packed.router_coefficient else None,
@@ -242,7 +248,7 @@ class Engine:
                     output = self.packed(micro_batch.batch, head, self.settings.token_accuracy)
                 self._loss(objective, output, micro_batch, targets_of_each, step, sums)
                 self.heartbeat()
-        totals = sums.reduce(objective.metrics)
+        totals = sums.reduce(objective.metrics).replaced_by(objective.step_totals())
         return ForwardResult(
             loss=totals.scalar("loss") if step.target_tokens else None,
             source_losses=totals.values["sources"],
@@ -281,7 +287,9 @@ class Engine:
         self.heartbeat()
         return tokens.tolist()
 
-    def _prepare_objective(self, work: RankStep, objective: Objective) -> tuple[Objective, Iterator[Targets]]:
+    def _prepare_objective(
+        self, work: RankStep, objective: Objective, skipped: Sequence[Packs] = ()
+    ) -> tuple[Objective, Iterator[Targets]]:
         """Run the passes that precede the loss. Return the step's objective, and each micro-batch's targets."""
         references: Sequence[Tensor | None] = [None] * len(work.micro_batches)
         if objective.needs_reference:
@@ -307,6 +315,7 @@ class Engine:
             data_rank=self.layout.data_rank,
             gather=functools.partial(gather_from_data_ranks, layout=self.layout),
             log_ratios_of=log_ratios_of,
+            skipped=skipped,
         )
         with phase("objective's own pass"):
             return objective.for_step(whole_step), targets_of_each()
@@ -383,3 +392,10 @@ class Engine:
         self.packed.train(was_training)
         self.parallel.reshard()  # with no backward pass, FSDP may still hold weights whole
         self._reshard_teacher()
+
+
+def _targets_by_source(micro_batches: Sequence[Packs], sources: int) -> list[int]:
+    counts = np.zeros(sources, np.int64)
+    for packs in micro_batches:
+        counts += packs.by_source(packs.segment_targets, sources)
+    return counts.tolist()

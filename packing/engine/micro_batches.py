@@ -1,7 +1,7 @@
 """Turning a rank's part of a step into the tensors of its passes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -79,13 +79,40 @@ class MicroBatcher:
         """
         micro_batches: Sequence[Packs] = ()
         if packs is not None:
-            settings = self.settings
-            tokens = min(settings.micro_batch_tokens, settings.packs_per_rank(self.layout.ranks) * settings.seq_len)
-            batching = Batching(forward_tokens=tokens, regrouped_tokens=tokens, share=self.shares_prefixes)
-            (part,) = split_step(GlobalStep(step, packs), 1, Cost(linear=1, quadratic=0), batching)
+            (part,) = split_step(GlobalStep(step, packs), 1, Cost(linear=1, quadratic=0), self._batching_anew())
             micro_batches = part.micro_batches
         most_micro_batches = max(gather_from_data_ranks(len(micro_batches), self.layout))
         return RankStep(step, micro_batches, num_micro_batches=most_micro_batches)
+
+    def skip_examples(self, work: RankStep, objective: Objective) -> tuple[RankStep, list[Packs]]:
+        """Take the objective's `examples_to_skip` out of the step, and balance the ranks again. Every rank calls it.
+
+        Returns this rank's new part, and the examples that were taken out of its old one.
+        """
+        if not objective.may_skip_examples:
+            return work, []
+        masks = [(packs, objective.examples_to_skip(packs)) for packs in work.micro_batches]
+        skipped = [packs.take_examples(is_skipped) for packs, is_skipped in masks if is_skipped.any()]
+        if not any(gather_from_data_ranks(bool(skipped), self.layout)):
+            return work, []
+
+        kept = [packs.take_examples(~is_skipped) for packs, is_skipped in masks if not is_skipped.all()]
+        if self.settings.images:  # pixels are too large to send to every rank
+            rest = self.divide(Packs.join(kept) if kept else None, work.info)
+        else:
+            all_kept = [packs for of_rank in gather_from_data_ranks(kept, self.layout) for packs in of_rank]
+            rest = RankStep(work.info, (), num_micro_batches=0)
+            if all_kept:
+                step = GlobalStep(work.info, Packs.join(all_kept))
+                cost = Cost.from_model_config(self.packed.model.config)
+                rest = split_step(step, self.layout.data_ranks, cost, self._batching_anew())[self.layout.data_rank]
+        # If nothing is left, a filler gives every weight its gradient of 0.
+        return replace(rest, num_micro_batches=max(rest.num_micro_batches, 1)), skipped
+
+    def _batching_anew(self) -> Batching:
+        settings = self.settings
+        tokens = min(settings.micro_batch_tokens, settings.packs_per_rank(self.layout.ranks) * settings.seq_len)
+        return Batching(forward_tokens=tokens, regrouped_tokens=tokens, share=self.shares_prefixes)
 
     def of_all_slices(self, values: Tensor, batch: Batch, packs: Packs) -> Tensor:
         """Under sequence parallelism, gather the head's values for all of the micro-batch."""

@@ -21,6 +21,7 @@ class StepResult(ForwardResult):
     router_loss: float | None  # before its coefficient
     z_loss: float | None  # before its coefficient
     computed_tokens: int
+    source_targets: list[int]  # those that `source_losses` and `correct_tokens` cover: all but the skipped examples'
     grad_norm: float
     signals: list[bool]  # each is true if it was on any rank
 

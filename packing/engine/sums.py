@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from packing.objectives.base import StepTotals
+
 
 @dataclass(frozen=True)
 class Totals:
@@ -19,6 +21,11 @@ class Totals:
     def scalar(self, name: str) -> float:
         (value,) = self.values[name]
         return value
+
+    def replaced_by(self, known: StepTotals) -> "Totals":
+        """Put what an objective knows of the whole step in the place of the sums."""
+        values = self.values if known.loss is None else self.values | {"loss": [known.loss]}
+        return Totals(values, self.metrics | known.metrics)
 
 
 class DeviceSums:

@@ -13,6 +13,7 @@ from packing.formats.rows.messages import Messages
 from packing.formats.rows.preference import PackedPairs, PreferencePairs, RejectedResponse
 from packing.formats.rows.prompt_completion import PromptCompletion
 from packing.formats.rows.reward_pairs import PackedRewardPairs, RewardPairs, RewardRejectedResponse
+from packing.formats.rows.rollouts import ROLLOUTS, RolloutList, Rollouts
 from packing.formats.rows.scored import ScoredExamples
 from packing.formats.rows.scored_answers import ScoredAnswers
 from packing.formats.rows.text import LabelledPieces, PlainText
@@ -21,13 +22,24 @@ from packing.formats.rows.top_k import AxolotlTopKRows, PackedTopKRows, TopKRows
 from packing.formats.rows.unpaired import UNPAIRED, Labelled, LabelledList, UnpairedPairs, UnpairedRejectedResponse
 
 _LISTS_WITH_VALUES = [AnswerList(["rewards"]), AnswerList(["labels"]), AnswerList(["rewards", "labels"])]
+_SINGLE_ANSWERS = [
+    PromptCompletion(),
+    Messages("messages", "messages"),
+    Messages("sharegpt", "conversations"),
+    Messages("pairs", "conversation"),
+    Alpaca("alpaca", "instruction", "output"),
+    Alpaca("query_response", "query", "response", fallback=True),
+]
+_ROLLOUTS: list[RowFormat] = [
+    *(
+        Rollouts(plain, signals)
+        for signals in (["reward"], ["advantage"], ["reward", "advantage"])
+        for plain in (*_SINGLE_ANSWERS, TokenIds())
+    ),
+    *map(RolloutList, (["rewards"], ["advantages"], ["rewards", "advantages"])),
+]
 _UNPAIRED: list[RowFormat] = [
-    Labelled(PromptCompletion()),
-    Labelled(Messages("messages", "messages")),
-    Labelled(Messages("sharegpt", "conversations")),
-    Labelled(Messages("pairs", "conversation")),
-    Labelled(Alpaca("alpaca", "instruction", "output")),
-    Labelled(Alpaca("query_response", "query", "response", fallback=True)),
+    *map(Labelled, _SINGLE_ANSWERS),
     LabelledList(["labels"]),
     LabelledList(["rewards", "labels"]),
     UnpairedPairs(),
@@ -72,6 +84,7 @@ def _scored_forms(row_formats: list[RowFormat]) -> list[RowFormat]:
 
 FORMATS += [ScoredExamples(TokenIds()), *_scored_forms(FORMATS)]
 FORMATS += [TopKRows(), AxolotlTopKRows(), PackedTopKRows()]  # no reference is taken from these
+FORMATS += [*_ROLLOUTS, PackedExamples(_ROLLOUTS[0])]  # nor from these: `score` reads them as plain rows
 
 ANY_FORMAT = "any"  # what `auto` becomes for `score`: rows that only some objective trains on are read as it reads them
 
@@ -149,6 +162,7 @@ def _fitting_for_any_objective(present: list[str], source: SourceConfig) -> list
     if plain:  # `columns` may name one side of a pair, which leaves the other out
         source = source.model_copy(update={"ignore_columns": sorted(_ignored_columns(as_plain))})
     names = dict.fromkeys(row_format.name for row_format in FORMATS if row_format.only_for_objective)
+    del names[ROLLOUTS]
     by_name = [fitting_formats(present, source.model_copy(update={"format": name})) for name in names]
     return max(filter(None, by_name), key=lambda fitting: len(fitting[0].columns), default=plain)
 

@@ -23,6 +23,7 @@ from packing.core.columns import (
     IMAGE_KEYS,
     LABELS,
     LOSS_WEIGHTS,
+    OPENS_ROLLOUT,
     RECORD_NUMBERS,
     Column,
 )
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 Converted = TypeVar("Converted")
 
 # Any format may give these, and none declares them.
-_COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS, GROUP_KEYS)
+_COMMON_COLUMNS = (LABELS, LOSS_WEIGHTS, IMAGE_KEYS, ANSWER_ENDS, GROUP_KEYS, OPENS_ROLLOUT)
 _IMAGE_COLUMN = re.compile(r"(image|img|picture|photo)s?(_?(path|file|filename|name|url|uri|bytes|base64|\d+)s?)?")
 
 
@@ -86,6 +87,8 @@ class RowFormat(ABC):
     keeps_rows_together = False  # if a row gives several examples, they go into one pack as far as they fit
     gives_prompts = False  # it implements `prompts`, so that `group_by: auto` can find its related rows
     lists_answers = False  # a row's examples are answers to one prompt, and `group_by: auto` always makes them a group
+    group_part: str | None = None  # the modifier that names a row's group under `group_by: auto`, if a file has it
+    compares_rows = False  # a row means nothing without other rows in its group
     prepacked = False  # each row is a whole pack
     cuts_pairs = False  # each example is two segments that share their prefix. Each may have data.seq_len tokens.
 

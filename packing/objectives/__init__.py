@@ -7,6 +7,7 @@ from packing.core.errors import PackingError
 from packing.core.user_code import UserFunction
 from packing.objectives.base import Objective
 from packing.objectives.distill import Distill
+from packing.objectives.grpo import Grpo
 from packing.objectives.kto import Kto
 from packing.objectives.next_token import NextToken
 from packing.objectives.preference import Dpo, Ipo, Orpo, Simpo
@@ -22,6 +23,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "reward": Reward,
     "kto": Kto,
     "distill": Distill,
+    "grpo": Grpo,
 }
 
 

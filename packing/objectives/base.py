@@ -101,6 +101,15 @@ class WholeStep:
     # reference model's, in no fixed order. The passes share prefixes, and are no larger than the step's own.
     # With `reference_in_rows`, the packs need the column `STORED_REFERENCE`.
     log_ratios_of: Callable[[Packs | None], list[Tensor]]
+    skipped: Sequence[Packs] = ()  # this rank's `examples_to_skip`. They are in `counts`, and in nothing else here.
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    """What `Objective.for_step` has found of the whole step. It is logged in place of the micro-batches' sums."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    loss: float | None = None  # for a loss that has the gradient of its `token_weights`, and another value
 
 
 @dataclass(frozen=True)
@@ -158,9 +167,22 @@ class Objective:
         """What makes the first argument of `loss`."""
         return LogProbs()
 
+    @property
+    def may_skip_examples(self) -> bool:
+        """Whether training leaves out the `examples_to_skip`."""
+        return False
+
+    def examples_to_skip(self, packs: Packs) -> np.ndarray:
+        """Return an [examples] mask of those that add nothing to the loss or its gradient, whatever the weights."""
+        raise NotImplementedError
+
     def for_step(self, step: WholeStep) -> Self:
         """Return the objective to use for this step. Override it to pass over the whole step before backward."""
         return self
+
+    def step_totals(self) -> StepTotals:
+        """Return what `for_step` has found. It is called on the objective that `for_step` has returned."""
+        return StepTotals()
 
     @property
     def own_passes(self) -> int:

@@ -15,7 +15,7 @@ from packing.formats.rows.answer_list import LABEL, REWARD
 from packing.formats.rows.preference import EQUAL_SIDES
 from packing.stream.pack.row_tokenizer import RowTokenizer
 from packing.stream.pack.tokenized import Tokenized
-from packing.stream.read.blocks import Chunk, shuffle_buffer_bytes
+from packing.stream.read.blocks import Chunk
 from packing.stream.read.forecast import Forecast, weight_changes
 from packing.stream.read.overlap import find_overlaps
 from packing.stream.read.sample import Sample
@@ -33,7 +33,6 @@ def remarks_on(
     tokenized: Sequence[Tokenized],
     styles: list[Style],
     shared: float,
-    block_bytes: int,
 ) -> Remarks:
     """Gather what the sample has shown. `samples` and `tokenized` have an entry for each source."""
     ignored = {}
@@ -55,14 +54,11 @@ def remarks_on(
             weighted.append(source.name)
         omissions = Counter(what for row_omissions in documents.omitted.values() for what in row_omissions)
         omitted[source.name] = (omissions, int(sample.opens_row.sum()))
-    warnings = _chat_warnings(tokenize, styles)
-    if tokenize.settings.whole_groups:
-        warnings += _ungathered_group_warnings(tokenize.sources, samples, block_bytes)
     return Remarks(
         ignored=ignored,
         weighted=weighted,
         omitted=omitted,
-        warnings=warnings,
+        warnings=_chat_warnings(tokenize, styles),
         shared=shared,
         rewards=rewards,
         bad_answers=bad_answers,
@@ -85,8 +81,9 @@ def check_ratings(spec: StreamSpec) -> None:
 
 def _reward_warnings(spec: StreamSpec) -> list[str]:
     return [
-        f"train.objective=sft trains on every answer of '{name}' alike, whatever its reward in '{column}'. Your own "
-        f"objective finds them in targets.columns['reward'], and the source's `ignore_columns` leaves them out."
+        f"train.objective=sft trains on every answer of '{name}' alike, whatever its reward in '{column}'. "
+        "train.objective=grpo learns from the rewards, your own objective finds them in targets.columns['reward'], "
+        "and the source's `ignore_columns` leaves them out."
         for name, column in spec.remarks.rewards.items()
     ]
 
@@ -153,7 +150,7 @@ def describe_remarks(spec: StreamSpec) -> list[str]:
                 "The source's `as_chat: false` joins them as they are, with no template."
             )
     for source in spec.sources:
-        if source.group_by == "auto" and not source.lists_answers:
+        if source.group_by == "auto" and not source.lists_answers and not spec.packing.whole_groups:
             lines.append(
                 f"Rows of '{source.name}' with the same prompt stay together, so that it is computed once. "
                 "The source's `group_by: none` shuffles them apart."
@@ -216,20 +213,6 @@ def run_warnings(spec: StreamSpec, forecast: Forecast) -> list[str]:
             f"so the weights for {unreached[0]:,} tokens never apply."
         )
     return warnings
-
-
-def _ungathered_group_warnings(sources: Sequence[Source], samples: Sequence[Sample], block_bytes: int) -> list[str]:
-    """Warn of each source in which the rows of a group lie apart, if the data exceeds the shuffle buffer."""
-    sizes = [float(sample.bytes.sum()) for sample in samples]
-    if sum(sizes) <= shuffle_buffer_bytes(block_bytes):
-        return []
-    return [
-        f"Groups are to be whole, but the data is larger than the shuffle buffer. So the rows of a group of "
-        f"'{source.name}' may lie in different steps, unless they follow each other. "
-        "Sort the rows by group, or store each group as one row with a list of answers."
-        for source in sources
-        if source.grouping and source.grouping.scattered and source.groups_span_rows
-    ]
 
 
 def _chat_warnings(tokenize: RowTokenizer, styles: list[Style]) -> list[str]:

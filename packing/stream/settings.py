@@ -19,7 +19,7 @@ class Grouping:
     last_turn: bool  # a chat's prompt reaches to its last answer, as under `data.targets: last_turn`
     scattered: bool = False  # other rows lie between those of a group
     run_places: int = 1  # row groups keep their neighbours through the shuffle, in runs of about so many places
-    whole: bool = False  # adjacent rows of a group are never cut: see read/whole_groups.py
+    whole: bool = False  # no group is ever cut: see read/whole_groups.py
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ def make_spec(
         added_tokens.discard(processor.token)  # an image's features replace its placeholders' embeddings
 
     has_prompts = any(source.has_prompts for source in sources)
-    remarks = remarks_on(tokenize, samples, tokenized_samples, styles, shared, data.block_bytes)
+    remarks = remarks_on(tokenize, samples, tokenized_samples, styles, shared)
     losses = find_losses(sources, samples, tokenized_samples, pretrained.position_limit)
     return StreamSpec(
         reading=reading,

@@ -97,7 +97,7 @@ def test_another_objectives_option_may_stand_at_its_default():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["train.beta=0.2"], "train.beta is for train.objective=dpo or ipo or orpo or simpo or kto, not sft"),
+        (["train.beta=0.2"], "train.beta is for train.objective=dpo or ipo or orpo or simpo or kto or grpo, not sft"),
         (["train.objective=dpo", "train.z_loss=1e-4"], "train.z_loss is for train.objective=sft, not dpo"),
         (["train.objective=dpo", "train.beta=0"], "train.beta: should be greater than 0 (got 0)"),
         (["train.objective=dpo", "train.beta=true"], "train.beta: should be a number"),

@@ -19,10 +19,16 @@ ROWS = [
 ]
 
 
+def weighted(log_probs, targets, step):
+    advantages = targets.columns["advantage"]
+    by_example = advantages.new_zeros(targets.num_examples).index_put((targets.example,), advantages)
+    return -(advantages * log_probs).sum() / step.target_tokens, {"advantage": by_example.sum() / step.examples}
+
+
 @pytest.fixture
 def config(model, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
-    train = {"objective": "jobs.advantage:weighted", "packs_per_step": 1, "max_steps": 1}
+    train = {"objective": f"{__name__}:weighted", "packs_per_step": 1, "max_steps": 1}
     return config_of(model, jsonl(tmp_path / "a.jsonl", ROWS), keep_columns=["advantage"], train=train)
 
 
@@ -38,7 +44,7 @@ def test_a_users_objective_gets_the_rows_columns_and_the_steps_counts(config, mo
     assert run["loss"] == pytest.approx([loss.item()], rel=1e-5)
     assert run["grad_norm"] == pytest.approx([gradient(reference).norm().item()], rel=1e-5)
     assert run["advantage"] == pytest.approx([advantages.mean().item()])
-    assert run.job.saved_config["train"]["objective"] == "jobs.advantage:weighted"
+    assert run.job.saved_config["train"]["objective"] == f"{__name__}:weighted"
     assert not run.job.spec.remarks.ignored
 
 

@@ -99,15 +99,21 @@ class AnswerList(PromptCompletion):
         return documents.with_columns(columns).merge_rows(np.array([len(row) for row in by_row], np.int64))
 
 
+def read_list(cell: object, column: str, answers_column: str, answer_count: int) -> list:
+    """Read a list that has an entry for each answer."""
+    if isinstance(cell, str) and cell.lstrip().startswith("[") and cell.count("[") == 1:
+        cell = cell.strip().strip("[]").replace(",", " ").split()  # a CSV cell: JSON, Python, or numpy's with no commas
+    items = as_list(cell, column)
+    if len(items) != answer_count:
+        reason = f"'{column}' and '{answers_column}' differ in length"
+        raise BadRow(reason, f"{len(items)} values for {answer_count} answers")
+    return items
+
+
 def _read_values(cell: object, part: str, file_format: FileFormat, answer_count: int) -> list[float]:
     """Read a list of rewards or of labels, with one for each answer."""
     column = file_format.columns[part]
-    if isinstance(cell, str) and cell.lstrip().startswith("["):  # a CSV cell: JSON, Python, or numpy's with no commas
-        cell = cell.strip().strip("[]").replace(",", " ").split()
-    items = as_list(cell, column)
-    if len(items) != answer_count:
-        reason = f"'{column}' and '{file_format.columns['completions']}' differ in length"
-        raise BadRow(reason, f"{len(items)} values for {answer_count} answers")
+    items = read_list(cell, column, file_format.columns["completions"], answer_count)
     values = []
     for index, item in enumerate(items):
         value = number_of(item)

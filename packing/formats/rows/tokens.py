@@ -102,7 +102,7 @@ class TokenIds(RowFormat):
             return {
                 part: self._read_numbers(cell, part, rows.format.named.get(part, part))
                 for part, cell in record.items()
-                if part not in _NOT_LISTS_OF_NUMBERS
+                if part in self.parts and part not in _NOT_LISTS_OF_NUMBERS
             }
 
         results = rows.map(arrays_of)

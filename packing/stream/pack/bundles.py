@@ -46,13 +46,13 @@ def number_groups(tokenized: Tokenized) -> np.ndarray:
         return np.full(len(tokenized.kept), NO_GROUP)
     keys = table.column_by_segment(GROUP_KEYS)[tokenized.bounds[:-1]]
     row_of_document = tokenized.opens_row.cumsum() - 1
-    repeats = _count_earlier_copies(tokenized.origins[tokenized.opens_row])[row_of_document]
+    repeats = count_earlier_copies(tokenized.origins[tokenized.opens_row])[row_of_document]
     identities = np.stack([keys, tokenized.origins["source"], repeats], axis=1)
     _, numbers = np.unique(identities, axis=0, return_inverse=True)
     return np.where(keys == 0, NO_GROUP, numbers.ravel() + 1)
 
 
-def _count_earlier_copies(origins: np.ndarray) -> np.ndarray:
+def count_earlier_copies(origins: np.ndarray) -> np.ndarray:
     """Give [rows]: how many of the rows before each have the same origin."""
     order = np.lexsort((origins["row"], origins["file"], origins["source"]))
     firsts = np.flatnonzero(run_starts(origins[order]))

@@ -10,7 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packing.core import seeded
-from packing.core.columns import GROUP_KEYS, ORIGIN, ORIGINS, RECORD_NUMBERS, SOURCE_IDS, STORED_REFERENCE
+from packing.core.columns import (
+    GROUP_KEYS,
+    OPENS_ROLLOUT,
+    ORIGIN,
+    ORIGINS,
+    RECORD_NUMBERS,
+    SOURCE_IDS,
+    STORED_REFERENCE,
+)
 from packing.core.documents import Documents
 from packing.core.errors import PackingError
 from packing.core.image_spans import Image
@@ -24,6 +32,7 @@ from packing.sources.base import digest_of
 from packing.sources.column_types import integers
 from packing.stream.pack.cache import TokenCache, describe_column
 from packing.stream.pack.fitting import group_into_documents
+from packing.stream.pack.group_statistics import with_group_statistics
 from packing.stream.pack.image_sizes import measure_images, refuse_stray_placeholders
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
@@ -78,6 +87,9 @@ class RowTokenizer:
         table = table.with_columns({ORIGINS: _row_origins(chunks, row_counts)[table.rows]})
         formats = [self.sources[chunk.source].formats[chunk.file].kind for chunk in chunks]
         prepacked = for_each_row([row_format.prepacked for row_format in formats])
+        if OPENS_ROLLOUT in table.columns:
+            is_own_group = for_each_row([not self.sources[chunk.source].groups_span_rows for chunk in chunks])
+            table = with_group_statistics(table, is_own_group=is_own_group, is_prepacked=prepacked)
         if GROUP_KEYS in table.columns:  # the rows that `pack` has cut a pack of groups into are packed again
             prepacked &= ~np.concatenate([_are_in_groups(chunk) for chunk in chunks])
         together = for_each_row([row_format.keeps_rows_together for row_format in formats])

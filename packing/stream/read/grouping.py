@@ -22,6 +22,7 @@ from packing.sources.base import digest_of
 from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks
 from packing.stream.read.group_keys import key_of, record_keys
 from packing.stream.read.source import Source, naming_file
+from packing.stream.read.whole_groups import survey_groups
 from packing.stream.settings import Conventions, Grouping
 
 WORTH_GROUPING = 0.2  # the part of a source's work that groups have to save
@@ -112,6 +113,10 @@ def _choose_grouping(source: Source, data: DataConfig) -> Grouping | None:
         last_turn=data.targets == "last_turn",
         whole=data.whole_groups and source.groups_span_rows,
     )
+    if grouping.whole and not source.is_prepacked:
+        survey = survey_groups(replace(source, grouping=grouping))
+        return _with_runs(source, grouping, scattered=survey.scattered, places=source.size, size=survey.bytes)
+
     is_asked_for = grouping.column is not None or source.lists_answers or data.whole_groups
     if not is_asked_for and data.targets == "all" and not source.formats[0].kind.tokenized:
         return None  # nothing comes before the first target
@@ -125,9 +130,14 @@ def _choose_grouping(source: Source, data: DataConfig) -> Grouping | None:
         look = _look_at(source, grouping, _SECOND_LOOK_BYTES)
     if not is_asked_for and _saving(look.records) < WORTH_GROUPING:
         return None
-    run_bytes = _SCATTERED_RUN_BYTES if look.is_scattered else _ADJACENT_RUN_BYTES
-    run_places = math.ceil(run_bytes / _thrift(source) * look.places / max(look.bytes, 1))
-    return replace(grouping, scattered=look.is_scattered, run_places=max(run_places, 1))
+    return _with_runs(source, grouping, scattered=look.is_scattered, places=look.places, size=look.bytes)
+
+
+def _with_runs(source: Source, grouping: Grouping, *, scattered: bool, places: int, size: int) -> Grouping:
+    """Say how long the source's runs are, given that so many of its `places` have this `size` in bytes."""
+    run_bytes = _SCATTERED_RUN_BYTES if scattered else _ADJACENT_RUN_BYTES
+    run_places = math.ceil(run_bytes / _thrift(source) * places / max(size, 1))
+    return replace(grouping, scattered=scattered, run_places=max(run_places, 1))
 
 
 def _thrift(source: Source) -> int:

@@ -27,6 +27,7 @@ _BLOCKS_PER_TASK = 1 << 17
 _BUFFERS_PER_WINDOW = 2
 _MAX_ROUNDS_PER_WINDOW = 16  # of lanes. Groups so small that this binds need no more shuffling than their own order.
 _MAX_HELD_OUT_CHUNK_BYTES = 1 << 20
+_ENDLESS_BUFFER_BYTES = 1 << 50
 _SCATTERED_LANE_THRIFT = 64  # a buffer's edge divides groups in every lane, so such a source has far fewer
 
 
@@ -233,6 +234,8 @@ class Mixture:
 
         chunk_bytes = max(1, settings.block_bytes // CHUNKS_PER_BLOCK)
         shared_buffer_bytes = shuffle_buffer_bytes(settings.block_bytes) if settings.shuffle else settings.block_bytes
+        if is_scattered and source.grouping and source.grouping.whole:  # see whole_groups.py
+            return WindowShape(len(source.groups), lanes, chunk_bytes, buffer_bytes=_ENDLESS_BUFFER_BYTES)
         if source.holdout and source.holdout.held:
             # Few rows of a chunk are kept, and filling a whole buffer could take a thousand times the reading.
             chunk_bytes = min(math.ceil(chunk_bytes / source.holdout.share), _MAX_HELD_OUT_CHUNK_BYTES)

@@ -192,10 +192,8 @@ def _open_source(
         raise PackingError(
             f"`system_prompt` is for chats and prompts, and {config.path} has the format {formats[0].kind.name}."
         )
-    if config.group_column:
-        if formats[0].kind.prepacked:
-            raise PackingError(f"The rows of {config.path} are packs already, so `group_by` cannot name a column.")
-        _require_group_column(config.group_column, name, opened, function)
+    if config.group_column and formats[0].kind.prepacked:
+        raise PackingError(f"The rows of {config.path} are packs already, so `group_by` cannot name a column.")
 
     # The output of `pack` is reported under the names of its own sources, unless the config gives it a name.
     is_packed = formats[0].kind.prepacked and not function
@@ -209,6 +207,9 @@ def _open_source(
         commit=listing.commit,
         packed_from=listing.packed_from if keeps_names else (),
     )
+    if source.group_column and not source.is_prepacked:
+        _require_group_column(source.group_column, name, opened, function)
+    return source
     system_prompt = data.system_prompt_of(config)
     return source.with_formats(system_prompt=system_prompt) if system_prompt and source.has_prompts else source
 

@@ -90,14 +90,19 @@ class Source:
     def is_prepacked(self) -> bool:
         return any(file_format.kind.prepacked for file_format in self.formats)
 
-    @property
+    @cached_property
     def group_column(self) -> str | None:
-        """The column whose equal values keep rows together: the config's, or the one that `pack` writes for groups."""
-        if self.config.group_by == "auto" and self.is_prepacked:
+        """The column whose equal values keep rows together: the config's, the row format's, or that of `pack`."""
+        if self.config.group_by != "auto":
+            return self.config.group_column
+        if self.is_prepacked:
             parts = {GROUP_KEYS.name, PACK_KEYS.name}
             if all(parts <= file_format.modifiers.keys() for file_format in self.formats):
                 return self.formats[0].modifiers[PACK_KEYS.name]
-        return self.config.group_column
+        for file_format in self.formats:
+            if column := file_format.modifiers.get(file_format.kind.group_part or ""):
+                return column
+        return None
 
     @property
     def groups_span_rows(self) -> bool:

@@ -1,19 +1,93 @@
-"""Reading a row group so that no group of adjacent rows is cut, as `data.whole_groups` demands.
+"""Reading a source so that no group is cut, as `data.whole_groups` demands.
 
-A group may begin in one row group and end in another, or in the next file. So each row group but the source's first
-leaves its first group to the one before it, which reads on past its own end for those rows.
+A group of adjacent rows may begin in one row group and end in another, or in the next file. So each row group but the
+source's first leaves its first group to the one before it, which reads on past its own end for those rows.
+
+If the rows of some group lie apart, the whole source goes into the shuffle buffer at once. Only a pass shows that.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
+from packing.core.console import notice
 from packing.core.errors import PackingError
-from packing.stream.read.blocks import Chunk, read_chunks
+from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks
 from packing.stream.read.source import Source
 
 _MAX_GROUP_BYTES = 256 << 20
+_MAX_SCATTERED_BYTES = 256 << 20  # of a source that is held in memory whole
+_SURVEY_CHUNK_BYTES = 1 << 20
+_RUN = np.dtype([("key", "<u8"), ("file", "<i4"), ("row", "<i8")])  # of adjacent rows with one key, by its first
+
+
+class GroupSurvey(NamedTuple):
+    scattered: bool  # other rows lie between those of some group
+    bytes: int
+
+
+def survey_groups(source: Source) -> GroupSurvey:
+    """Read every row's key, held-out rows included. Refuses a source whose groups cannot be made whole."""
+    most_bytes = _MAX_SCATTERED_BYTES // (IMAGE_THRIFT if source.images else 1)
+    runs = [np.zeros(0, _RUN)]
+    keyed_rows = 0
+    size = 0
+    checked_size = 0
+    last_key = np.zeros(1, np.uint64)
+    for chunk in _read_all(source):
+        keys = _keys_of(chunk)[chunk.kept]
+        opens_run = (keys != np.append(last_key, keys[:-1])) & (keys != 0)
+        last_key = keys[-1:]
+        new_runs = np.zeros(opens_run.sum(), _RUN)
+        new_runs["key"] = keys[opens_run]
+        new_runs["file"] = chunk.file
+        new_runs["row"] = chunk.rows.numbers[chunk.kept][opens_run]
+        runs.append(new_runs)
+        keyed_rows += np.count_nonzero(keys)
+        size += chunk.bytes
+        if size > max(most_bytes, 2 * checked_size):  # so that a refusal need not wait for the end
+            _refuse_rows_apart(source, np.concatenate(runs), most_bytes)
+            if not checked_size:
+                notice(f"Reading all of '{source.name}' once, to check that the rows of each group follow each other.")
+            checked_size = size
+
+    all_runs = np.concatenate(runs)
+    if size > most_bytes:
+        _refuse_rows_apart(source, all_runs, most_bytes)
+    group_count = len(np.unique(all_runs["key"]))
+    # A row function may make a whole group of one row.
+    if source.formats[0].kind.compares_rows and 0 < group_count == keyed_rows and not source.function:
+        what = f"value in '{source.group_column}'" if source.group_column else "prompt"
+        raise PackingError(
+            f"No two rows of the source '{source.name}' have the same {what}, so no reward can be compared with "
+            "another. Give the rollouts of one task the same `group`, or give each an `advantage`."
+        )
+    return GroupSurvey(scattered=group_count < len(all_runs), bytes=size)
+
+
+def _read_all(source: Source) -> Iterator[Chunk]:
+    source = replace(source, holdout=None)
+    for file, group, _ in source.groups.tolist():
+        for chunk in read_chunks(source, 0, file, group, _SURVEY_CHUNK_BYTES):
+            if len(chunk.kept):
+                yield chunk
+
+
+def _refuse_rows_apart(source: Source, runs: np.ndarray, most_bytes: int) -> None:
+    by_key = np.argsort(runs["key"], kind="stable")
+    repeats = np.flatnonzero(np.diff(runs["key"][by_key]) == 0)
+    if not len(repeats):
+        return
+    first, second = (source.file(run["file"]).where(int(run["row"])) for run in runs[by_key[repeats[0] :][:2]])
+    raise PackingError(
+        f"{first} and {second} are in one group, with other rows between them. Groups must be whole, and the source "
+        f"'{source.name}' has over {most_bytes >> 20} MiB, which is too much to gather them in memory. Sort its rows "
+        "by group, or store each group as one row with a list of answers. If no row needs the others, as with given "
+        "advantages, set its `group_by` to none."
+    )
 
 
 def read_whole_groups(

@@ -12,6 +12,7 @@ from packing.formats import ANY_FORMAT
 from packing.formats.modifiers import number_of
 from packing.formats.rows.preference import PREFERENCE
 from packing.formats.rows.reward_pairs import REWARD_PAIRS
+from packing.formats.rows.rollouts import ROLLOUTS
 from packing.formats.rows.top_k import TopKRows
 from packing.formats.rows.unpaired import UNPAIRED
 from packing.model.weights.load import is_4bit, stored_quantization
@@ -101,7 +102,7 @@ def for_scoring(config: Config, top_k: int | None) -> Config:
 
     def every_row_once(source: SourceConfig) -> SourceConfig:
         # With no teacher, `objective: distill` asks for rows with a top k, which is what scoring may yet have to make.
-        row_format = ANY_FORMAT if source.format in ("auto", TopKRows.name) else source.format
+        row_format = ANY_FORMAT if source.format in ("auto", TopKRows.name, ROLLOUTS) else source.format
         return source.model_copy(update={"weight": None, "max_epochs": None, "format": row_format})
 
     data = config.data

@@ -38,7 +38,7 @@ def step_metrics(
         "step": step.number,
         "epoch": step.epoch,
         "loss": result.loss,
-        "source_loss": ratios_by_source(job.spec.names, result.source_losses, step.source_targets),
+        "source_loss": ratios_by_source(job.spec.names, result.source_losses, result.source_targets),
     }
     if job.model.source.score_head:  # it predicts no tokens
         metrics["source_loss"] = {}
@@ -75,7 +75,7 @@ def step_metrics(
             raise PackingError(f"train.objective gives a metric '{name}', which is the name of one of the run's own.")
     metrics |= result.metrics
     if result.correct_tokens is not None:
-        metrics["token_accuracy"] = result.correct_tokens / (step.target_tokens or math.nan)
+        metrics["token_accuracy"] = result.correct_tokens / (sum(result.source_targets) or math.nan)
     return metrics
 
 

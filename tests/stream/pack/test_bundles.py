@@ -161,13 +161,6 @@ def test_a_whole_group_overfills_one_pack_and_runs_in_micro_batches_of_the_usual
         spec_of(config_of(model, write(tmp_path / "text.parquet", text=["a b"]), whole_groups=True))
 
 
-def test_whole_groups_that_the_shuffle_may_not_gather_are_warned_of(model, tmp_path):
-    config = config_of(model, answered_prompts(tmp_path, 40, 30, 3), whole_groups=True)
-    assert not spec_of(config).remarks.warnings
-    config["data"]["block_bytes"] = 2000
-    assert "may lie in different steps" in spec_of(config).remarks.warnings[0]
-
-
 @pytest.mark.parametrize(("prompt", "answer", "packs"), [(1100, 200, 6), (100, 1900, 6), (600, 20, 2)])
 def test_a_pair_whose_sides_fit_is_kept_whole_and_memory_is_planned_for_it(model, tmp_path, prompt, answer, packs):
     rows = [{"prompt": str(row) * prompt, "chosen": "8" * answer, "rejected": "9" * answer} for row in range(6)]

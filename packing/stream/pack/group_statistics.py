@@ -1,0 +1,74 @@
+"""Giving each rollout the mean and the deviation of its group's rewards.
+
+This is done before packing, where a block still has every rollout of the group: also one that keeps no target, or is
+dropped as too long. After that, an example's advantage does not depend on its pack, its step or its rank.
+"""
+
+import numpy as np
+
+from packing.core.columns import GROUP_KEYS, OPENS_ROLLOUT
+from packing.core.documents import Documents
+from packing.core.problems import Problem
+from packing.core.ragged import run_starts, sums
+from packing.core.rollouts import ADVANTAGE, GROUP_DEVIATION, GROUP_MEAN, GROUP_SHARE, GROUP_SIZE, ROLLOUT_REWARD
+from packing.stream.pack.bundles import count_earlier_copies
+
+_NO_GROUP = Problem(
+    "the row has a reward, and is in no group to compare it with",
+    "it needs a `group` or a prompt, and the source's `group_by` may not be none; or give it an `advantage`",
+)
+
+
+def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prepacked: np.ndarray) -> Documents:
+    """Fill in the `GROUP_` columns of a block's rollouts, each of whose examples is one segment.
+
+    Both masks are [rows]. A row that `is_own_group` is a list of answers. One that `is_prepacked` keeps its values.
+    """
+    table = _refuse_ungrouped_rewards(table, is_prepacked)
+    groups = _number_groups(table, is_own_group)
+    is_sound = table.lengths > 0
+
+    def sum_over_group(values: np.ndarray) -> np.ndarray:
+        return np.bincount(groups, values)[groups]
+
+    rewards = table.columns[ROLLOUT_REWARD].astype(float)
+    opens_rollout = table.columns[OPENS_ROLLOUT] & is_sound
+    has_reward = opens_rollout & ~np.isnan(rewards)
+    reward_counts = sum_over_group(has_reward)
+    means = sum_over_group(np.where(has_reward, rewards, 0)) / np.maximum(reward_counts, 1)
+    squares = sum_over_group(np.where(has_reward, rewards - means, 0) ** 2)
+    deviations = np.sqrt(squares / np.maximum(reward_counts - 1, 1))
+
+    largest_advantages = np.zeros(groups.max() + 1)
+    np.fmax.at(largest_advantages, np.repeat(groups, table.lengths), np.abs(table.columns[ADVANTAGE]))
+    has_targets = table.count_targets(table.lengths) > 0
+    statistics = {
+        GROUP_SIZE: sum_over_group(opens_rollout),
+        GROUP_MEAN: np.where(reward_counts > 0, means, np.nan),
+        GROUP_DEVIATION: np.where(reward_counts > 0, deviations, largest_advantages[groups]),
+        GROUP_SHARE: has_targets / np.maximum(sum_over_group(has_targets), 1),
+    }
+    columns = {
+        column: np.where(is_prepacked[table.rows], table.columns[column], values).astype(column.dtype)
+        for column, values in statistics.items()
+    }
+    return table.with_columns(columns).without_columns(OPENS_ROLLOUT)
+
+
+def _refuse_ungrouped_rewards(table: Documents, is_prepacked: np.ndarray) -> Documents:
+    lacks_advantage = sums(np.isnan(table.columns[ADVANTAGE]), table.offsets) > 0
+    is_refused = lacks_advantage & (table.column(GROUP_KEYS) == 0) & ~is_prepacked[table.rows]
+    return table.mark_bad(dict.fromkeys(table.rows[is_refused].tolist(), _NO_GROUP))
+
+
+def _number_groups(table: Documents, is_own_group: np.ndarray) -> np.ndarray:
+    """Give [examples]: the number of each one's group, from 0. A rollout that is in none is a group of its own.
+
+    Where a mixture repeats a source within the block, each repeat has its own groups.
+    """
+    keys = table.column(GROUP_KEYS)
+    repeats = count_earlier_copies(table.origins[run_starts(table.rows)])[table.rows]
+    own_rows = np.where(is_own_group[table.rows], table.rows, -1)
+    own_rollouts = np.where(keys == 0, table.columns[OPENS_ROLLOUT].cumsum(), -1)
+    _, numbers = np.unique(np.stack([keys, repeats, own_rows, own_rollouts], axis=1), axis=0, return_inverse=True)
+    return numbers.ravel()

@@ -1,0 +1,191 @@
+"""GRPO, against TRL and a plain loop."""
+
+import random
+import statistics
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.grpo import TrlOnRollouts
+from packing.core.tokens import IGNORE
+from packing.objectives.grpo import Grpo
+from packing.stream.batching.steps import RankStep
+from tests.formats.chats import jsonl
+from tests.model.tiny import gradient
+from tests.objectives.test_preference import engine_like, gradient_error
+from tests.support import config_of, epoch_of, steps_of
+from tests.training.ranks import Run
+
+pytestmark = pytest.mark.slow
+
+GRPO = {"objective": "grpo"}
+REWARDS = [[1, 0, 0, 2.5], [0.1, 0.1, 0.1, 0.1], [0, 1, 2, 1], [-3, 1, 1, 1]]
+ANSWERS = 4
+
+
+def rollouts_of(rewards_by_group, prompt_tokens=12):
+    """Make token rows. Every third has two spans of targets, as an agent's trace with a tool's result between them."""
+    rng = random.Random(0)
+    rows = []
+    for group, rewards in enumerate(rewards_by_group):
+        prompt = rng.choices(range(10, 200), k=prompt_tokens)
+        for reward in rewards:
+            answer = rng.choices(range(10, 200), k=rng.randint(4, 9))
+            labels = [IGNORE] * len(prompt) + answer
+            if len(rows) % 3 == 0:
+                labels[-3:-1] = [IGNORE, IGNORE]
+            rows.append({"input_ids": prompt + answer, "labels": labels, "group": group, "reward": float(reward)})
+    return rows
+
+
+def log_probs_of(model, row):
+    """Give [targets]."""
+    ids = torch.tensor(row["input_ids"])
+    log_probs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    return log_probs[torch.tensor(row["labels"][1:]) != IGNORE]
+
+
+def with_old_log_probs(rows, model):
+    torch.manual_seed(0)
+    olds = [log_probs_of(model, row).detach() for row in rows]
+    return [
+        row | {"old_log_probs": (old + 0.3 * torch.randn_like(old)).tolist()}
+        for row, old in zip(rows, olds, strict=True)
+    ]
+
+
+def plain_loss(model, rows, all_rows):
+    """The loss of `rows` at the default options, with each group's rewards taken from `all_rows`."""
+    losses = []
+    for row in rows:
+        rewards = [other["reward"] for other in all_rows if other["group"] == row["group"]]
+        advantage = (row["reward"] - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+        log_probs = log_probs_of(model, row)
+        ratios = (log_probs - torch.tensor(row.get("old_log_probs", log_probs.tolist()))).exp()
+        losses.append(-torch.min(ratios * advantage, ratios.clamp(0.8, 1.2) * advantage))
+    return torch.cat(losses).mean()
+
+
+@pytest.fixture
+def models(model):
+    """A policy that has moved, and its reference."""
+    policy = AutoModelForCausalLM.from_pretrained(model)
+    torch.manual_seed(0)
+    for weight in policy.parameters():
+        weight.data += 0.02 * torch.randn_like(weight)
+    return policy, AutoModelForCausalLM.from_pretrained(model)
+
+
+@pytest.mark.parametrize(
+    ("options", "has_old"),
+    [
+        ({}, False),
+        ({"scale_rewards": False, "beta": 0.5}, False),
+        ({"epsilon": 0.1, "epsilon_high": 0.3}, True),
+        ({"beta": 0.5}, True),
+    ],
+)
+def test_it_has_the_loss_and_gradient_of_trl(alone, model, models, tokenizer, tmp_path, options, has_old):
+    policy, reference = models
+    rows = rollouts_of(REWARDS)
+    if has_old:
+        rows = with_old_log_probs(rows, policy)
+    objective = Grpo(**options)
+    engine = engine_like(policy, reference, objective, share_prefixes=True)
+    packs, _ = epoch_of(config_of(model, jsonl(tmp_path / "a.jsonl", rows), train=GRPO))
+    result = engine.forward_backward(RankStep.made_up([packs.slice(0, 1), packs.slice(1, len(packs))]), objective)
+
+    peer = TrlOnRollouts(policy, tokenizer, rows, ANSWERS, tmp_path, **options)
+    if has_old:
+        is_target = (peer.batch["completion_mask"] * peer.batch["tool_mask"]).bool()
+        olds = torch.tensor([value for row in rows for value in row["old_log_probs"]])
+        peer.batch["old_per_token_logps"] = torch.zeros(is_target.shape).masked_scatter(is_target, olds)
+    loss = peer.backward(0, len(rows))
+    logged = {name: values[0] for name, values in peer.trainer._metrics["train"].items()}
+
+    assert abs(loss) > 1e-3 and result.loss == pytest.approx(loss, abs=1e-5)
+    assert gradient_error(engine, policy) < 1e-4
+    expected = {"reward": logged["reward"], "clip_share": logged["clip_ratio/region_mean"]}
+    if objective.beta:
+        expected["kl"] = logged["kl"]
+        assert logged["kl"] > 1e-3
+    assert result.metrics == pytest.approx(expected | {"groups": 4, "equal_groups": 1}, abs=1e-5)
+    assert (result.metrics["clip_share"] > 0.1) == has_old
+    assert (engine.reference is not None) == bool(objective.beta)
+
+    # Without the KL term, neither the second group is computed, nor the two rows whose reward is their group's mean.
+    computed = rows if objective.beta else [*rows[:4], rows[8], rows[10], *rows[12:]]
+    prefixes = {tuple(row["input_ids"][: stop + 1]) for row in computed for stop in range(len(row["input_ids"]))}
+    assert result.computed_tokens == len(prefixes)
+    assert result.source_targets == [sum(label != IGNORE for row in computed for label in row["labels"])]
+
+
+def test_given_advantages_and_loss_weights_make_a_weighted_cross_entropy(alone, model, models, tmp_path):
+    policy, reference = models
+    rows = []
+    total = 0
+    weight = 0
+    for number, row in enumerate(rollouts_of(REWARDS[:2])):
+        log_probs = log_probs_of(policy, row)
+        advantages = torch.linspace(-1, number, len(log_probs)) if number % 2 else torch.tensor(number - 2.0)
+        tokens = {name: row[name] for name in ("input_ids", "labels")}
+        rows.append(tokens | {"advantage": advantages.tolist(), "weight": 1 + number % 3})
+        total -= rows[-1]["weight"] * (advantages * (log_probs - log_probs.detach()).exp()).sum()
+        weight += rows[-1]["weight"] * len(log_probs)
+    (total / weight).backward()
+
+    packs, _ = epoch_of(config_of(model, jsonl(tmp_path / "a.jsonl", rows), train=GRPO))
+    engine = engine_like(policy, reference, Grpo(), share_prefixes=True)
+    result = engine.forward_backward(RankStep.made_up([packs]), Grpo())
+    assert result.loss == pytest.approx(total.item() / weight, abs=1e-5)
+    assert gradient_error(engine, policy) < 1e-4
+    assert "reward" not in result.metrics
+
+
+def test_a_run_equals_the_plain_loop_in_every_layout_and_over_a_resume(model, tmp_path):
+    """Each group overfills its pack, and is spread over micro-batches and ranks. The rows lie in any order."""
+    rng = random.Random(0)
+    rewards = [[rng.choice((0, 1, 3)) if group % 3 else 1 for _ in range(12)] for group in range(12)]
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    rows = with_old_log_probs(rollouts_of(rewards), plain)
+    rng.shuffle(rows)
+    train = GRPO | {"packs_per_step": 2, "max_steps": 4, "lr": 1e-3, "eval_steps": 1, "weight_decay": 0}
+    with_dropout = {"name": str(model), "dtype": "float32", "overrides": {"attention_dropout": 0.5}}
+    config = config_of(with_dropout, jsonl(tmp_path / "a.jsonl", rows), holdout=0.2, train=train)
+    Run(config, tmp_path / "run", "train.sequence_parallel=2", ranks=2, stop_at=2)
+    run = Run(config, tmp_path / "run", "train.sharding=fsdp", ranks=2)
+
+    def rows_of(step):
+        return [rows[number] for number in step.packs.origins["row"]]
+
+    optimizer = torch.optim.AdamW(plain.parameters(), weight_decay=0)
+    for line, step in zip(run.metrics, steps_of(run.job.spec, 2), strict=False):
+        loss = plain_loss(plain, rows_of(step), rows)
+        loss.backward()
+        assert line["loss"] == pytest.approx(loss.item(), abs=1e-4)
+        assert line["grad_norm"] == pytest.approx(gradient(plain).norm().item(), rel=1e-3)
+        assert line["reward"] == pytest.approx(statistics.mean(row["reward"] for row in rows_of(step)))
+        assert line["equal_groups"] == len({row["group"] for row in rows_of(step) if row["group"] % 3 == 0})
+        torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = line["lr"]
+        optimizer.step()
+        optimizer.zero_grad()
+    assert run["groups"] == [2] * 4 and sum(run["equal_groups"])
+
+    held_out = rows_of(next(run.job.evaluation_set.steps()))
+    assert run["eval_loss"] == pytest.approx([plain_loss(plain, held_out, rows).item()], abs=1e-4)
+    assert run["eval_reward"] == pytest.approx([statistics.mean(row["reward"] for row in held_out)])
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp"])
+def test_a_step_of_only_equal_groups_computes_nothing(model, tmp_path, sharding):
+    rows = rollouts_of([[1] * 8, [0, 1] * 4, [0.3] * 8])
+    train = GRPO | {"packs_per_step": 1, "sharding": sharding}
+    with_lora = {"name": str(model), "dtype": "float32", "lora": {"rank": 2}}
+    run = Run(config_of(with_lora, jsonl(tmp_path / "a.jsonl", rows), shuffle=False, train=train), tmp_path, ranks=2)
+    by_reward = {round(line["reward"], 3): line for line in run.metrics}
+    for reward in (1, 0.3):
+        line = by_reward[reward]
+        assert [line[key] for key in ("computed_tokens", "loss", "grad_norm", "equal_groups")] == [0, 0, 0, 1]
+    assert by_reward[0.5]["grad_norm"] > 0 and run["skipped_steps"] == [0] * 3
