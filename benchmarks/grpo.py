@@ -41,7 +41,7 @@ class TrlOnRollouts:
             use_cpu=True,
             bf16=False,
             report_to=[],
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             pad_to_multiple_of=None,
             num_generations=answers,
             per_device_train_batch_size=len(rows),

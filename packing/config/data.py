@@ -112,7 +112,8 @@ class SourceConfig(Section):
     group_by: Text = "auto"
     """Which rows [stay together](sharing.md#groups) through shuffling, packing and the hold-out, so that their common
     prompt is computed once. `auto` groups rows with the same prompt, if that saves at least a fifth of the work. `none`
-    groups no rows. Any other value is a column, and rows with the same value in that column form a group.
+    groups no rows. Any other value is a column, and rows with the same value in that column form a group. For
+    [rollouts](grpo.md#groups), `auto` takes their `group` column if they have one.
     """
 
     image_root: AbsolutePath | None = None

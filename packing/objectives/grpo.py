@@ -41,11 +41,14 @@ class Grpo(Objective):
     trains_without_dropout = True  # or the ratio would differ from 1 before any update
 
     epsilon: float = option(0.2, ge=0, le=1)
-    """With `old_log_probs`, a target's ratio is clipped below at 1 − epsilon."""
+    """With `old_log_probs`, a target's ratio is clipped below at 1 − `epsilon`. See [GRPO](grpo.md)."""
+
     epsilon_high: float | None = option(None, ge=0)
-    """The ratio is clipped above at 1 + epsilon_high. By default it is `train.epsilon`; DAPO has 0.28."""
+    """The ratio is clipped above at 1 + `epsilon_high`. By default this is `train.epsilon`. DAPO uses `0.28`."""
+
     beta: float = option(0.0, ge=0)
     """The weight of the KL from the reference model. At 0, no reference model is held or run."""
+
     scale_rewards: bool = option(True)
     """Whether a reward's distance from its group's mean is divided by the group's standard deviation."""
 

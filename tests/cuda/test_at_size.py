@@ -13,8 +13,8 @@ from tests.support import ROOT
 
 pytestmark = [pytest.mark.standin, pytest.mark.no_values]
 RECIPES = ("full_8b", "long_context", "qlora", "lora", "pretrain", "chat", "dpo", "distill")
-# These are sized for two CPU cores. test_train.py runs the demo and images, and other files the two objectives.
-NOT_FOR_A_GPU = ("demo", "vision", "reward", "kto")
+# These are sized for two CPU cores. test_train.py runs the demo and images, and other files the objectives.
+NOT_FOR_A_GPU = ("demo", "vision", "reward", "kto", "grpo")
 
 
 def test_no_recipe_is_left_out():

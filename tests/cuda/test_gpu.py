@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from benchmarks.families import family_model
 from packing.api.prepare_model import prepare_model
 from packing.core.columns import TOP_IDS, TOP_LOG_PROBS, Column
+from packing.core.rollouts import ADVANTAGE, OLD_LOG_PROBS, ROLLOUT_COLUMNS
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_branches
@@ -29,6 +30,7 @@ from packing.model.packed import PackedModel
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.experts import grouped
 from packing.objectives.distill import Distill
+from packing.objectives.grpo import Grpo
 from packing.objectives.kto import Kto
 from packing.objectives.reward import Reward
 from packing.stream.batching.steps import RankStep
@@ -337,12 +339,21 @@ def test_experts_take_the_triton_kernel_where_torch_has_none_and_else_a_loop_wit
     assert with_triton == pytest.approx(with_loop, rel=1e-2)
 
 
-@pytest.mark.parametrize("objective", [Reward(0.01), Kto()], ids=["reward", "kto"])
-def test_a_reward_model_and_kto_have_the_loss_and_gradient_of_the_cpu(objective, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("objective", "old_log_prob"),
+    [(Reward(0.01), None), (Kto(), None), (Grpo(), np.nan), (Grpo(beta=0.1), -4.0)],
+    ids=["reward", "kto", "grpo", "grpo-clipped-kl"],
+)
+def test_an_objective_has_the_loss_and_gradient_of_the_cpu(objective, old_log_prob, tmp_path, monkeypatch):
     classifier = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}
     config = tiny_config("llama", **SIZES, **(classifier if isinstance(objective, Reward) else {}))
     packs = random_branches(prefix=20, branch=9, count=4, vocab_size=config.vocab_size)
     packs = packs.with_columns({Column("label", "example", bool): np.array([True, False, True, True])})
+    if isinstance(objective, Grpo):
+        rollouts = {column: packs.column(column) for column in ROLLOUT_COLUMNS}
+        rollouts[ADVANTAGE] = np.repeat(np.float32([2, 0, -1, 0.5]), packs.lengths)
+        rollouts[OLD_LOG_PROBS] = np.full(len(packs.ids), old_log_prob, np.float32)
+        packs = packs.with_columns(rollouts)
     weights = Blueprint(config).skeleton("cpu").state_dict()
     results = []
     for device, dtype in ((torch.device("cpu"), torch.float32), (GPU, BF16)):

@@ -149,7 +149,7 @@ def test_groups_whose_rows_lie_far_apart_are_whole_or_refused(model, tmp_path, m
 )
 def test_a_bad_rollout_is_refused_by_row_and_column(model, tmp_path, change, message):
     good = ROW | {"group": 7, "old_log_probs": [-1, -2]}
-    with pytest.raises(PackingError, match=rf"a\.jsonl, line 101: {message}"):
+    with pytest.raises(PackingError, match=rf"a\.jsonl, row 100: {message}"):
         epoch_of(config_of(model, jsonl(tmp_path / "a.jsonl", [good] * 100 + [good | change]), train=GRPO))
 
 
