@@ -9,13 +9,12 @@ Here, a step's data is a list of `Packs`, with one pack in each.
 """
 
 import argparse
-import gc
 import importlib.util
 import json
 import os
 import statistics
-import tempfile
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,15 +22,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.kernel_times import kernel_times
 from benchmarks.lengths import PROMPT_SHARE, draw_lengths
+from benchmarks.one_rank import FreshRanks
 from benchmarks.shapes import TOY, shape
 from packing.core.ragged import offsets_of, ranges
 from packing.core.tokens import IGNORE, Packs
-from packing.engine.allocator import use_expandable_segments
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
 from packing.engine.loading.blueprint import Blueprint
@@ -58,13 +57,14 @@ _TOY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_si
 @dataclass(frozen=True)
 class Case:
     model: str  # a name in shapes.py
-    data: str  # "text", "chats" or "answers"
+    data: str  # "text", "chats", "answers" or "document"
     seq_len: int
     packs_per_step: int
     ours: dict  # the engine's settings, for each of the product's contenders
     has_peers: bool = False
     model_changes: dict = field(default_factory=dict)
     adapter: Adapter | None = None
+    quantized: bool = False
 
 
 _EAGER = {"compile": False, "activation_checkpointing": False, "forward_tokens": None}
@@ -105,6 +105,25 @@ CASES = {
         has_peers=True,
     ),
     "small": Case("SmolLM2-135M", "text", seq_len=2048, packs_per_step=8, ours=_AUTO_AND_EAGER),
+    "dense": Case(
+        "Llama-3-8B",
+        "text",
+        seq_len=8192,
+        packs_per_step=4,
+        ours={"auto": {}, "fsdp": {"sharding": "fsdp"}, "float8": {"float8": True}},
+        model_changes={"num_hidden_layers": 8},
+    ),
+    "qlora": Case(
+        "Qwen3-8B", "text", seq_len=4096, packs_per_step=4, ours={"auto": {}}, adapter=Adapter(), quantized=True
+    ),
+    "long": Case(
+        "Llama-3.2-1B",
+        "document",
+        seq_len=65536,
+        packs_per_step=1,
+        ours={"recomputed": {"activation_checkpointing": True}, "offloaded": {"offload": True}},
+        adapter=Adapter(),
+    ),
 }
 
 
@@ -140,6 +159,10 @@ def make_steps(kind, steps, packs_per_step, seq_len, vocab_size):
     count = steps * packs_per_step
     if kind == "answers":
         packs = [answers_to_a_prompt(seq_len, vocab_size, rng) for _ in range(count)]
+    elif kind == "document":
+        packs = [
+            Packs.of(ids, ids, np.array([seq_len])) for ids in rng.integers(0, vocab_size, (count, seq_len), np.int32)
+        ]
     else:
         packs = draw_packs(kind, count, seq_len, vocab_size, rng)
     return [packs[start : start + packs_per_step] for start in range(0, len(packs), packs_per_step)]
@@ -167,6 +190,7 @@ def measure(step_functions, steps, device):
     if device.type == "cuda":
         figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9
         figures["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
+        figures["profile"] = kernel_times(step_functions[-1])
     return figures
 
 
@@ -195,7 +219,11 @@ def plan_steps(blueprint, asked, gpu, dtype, steps):
         estimate = tracer.estimate(tracer.trace(settings, 1, make_micro_batches(blueprint.source, settings, step)))
         speeds.append(count_tokens(step) / estimate.step_s)
         peaks.append(estimate.peak_memory)
-    return settings, {"planned_tokens_per_s": statistics.median(speeds), "planned_gb": max(peaks) / 1e9}
+    return settings, {
+        "planned_tokens_per_s": statistics.median(speeds),
+        "planned_gb": max(peaks) / 1e9,
+        "planned_ms": {part: round(1e3 * seconds, 1) for part, seconds in estimate.seconds.items()},  # the last step's
+    }
 
 
 def _plan_in_planner_process(*arguments):
@@ -212,12 +240,15 @@ def make_engine(blueprint, settings, device):
     return Engine.start(packed, settings, layout, device, dtype)
 
 
-def measure_ours(blueprint, planning, device, steps):
-    """Measure the product's step. `planning` is the future result of `plan_steps`."""
-    settings, planned = planning.result()
+def measure_ours(device, blueprint, plan, steps):
+    """Measure the product's step. `plan` is the result of `plan_steps`."""
+    settings, planned = plan
+    began = time.perf_counter()
     engine = make_engine(blueprint, settings, device)
+    checked = time.perf_counter()
     objective = NextToken()
     warm_up(engine, objective, trial=True)
+    start_up = {"check_s": checked - began, "warm_up_s": time.perf_counter() - checked}
 
     def train(work):
         result = engine.forward_backward(work, objective)
@@ -235,7 +266,7 @@ def measure_ours(blueprint, planning, device, steps):
         notes.append(f"computes {train(works[0]).computed_tokens:,} of {count_tokens(steps[0]):,} tokens")
     if engine.compiler:
         notes += [f"{engine.compiler.graphs} graphs", f"recompiled: {engine.compiler.recompiled()}"]
-    return measured | planned | {"notes": "; ".join(notes)}
+    return measured | planned | start_up | {"notes": "; ".join(notes)}
 
 
 # The peers
@@ -278,8 +309,9 @@ def _move_batch(batch, device):
     return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
-def measure_peer(blueprint, attention, collate, device, steps):
-    """Measure the step of plain transformers. Collating is not timed."""
+def measure_peer(device, blueprint, peer, steps):
+    """Measure the step of plain transformers. `peer` is from `choose_peers`. Collating is not timed."""
+    attention, collate = peer
     torch.manual_seed(0)
     model = blueprint.skeleton(str(device)).train()
     model.set_attn_implementation(attention)
@@ -338,14 +370,21 @@ def _missing_package(case, settings):
     """Name the optional package that a contender needs, if it is not installed."""
     if case.adapter and not importlib.util.find_spec("peft"):
         return "peft"
+    if case.quantized and not importlib.util.find_spec("bitsandbytes"):
+        return "bitsandbytes"
     if settings.get("float8") and not importlib.util.find_spec("torchao"):
         return "torchao"
     return None
 
 
+def _measure_when_planned(ranks, blueprint, planning, steps):
+    return ranks.call(measure_ours, blueprint, planning.result(), steps)
+
+
 def make_contenders(case_names, device, toy, threads):
     """Return, by case and label, the function that measures a contender. All plans start now, on the host's cores."""
-    gpus = gpu_of_the_ranks(device)
+    ranks = FreshRanks(device, "benchmarks.gpu")
+    gpus = ranks.call(gpu_of_the_ranks)
     gpu = gpus[0] if gpus else GPUS["H100"]
     dtype = str(compute_dtype("auto", device)).removeprefix("torch.")
     contenders = {}
@@ -353,7 +392,7 @@ def make_contenders(case_names, device, toy, threads):
         case = CASES[name]
         seq_len = 1024 if toy else case.seq_len
         config = _model_config(case, toy)
-        blueprint = Blueprint(config, adapter=case.adapter)
+        blueprint = Blueprint(config, adapter=case.adapter, quantized=case.quantized)
         steps = make_steps(case.data, 2 if toy else 6, case.packs_per_step, seq_len, config.vocab_size)
         for label, settings in case.ours.items():
             if package := _missing_package(case, settings):
@@ -363,9 +402,9 @@ def make_contenders(case_names, device, toy, threads):
             if device.type == "cpu":
                 asked = asked.updated(compile=False)
             planning = threads.submit(_plan_in_planner_process, blueprint, asked, gpu, dtype, steps[1:])
-            contenders[name, label] = partial(measure_ours, blueprint, planning, device, steps)
-        for label, (attention, collate) in choose_peers(case, device).items():
-            contenders[name, label] = partial(measure_peer, blueprint, attention, collate, device, steps)
+            contenders[name, label] = partial(_measure_when_planned, ranks, blueprint, planning, steps)
+        for label, peer in choose_peers(case, device).items():
+            contenders[name, label] = partial(ranks.call, measure_peer, blueprint, peer, steps)
     return contenders
 
 
@@ -375,6 +414,7 @@ def _measure_or_say_why_not(contender, elapsed_s):
     try:
         return contender()
     except Exception as error:  # one failure should not cost the other figures
+        traceback.print_exc()
         return {"failed": True, "notes": f"FAILED: {error!r:.400}"}
 
 
@@ -392,11 +432,8 @@ def benchmark(case_names, device, toy, out):
         for (name, label), contender in make_contenders(case_names, device, toy, threads).items():
             row = _measure_or_say_why_not(contender, time.monotonic() - began)
             results[name][label] = row
-            print(f"{time.monotonic() - began:4.0f} s  {name}, {label}: {row}", flush=True)
+            print(f"{time.monotonic() - began:4.0f} s  {name}, {label}: {row.get('notes', 'measured')}", flush=True)
             out.write_text(json.dumps(results | {"machine": machine}, indent=2) + "\n")
-            torch.compiler.reset()
-            gc.collect()
-            torch.cuda.empty_cache()
         threads.shutdown(cancel_futures=True)  # the plans of what was left out
     return results
 
@@ -429,13 +466,7 @@ def main():
         parser.error("torch sees no GPU. With --toy, it runs on the CPU.")
 
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    use_expandable_segments(device)
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    with tempfile.TemporaryDirectory() as folder:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, f"file://{folder}/store", world_size=1, rank=0)
-        results = benchmark(options.cases or list(CASES), device, options.toy, options.out)
-        dist.destroy_process_group()
+    results = benchmark(options.cases or list(CASES), device, options.toy, options.out)
     print_table(results)
     for name, rows in results.items():
         for label, row in rows.items():
