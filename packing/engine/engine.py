@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from packing.core import seeded
@@ -22,6 +21,8 @@ from packing.engine.distributed.collectives import gather_from_data_ranks, sum_o
 from packing.engine.distributed.gradients import Gradients
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
+from packing.engine.generation.generate import Generator
+from packing.engine.generation.sampling import Answer, Prompt, Sampling
 from packing.engine.layers.compiler import Compiler
 from packing.engine.layers.offload import Offloader, OffloadSize
 from packing.engine.layers.wrapping import wrap_layers
@@ -34,7 +35,6 @@ from packing.engine.settings import EngineSettings
 from packing.engine.state import StoredTensors, restore, restore_reference, training_tensors
 from packing.engine.sums import DeviceSums, Totals
 from packing.engine.teacher import Teacher
-from packing.model.batch import make_batch
 from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.heads.cross_entropy import LogProbs
@@ -58,6 +58,7 @@ class Engine:
         compiler: Compiler | None,
         teacher: Teacher | None = None,
         heartbeat: Callable[[], None] = lambda: None,
+        log: Callable[[str], Any] = print,
         replicate: Replicate = replicate_with_ddp,
     ) -> None:
         """Wrap the layers for recomputation and compilation, and then the model for DDP. See also `Engine.start`.
@@ -84,6 +85,9 @@ class Engine:
         wrap_layers(packed.model, settings, compiler, self.sharing, offloader)
         unused_parameters = checked.prepared.isolation.unused_parameters
         self.parallel = spread_over_ranks(packed, settings, layout, unused_parameters, replicate)
+        self.generator = Generator(
+            packed, self.parallel, settings, layout, device, dtype, checked.prepared, heartbeat, log
+        )
         self._compiled_heads: dict[Head, Head] = {}
         self._grad_norm = 0.0
 
@@ -122,6 +126,7 @@ class Engine:
             compiler=compiler,
             teacher=teacher,
             heartbeat=heartbeat,
+            log=log,
         )
 
     @property
@@ -277,15 +282,13 @@ class Engine:
                 self.heartbeat()
         return log_probs
 
-    def likeliest_tokens(self, packs: Packs) -> list[int]:
-        """Return the likeliest token in each target's place. All ranks give the same packs, and get the same answer."""
-        batch = make_batch(packs.ids, packs.labels, packs.lengths, self.device, images=packs)
-        with self._evaluating(), autocast(self.device, self.dtype):
-            tokens = self.packed(batch, predict=True).predictions
-        if self.layout.ranks > 1:
-            dist.broadcast(tokens, 0)  # rounding may differ between GPUs
-        self.heartbeat()
-        return tokens.tolist()
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[list[Answer]]:
+        """Return each prompt's answers from the current weights. All ranks give the same prompts, and get all answers.
+
+        A prompt and `sampling.max_tokens` must together fit in `seq_len`.
+        """
+        with self._evaluating():
+            return self.generator(prompts, sampling)
 
     def _prepare_objective(
         self, work: RankStep, objective: Objective, skipped: Sequence[Packs] = ()
@@ -387,9 +390,11 @@ class Engine:
     def _evaluating(self) -> Iterator[None]:
         was_training = self.packed.training
         self.packed.eval()
-        with torch.no_grad():
-            yield
-        self.packed.train(was_training)
+        try:
+            with torch.no_grad():
+                yield
+        finally:  # a notebook goes on after an interrupt
+            self.packed.train(was_training)
         self.parallel.reshard()  # with no backward pass, FSDP may still hold weights whole
         self._reshard_teacher()
 

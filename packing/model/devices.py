@@ -31,10 +31,12 @@ def compute_dtype(wanted: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    """Return the autocast context for a forward pass in `dtype`. For float32 it switches autocast off."""
-    # The cache would hold a copy of every weight, also of the layers that are recomputed.
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False)
+def autocast(device: torch.device, dtype: torch.dtype, keep_casts: bool = False) -> torch.autocast:
+    """Return the autocast context for a forward pass in `dtype`. For float32 it switches autocast off.
+
+    `keep_casts` holds a copy of every weight that trains until the context ends, also of layers that are recomputed.
+    """
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=keep_casts)
 
 
 def random_states(device: torch.device) -> list[torch.Tensor]:

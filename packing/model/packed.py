@@ -1,5 +1,6 @@
 """A transformers model that takes a packed batch, and hands its last hidden states to a head."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -72,6 +73,10 @@ class PackedModel(nn.Module):
             router_loss=getattr(output, "aux_loss", None),
             metrics=result.metrics,
         )
+
+    def call_as_a_pass(self, function: Callable[[], None]) -> None:
+        """Call a function that runs `self.model` itself. FSDP gathers this unit's weights for it, as for `forward`."""
+        function()
 
     def _run_to_output_layer(self, inputs: dict[str, Any]) -> tuple[Any, FinalStates]:
         """Return the model's own output, and the states from which a head makes logits."""

@@ -73,6 +73,14 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return any(getattr(config, key) is config.get_text_config() for key in config.sub_configs)
 
 
+def stop_tokens_of(model: PreTrainedModel) -> list[int]:
+    """Return the tokens at which the model's generation config stops."""
+    tokens = model.generation_config.eos_token_id
+    if tokens is None:
+        return []
+    return [tokens] if isinstance(tokens, int) else list(tokens)
+
+
 def attention_of(model: PreTrainedModel) -> str:
     """Return the name of the decoder's attention function."""
     return attention_name(model.config.get_text_config())

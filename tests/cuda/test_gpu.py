@@ -15,6 +15,7 @@ from packing.api.prepare_model import prepare_model
 from packing.core.columns import TOP_IDS, TOP_LOG_PROBS, Column
 from packing.core.rollouts import ADVANTAGE, OLD_LOG_PROBS, ROLLOUT_COLUMNS
 from packing.engine.distributed.replication import Replicated, replicate_with_ddp
+from packing.engine.generation.sampling import Sampling, Way
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_branches
 from packing.model.attention.backends import PACKAGES, AttentionNeeds, choose_backend, why_not_loadable
@@ -35,7 +36,16 @@ from packing.objectives.kto import Kto
 from packing.objectives.reward import Reward
 from packing.stream.batching.steps import RankStep
 from tests.cuda import standin
-from tests.engine.steps import AWKWARD, engine_of, figures_of, one_rank, operators_of, train_step, work_of
+from tests.engine.steps import (
+    AWKWARD,
+    engine_of,
+    figures_of,
+    one_rank,
+    operators_of,
+    random_prompts,
+    train_step,
+    work_of,
+)
 from tests.model.blocks import blocks_error
 from tests.model.tiny import (
     ACCEPTED,
@@ -255,6 +265,31 @@ def test_the_tuned_step_equals_the_eager_one_compiles_once_and_waits_once(alone,
         train_step(engine, work_of([30, 20], [64]), 1e-5)
     if kind != "mixtral":  # whose router's loss may wait too
         assert sum("called a synchronizing" in str(warning.message) for warning in waits) == 1
+
+
+@pytest.mark.parametrize(("kind", "sharding"), [("llama", "fsdp"), ("mixtral", "ddp")])
+def test_a_tuned_engine_generates_from_its_weights_and_then_trains_as_before(alone, kind, sharding):
+    config = tiny_config(kind, **SIZES | {"initializer_range": 0.05})
+    engine = engine_of(config, GPU, BF16, sharding=sharding, compile=kind == "llama")
+    before = figures_of(engine, [[30, 2]])
+    prompts = random_prompts([30, 11, 3])
+    sampling = Sampling(8, answers=2, temperature=1.0)
+    sampled = engine.generate(prompts, sampling)
+    assert engine.generator.way == Way(pads=True, shares_prefill=True)
+    assert engine.generate(prompts, sampling) == sampled
+    assert all(first != second for first, second in sampled)
+
+    torch.manual_seed(0)
+    plain = Blueprint(config).skeleton(str(GPU))
+    shortfalls = []  # of each greedy token's logit from the largest, in float32. Rounding may swap two near ones.
+    for prompt, (answer,) in zip(prompts, engine.generate(prompts, Sampling(8)), strict=True):
+        with torch.no_grad():
+            logits = plain(torch.tensor([prompt.ids + answer.ids[:-1]], device=GPU)).logits[0, len(prompt.ids) - 1 :]
+        shortfalls += [(row.max() - row[token]).item() for row, token in zip(logits, answer.ids, strict=True)]
+    assert np.mean(shortfalls) < 0.05  # a random token's is about 2
+
+    assert figures_of(engine, [[30, 2]]) == pytest.approx(before, rel=1e-2)
+    assert not engine.compiler or engine.compiler.recompiled() is None
 
 
 def test_an_offloaded_step_equals_the_plain_one_and_waits_once(alone):

@@ -3,12 +3,14 @@
 import functools
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
+from packing.engine.generation.sampling import Prompt
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.loading.build import assemble
 from packing.engine.random_packs import random_packs
@@ -77,6 +79,11 @@ def engine_of(
 
 def work_of(*micro_batches):
     return RankStep.made_up([random_packs(lengths, VOCAB) for lengths in micro_batches])
+
+
+def random_prompts(lengths, vocab=VOCAB):
+    rng = np.random.default_rng(0)
+    return [Prompt(rng.integers(3, vocab, length).tolist()) for length in lengths]
 
 
 def train_step(engine, work, lr, objective=SFT):

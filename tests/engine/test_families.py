@@ -16,17 +16,30 @@ from benchmarks.families import (
     loss_alone,
     way_of,
 )
+from packing.engine.generation.sampling import Sampling, Way
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_packs
 from packing.model.batch import make_batch
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.towers import parked_tensors
 from packing.stream.batching.steps import RankStep
-from tests.engine.steps import SFT, engine_of, figures_of
+from tests.engine.steps import SFT, engine_of, figures_of, random_prompts
 from tests.model.tiny import CPU
 from tests.support import ROOT
 
 SHAPES = ([5, 9, 3], [64], [1], [2, 2], [20, 19, 1], [4] * 15)
+USUAL_FAMILIES = ("Llama", "Qwen3-MoE", "gpt-oss", "GPT-2", "Gemma 4", "Qwen3-VL", "Qwen3.5", "Nemotron-H", "Bloom")
+
+
+def assert_generates_as_plain_passes(engine, reference):
+    """Check that each token of a greedy answer is the likeliest one in a pass with no cache and no padding."""
+    prompts = random_prompts([19, 7, 3], VOCAB - 1)
+    for prompt, answers in zip(prompts, engine.generate(prompts, Sampling(4, answers=2)), strict=True):
+        assert answers[0] == answers[1]
+        with torch.no_grad():
+            ids = torch.tensor([prompt.ids + answers[0].ids[:-1]])
+            logits = reference(input_ids=ids, use_cache=False).logits[0, len(prompt.ids) - 1 :]
+        assert answers[0].ids == logits.argmax(-1).tolist()
 
 
 def documented_families(way):
@@ -49,6 +62,9 @@ def test_the_engine_and_an_own_loop_equal_each_document_alone(alone, name):
 
     engine = engine_of(family_config(name), before=copy_weights, activation_checkpointing=True)
     engine.packed.router_coefficient = 0
+    assert_generates_as_plain_passes(engine, reference)  # and the step below shows that this leaves nothing behind
+    if name in USUAL_FAMILIES:
+        assert engine.generator.way == Way(pads=True, shares_prefill=True)
     assert engine.forward_backward(RankStep.made_up([packs]), SFT).loss == pytest.approx(expected.item(), rel=1e-5)
     assert gradient_error(engine.model, reference) < 1e-4
     assert name in documented_families(way_of(engine.packed))

@@ -7,9 +7,12 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import packing
+from packing.core.columns import IMAGE_KEYS
 from packing.core.errors import PackingError
+from packing.core.image_spans import spans_of
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
+from packing.engine.generation.sampling import Prompt, Sampling
 from packing.engine.loading.build import build
 from packing.engine.loading.initial_weights import LazyModel
 from packing.engine.results import StepResult
@@ -21,6 +24,7 @@ from packing.training.worker.settings import engine_settings, initial_weights
 from tests.engine.steps import SFT, without_cpp
 from tests.model.tiny import CPU
 from tests.pictures import (
+    IMAGE,
     TRAIN_VISION,
     VLMS,
     chats,
@@ -31,7 +35,7 @@ from tests.pictures import (
     picture_config,
     processor_of,
 )
-from tests.support import spec_of, steps_of
+from tests.support import segments_of, spec_of, steps_of
 from tests.training.ranks import job_of, on_ranks
 
 pytestmark = pytest.mark.slow
@@ -44,18 +48,23 @@ class RankResult:
     images: list[int]  # in each of the rank's micro-batches
 
 
-def run_first_step(job):
-    """Run on every rank: the forward and backward passes of the job's first step."""
-    without_cpp()
+def start_engine(job):
     settings = engine_settings(job.config, job.spec.remarks.shared, job.images).untuned()
     layout = ParallelLayout.of(settings, CPU)
     built = build(LazyModel(initial_weights(job), print, CPU), settings, layout, CPU, torch.float32)
-    engine = Engine.start(built.packed, settings, layout, CPU, torch.float32)
+    return Engine.start(built.packed, settings, layout, CPU, torch.float32)
+
+
+def run_first_step(job):
+    """Run on every rank: the forward and backward passes of the job's first step."""
+    without_cpp()
+    engine = start_engine(job)
+    layout = engine.layout
     engine.packed.router_coefficient = 0
     warm_up(engine, SFT, trial=False)
 
     step = next(steps_of(job.spec, job.config.train.packs_per_step))
-    work = split_step(step, layout.data_ranks, job.cost, settings.batching(engine.sharing))[layout.data_rank]
+    work = split_step(step, layout.data_ranks, job.cost, engine.settings.batching(engine.sharing))[layout.data_rank]
     result = engine.forward_backward(work, SFT)
     if job.config.train.compile is True:
         assert engine.compiler.graphs > 1
@@ -93,6 +102,24 @@ def assert_exact(folder, tmp_path, rows, *overrides, ranks=1):
 @pytest.mark.parametrize("family", VLMS)
 def test_a_pack_gives_the_loss_and_gradient_of_each_row_alone(vlm, tmp_path, family):
     assert_exact(vlm(family), tmp_path, chats(8), "train.share_prefixes=false")
+
+
+@pytest.mark.parametrize("family", VLMS)
+def test_a_batch_of_prompts_with_images_gets_the_answers_of_each_alone(alone, vlm, tmp_path, family):
+    rows = [chats(4)[row] for row in (0, 1, 3)]  # with no, one and two images
+    job = job_of(picture_config(vlm(family), tmp_path, rows))
+    packs = next(steps_of(job.spec, 64)).packs
+    prompts = {}
+    for number, ((_, _, row), ids, _) in enumerate(segments_of(packs)):
+        keys = spans_of(packs.column(IMAGE_KEYS)[packs.offsets[number] : packs.offsets[number + 1]]).keys
+        prompts[row] = Prompt(list(ids), [packs.images[key] for key in keys])
+    answers = start_engine(job).generate([prompts[row] for row in range(len(rows))], Sampling(4))
+
+    model = loaded(vlm(family))
+    for (messages, images), (answer,) in zip(rows, answers, strict=True):
+        inputs = inputs_of(processor_of(vlm(family)), messages, images)
+        whole = model.generate(**inputs, max_new_tokens=len(answer.ids), do_sample=False, suppress_tokens=[IMAGE])
+        assert answer.ids == whole[0, inputs["input_ids"].shape[1] :].tolist()
 
 
 @pytest.mark.parametrize("family", VLMS)

@@ -1,12 +1,12 @@
 """How the ranks keep one model between them: alone, as DDP's replicas, or as FSDP's shards."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 from packing.engine.distributed.layout import ParallelLayout
@@ -28,6 +28,10 @@ class Alone:
 
     def syncing_gradients(self, is_last: bool) -> AbstractContextManager[Any]:
         """Return the context for one micro-batch's forward and backward. `is_last`: of its step."""
+        return nullcontext()
+
+    def keeping_gathered(self) -> AbstractContextManager[Any]:
+        """Return a context in which weights that a pass has gathered stay so, until `reshard`."""
         return nullcontext()
 
     def reshard(self) -> None:
@@ -53,6 +57,7 @@ class Sharded(Alone):
     def __init__(self, packed: PackedModel, gathered_layers: int) -> None:
         """The last `gathered_layers` layers are gathered once for a step, and not for every pass."""
         super().__init__(packed)
+        register_fsdp_forward_method(packed, "call_as_a_pass")
         all_layers = layer_list(packed.model)
         last_layers = all_layers[len(all_layers) - gathered_layers :]
         self._gathered = [layer for layer in last_layers if isinstance(layer, FSDPModule)]
@@ -70,6 +75,17 @@ class Sharded(Alone):
         for module in [self.module, *self._gathered]:
             module.set_reshard_after_backward(is_last, recurse=False)
         return nullcontext()
+
+    @contextmanager
+    def keeping_gathered(self) -> Iterator[None]:
+        layers: list[Any] = [layer for layer in layers_of(self.module.model) if layer not in self._gathered]
+        for layer in layers:
+            layer.set_reshard_after_forward(False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.set_reshard_after_forward(True)
 
     def reshard(self) -> None:
         self.reshard_all(self.module)

@@ -10,6 +10,7 @@ from torch import nn
 
 from packing.engine.distributed.layout import named_tensors
 from packing.engine.loading.blueprint import Blueprint
+from packing.model.structure import stop_tokens_of
 from packing.model.weights.adapter_targets import stacked_experts, unmatched_targets
 from packing.model.weights.experts.forward import experts_of
 from packing.model.weights.experts.nf4 import quantizing_experts_as_they_load
@@ -96,9 +97,7 @@ class InitialWeights:
         """
         if score_layer_of(model):  # it does not generate
             return
-        before = model.generation_config.eos_token_id
-        if not isinstance(before, list):
-            before = [] if before is None else [before]
+        before = stop_tokens_of(model)
         added = set(self.tokens.added.values())
         after = list(dict.fromkeys([*(token for token in before if token in added), *self.tokens.stop]))
         if self.tokens.stop and after != before:

@@ -19,14 +19,13 @@ from packing.model.isolation.instruments import (
     centre_logits,
     frozen,
     has_unused_weights,
+    logit_difference,
     ordinary_ids,
     reference_attention,
-    relative_difference,
 )
 from packing.model.isolation.regroup import regrouped, why_documents_stay_whole
 from packing.model.packed import PackedModel
 from packing.model.structure import base_of, using_attention
-from packing.model.weights.experts.forward import experts_of
 from packing.model.weights.reward_model import output_layer_of
 
 # Root-mean-square difference over the spread of the logits. In bfloat16 this allows for rounding. Leaks are caught by
@@ -135,16 +134,9 @@ class IsolationCheck:
         return difference
 
     def difference(self, actual: Logits, expected: Logits) -> float:
-        """Return the largest relative difference among the pairs of tensors, with each token's mean taken out.
-
-        Most of bfloat16's rounding moves all of a token's logits alike, which changes no probability. Counted, it would
-        bring a sound model to the edge of refusal. So would the few tokens that rounding sends to other experts, and
-        for such a model the median token stands for all.
-        """
-        by_median = self.dtype == torch.bfloat16 and experts_of(self.model)
-        measure = _median_token_difference if by_median else relative_difference
+        """Return the largest `logit_difference` among the pairs of tensors."""
         differences = [
-            measure(centre_logits(actual_logits), centre_logits(expected_logits))
+            logit_difference(self.model, self.dtype, actual_logits, expected_logits)
             for actual_logits, expected_logits in zip(actual, expected, strict=True)
         ]
         return float(np.max(differences))  # unlike Python's `max`, it keeps a NaN
@@ -283,11 +275,6 @@ def _long_pack_lengths(seq_len: int, forward_tokens: float) -> np.ndarray:
 def _split_documents(batch: Batch) -> tuple[Tensor, ...]:
     """Return each document's ids, [1, length]."""
     return batch.input_ids.split(list(batch.segments.lengths), dim=1)
-
-
-def _median_token_difference(actual: Tensor, expected: Tensor) -> float:
-    token_differences = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
-    return token_differences.median().item()
 
 
 def _best_of_two_draws(first: LogitPair, second: LogitPair) -> LogitPair:

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from packing.compat.transformers import eager_attention_of
 from packing.model.isolation.regroup import regrouped
 from packing.model.structure import using_attention
+from packing.model.weights.experts.forward import experts_of
 
 _FLOAT32_ATTENTION = "packing_reference"  # its name in transformers
 _FIRST_ORDINARY_ID = 3  # those before it are often padding, BOS and EOS
@@ -113,6 +114,23 @@ def centre_logits(logits: Tensor) -> Tensor:
 def relative_difference(actual: Tensor, expected: Tensor) -> float:
     """Return the root-mean-square difference of two sets of logits, over the spread of the expected ones."""
     return ((actual - expected).norm() / centre_logits(expected).norm().clamp_min(1e-30)).item()
+
+
+def logit_difference(model: nn.Module, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> float:
+    """Return the relative difference of two sets of logits [tokens, vocabulary], with each token's mean taken out.
+
+    Most of bfloat16's rounding moves all of a token's logits alike, which changes no probability. Counted, it would
+    bring a sound model to the edge of refusal. So would the few tokens that rounding sends to other experts, and
+    for such a model the median token stands for all.
+    """
+    by_median = dtype == torch.bfloat16 and experts_of(model)
+    measure = _median_token_difference if by_median else relative_difference
+    return measure(centre_logits(actual), centre_logits(expected))
+
+
+def _median_token_difference(actual: Tensor, expected: Tensor) -> float:
+    token_differences = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    return token_differences.median().item()
 
 
 def reference_attention(model: PreTrainedModel, dtype: torch.dtype) -> AbstractContextManager[None]:

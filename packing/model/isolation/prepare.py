@@ -35,6 +35,7 @@ class PrepareResult:
     isolation: IsolationResult
     way: str = "varlen attention"  # for the user: how documents are kept apart, and what that costs
     warnings: tuple[str, ...] = ()
+    plain_attention: str = "eager"  # the fastest of transformers' own functions that is exact for the model
 
 
 def prepare(
@@ -80,11 +81,11 @@ def prepare(
         if findings.opaque:
             raise PackingError(f"{type(model).__name__} cannot be packed with images, because {findings.opaque}.")
         isolation = prepare_images(check, images, isolation, agree)
+    plain_attention = transformers_attention(model, findings)
     if not findings.windows:
-        skipped = {"varlen attention": "no layer of this model can take it"}
-        backend = Backend(transformers_attention(model, findings), skipped)
+        backend = Backend(plain_attention, {"varlen attention": "no layer of this model can take it"})
     warnings = (*kernel_warnings, *search.warnings, *missing_kernel_warnings(model, check.device))
-    return PrepareResult(backend, isolation, describe_way(model, findings), warnings)
+    return PrepareResult(backend, isolation, describe_way(model, findings), warnings, plain_attention)
 
 
 def drop_hub_kernels(model: nn.Module) -> None:

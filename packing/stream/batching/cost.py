@@ -1,19 +1,16 @@
 """A model of what tokens and images cost to train on, in FLOPs. It balances the ranks and gives the MFU."""
 
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from packing.core.architectures import names_classifier
+from packing.core.architectures import names_classifier, text_setting
 from packing.core.image_spans import Image
 from packing.core.tokens import Packs
 
 if TYPE_CHECKING:  # the feeder uses this module, and does not load transformers
     from transformers import PreTrainedConfig
-
-_Setting = TypeVar("_Setting", int, list[str])
 
 _FLOPS_PER_WEIGHT = 6.0  # for each token: 2 in the forward pass, and 4 in backward
 _SCAN_WEIGHTS = 6  # times the squared width: the projections into and out of a state of twice the width
@@ -88,26 +85,16 @@ class Cost:
     @classmethod
     def from_model_config(cls, config: "PreTrainedConfig", tower_trains: bool = False) -> Self:
         """Estimate from a transformers config, with the usual sizes for each kind of layer and full attention."""
-        text_config = config.get_text_config()
-
-        def setting(*names: str, default: _Setting) -> _Setting:
-            for name in names:
-                with suppress(Exception):  # a setting that differs by layer raises
-                    value = getattr(text_config, name, None)
-                    if isinstance(value, type(default)) and value:
-                        return value
-            return default
-
-        width = setting("hidden_size", default=1)
-        depth = setting("num_hidden_layers", default=1)
-        heads = setting("num_attention_heads", default=0)
-        head_size = setting("head_dim", default=width // max(heads, 1))
-        kv_heads = setting("num_key_value_heads", default=0)
-        inner = setting("moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
-        active_experts = setting("num_experts_per_tok", default=1)
+        width = text_setting(config, "hidden_size", default=1)
+        depth = text_setting(config, "num_hidden_layers", default=1)
+        heads = text_setting(config, "num_attention_heads", default=0)
+        head_size = text_setting(config, "head_dim", default=width // max(heads, 1))
+        kv_heads = text_setting(config, "num_key_value_heads", default=0)
+        inner = text_setting(config, "moe_intermediate_size", "intermediate_size", "n_inner", default=4 * width)
+        active_experts = text_setting(config, "num_experts_per_tok", default=1)
 
         usual_layers: list[str] = ["attention" if heads else "mamba"] * depth
-        layer_types = setting("layer_types", "layers_block_type", default=usual_layers)
+        layer_types = text_setting(config, "layer_types", "layers_block_type", default=usual_layers)
         mlp_layers = sum(layer_type in _MLP_LAYERS for layer_type in layer_types)
         scan_layers = sum(layer_type in _SCAN_LAYERS for layer_type in layer_types)
         attention_layers = len(layer_types) - mlp_layers - scan_layers
@@ -119,7 +106,7 @@ class Cost:
         attention_weights = attention_layers * 2 * width * head_size * (heads + (kv_heads or heads))
         scan_weights = scan_layers * _SCAN_WEIGHTS * width**2
         mlp_weights = mlps * matrices_per_mlp * width * inner * active_experts
-        head_weights = 0 if names_classifier(config) else width * text_config.vocab_size
+        head_weights = 0 if names_classifier(config) else width * config.get_text_config().vocab_size
         return cls(
             linear=_FLOPS_PER_WEIGHT * (attention_weights + scan_weights + mlp_weights + head_weights),
             quadratic=6.0 * attention_layers * heads * head_size,

@@ -1,0 +1,1 @@
+"""Sampling from the model that trains, with transformers' own `generate`."""
