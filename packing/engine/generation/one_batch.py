@@ -77,6 +77,8 @@ class BatchGenerator:
         # The argument has the name of this field, which differs between releases of transformers.
         caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
         for cache in caches.values():
+            if cache.get_seq_length() != inputs["input_ids"].shape[1]:  # `generate` would add the prompts a second time
+                raise ValueError("This model's cache does not count its tokens.")
             cache.reorder_cache(on_device(self.device, rows, np.int64))  # type: ignore[arg-type]
         return caches
 

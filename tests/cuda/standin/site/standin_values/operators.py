@@ -77,7 +77,7 @@ def _run_with_values(operator, cuda_kernel, dispatch_keys, *args, **kwargs):
     host = map_leaves(on_host, arguments)
     host |= {key: map_leaves(torch.clone, host[key]) for key in changed}
     try:
-        with _seeded_by_the_gpu(operator):
+        with _seeded_by_the_gpu(operator, arguments.get("generator")):
             cpu_kernel = CPU_KERNELS.get(name, operator)
             values = cpu_kernel(*(host[key] for key in positional_names), **{key: host[key] for key in kwargs})
     except Exception as error:
@@ -116,12 +116,12 @@ def _numbers_as_tensors(operator, args, first_tensor):
 
 
 @contextmanager
-def _seeded_by_the_gpu(operator):
+def _seeded_by_the_gpu(operator, generator):
     """Draw random numbers from the state of the GPU's generator, which the CUDA operator then advances."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         yield
         return
-    generator = torch.cuda.default_generators[torch.cuda.current_device()]
+    generator = generator or torch.cuda.default_generators[torch.cuda.current_device()]
     cpu_state = torch.get_rng_state()
     torch.default_generator.manual_seed(hash((generator.initial_seed(), generator.get_offset())) % 2**63)
     yield
