@@ -188,7 +188,7 @@ def way_of(model):
 
 
 def make_table():
-    """Compare each family's packed gradient with that of its documents alone, and return the Markdown table."""
+    """Print how far each family's packed gradient is from that of its documents alone. Return the Markdown table."""
     ids = np.random.default_rng(0).integers(1, VOCAB - 1, sum(LENGTHS))
     errors_by_way = collections.defaultdict(dict)
     for name in FAMILIES:
@@ -200,9 +200,10 @@ def make_table():
         loss_alone(reference, ids, LENGTHS).backward()
         errors_by_way[way_of(model)][name] = gradient_error(model, reference)
 
-    lines = ["| Isolated by | Families | Largest error of a gradient |", "|---|---|---|"]
+    lines = ["| Isolated by | Families |", "|---|---|"]
     for way, errors in errors_by_way.items():
-        lines.append(f"| {way} | {', '.join(errors)} | {max(errors.values()):.0e} |")
+        lines.append(f"| {way} | {', '.join(errors)} |")
+        print(f"{way}: the largest error of a gradient is {max(errors.values()):.0e}")
     return "\n".join(lines)
 
 

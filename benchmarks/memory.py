@@ -1,4 +1,8 @@
-"""The peak memory of all processes of `packing pack`, as the corpus grows thirtyfold."""
+"""The peak memory of all processes of `packing pack`, as the corpus grows thirtyfold.
+
+It sums proportional set sizes, the object store included, twice a second. fastokens' cache of words grows by about
+100 MB in each actor, and levels off near 1.5M distinct words.
+"""
 
 import subprocess
 import tempfile

@@ -1,4 +1,7 @@
-"""The peak memory of merging an adapter into Llama 3.2 1B's shape, stored in bfloat16 and exported in float32."""
+"""The peak memory of merging an adapter into Llama 3.2 1B's shape, stored in bfloat16 and exported in float32.
+
+An export holds one shard of 1 GiB at a time, or one tensor if that is larger.
+"""
 
 import re
 import shutil

@@ -38,7 +38,7 @@ class PairObjective(Objective):
     learning_rates = LearningRates(full=1e-6, lora=1e-5)
 
     beta: float = option(0.1, gt=0)
-    """β in the [pair's loss](objectives.md#preferences). Under DPO, a larger β keeps the model closer to its
+    """β in the [pair's loss](objectives.md#dpo-ipo-orpo-and-simpo). Under DPO, a larger β keeps the model closer to its
     reference.
     """
 

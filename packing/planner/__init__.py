@@ -7,4 +7,13 @@ tracer     traces one step with given settings, using tracing/
 timeline   a traced step, and its peak memory
 timing     how long a traced step takes
 gpus       the rates of each GPU
+host       the CPU time of launching a step
+
+The engine runs as the first rank of a fake process group. Only the first layer, the last, and one of each kind between
+them run, and the others repeat those. A compiled layer is lowered and fused by inductor under its rules for Triton, and
+its schedule is costed without being built. A vision tower's shapes follow its values, so it is not traced.
+
+FSDP's and DDP's collectives hide behind the next layer as far as they can, at the rate of the link within a node or
+between nodes. An offloaded input's copy hides behind its own layer, at PCIe's rate. An all-to-all hides behind nothing.
+Not modelled is the copy that attention makes of a stem's queries: the trial in engine/warm_up.py covers it.
 """

@@ -1,4 +1,4 @@
-"""The rates of GPUs and their links. docs/planning.md compares the result with published runs.
+"""The rates of GPUs and their links. docs/benchmarks.md compares the result with published runs.
 
 They are set once, from the sources below. Never move one to reach a target.
 

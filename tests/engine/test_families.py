@@ -45,7 +45,7 @@ def assert_generates_as_plain_passes(engine, reference):
 def documented_families(way):
     """List the families in the row of docs/models.md for a way of keeping documents apart."""
     (row,) = [line for line in (ROOT / "docs/models.md").read_text().splitlines() if f"| {way} |" in line]
-    return row.split(" | ")[1].split(", ")
+    return row.split("|")[2].strip().split(", ")
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -21,7 +21,7 @@ from packing.model.isolation.instruments import ordinary_ids
 from packing.model.isolation.scan_kernels import without_kernels
 from packing.model.structure import base_of, layers_of
 
-# Relative to the float32 gradient. docs/models.md has the figures of real models on both sides of it.
+# Relative to the float32 gradient. docs/benchmarks.md has the figures of real models on both sides of it.
 MOST_GRADIENT_ERROR = 0.5
 _DOCUMENTS = 8
 _DOCUMENT_TOKENS = 48

@@ -3,6 +3,7 @@
 Two things would otherwise grow far past what a pack of long documents takes. A flash kernel's backward pads every
 segment by 128 rows, in float32. And with shared prefixes, a key may be gathered for several branches.
 Most micro-batches are within both limits, and take one call, and one or two more if their tree has stems.
+The limits are in tree_layout.py. flash-attn 2 and 3 are divided in this way only with shared prefixes.
 """
 
 import functools
