@@ -44,7 +44,7 @@ def export(
       adapter is merged into the 4-bit weights that it trained on.
     - `push`: a repository on the hub to upload the export to. It is private, unless `public` is true.
 
-    It returns `out`, or without `out` the repository's name. See [Export](resume.md#export).
+    It returns `out`, or without `out` the repository's name. See [Exporting](serving.md).
     """
     if dtype not in _DTYPES:
         raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")
