@@ -3,6 +3,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from packing.core.errors import PackingError
 from packing.exporting import model_folder as export
 from packing.storage.location import Location
 from packing.stream.cursor import Cursor
+from packing.training.worker import saver
 from tests.model.tiny import tiny_model
 from tests.support import config_of, sentences, write
 from tests.training.ranks import Run, assert_identical, job_of, weights_of
@@ -98,6 +100,8 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_last_checkpoint(config, unb
     def small_disk():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+        delete = saver._delete_if_uncommitted
+        saver._delete_if_uncommitted = lambda checkpoint: (time.sleep(0.5), delete(checkpoint))  # a slow one, too
 
     with pytest.raises(PackingError, match=r"Cannot write to .*step-00000024: File too large. The checkpoints before"):
         Run(config, copy, "train.max_steps=24", ranks=2, before=small_disk)

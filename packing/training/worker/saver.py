@@ -96,9 +96,12 @@ class Saver:
             with writing_to(checkpoint.folder, _EARLIER_ARE_INTACT):
                 store = self._write_tensors(tensors, checkpoint)
                 self._on_first_rank(lambda: self._commit(checkpoint, store, record, snapshot))
-        except Exception:
+        except Exception as error:
             if dist.get_rank() == 0:
                 _delete_if_uncommitted(checkpoint)
+            # All ranks raise the storage's error. The first to do so ends the others, so it waits for the deletion.
+            if isinstance(error, PackingError | OSError):
+                dist.barrier(self._group)
             raise
         return checkpoint
 
