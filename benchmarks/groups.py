@@ -61,8 +61,7 @@ def paths_of(node, before=()):
 def count_savings(spec):
     """Give an epoch's tokens over those that its steps compute, and over those of one tree of all its rows."""
     steps = [step.packs for step in steps_from(spec, spec.start(), PACKS_PER_STEP, epochs=1)]
-    micro_batch_tokens = spec.limits.packs_worth_joining * spec.packing.seq_len  # as on a CPU
-    computed = sum(measure_prefix_sharing(packs, micro_batch_tokens)["computed_tokens"] for packs in steps)
+    computed = sum(measure_prefix_sharing(packs, spec, "auto")["computed_tokens"] for packs in steps)
     epoch = Packs.join(steps)
     tokens = len(epoch.ids)
     return {

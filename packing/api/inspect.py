@@ -157,11 +157,7 @@ def _add_steps(result: Inspection, spec: StreamSpec, survey: Survey, train: Trai
 def _add_prefix_sharing(result: Inspection, spec: StreamSpec, train: TrainConfig, first_packs: Packs) -> None:
     """Add what train.share_prefixes would save in the first step."""
     first_step = first_packs.slice(0, min(len(first_packs), train.most_packs))
-    # Only the planner could resolve `auto`. Without a number, a micro-batch is taken to be as on a CPU.
-    micro_batch_tokens = spec.limits.packs_worth_joining * spec.packing.seq_len
-    if isinstance(train.forward_tokens, int):
-        micro_batch_tokens = train.forward_tokens
-    sharing = inspection.measure_prefix_sharing(first_step, micro_batch_tokens)
+    sharing = inspection.measure_prefix_sharing(first_step, spec, train.forward_tokens)
     result["prefix_sharing"] = sharing
     if spec.remarks.shared >= WORTH_SHARING:
         tokens = sharing["tokens"]

@@ -183,8 +183,12 @@ def count_files_per_step(spec: StreamSpec, packs_per_step: int) -> Result:
     }
 
 
-def measure_prefix_sharing(step: Packs, micro_batch_tokens: int) -> dict[str, int]:
+def measure_prefix_sharing(step: Packs, spec: StreamSpec, forward_tokens: int | str | None) -> dict[str, int]:
     """Count a step's tokens, and those that one worker would compute if it computed each shared prefix once."""
+    # Only the planner could resolve `auto`. Without a number, a micro-batch is taken to be as on a CPU.
+    micro_batch_tokens = spec.limits.packs_worth_joining * spec.packing.seq_len
+    if isinstance(forward_tokens, int):
+        micro_batch_tokens = forward_tokens
     batching = Batching(forward_tokens=micro_batch_tokens, regrouped_tokens=micro_batch_tokens, share=True)
     assignment = assign_micro_batches(step, ranks=1, cost=Cost(linear=1, quadratic=0), batching=batching)
     units = replace(step, bounds=assignment.bounds)  # the same segments, with each unit as a pack

@@ -32,8 +32,7 @@ def dropout_warning(config: Config, model_config: Any, spec: StreamSpec) -> str 
     first_step = next(steps_from(replace(spec, pixels=False), spec.start(), train.most_packs, epochs=1), None)
     if first_step is None:
         return None
-    micro_batch_tokens = train.forward_tokens if isinstance(train.forward_tokens, int) else spec.packing.seq_len
-    counts = measure_prefix_sharing(first_step.packs, micro_batch_tokens)
+    counts = measure_prefix_sharing(first_step.packs, spec, train.forward_tokens)
     tokens = counts["tokens"]
     computed = counts["computed_tokens"]
     if tokens - computed < WORTH_SHARING * tokens:
