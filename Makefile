@@ -26,7 +26,7 @@ SEES_A_GPU := import torch; assert torch.cuda.is_available(), "torch sees no GPU
 # Where the commands for a real GPU write their results.
 OUT ?= runs
 
-.PHONY: install demo lint test test-all test-cuda test-oldest
+.PHONY: install demo docs lint test test-all test-cuda test-oldest
 .PHONY: benchmark test-gpu benchmark-gpu job-gpu wheels-gpu
 
 install: $(VENV)/.installed
@@ -73,6 +73,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The manual as a site, in build/docs. A broken link or anchor fails the build.
+docs: $(VENV)/.installed-dev
+	$(BIN)/python -m manual.reference
+	$(BIN)/mkdocs build
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks $(CASES)
