@@ -52,6 +52,7 @@ nav:
       - training.md
       - lora.md
       - objectives.md
+      - grpo.md
       - models.md
       - resume.md
       - own-loop.md

@@ -68,6 +68,13 @@ def test_every_page_that_a_message_a_comment_or_a_recipe_names_exists():
     assert [f"{file}: {link}" for file, link in ours if not leads_somewhere(link, ROOT / "README.md")] == []
 
 
+def test_every_recipe_that_a_page_names_exists():
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]  # which also names those that are gone
+    recipes = {recipe for page in pages for recipe in re.findall(r"\bjobs/\w+\.\w+", page.read_text())}
+    assert "jobs/chat.yaml" in recipes
+    assert [recipe for recipe in recipes if not (ROOT / recipe).exists()] == []
+
+
 def test_every_config_key_that_the_manual_tells_a_newcomer_to_set_exists():
     pages = [
         ROOT / "README.md",
