@@ -70,7 +70,7 @@ def _validated_options(config: Config, kind: Any | None, objectives: ObjectiveTa
 def _validate(kind: Any, name: str, value: Any) -> Any:
     declared_type = typing.get_type_hints(kind)[name]
     checked_types: dict[Any, Any] = {float: Number, float | None: Number | None, int: Integer, str | None: Text | None}
-    checked_type = checked_types.get(declared_type, declared_type)
+    checked_type: Any = checked_types.get(declared_type, declared_type)
     limits = _options_of(kind)[name].metadata["option"]
     return TypeAdapter(Annotated[checked_type, Field(**limits)]).validate_python(value)
 

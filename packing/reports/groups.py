@@ -9,6 +9,7 @@ from packing.core.ragged import run_starts, sums
 from packing.reports.tables import Result
 from packing.stream.pack.bundles import NO_GROUP, bundle, number_groups
 from packing.stream.pack.tokenized import Tokenized
+from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
 
 
@@ -74,7 +75,7 @@ class GroupRecorder:
         """Return the `groups` key. `epoch_tokens` has each source's, and the groups are scaled up to them."""
         return {
             self.spec.sources[index].name: {
-                "group_by": self.spec.sources[index].group_by,
+                "group_by": _group_by(self.spec.sources[index]),
                 "groups": round(counts.groups * epoch_tokens[index] / counts.tokens),
                 "examples_per_group": counts.grouped_examples / max(counts.groups, 1),
                 "saving": counts.tokens / counts.computed_tokens,
@@ -82,3 +83,10 @@ class GroupRecorder:
             for index, counts in self.counts.items()
             if counts.tokens
         }
+
+
+def _group_by(source: Source) -> str:
+    """Return the source's `group_by`, or the column of its rows that `auto` has taken."""
+    if source.group_column and not source.is_prepacked:
+        return source.group_column
+    return source.group_by

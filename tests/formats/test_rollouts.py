@@ -1,6 +1,5 @@
 """The rows of GRPO, and their groups' statistics."""
 
-import json
 import random
 import statistics
 
@@ -168,9 +167,10 @@ def test_rows_with_nothing_to_compare_are_refused(model, tmp_path, rows, message
 
 
 def test_rollouts_in_a_csv_file_are_inspected(model, tmp_path):
-    lines = [f"{number}: ,{answer}" for number in range(5) for answer in ("cat,1", "dog,0.5")]
-    (tmp_path / "a.csv").write_text("\n".join(["prompt,completion,score", *lines]))
+    lines = [f"Say: ,{answer},{number}" for number in range(5) for answer in ("cat,1", "dog,0.5")]
+    (tmp_path / "a.csv").write_text("\n".join(["prompt,completion,score,group", *lines]))
     source = {"path": str(tmp_path / "a.csv"), "columns": {"reward": "score"}}
     config = config_of(model, source, train=GRPO)
     assert statistics_of(epoch_of(config)[0]) == expected_of(*[[1, 0.5]] * 5)
-    assert "rollouts" in json.dumps(packing.inspect(config), allow_nan=False)
+    groups = packing.inspect(config)["groups"]["a"]
+    assert (groups["group_by"], groups["groups"]) == ("group", 5)

@@ -39,7 +39,7 @@ def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prep
     squares = sum_over_group(np.where(has_reward, rewards - means, 0) ** 2)
     deviations = np.sqrt(squares / np.maximum(reward_counts - 1, 1))
 
-    largest_advantages = np.zeros(groups.max() + 1)
+    largest_advantages = np.zeros(len(groups))
     np.fmax.at(largest_advantages, np.repeat(groups, table.lengths), np.abs(table.columns[ADVANTAGE]))
     has_targets = table.count_targets(table.lengths) > 0
     statistics = {

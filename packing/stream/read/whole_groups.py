@@ -46,7 +46,7 @@ def survey_groups(source: Source) -> GroupSurvey:
         new_runs["file"] = chunk.file
         new_runs["row"] = chunk.rows.numbers[chunk.kept][opens_run]
         runs.append(new_runs)
-        keyed_rows += np.count_nonzero(keys)
+        keyed_rows += int(np.count_nonzero(keys))
         size += chunk.bytes
         if size > max(most_bytes, 2 * checked_size):  # so that a refusal need not wait for the end
             _refuse_rows_apart(source, np.concatenate(runs), most_bytes)
