@@ -17,6 +17,7 @@ from torch import Tensor
 
 from packing.checkpoint.pieces import PiecePlanner
 from packing.compat.torch_checkpoint import storage_reader, storage_writer
+from packing.model.agreement import is_in_group
 from packing.storage.location import Location
 
 # Of tensor data in one file. A file is made in memory, and S3 takes no object of much over 98 GB from pyarrow.
@@ -45,15 +46,21 @@ class TensorStore:
     def load(self, tensors: dict[str, Tensor], alone: bool = False) -> None:
         """Fill the tensors in place. Every rank calls it, unless this process loads `alone`."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is no process group
-            dcp.load(tensors, storage_reader=storage_reader(self._open_file), no_dist=alone)
+            dcp.load(tensors, storage_reader=storage_reader(self._open_file), no_dist=alone or not is_in_group())
 
-    def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup) -> None:
+    def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup | None) -> None:
         """Write this rank's part of tensors that are on the host.
 
         Every rank calls it. If any of them fails, all raise `dcp.CheckpointException`.
         """
         writer = storage_writer(self._create_file, _FILE_BYTES)
-        dcp.save(tensors, storage_writer=writer, planner=PiecePlanner(_FILE_BYTES), process_group=group)
+        planner = PiecePlanner(_FILE_BYTES)
+        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=not is_in_group())
+
+    def read_folder(self, name: str) -> dict[str, bytes]:
+        """Read the files in one of the checkpoint's subfolders, by their names there."""
+        folder = self.folder / name
+        return {file: (folder / file).read() for file in folder.files()}
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         """Add a file. In object storage, an outage costs the upload of this file alone."""

@@ -314,7 +314,7 @@ class Engine:
             log_probs=functools.partial(self.log_probs, work),
             sum_over_ranks=functools.partial(sum_over_data_ranks, layout=self.layout, device=self.device),
             micro_batches=work.micro_batches,
-            seq_len=self.settings.seq_len,
+            seq_len=self.settings.longest_segment,
             data_rank=self.layout.data_rank,
             gather=functools.partial(gather_from_data_ranks, layout=self.layout),
             log_ratios_of=log_ratios_of,

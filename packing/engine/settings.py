@@ -50,6 +50,8 @@ class EngineSettings:
     shared: float = 0  # the share of the sample's tokens that sharing prefixes would save
     images: ImageSetup | None = field(default=None, compare=False, repr=False)  # if the data has any
     limits: PackLimits = field(default_factory=PackLimits)
+    # If set, a segment may be longer than `seq_len`, up to this. The model is checked for that, but no memory is planned.
+    tolerated_len: int | None = None
 
     # For and from the planner.
     may_split: tuple[str, ...] = ()  # those of `SPLITS` that it may raise if nothing else fits
@@ -69,6 +71,10 @@ class EngineSettings:
     @property
     def needs_fsdp(self) -> bool:
         return bool(self.shard_group) or self.expert_parallel > 1
+
+    @property
+    def longest_segment(self) -> int:
+        return self.tolerated_len or self.seq_len
 
     @property
     def micro_batch_tokens(self) -> int:

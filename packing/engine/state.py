@@ -60,6 +60,7 @@ def restore(model: nn.Module, optimizer: Optimizer, store: StoredTensors, adapte
             raise PackingError(f"The checkpoint {store} is of another model: {name.removeprefix(MODEL)} does not fit.")
 
     # Tensors are loaded in place, so the optimizer's state has to exist first.
+    optimizer.state.clear()
     for name, weight in model.named_parameters():
         if not weight.requires_grad:
             continue

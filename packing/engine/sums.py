@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from packing.model.agreement import gather_from_ranks, is_in_group
 from packing.objectives.base import StepTotals
 
 
@@ -56,15 +57,11 @@ class DeviceSums:
         zero = torch.zeros((), dtype=torch.float64, device=self._device)
         metrics = [self._metrics.get(name, zero).reshape(1) for name in metric_names]
         joined = torch.cat([*self._sums.values(), *metrics])
-        if dist.is_initialized():
+        if is_in_group():
             dist.all_reduce(joined)
         numbers = iter(joined.tolist())
         values = {name: list(islice(numbers, len(tensor))) for name, tensor in self._sums.items()}
         return Totals(values, dict(zip(metric_names, numbers, strict=True)))
 
     def _metric_names_on_any_rank(self) -> list[str]:
-        names_by_rank = [list(self._metrics)]
-        if dist.is_initialized():
-            names_by_rank *= dist.get_world_size()
-            dist.all_gather_object(names_by_rank, list(self._metrics))
-        return sorted(set().union(*names_by_rank))
+        return sorted(set().union(*gather_from_ranks(list(self._metrics))))

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -24,7 +23,7 @@ from packing.exporting.proof import (
     check_values,
     sample_model,
 )
-from packing.model.agreement import first_reason
+from packing.model.agreement import first_reason, own_rank
 from packing.tokenization.model_source import ModelSource
 
 Log = Callable[[str], Any]
@@ -46,7 +45,7 @@ def mirror_base(built: BuiltModel, weights: InitialWeights, log: Log) -> Mirror:
     samples = sample_model(built.packed.model, has_trained=bool(weights.adapter_folder))
     mirror = Mirror()
     failure = None
-    if dist.get_rank() == 0:
+    if own_rank() == 0:
         try:
             mirror = _check_and_collect(built, weights, samples, log)
         except Mismatch as mismatch:

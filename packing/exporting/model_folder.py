@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +15,6 @@ from transformers import AutoConfig, PreTrainedModel
 from packing.checkpoint.changes import other_base
 from packing.checkpoint.record import Record
 from packing.checkpoint.stamps import LAST_FILES, begin_export, stamp_of
-from packing.checkpoint.tensor_store import TensorStore
 from packing.compat.conversion import Conversion
 from packing.engine.state import MODEL
 from packing.exporting.adapter_files import make_adapter_files
@@ -38,8 +38,21 @@ _PREDICTION_LAYER = re.compile(r"mtp|nextn")
 ReadTensors = Callable[[list[str], torch.dtype], dict[str, Tensor]]
 
 
+class Exportable(Protocol):
+    """What an export reads of a checkpoint. A `TensorStore` is one."""
+
+    def shapes(self) -> dict[str, Any]:
+        """Return something with a `size` and a `properties.dtype` for each tensor, by name."""
+
+    def load(self, tensors: dict[str, Tensor], alone: bool = False) -> None:
+        """Fill the tensors in place."""
+
+    def read_folder(self, name: str) -> dict[str, bytes]:
+        """Return the files in a subfolder, by their names there."""
+
+
 def write_model(
-    store: TensorStore,
+    store: Exportable,
     record: Record,
     out: Location,
     dtype: str = "float32",
@@ -54,8 +67,7 @@ def write_model(
     """
     source = source or record.model.source
     torch_dtype = getattr(torch, dtype)
-    pretrained = store.folder / PRETRAINED
-    files = {name: (pretrained / name).read() for name in pretrained.files()}
+    files = store.read_folder(PRETRAINED)
     trained = _CheckpointTensors(store, MODEL)
     base_tensors = BaseTensors.from_json(files.pop(BASE_TENSORS)) if BASE_TENSORS in files else None
 
@@ -199,7 +211,7 @@ def _read_from_base(
 class _CheckpointTensors:
     """The tensors of a checkpoint whose names have this prefix, by their names without it."""
 
-    def __init__(self, store: TensorStore, prefix: str) -> None:
+    def __init__(self, store: Exportable, prefix: str) -> None:
         self._store = store
         self._prefix = prefix
         stored = {name.removeprefix(prefix): entry for name, entry in store.shapes().items() if name.startswith(prefix)}

@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch.distributed as dist
-
 from packing.core.errors import PackingError
+from packing.model.agreement import gather_from_ranks
 
 _SHARE_OF_AVAILABLE = 0.9  # pinned memory cannot be swapped out, and the data's actors and the saving need some too
 # For each version of cgroups: the folder below the mount, the files of the limit and of the usage, and the line of
@@ -27,9 +26,7 @@ class HostMemory:
     @classmethod
     def of_the_ranks(cls) -> "HostMemory":
         """Return the host that has the least for each of its ranks. Every rank calls it."""
-        this_rank = (socket.gethostname(), available_bytes())
-        all_ranks = [this_rank] * dist.get_world_size()
-        dist.all_gather_object(all_ranks, this_rank)
+        all_ranks = gather_from_ranks((socket.gethostname(), available_bytes()))
         ranks_on = collections.Counter(host for host, _ in all_ranks)
         hosts = [cls(available, ranks_on[host]) for host, available in all_ranks]
         return min(hosts, key=lambda host: host.bytes_per_rank)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from packing.engine.allocator import available_memory, has_expandable_segments
 from packing.engine.layers.offload import OffloadSize
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.settings import EngineSettings, describe_choices
+from packing.model.agreement import gather_from_ranks, own_rank, rank_count
 from packing.objectives.base import Objective
 from packing.planner.gpus import CAUTIOUS_MEMORY, TENSOR_SHARE, Gpu, gpu_like, usable_memory
 from packing.planner.host_memory import HostMemory
@@ -51,19 +51,17 @@ def tune(
     host = HostMemory.of_the_ranks()
     asked = asked.updated(host_memory=host.bytes_per_rank)
     if asked.offload:  # refuse before the planner has taken its time
-        host.require(_host_bytes(blueprint, asked.lightest(dist.get_world_size()), dtype))
+        host.require(_host_bytes(blueprint, asked.lightest(rank_count()), dtype))
     tuning = Tuning(asked.untuned())
     detected = gpu_of_the_ranks(device)
     if detected:
         gpu, usable = detected
-        if dist.get_rank() == 0:
+        if own_rank() == 0:
             limit = min(usable, limit or usable)
             tuning = _ask_planner(
                 blueprint, asked, dtype=dtype, gpu=gpu, limit=limit, log=log, objective=objective, teacher=teacher
             )
-        message = [tuning]
-        dist.broadcast_object_list(message)
-        tuning = message[0]
+        tuning = gather_from_ranks(tuning)[0]
     log(f"Settings: {describe_choices(tuning.settings.choices())}")
     if tuning.settings.offload:
         host_bytes = _host_bytes(blueprint, tuning.settings, dtype)
@@ -82,7 +80,7 @@ def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:
         return None
     total = torch.cuda.mem_get_info(device)[1]
     available = available_memory(device)  # another process may hold some of the GPU
-    usable = min(usable_memory(total, dist.get_world_size()), TENSOR_SHARE * available)
+    usable = min(usable_memory(total, rank_count()), TENSOR_SHARE * available)
     if not has_expandable_segments(device):
         usable = min(usable, CAUTIOUS_MEMORY * total, 0.9 * available)
     this_rank = _RankGpu(
@@ -92,8 +90,7 @@ def gpu_of_the_ranks(device: torch.device) -> tuple[Gpu, float] | None:
         memory=total,
         host=socket.gethostname(),
     )
-    all_ranks = [this_rank] * dist.get_world_size()
-    dist.all_gather_object(all_ranks, this_rank)
+    all_ranks = gather_from_ranks(this_rank)
     smallest = min(all_ranks)
     node_sizes = set(collections.Counter(rank.host for rank in all_ranks).values())
     per_node = node_sizes.pop() if len(node_sizes) == 1 else len(all_ranks)  # uneven nodes cannot be shard groups
@@ -112,7 +109,7 @@ def _ask_planner(
     teacher: Blueprint | None = None,
 ) -> Tuning:
     """Return the planner's choice or, if the planner fails, the settings that need the least memory."""
-    ranks = dist.get_world_size()
+    ranks = rank_count()
     try:
         with planner() as call:
             choice = call(

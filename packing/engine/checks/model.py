@@ -49,10 +49,10 @@ def _check_model(
     needs_weight_gradients = has_other_ranks or settings.sharded
     prepared = prepare(
         packed,
-        settings.seq_len,
+        settings.longest_segment,
         dtype,
         attention=settings.attention,
-        forward_tokens=settings.most_pass_tokens,
+        forward_tokens=max(settings.most_pass_tokens, settings.longest_segment),
         weight_gradients=needs_weight_gradients,
         agree=has_other_ranks,
         images=settings.images,

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from packing.compat import torch as torch_compat
 from packing.engine.distributed.expert_parallel import split_experts
 from packing.engine.settings import EngineSettings
+from packing.model.agreement import is_in_group
 from packing.model.packed import PackedModel
 from packing.model.structure import layers_of
 
@@ -40,6 +41,8 @@ class ParallelLayout:
     @classmethod
     def of(cls, settings: EngineSettings, device: torch.device) -> "ParallelLayout":
         """Lay out the ranks of the default process group. This is a collective."""
+        if not is_in_group():
+            return cls()
         ranks = dist.get_world_size()
         shards = (settings.shard_group or ranks) if settings.sharded else 1
         replicas = ranks // shards

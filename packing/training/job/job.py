@@ -1,5 +1,6 @@
 """A job: all that the driver sends to a worker. start.py works it out from the config and the run's folder."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from packing.checkpoint.record import History, LossRecord, ModelRecord, Record, 
 from packing.config.model import ModelConfig
 from packing.config.schema import Config
 from packing.core.image_spans import ImageSetup
+from packing.core.pack_limits import PackLimits
 from packing.exporting.tokenizer_files import make_processor_files, make_tokenizer_files
 from packing.storage.location import Location
 from packing.storage.lock import Lease
@@ -74,21 +76,54 @@ class JobTeacher:
 
 
 @dataclass(frozen=True)
-class Job:
+class DataTraits:
+    """What the model and the planner must know of the rows before the first step."""
+
+    added_tokens: dict[str, int]  # all of the tokenizer's
+    used_tokens: tuple[int, ...]  # those of them that the rows have
+    stop_tokens: tuple[int, ...]  # those that end an answer, a tool call or a text
+    shared: float  # this and the rest are as in `EngineSettings`
+    images: ImageSetup | None
+    limits: PackLimits
+    tolerated_len: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineJob(ABC):
+    """All that a worker needs in order to start its engine."""
+
     config: Config
     saved_config: dict[str, Any]  # made on the driver, since workers have another working directory
     model: JobModel
+    cost: Cost
+    dropout_warning: str | None = None  # for the workers to give, if dropout is what keeps them from sharing prefixes
+    teacher: JobTeacher | None = None
+    memory_limit: float | None = None  # the GPU memory for `auto` to plan for, once the run has had an OOM
+
+    @property
+    @abstractmethod
+    def traits(self) -> DataTraits: ...
+
+    def model_record(self, fresh_tokens: Sequence[int], bfloat16_usable: bool | None) -> ModelRecord:
+        return ModelRecord(
+            source=self.model.source,
+            digest=self.model.digest,
+            new_tokens=tuple(self.model.new_tokens),
+            fresh_tokens=tuple(fresh_tokens),
+            adapter=self.model.adapter,
+            bfloat16_usable=bfloat16_usable,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(EngineJob):
     spec: StreamSpec
     evaluation_set: EvaluationSet | None
-    cost: Cost
     schedule: Schedule
     folder: Location
     start: Cursor  # where the run or the branch began
     parent: Checkpoint | None  # what a branch begins with, as long as it has no checkpoint of its own
     differs_from_parent: bool = False  # that branch reads another stream than its parent did
-    dropout_warning: str | None = None  # for the workers to give, if dropout is what keeps them from sharing prefixes
-    teacher: JobTeacher | None = None
-    memory_limit: float | None = None  # the GPU memory for `auto` to plan for, once the run has had an OOM
     lease: Lease | None = None  # on the folder, if its storage has no locks
 
     @property
@@ -102,6 +137,18 @@ class Job:
             if spec and spec.processor:
                 return spec.processor.setup
         return None
+
+    @property
+    def traits(self) -> DataTraits:
+        spec = self.spec
+        return DataTraits(
+            added_tokens=spec.tokenizer.added,
+            used_tokens=spec.added_tokens,
+            stop_tokens=spec.stop_tokens,
+            shared=spec.remarks.shared,
+            images=self.images,
+            limits=spec.limits,
+        )
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:
@@ -147,14 +194,6 @@ class Job:
         self, cursor: Cursor, history: History, fresh_tokens: Sequence[int], bfloat16_usable: bool | None
     ) -> Record:
         """Make the record of a checkpoint at this cursor."""
-        model = ModelRecord(
-            source=self.model.source,
-            digest=self.model.digest,
-            new_tokens=tuple(self.model.new_tokens),
-            fresh_tokens=tuple(fresh_tokens),
-            adapter=self.model.adapter,
-            bfloat16_usable=bfloat16_usable,
-        )
         return Record(
             cursor=cursor,
             origin=self.start,
@@ -162,6 +201,6 @@ class Job:
             history=history,
             losses=self._losses,
             schedule=self.schedule.record(cursor),
-            model=model,
+            model=self.model_record(fresh_tokens, bfloat16_usable),
             config=self.saved_config,
         )

@@ -71,8 +71,8 @@ class Failed:
     has_cause: bool  # it was raised while another error was being handled, so its traceback is worth keeping
 
 
-class WorkerContext(ABC):
-    """A worker's link to the driver and to the data, which lets the loop know nothing of Ray."""
+class DriverLink(ABC):
+    """A worker's link to the driver, which lets it know nothing of Ray."""
 
     @property
     def node_id(self) -> str:
@@ -90,6 +90,10 @@ class WorkerContext(ABC):
     @abstractmethod
     def heartbeat(self) -> None:
         """Note that this worker is making progress, so that a long step or save is not taken for a hang."""
+
+
+class WorkerContext(DriverLink):
+    """A job's link to the driver and to the data."""
 
     @abstractmethod
     def wants_stop(self) -> bool:

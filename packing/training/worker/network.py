@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from packing.core.errors import PackingError, brief
 from packing.engine.settings import EngineSettings
-from packing.model.agreement import gather_from_ranks
+from packing.model.agreement import gather_from_ranks, own_rank
 from packing.training.worker.context import COLLECTIVE_TIMEOUT
 
 _REDUCED_BYTES = {"cuda": 512 << 20, "cpu": 16 << 20}
@@ -36,7 +36,7 @@ def first_on_each_node(nodes: list[str]) -> Iterator[None]:
 
     `nodes` has each rank's node.
     """
-    rank = dist.get_rank()
+    rank = own_rank()
     goes_first = nodes.index(nodes[rank]) == rank
     if not goes_first:
         gather_from_ranks(None)  # as a barrier

@@ -94,11 +94,11 @@ class Saver:
             checkpoint = self._on_first_rank(lambda: self._begin(record.cursor.step))
         try:
             with writing_to(checkpoint.folder, _EARLIER_ARE_INTACT):
-                store = self._write_tensors(tensors, checkpoint)
+                store = write_tensors(tensors, checkpoint, self._group, self._context.heartbeat)
                 self._on_first_rank(lambda: self._commit(checkpoint, store, record, snapshot))
         except Exception as error:
             if dist.get_rank() == 0:
-                _delete_if_uncommitted(checkpoint)
+                delete_if_uncommitted(checkpoint)
             # All ranks raise the storage's error. The first to do so ends the others, so it waits for the deletion.
             if isinstance(error, PackingError | OSError):
                 dist.barrier(self._group)
@@ -109,25 +109,6 @@ class Saver:
         self._before_save()
         self._job.confirm_lease()
         return checkpoints.begin(self._job.folder, step)
-
-    def _write_tensors(self, tensors: dict[str, Tensor], checkpoint: Checkpoint) -> TensorStore:
-        """Write every rank's tensors, and return a store that knows the files of all of them.
-
-        If any rank fails, every rank raises: the storage's own error, where there is one.
-        """
-        store = TensorStore(checkpoint.folder, self._context.heartbeat)
-        failure = None
-        try:
-            store.save(tensors, self._group)
-        except dcp.CheckpointException as error:
-            failure = RuntimeError(str(error))  # DCP's is no `Exception`, so it would pass every handler
-        for written, write_error in gather_from_ranks((store.written, store.write_error), self._group):
-            if write_error is not None:
-                raise write_error
-            store.written = store.written | written
-        if failure is not None:
-            raise failure
-        return store
 
     def _commit(self, checkpoint: Checkpoint, store: TensorStore, record: Record, snapshot: str | None) -> None:
         job = self._job
@@ -159,7 +140,29 @@ class Saver:
         return result
 
 
-def _delete_if_uncommitted(checkpoint: Checkpoint) -> None:
+def write_tensors(
+    tensors: dict[str, Tensor], checkpoint: Checkpoint, group: Any, heartbeat: Callable[[], None]
+) -> TensorStore:
+    """Write every rank's tensors, which are on the host, and return a store that knows the files of all of them.
+
+    If any rank fails, every rank raises: the storage's own error, where there is one.
+    """
+    store = TensorStore(checkpoint.folder, heartbeat)
+    failure = None
+    try:
+        store.save(tensors, group)
+    except dcp.CheckpointException as error:
+        failure = RuntimeError(str(error))  # DCP's is no `Exception`, so it would pass every handler
+    for written, write_error in gather_from_ranks((store.written, store.write_error), group):
+        if write_error is not None:
+            raise write_error
+        store.written = store.written | written
+    if failure is not None:
+        raise failure
+    return store
+
+
+def delete_if_uncommitted(checkpoint: Checkpoint) -> None:
     """Give back the space of a failed save. If that fails too, the next save deletes what is left."""
     with suppress(OSError), without_retries():
         if not (checkpoint.folder / checkpoints.RECORD).exists():

@@ -18,7 +18,7 @@ from packing.model.weights.towers import VISION_PARTS
 from packing.objectives import make_objective
 from packing.objectives.base import Objective
 from packing.tokenization.downloads import ADAPTER_FILES, download_files
-from packing.training.job.job import Job
+from packing.training.job.job import EngineJob
 
 
 def engine_settings(
@@ -88,18 +88,19 @@ def make_blueprint(
     )
 
 
-def initial_weights(job: Job, origin: Checkpoint | None = None) -> InitialWeights:
+def initial_weights(job: EngineJob, origin: Checkpoint | None = None) -> InitialWeights:
     """`origin` is the checkpoint that the run goes on from: its own, or its parent's."""
     model = job.config.model
+    traits = job.traits
     adapter = Adapter(**job.model.adapter) if job.model.adapter else None
     blueprint = make_blueprint(
-        model, job.model.source, job.model.vocab_size, job.model.new_tokens, adapter, has_images=bool(job.images)
+        model, job.model.source, job.model.vocab_size, job.model.new_tokens, adapter, has_images=bool(traits.images)
     )
     tokens = SpecialTokens(
-        added=job.spec.tokenizer.added,
-        used=job.spec.added_tokens,
+        added=traits.added_tokens,
+        used=traits.used_tokens,
         new=job.model.new_tokens,
-        stop=job.spec.stop_tokens,
+        stop=traits.stop_tokens,
     )
     adapter_folder = model.lora.init_from if model.lora and not origin else None
     if adapter_folder:

@@ -1,8 +1,7 @@
 """What a worker does before its first step: choose the precision and the settings, build the engine, and restore it."""
 
-import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,7 @@ from packing.engine.loading.initial_weights import LazyModel
 from packing.engine.settings import EngineSettings
 from packing.engine.warm_up import warm_up
 from packing.exporting.mirror import Mirror, mirror_base
-from packing.model.agreement import gather_from_ranks
+from packing.model.agreement import gather_from_ranks, own_rank
 from packing.model.isolation.sharing import DROPOUT_REASON, describe_sharing
 from packing.model.packed import router_coefficient
 from packing.objectives.base import Objective
@@ -29,9 +28,9 @@ from packing.planner.search import Choice
 from packing.planner.tuning import Tuning, tune
 from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
-from packing.training.job.job import Job
+from packing.training.job.job import EngineJob, Job
 from packing.training.job.reference import with_reference_of_rows
-from packing.training.worker.context import COLLECTIVE_TIMEOUT, WorkerContext
+from packing.training.worker.context import COLLECTIVE_TIMEOUT, DriverLink, WorkerContext
 from packing.training.worker.metrics import peak_flops
 from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node
 from packing.training.worker.precision import Precision, choose_precision
@@ -53,89 +52,90 @@ class ReadyWorker:
     planned: Choice | None
 
 
-class WorkerSetup:
-    """Every rank makes one, and calls `start`."""
+class EngineSetup:
+    """Every rank makes one, and calls `choose_settings`, `start_engine` and `warm_up`, in that order."""
 
-    def __init__(self, job: Job, context: WorkerContext, device: torch.device, resumed: Checkpoint | None) -> None:
-        """`resumed` is the run's own checkpoint, if it has one."""
+    # From `choose_settings`.
+    precision: Precision
+    tuning: Tuning
+    layout: ParallelLayout
+    has_router_loss: bool
+    # From `start_engine`.
+    fresh_tokens: list[int]
+    mirror: Mirror
+
+    def __init__(self, job: EngineJob, link: DriverLink, device: torch.device, origin: Checkpoint | None) -> None:
+        """`origin` is the checkpoint that will be loaded, if that is known."""
         self.job = job
-        self.context = context
+        self.link = link
         self.device = device
-        self.resumed = resumed
-        self.origin = resumed or job.parent
+        self.origin = origin
         # Once the settings are chosen: the memory to plan for if these run out of it. None: nothing would take less.
         self.lower_memory_limit: float | None = None
 
-    def start(self) -> ReadyWorker:
-        job = self.job
-        log = self.context.log
-        objective = with_reference_of_rows(objective_of(job.config.train), job.spec, job.evaluation)
-        lazy_model = LazyModel(initial_weights(job, self.origin), log, self.device)
-        precision = self._agree_on_precision(lazy_model)
-        tuning = self._tune(lazy_model, objective, precision)
-        settings = tuning.settings
-
-        layout = ParallelLayout.of(settings, self.device)
-        for group in layout.groups():
+    def choose_settings(self, objective: Objective) -> None:
+        """Resolve every `auto`, and lay out the ranks."""
+        self._lazy_model = LazyModel(initial_weights(self.job, self.origin), self.link.log, self.device)
+        self.precision = self._agree_on_precision(self._lazy_model)
+        self.tuning = self._tune(self._lazy_model, objective, self.precision)
+        self.layout = ParallelLayout.of(self.tuning.settings, self.device)
+        for group in self.layout.groups():
             group.set_timeout(COLLECTIVE_TIMEOUT)  # they do not inherit the default group's
-        nodes = gather_from_ranks(self.context.node_id)
-        downloading: Callable[[], AbstractContextManager[Any]] = functools.partial(first_on_each_node, nodes)
-        if os.path.isabs(job.model.source.name):
-            downloading = nullcontext
-        with downloading():
-            has_router_loss = bool(router_coefficient(job.model.source.load_config()))
+        self._nodes = gather_from_ranks(self.link.node_id)
+        with self._downloading():
+            self.has_router_loss = bool(router_coefficient(self.job.model.source.load_config()))
 
-        # The stream starts while the model loads, unless its batching depends on the check of prefix sharing.
-        steps = None
-        if not settings.wants_sharing:
-            steps = self._open_stream(settings.batching(share=False, routed=has_router_loss), layout)
-
-        built = build(lazy_model, settings, layout, self.device, precision.dtype, downloading)
-        self._describe_workers(built.packed.model, settings, nodes, precision)
+    def start_engine(self, objective: Objective) -> Engine:
+        """Load the model and any teacher, and put them through their checks."""
+        job = self.job
+        log = self.link.log
+        settings = self.tuning.settings
+        dtype = self.precision.dtype
+        built = build(self._lazy_model, settings, self.layout, self.device, dtype, self._downloading)
+        self.fresh_tokens = built.fresh_tokens
+        self._describe_workers(built.packed.model, settings, self._nodes, self.precision)
         if objective.trains_without_dropout:
             built.packed.switch_off_dropout()  # before the checks, since dropout rules out some kernels, and sharing
             if job.config.model.lora and job.config.model.lora.dropout:
                 log("model.lora.dropout is not applied, since this objective trains without dropout.")
-        mirror = mirror_base(built, lazy_model.weights, log)
+        self.mirror = mirror_base(built, self._lazy_model.weights, log)
         teacher = None
         if job.teacher:
-            teacher = start_teacher(job.teacher, settings, layout, self.device, precision.dtype, nodes=nodes, log=log)
-            self.context.heartbeat()
+            teacher = start_teacher(job.teacher, settings, self.layout, self.device, dtype, nodes=self._nodes, log=log)
+            self.link.heartbeat()
         engine = Engine.start(
             built.packed,
             settings,
-            layout,
+            self.layout,
             self.device,
-            precision.dtype,
+            dtype,
             teacher=teacher,
-            heartbeat=self.context.heartbeat,
+            heartbeat=self.link.heartbeat,
             log=log,
         )
         self._describe_checks(engine)
-        batching = settings.batching(share=engine.sharing, routed=has_router_loss)
-        steps = steps or self._open_stream(batching, layout)
+        return engine
 
-        if objective.holds_reference:
-            engine.keep_reference()
-        elif objective.needs_reference:
-            log("The reference's log-probabilities come with the rows, so no reference model is held.")
-        if self.origin:
-            self._restore(engine, self.origin)
+    def warm_up(self, engine: Engine, objective: Objective) -> None:
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)
         if engine.compiler and not engine.compiler.failure:
-            log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
-        return ReadyWorker(engine, objective, steps, batching, precision, built.fresh_tokens, mirror, tuning.planned)
+            self.link.log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
+
+    def _downloading(self) -> AbstractContextManager[Any]:
+        if os.path.isabs(self.job.model.source.name):
+            return nullcontext()
+        return first_on_each_node(self._nodes)
 
     def _agree_on_precision(self, lazy_model: LazyModel) -> Precision:
         """The first rank checks the model, unless the run has done so before, and tells the others."""
         config = self.job.config
         bfloat16_usable = self.origin.record.model.bfloat16_usable if self.origin else None
-        if dist.get_rank() == 0:
+        if own_rank() == 0:
             chosen = choose_precision(
                 config.model.dtype,
                 self.device,
                 lazy_model.peek,
-                self.context.log,
+                self.link.log,
                 seq_len=config.data.seq_len,
                 from_scratch=config.model.from_scratch,
                 bfloat16_usable=bfloat16_usable,
@@ -144,32 +144,25 @@ class WorkerSetup:
             torch.cuda.empty_cache()  # the planner goes by the memory that is free
         precision = Precision.of(config.model.dtype, self.device, gather_from_ranks(bfloat16_usable)[0])
         for line in hardware_notices(self.device, precision.dtype):
-            self.context.log(line)
+            self.link.log(line)
         return precision
 
     def _tune(self, lazy_model: LazyModel, objective: Objective, precision: Precision) -> Tuning:
         job = self.job
-        asked = engine_settings(job.config, job.spec.remarks.shared, job.images, job.spec.limits)
+        traits = job.traits
+        asked = engine_settings(job.config, traits.shared, traits.images, traits.limits)
+        asked = asked.updated(tolerated_len=traits.tolerated_len)
         blueprint = lazy_model.weights.blueprint
-        teacher = teacher_blueprint(job.teacher, has_images=bool(job.images))
+        teacher = teacher_blueprint(job.teacher, has_images=bool(traits.images))
         tuning = tune(
-            blueprint, asked, precision.name, self.device, self.context.log, job.memory_limit, objective, teacher
+            blueprint, asked, precision.name, self.device, self.link.log, job.memory_limit, objective, teacher
         )
         self.lower_memory_limit = tuning.lower_limit
         return tuning
 
-    def _open_stream(self, batching: Batching, layout: ParallelLayout) -> Iterator[RankStep]:
-        job = self.job
-        return self.context.steps(job.spec, job.cursor_of(self.resumed), job.config.train.epoch_limit, batching, layout)
-
-    def _restore(self, engine: Engine, origin: Checkpoint) -> None:
-        store = TensorStore(origin.folder, self.context.heartbeat)
-        engine.load_state(store, adapter_only=bool(self.job.config.model.lora), may_lack_reference=not self.resumed)
-        self.context.log(f"Resuming after step {self.job.cursor_of(self.resumed).step:,}, from {origin.folder}")
-
     def _describe_workers(self, model: Any, settings: EngineSettings, nodes: list[str], precision: Precision) -> None:
         config = self.job.config
-        log = self.context.log
+        log = self.link.log
         log(f"Workers: {len(nodes)} on {self.device.type}, computing in {precision.name}")
         for line in settings.idle_notices(len(nodes)):
             log(line)
@@ -180,14 +173,14 @@ class WorkerSetup:
                 log(line)
 
     def _describe_checks(self, engine: Engine) -> None:
-        log = self.context.log
+        log = self.link.log
         prepared = engine.checked.prepared
         log(f"Attention: {prepared.backend}")
         log(f"Isolation: {prepared.way}")
         for line in prepared.warnings:
             log(line)
         log(f"Isolation check passed: {prepared.isolation}")
-        if self.job.images:
+        if self.job.traits.images:
             model = self.job.config.model
             log(f"Images: model.vision_tower={model.vision_tower} model.projector={model.projector}")
         if engine.sharing:
@@ -196,6 +189,53 @@ class WorkerSetup:
             log(f"Prefix sharing: off, since {engine.checked.why_not_shared}.")
             if self.job.dropout_warning and engine.checked.why_not_shared == DROPOUT_REASON:
                 log(f"Warning: {self.job.dropout_warning}")
+
+
+class WorkerSetup(EngineSetup):
+    """The setup of a run, which also opens its stream and loads its checkpoint. Every rank calls `start`."""
+
+    job: Job
+
+    def __init__(self, job: Job, context: WorkerContext, device: torch.device, resumed: Checkpoint | None) -> None:
+        """`resumed` is the run's own checkpoint, if it has one."""
+        super().__init__(job, context, device, origin=resumed or job.parent)
+        self.context = context
+        self.resumed = resumed
+
+    def start(self) -> ReadyWorker:
+        job = self.job
+        objective = with_reference_of_rows(objective_of(job.config.train), job.spec, job.evaluation)
+        self.choose_settings(objective)
+        settings = self.tuning.settings
+
+        # The stream starts while the model loads, unless its batching depends on the check of prefix sharing.
+        steps = None
+        if not settings.wants_sharing:
+            steps = self._open_stream(settings.batching(share=False, routed=self.has_router_loss))
+        engine = self.start_engine(objective)
+        batching = settings.batching(share=engine.sharing, routed=self.has_router_loss)
+        steps = steps or self._open_stream(batching)
+
+        if objective.holds_reference:
+            engine.keep_reference()
+        elif objective.needs_reference:
+            self.context.log("The reference's log-probabilities come with the rows, so no reference model is held.")
+        if self.origin:
+            self._restore(engine, self.origin)
+        self.warm_up(engine, objective)
+        return ReadyWorker(
+            engine, objective, steps, batching, self.precision, self.fresh_tokens, self.mirror, self.tuning.planned
+        )
+
+    def _open_stream(self, batching: Batching) -> Iterator[RankStep]:
+        job = self.job
+        layout = self.layout
+        return self.context.steps(job.spec, job.cursor_of(self.resumed), job.config.train.epoch_limit, batching, layout)
+
+    def _restore(self, engine: Engine, origin: Checkpoint) -> None:
+        store = TensorStore(origin.folder, self.context.heartbeat)
+        engine.load_state(store, adapter_only=bool(self.job.config.model.lora), may_lack_reference=not self.resumed)
+        self.context.log(f"Resuming after step {self.job.cursor_of(self.resumed).step:,}, from {origin.folder}")
 
 
 def find_intact_checkpoint(job: Job, context: WorkerContext) -> Checkpoint | None:
