@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 
 _HOMES = {
     "Batches": "packing.api.batches",
+    "Engine": "packing.api.engine",
     "PackingError": "packing.core.errors",
     "load_config": "packing.api.load_config",
     "prepare_model": "packing.api.prepare_model",

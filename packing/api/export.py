@@ -11,12 +11,10 @@ from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.exporting.hub import Repository
 from packing.exporting.model_card import make_model_card
-from packing.exporting.model_folder import PRETRAINED, write_model
+from packing.exporting.model_folder import PRETRAINED, check_dtype, write_model
 from packing.exporting.serving import serving_advice
 from packing.model.weights.load import is_4bit, stored_quantization
 from packing.storage.location import Location
-
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def export(
@@ -46,8 +44,7 @@ def export(
 
     It returns `out`, or without `out` the repository's name. See [Exporting](serving.md).
     """
-    if dtype not in _DTYPES:
-        raise PackingError(f"--dtype should be one of {', '.join(_DTYPES)}, not {dtype}.")
+    check_dtype(dtype, "--dtype")
     if public and not push:
         raise PackingError("--public needs --push.")
     if adapter and into_original:

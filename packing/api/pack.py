@@ -17,9 +17,10 @@ from packing.core.columns import LOSS_WEIGHTS
 from packing.core.console import Progress, notice, warn
 from packing.core.errors import PackingError, brief, whole_traceback
 from packing.reports.pages import Shown
-from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.cluster import ray_session
 from packing.runtime.pipeline import PIPELINE_ERRORS, ray_blocks
 from packing.runtime.placement import Pool, pool_on_cluster, pool_on_this_machine
+from packing.runtime.presence import has_cluster
 from packing.runtime.visibility import (
     FIRST_CHECK_WAIT_S,
     VisibilityCheck,

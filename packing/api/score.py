@@ -17,8 +17,9 @@ from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.exporting.named_model import resolve_model
 from packing.reports.pages import Shown
-from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.cluster import ray_session
 from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
+from packing.runtime.presence import has_cluster
 from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.storage.location import Location

@@ -17,8 +17,9 @@ from packing.config.schema import Config
 from packing.core.console import notice, warn
 from packing.exporting.model_folder import write_model
 from packing.exporting.serving import serving_advice
-from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.cluster import ray_session
 from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
+from packing.runtime.presence import has_cluster
 from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.storage.location import Location

@@ -8,8 +8,9 @@ from packing.checkpoint.run_folder import LOGS
 from packing.config.loading import ConfigLike
 from packing.core.errors import PackingError
 from packing.reports.pages import Shown
-from packing.runtime.cluster import has_cluster, ray_session
+from packing.runtime.cluster import ray_session
 from packing.runtime.placement import Demand, place_on_cluster, place_on_this_machine
+from packing.runtime.presence import has_cluster
 from packing.runtime.ray_train.supervisor import Patience, Supervisor
 from packing.runtime.visibility import refuse_job_folder
 from packing.stream.read.opening import open_sources

@@ -166,7 +166,8 @@ def named(path: str, key: str, by_content: bool = True) -> Checkpoint:
     """
     folder = Location.of(path)
     checked_files = slice(None) if by_content else None
-    if _FOLDER_NAME.fullmatch(folder.name) or (folder / RECORD).exists():
+    has_checkpoints_name = _FOLDER_NAME.fullmatch(folder.name) and not (folder / CHECKPOINTS).exists()
+    if has_checkpoints_name or (folder / RECORD).exists():
         if not folder.exists():
             raise PackingError(f"{key}: {folder} does not exist.")
         checkpoint = Checkpoint(folder)
@@ -208,7 +209,7 @@ def prune(run: Location, keep: int, spared_step: int | None = None) -> None:
     for checkpoint in saved(run):
         is_older = _step_and_attempt(checkpoint.folder.name) < oldest_kept
         if is_older and checkpoint.step != spared_step and _may_be_pruned(checkpoint):
-            _delete(checkpoint)
+            delete(checkpoint)
 
 
 def _may_be_pruned(checkpoint: Checkpoint) -> bool:
@@ -220,7 +221,7 @@ def _may_be_pruned(checkpoint: Checkpoint) -> bool:
     return all(name.startswith(".") for name in foreign_files)
 
 
-def _delete(checkpoint: Checkpoint) -> None:
+def delete(checkpoint: Checkpoint) -> None:
     """Delete a checkpoint in an order that makes an interruption look like one of a save, and not like damage."""
     folder = checkpoint.folder
     (folder / SAVING).write("")

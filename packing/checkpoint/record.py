@@ -113,6 +113,11 @@ class Record(StoredForm):
     files: dict[str, tuple[int, str]] = {}
 
     @property
+    def is_of_own_loop(self) -> bool:
+        """Whether `packing.Engine` has saved it. It then has no stream to go on with, and no `settings`."""
+        return not self.stream.sources
+
+    @property
     def settings(self) -> Config:
         """The run's config, parsed."""
         return Config.model_validate(self.config)

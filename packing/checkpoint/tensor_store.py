@@ -55,7 +55,11 @@ class TensorStore:
         """
         writer = storage_writer(self._create_file, _FILE_BYTES)
         planner = PiecePlanner(_FILE_BYTES)
-        dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=not is_in_group())
+        if is_in_group():
+            dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group)
+            return
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is no process group
+            dcp.save(tensors, storage_writer=writer, planner=planner, no_dist=True)
 
     def read_folder(self, name: str) -> dict[str, bytes]:
         """Read the files in one of the checkpoint's subfolders, by their names there."""

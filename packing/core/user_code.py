@@ -39,6 +39,18 @@ class UserFunction:
         return {key: value for key, value in vars(self).items() if key != "function"}
 
 
+class LiveFunction(UserFunction):
+    """An objective that is called as it is in this process, and is pickled each time that it is sent to another."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        name = getattr(function, "__name__", type(function).__name__)
+        super().__init__(name, path=name, pickled=b"", digest="")
+        vars(self)["function"] = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserFunction, (self.name, self.path, _pickle_or_refuse(self.function, "objective", self.name), "")
+
+
 class RowFunction(UserFunction):
     """A source's `transform`."""
 
@@ -81,11 +93,14 @@ def load_user_function(given: str | Callable[..., Any] | UserFunction, what: str
         function = given
         name = getattr(function, "__name__", type(function).__name__)
         path = f"{getattr(function, '__module__', '')}:{name}"
+    return UserFunction(name, path, _pickle_or_refuse(function, what, name), code_digest(function))
+
+
+def _pickle_or_refuse(function: Callable[..., Any], what: str, name: str) -> bytes:
     try:
-        pickled = pickle_with_code(function)
+        return pickle_with_code(function)
     except Exception as error:  # whatever the function refers to may refuse to be pickled
         raise PackingError(f"The {what} {name} cannot be sent to other processes: {brief(error)}") from None
-    return UserFunction(name, path, pickled, code_digest(function))
 
 
 def pickle_with_code(function: Callable[..., Any]) -> bytes:

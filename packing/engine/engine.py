@@ -1,6 +1,7 @@
 """The engine: a model and its optimizer on a device mesh, behind `forward`, `forward_backward` and `optim_step`.
 
 It takes one rank's micro-batches and an objective. Every rank calls the same methods in the same order.
+The public `packing.Engine`, which takes rows, has one of these on each worker: see training/own_loop/.
 """
 
 import functools
@@ -180,7 +181,8 @@ class Engine:
         """
         step = work.info
         ranks = self.layout.ranks
-        torch.manual_seed(seeded.number(self.settings.seed, "dropout", step.number, self.layout.rank))
+        later_call = [step.call] if step.call else []
+        torch.manual_seed(seeded.number(self.settings.seed, "dropout", step.number, self.layout.rank, *later_call))
         sums = DeviceSums(self.device, loss=1, router_loss=1, z_loss=1, correct=1, sources=len(step.source_targets))
         work, skipped = self.micro_batcher.skip_examples(work, objective)
         with float8_as_in_training(self.model) if self.settings.float8 else nullcontext():

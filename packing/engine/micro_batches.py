@@ -79,7 +79,7 @@ class MicroBatcher:
         """
         micro_batches: Sequence[Packs] = ()
         if packs is not None:
-            (part,) = split_step(GlobalStep(step, packs), 1, Cost(linear=1, quadratic=0), self._batching_anew())
+            (part,) = split_step(GlobalStep(step, packs), 1, Cost(linear=1, quadratic=0), self._batching_anew(step))
             micro_batches = part.micro_batches
         most_micro_batches = max(gather_from_data_ranks(len(micro_batches), self.layout))
         return RankStep(step, micro_batches, num_micro_batches=most_micro_batches)
@@ -105,13 +105,16 @@ class MicroBatcher:
             if all_kept:
                 step = GlobalStep(work.info, Packs.join(all_kept))
                 cost = Cost.from_model_config(self.packed.model.config)
-                rest = split_step(step, self.layout.data_ranks, cost, self._batching_anew())[self.layout.data_rank]
+                rest = split_step(step, self.layout.data_ranks, cost, self._batching_anew(work.info))[
+                    self.layout.data_rank
+                ]
         # If nothing is left, a filler gives every weight its gradient of 0.
         return replace(rest, num_micro_batches=max(rest.num_micro_batches, 1)), skipped
 
-    def _batching_anew(self) -> Batching:
+    def _batching_anew(self, step: StepInfo) -> Batching:
         settings = self.settings
         tokens = min(settings.micro_batch_tokens, settings.packs_per_rank(self.layout.ranks) * settings.seq_len)
+        tokens = step.micro_batch_tokens or tokens
         return Batching(forward_tokens=tokens, regrouped_tokens=tokens, share=self.shares_prefixes)
 
     def of_all_slices(self, values: Tensor, batch: Batch, packs: Packs) -> Tensor:

@@ -50,7 +50,7 @@ class EngineSettings:
     shared: float = 0  # the share of the sample's tokens that sharing prefixes would save
     images: ImageSetup | None = field(default=None, compare=False, repr=False)  # if the data has any
     limits: PackLimits = field(default_factory=PackLimits)
-    # If set, a segment may be longer than `seq_len`, up to this. The model is checked for that, but no memory is planned.
+    # If set, a segment may be longer than `seq_len`, up to this. No memory is planned for that.
     tolerated_len: int | None = None
 
     # For and from the planner.

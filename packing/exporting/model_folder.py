@@ -16,6 +16,7 @@ from packing.checkpoint.changes import other_base
 from packing.checkpoint.record import Record
 from packing.checkpoint.stamps import LAST_FILES, begin_export, stamp_of
 from packing.compat.conversion import Conversion
+from packing.core.errors import PackingError
 from packing.engine.state import MODEL
 from packing.exporting.adapter_files import make_adapter_files
 from packing.exporting.base_files import BaseFiles
@@ -33,6 +34,7 @@ PRETRAINED = "pretrained"  # the folder in a checkpoint with the config, the gen
 BASE_TENSORS = "base_tensors.json"  # in that folder: a `BaseTensors`
 UNLOADED = "unloaded/"  # in a full run's checkpoint, the prefix of the base's tensors that transformers does not load
 _SHARD_BYTES = 1 << 30  # an export holds one shard in memory
+_DTYPES = ("float32", "bfloat16", "float16")
 _PREDICTION_LAYER = re.compile(r"mtp|nextn")
 
 ReadTensors = Callable[[list[str], torch.dtype], dict[str, Tensor]]
@@ -49,6 +51,12 @@ class Exportable(Protocol):
 
     def read_folder(self, name: str) -> dict[str, bytes]:
         """Return the files in a subfolder, by their names there."""
+
+
+def check_dtype(dtype: str, option: str) -> None:
+    """Raise unless an export can have this precision. `option` names it in the message."""
+    if dtype not in _DTYPES:
+        raise PackingError(f"{option} should be one of {', '.join(_DTYPES)}, not {dtype}.")
 
 
 def write_model(

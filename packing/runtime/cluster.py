@@ -15,16 +15,10 @@ import yaml
 from packing.core.errors import PackingError, brief
 from packing.runtime import compat
 from packing.runtime.embedded import EmbeddedRay
+from packing.runtime.presence import has_cluster
 
 _AUTOSCALER_CONFIG_OPTION = "--autoscaling-config="
 _KUBERAY_VARIABLES = ("KUBERAY_GEN_RAY_START_CMD", "RAY_CLUSTER_NAMESPACE")
-_RAY_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # `ray job submit` sets it
-
-
-def has_cluster() -> bool:
-    """Tell whether there is a Ray to run on already, so that no embedded one has to be started."""
-    has_address = os.environ.get("RAY_ADDRESS", "") not in ("", "local")
-    return ray.is_initialized() or has_address or _RAY_JOB_VARIABLE in os.environ
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -142,10 +142,14 @@ def _shut_down_ray(folder: str) -> None:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
-        # psutil.wait_procs would also wait for init to reap them.
-        deadline = time.monotonic() + _EXIT_TIMEOUT_S
-        while any(_is_alive(process) for process in processes) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        wait_for_exit(processes)
+
+
+def wait_for_exit(processes: Collection[psutil.Process]) -> None:
+    """Wait a few seconds at most for processes that have been killed. psutil would also wait for them to be reaped."""
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    while any(_is_alive(process) for process in processes) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Self
 
 from packing.core.console import notice, warn
@@ -13,6 +13,7 @@ from packing.runtime.embedded import count_cores
 
 if TYPE_CHECKING:
     from packing.config.schema import Config
+    from packing.config.train import TrainConfig
 
 Size = Literal["auto"] | int | tuple[int, int]  # a number of processes, or the least and the most
 
@@ -36,7 +37,10 @@ class Demand:
 
     @classmethod
     def from_config(cls, config: "Config") -> Self:
-        train = config.train
+        return replace(cls.of_training(config.train), actors=config.data.actors)
+
+    @classmethod
+    def of_training(cls, train: "TrainConfig") -> Self:
         return cls(
             workers=train.workers,
             use_gpu=train.use_gpu,
@@ -45,7 +49,6 @@ class Demand:
             expert_parallel=train.expert_parallel,
             shard_group=train.shard_group or 1,
             most_packs=train.most_packs,
-            actors=config.data.actors,
         )
 
     @property

@@ -150,16 +150,22 @@ class RowReading(NamedTuple):
 
 
 def settle_row_reading(
-    data: DataConfig, sources: tuple[Source, ...], pretrained: Pretrained, conventions: Conventions
+    data: DataConfig,
+    sources: tuple[Source, ...],
+    pretrained: Pretrained,
+    conventions: Conventions,
+    processor: Processor | None = None,
 ) -> RowReading:
-    """Settle what the model decides about the sources' rows. Only then can a source's fingerprint be compared."""
+    """Settle what the model decides about the sources' rows. Only then can a source's fingerprint be compared.
+
+    `processor` is for rows that are not known yet, and may have images.
+    """
     chat = replace(chat_settings(data), strict=conventions.strict_rows)
     tokenizer = describe_tokenizer(pretrained.tokenizer, pretrained.vocab_size)
     sources = tuple(replace(source, files=replace(source.files, eos=tokenizer.eos)) for source in sources)
     sources = detect_images(sources, pretrained.config)
     if conventions.strict_rows and takes_images(pretrained.config):
         sources = tuple(map(expect_images, sources))
-    processor = None
     if any(source.images for source in sources):
         processor = load_processor(pretrained, data.processor_kwargs)
     check_packed_with(tokenizer, sources)
@@ -173,6 +179,16 @@ def settle_row_reading(
         if conventions.strict_rows:
             sources = tuple(resolve_as_chat(source, tokenizer.added) for source in sources)
     return RowReading(sources, chat, tokenizer, templates, processor)
+
+
+def tokens_of_any_rows(reading: RowReading) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return a stream's `added_tokens` and `stop_tokens` for rows that are not known yet, and may be chats or texts."""
+    tokenizer = reading.tokenizer
+    styles = list(filter(None, [_default_style(tokenizer, reading.templates)]))
+    added_tokens = _added_tokens_written_by(styles, tokenizer)
+    if reading.processor:
+        added_tokens.discard(reading.processor.token)
+    return tuple(sorted(added_tokens)), _stop_tokens(styles, tokenizer, set(), is_eos_chosen=True)
 
 
 def _sample_sources(

@@ -12,7 +12,7 @@ import torch
 from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.limits import limit_reached
 from packing.checkpoint.metrics_log import MetricsLog
-from packing.core.errors import PackingError, StepDown
+from packing.core.errors import PackingError
 from packing.engine.phases import phase
 from packing.engine.results import StepResult
 from packing.model.agreement import gather_from_ranks
@@ -46,12 +46,6 @@ CALLBACKS: list[type[WorkerCallback]] = [
     UserCallbacks,
 ]
 
-OUT_OF_MEMORY = (
-    "Out of GPU memory. Any of these takes less: train.activation_checkpointing=true; train.sharding=fsdp with more "
-    "train.workers; a lower train.forward_tokens or data.seq_len; a higher train.sequence_parallel; "
-    "train.offload=true; model.lora.rank=16. `packing plan` says what fits."
-)
-
 Metrics = dict[str, Any]
 
 
@@ -79,9 +73,7 @@ def run(job: Job, context: WorkerContext, device: torch.device) -> None:
         except Exception as error:
             if not is_out_of_gpu_memory(error):
                 raise
-            if setup.lower_memory_limit:
-                raise StepDown(setup.lower_memory_limit) from None
-            raise PackingError(OUT_OF_MEMORY) from None
+            raise setup.explain_out_of_memory() from None
     context.emit(Finished())
 
 

@@ -96,7 +96,7 @@ def unpack_once(*args, **options):
 STAND_INS = {
     "ray._private.runtime_env.working_dir": {"download_and_unpack_package": unpack_once},
     "packing.runtime.ray_train.process_group": {"GPU_BACKEND": "gloo"},
-    "packing.runtime.ray_train.worker": {"_set_up_device": lambda _: sys.modules["torch"].device("cpu")},
+    "packing.runtime.ray_train.worker": {"set_up_gpu": lambda _: sys.modules["torch"].device("cpu")},
 }
 
 class Patch(importlib.abc.MetaPathFinder):

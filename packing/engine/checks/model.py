@@ -49,13 +49,14 @@ def _check_model(
     needs_weight_gradients = has_other_ranks or settings.sharded
     prepared = prepare(
         packed,
-        settings.longest_segment,
+        settings.seq_len,
         dtype,
         attention=settings.attention,
-        forward_tokens=max(settings.most_pass_tokens, settings.longest_segment),
+        forward_tokens=settings.most_pass_tokens,
         weight_gradients=needs_weight_gradients,
         agree=has_other_ranks,
         images=settings.images,
+        tolerated_len=settings.tolerated_len,
     )
     if layout.sequence_group:
         check_sequence_parallel(packed, dtype, settings.seq_len, layout.sequence_group)

@@ -47,6 +47,7 @@ def prepare(
     weight_gradients: bool = True,
     agree: bool = False,
     images: ImageSetup | None = None,
+    tolerated_len: int | None = None,
 ) -> PrepareResult:
     """Make the model safe for packs, in place, or raise `PackingError`. It is left in training mode.
 
@@ -58,6 +59,7 @@ def prepare(
         weight_gradients: Whether the check computes them. That is slower, and DDP and FSDP need it.
         agree: Whether all ranks are calling this, and must take each decision together.
         images: The processor's setup, if the data has images.
+        tolerated_len: Documents may be longer than `seq_len`, up to this. The model's masks are read at that length.
     """
     model = base_of(packed.model)
     # Undo what an earlier call has chosen.
@@ -67,7 +69,9 @@ def prepare(
 
     with naming_failures(model), noise_in_zero_weights(packed):
         kernel_warnings = drop_failing_kernels(packed, seq_len, dtype, agree)
-        findings = probe(packed, seq_len, dtype, math.inf if forward_tokens is None else forward_tokens)
+        findings = probe(
+            packed, tolerated_len or seq_len, dtype, math.inf if forward_tokens is None else forward_tokens
+        )
         # Only now: the check's packs read the embedding's weight. With trained token rows under FSDP, that can be
         # read only once a pass has gathered it.
         check = IsolationCheck(packed, dtype, seq_len, forward_tokens or 0)

@@ -237,20 +237,33 @@ def _note_changing_rope(config: PreTrainedConfig, findings: ProbeFindings, seq_l
 
     That is read from the config, as it is too faint for a check in bfloat16 and begins only in a long document.
     """
-    settings = getattr(config, "rope_parameters", None) or {}
-    settings_by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
-    for rope in [settings, *settings_by_layer_type]:
-        rope_type = rope.get("rope_type", "")
-        if rope_type == "longrope" or "short_mscale" in rope:
-            limit = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-            findings.limit = min(findings.limit, limit)
-        elif "dynamic" in rope_type:
-            findings.limit = min(findings.limit, config.max_position_embeddings)
+    findings.limit = min(findings.limit, _fixed_rope_limit(config))
     if seq_len > findings.limit:
         rotary_modules = [module for module in findings.decoder.modules() if hasattr(module, "rope_type")]
         findings.mixers += rotary_modules
         if not rotary_modules and not findings.opaque:
             findings.opaque = "its rotary embedding changes with the length"
+
+
+def _fixed_rope_limit(config: PreTrainedConfig) -> float:
+    """Return the most positions up to which the rotary embedding does not depend on how many there are."""
+    limit = math.inf
+    settings = getattr(config, "rope_parameters", None) or {}
+    settings_by_layer_type = [value for value in settings.values() if isinstance(value, dict)]
+    for rope in [settings, *settings_by_layer_type]:
+        rope_type = rope.get("rope_type", "")
+        if rope_type == "longrope" or "short_mscale" in rope:
+            original = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+            limit = min(limit, original)
+        elif "dynamic" in rope_type:
+            limit = min(limit, config.max_position_embeddings)
+    return limit
+
+
+def longest_plain_document(config: PreTrainedConfig) -> float:
+    """Return the length beyond which the model would need a slower way of keeping documents apart."""
+    chunk_size = getattr(config, "attention_chunk_size", None) or math.inf
+    return min(_fixed_rope_limit(config), micro_batch_limit(config), chunk_size)
 
 
 def _has_router_logits(packed: PackedModel, decoder: nn.Module, device: torch.device) -> bool:

@@ -3,7 +3,7 @@
 import pkgutil
 import socket
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -42,7 +42,8 @@ def run_worker(order: WorkOrder) -> None:
     try:
         context.emit(Placed())
         entry = pkgutil.resolve_name(order.entry)
-        entry(order.job, context, _set_up_device(order.placement.use_gpu))
+        device = set_up_gpu(ray.train.torch.get_device) if order.placement.use_gpu else torch.device("cpu")
+        entry(order.job, context, device)
     except Exception as error:
         order.queue.put(_describe_failure(error, context.rank), wait=True)
         raise
@@ -60,15 +61,14 @@ def _describe_failure(error: Exception, rank: int) -> Failed:
     )
 
 
-def _set_up_device(use_gpu: bool) -> torch.device:
-    if not use_gpu:
-        return torch.device("cpu")
+def set_up_gpu(find_device: Callable[[], torch.device]) -> torch.device:
+    """Make the GPU that Ray has given this worker its current device, and return it."""
     if not torch.cuda.is_available():
         raise PackingError(
             f"Ray gave a worker on {socket.gethostname()} a GPU, but torch {torch.__version__} sees none there. "
             "Install a CUDA build of torch that fits the node's driver."
         )
-    device = ray.train.torch.get_device()
+    device = find_device()
     torch.cuda.set_device(device)
     refuse_unbuilt_gpu(device)
     use_expandable_segments(device)

@@ -26,6 +26,9 @@ class StepInfo(StepCounts):
     cursor: Cursor  # after the step
     images: int = 0
     source_bytes: tuple[int, ...] = ()  # in an evaluation: the bytes of text that each source's targets spell
+    # Only `packing.Engine` sets these two.
+    call: int = 0  # how many calls have added their gradients to the step before this one
+    micro_batch_tokens: int | None = None  # the size that it has chosen for this call, which may be below the settings'
 
     @property
     def number(self) -> int:

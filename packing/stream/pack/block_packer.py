@@ -72,7 +72,7 @@ class BlockPacker:
         layout = bundles.with_members(single_packs) + bundles.with_parts_adjacent(layout)
 
         block_number = block.address.block if self.reading.for_scoring else None
-        packs = _copy_into_packs(tokenized, layout, bundles.shared, block_number)
+        packs = copy_into_packs(tokenized, layout, bundles.shared, block_number)
         outcomes = _row_outcomes(tokenized)
         packed = PackedBlock(
             address=block.address,
@@ -206,7 +206,7 @@ def _row_outcomes(tokenized: Tokenized) -> RowOutcomes:
     )
 
 
-def _copy_into_packs(tokenized: Tokenized, layout: Layout, shared: np.ndarray, block_number: int | None) -> Packs:
+def copy_into_packs(tokenized: Tokenized, layout: Layout, shared: np.ndarray, block_number: int | None) -> Packs:
     """Copy the tokens and their columns to where the layout puts them.
 
     `shared` is that of `Bundles`. With a `block_number`, the segments get their `PLACES`.

@@ -209,7 +209,6 @@ def _open_source(
     )
     if source.group_column and not source.is_prepacked:
         _require_group_column(source.group_column, name, opened, function)
-    return source
     system_prompt = data.system_prompt_of(config)
     return source.with_formats(system_prompt=system_prompt) if system_prompt and source.has_prompts else source
 

@@ -39,12 +39,17 @@ def as_begun(config: Config, latest: Checkpoint | None) -> Config:
 
 
 def _conventions_of(config: Config, latest: Checkpoint | None) -> Conventions:
-    if latest:
-        return latest.record.stream.conventions
-    if config.run.branch_from:
-        parent = checkpoints.named(config.run.branch_from, "run.branch_from", by_content=False)
-        return parent.record.stream.conventions
-    return NEW_STREAM
+    earlier = latest
+    if not latest and config.run.branch_from:
+        earlier = checkpoints.named(config.run.branch_from, "run.branch_from", by_content=False)
+    if earlier is None:
+        return NEW_STREAM
+    if earlier.record.is_of_own_loop:
+        raise PackingError(
+            f"{earlier.run_folder} was saved by packing.Engine, so it has no place in the data to go on from. "
+            "Export it with `packing export`, and give that as model.name."
+        )
+    return earlier.record.stream.conventions
 
 
 def open_run_sources(config: Config, latest: Checkpoint | None) -> tuple[Source, ...]:

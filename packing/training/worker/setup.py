@@ -12,6 +12,7 @@ import torch.distributed as dist
 from packing.checkpoint import folders
 from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.tensor_store import TensorStore
+from packing.core.errors import PackingError, StepDown
 from packing.engine.checks.hardware import hardware_notices
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.engine import Engine
@@ -36,6 +37,12 @@ from packing.training.worker.network import bus_bandwidth, describe_network, fir
 from packing.training.worker.precision import Precision, choose_precision
 from packing.training.worker.settings import engine_settings, initial_weights, objective_of
 from packing.training.worker.teacher import start_teacher, teacher_blueprint
+
+OUT_OF_MEMORY = (
+    "Out of GPU memory. Any of these takes less: train.activation_checkpointing=true; train.sharding=fsdp with more "
+    "train.workers; a lower train.forward_tokens or data.seq_len; a higher train.sequence_parallel; "
+    "train.offload=true; model.lora.rank=16. `packing plan` says what fits."
+)
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,12 @@ class EngineSetup:
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)
         if engine.compiler and not engine.compiler.failure:
             self.link.log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
+
+    def explain_out_of_memory(self) -> PackingError:
+        """Return the error to raise in place of an OOM: one that has the workers start again, if that could help."""
+        if self.lower_memory_limit:
+            return StepDown(self.lower_memory_limit)
+        return PackingError(OUT_OF_MEMORY)
 
     def _downloading(self) -> AbstractContextManager[Any]:
         if os.path.isabs(self.job.model.source.name):

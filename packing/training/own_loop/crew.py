@@ -1,0 +1,164 @@
+"""Keeping `packing.Engine`'s workers going: starting them, getting over a failed call, and replacing lost ones."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from packing.checkpoint.folders import Checkpoint
+from packing.core.console import notice, warn
+from packing.core.errors import PackingError, StepDown
+from packing.core.tokens import Packs
+from packing.stream.batching.steps import RankStep, StepInfo
+from packing.training.job.own_loop import OwnLoopJob
+from packing.training.own_loop.call import Divider
+from packing.training.own_loop.worker import OutOfMemory, Started
+from packing.training.own_loop.workers import Workers
+from packing.training.worker.setup import OUT_OF_MEMORY
+
+_HOW_TO_GO_ON = "All workers have been ended. `engine.load(folder)` starts new ones, and goes on from that save."
+
+
+class Crew:
+    def __init__(self, job: OwnLoopJob, workers: Workers) -> None:
+        """Have new workers load the model."""
+        self._job = job
+        self._workers = workers
+        self._lost: str | None = None  # why there are no workers with the weights that the user has trained
+        self._is_closed = False
+        self._most_tokens: int | None = None  # of a micro-batch, once a larger one has run out of memory
+        self._pending_recovery: bool | None = None  # the argument of `Worker.recover`, if that is due
+        try:
+            self._start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost is not None
+
+    def require_open(self) -> None:
+        if self._is_closed:
+            raise PackingError("This engine has been closed.")
+
+    def require_workers(self) -> None:
+        self.require_open()
+        if self._lost:
+            raise PackingError(f"{self._lost} {_HOW_TO_GO_ON}")
+
+    @contextmanager
+    def working(self, has_backward: bool = False) -> Iterator[Workers]:
+        """Yield the workers, to call. With `has_backward`, a failure drops the gradients."""
+        self.require_workers()
+        workers = self._workers
+        try:
+            if self._pending_recovery is not None:
+                workers.call("recover", self._pending_recovery)
+                self._pending_recovery = None
+            yield workers
+        except BaseException as error:
+            self._pending_recovery = has_backward or bool(self._pending_recovery)
+            self._lost = workers.lost
+            if self._lost and isinstance(error, PackingError):
+                error.args = (f"{self._lost} {_HOW_TO_GO_ON}",)
+            raise
+
+    def run(self, method: str, *arguments: Any, has_backward: bool = False) -> list[Any]:
+        """Call a method of `Worker` on every rank, and return the results in the ranks' order."""
+        with self.working(has_backward) as workers:
+            return workers.call(method, *arguments)
+
+    def run_on(
+        self,
+        method: str,
+        packs: Packs,
+        step: StepInfo,
+        *arguments: Any,
+        has_backward: bool = False,
+        may_repeat: bool = True,
+    ) -> tuple[list[RankStep], list[Any]]:
+        """Divide the packs, and call a method with each rank's part. Return each data-parallel rank's part and result.
+
+        After an OOM, micro-batches are smaller from then on. If the call `may_repeat`, it is tried again with those.
+        """
+        while True:
+            divider = self._divider()
+            parts = divider(packs, step)
+            try:
+                with self.working(has_backward) as workers:
+                    results = workers.call_each(method, [(part, *arguments) for part in parts])
+                return parts[:: divider.sequence_ranks], results[:: divider.sequence_ranks]
+            except OutOfMemory as error:
+                self._plan_for_less(error, parts, divider, may_repeat)
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Load a checkpoint, into new workers if the last ones are lost."""
+        lost = self._lost
+        if lost:
+            self._workers.renew()
+            self._start()
+            self._lost = None
+        try:
+            self.run("load", checkpoint)
+        except BaseException as error:
+            # A refusal comes before any weight has changed. But new workers do not have the user's weights yet.
+            if not isinstance(error, PackingError):
+                lost = f"Loading {checkpoint.folder} was cut short."
+            self._lost = self._lost or lost
+            raise
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._workers.close()
+
+    def _start(self) -> None:
+        """Have the workers load the model, and new ones with lighter settings for as long as the memory trial fails."""
+        while True:
+            try:
+                self.started: Started = self._workers.call("start", self._job.for_workers(self._workers.count))[0]
+            except StepDown as step_down:
+                notice(str(step_down))
+                self._job = replace(self._job, memory_limit=step_down.limit)
+            else:
+                self._pending_recovery = None
+                return
+            self._workers.renew()
+
+    def _divider(self) -> Divider:
+        settings = self.started.settings
+        is_unplanned = not self.started.is_on_gpu and self._job.config.train.forward_tokens == "auto"
+        return Divider(
+            cost=self._job.cost,
+            data_ranks=self._workers.count // settings.sequence_parallel,
+            sequence_ranks=settings.sequence_parallel,
+            shares_prefixes=self.started.shares_prefixes,
+            lockstep=settings.sharded,
+            most_tokens=min(settings.micro_batch_tokens, self._most_tokens or settings.micro_batch_tokens),
+            least_tokens=settings.seq_len if is_unplanned else None,
+        )
+
+    def _plan_for_less(self, error: OutOfMemory, parts: list[RankStep], divider: Divider, may_repeat: bool) -> None:
+        """Halve the micro-batches after an OOM. Returns only if the call is to be tried again."""
+        micro_batches = [packs for part in parts for packs in part.micro_batches]
+        largest = max(micro_batches, key=lambda packs: len(packs.ids))
+        longest = max(int(packs.lengths.max()) for packs in micro_batches)
+        size = min(divider.most_tokens, len(largest.ids))
+        can_halve = size > 1 and largest.num_examples > 1
+        if can_halve:
+            self._most_tokens = size // 2
+        if self._lost:
+            if self.started.lower_memory_limit:
+                self._job = replace(self._job, memory_limit=self.started.lower_memory_limit)
+            raise error
+        if can_halve and may_repeat:
+            warn(f"Out of GPU memory. The call is tried again, with micro-batches of {self._most_tokens:,} tokens.")
+        elif can_halve:
+            raise OutOfMemory(f"{error} From now on, micro-batches have {self._most_tokens:,} tokens.") from None
+        elif longest > self.started.settings.seq_len:
+            raise OutOfMemory(
+                f"Out of GPU memory on a row of {longest:,} tokens. Save, and load that in an engine with "
+                f"data.seq_len={longest} or more, which plans its memory for such rows."
+            ) from None
+        else:
+            raise OutOfMemory(OUT_OF_MEMORY) from None

@@ -1,0 +1,73 @@
+"""`packing.Engine` with several workers, on the Ray that the tests share."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from packing import PackingError
+from tests.processes import alive
+from tests.training.own_loop.plain import assert_same_log_probs, engine_of, exported_weights, rollouts
+
+ROWS = rollouts(prompts=5)
+PAIRS = [{"prompt": "the cat", "chosen": " sat on the mat", "rejected": " flew"}]
+
+
+def train(engine):
+    """Take a step of several calls, one of which has fewer rows than there are ranks. Return the figures."""
+    calls = [(ROWS[:1], "sft"), (ROWS, "grpo"), (PAIRS, "dpo"), ([], "sft")]
+    losses = [engine.forward_backward(rows, objective)["loss"] for rows, objective in calls]
+    return [*losses, engine.optim_step(lr=1e-3)["grad_norm"]]
+
+
+def worker_processes(engine):
+    def tell_pid(log_probs, targets, step):
+        return 0 * log_probs.sum(), {f"pid {os.getpid()}": 0}
+
+    names = engine.forward_backward(ROWS, tell_pid)
+    engine.zero_grad()
+    return [psutil.Process(int(name.split()[1])) for name in names if name.startswith("pid ")]
+
+
+def test_ddp_workers_train_as_one_does_and_get_over_a_bad_function_and_a_death(cluster, engine, model, tmp_path):
+    def fail_on_one_rank(log_probs, targets, step):
+        return log_probs.sum() / (1 / dist.get_rank())
+
+    with engine_of(model, "train.workers=2", "data.chat_template=alpaca") as several:
+        assert train(several) == pytest.approx(train(engine), rel=1e-4)
+        with pytest.raises(PackingError, match="fail_on_one_rank raised ZeroDivisionError"):
+            several.forward_backward(ROWS, fail_on_one_rank)
+        several.forward_backward(ROWS, lambda log_probs, *_: log_probs.sum() * torch.nan)
+        assert several.optim_step()["skipped"]
+        assert train(several) == pytest.approx(train(engine), rel=1e-4)
+        assert_same_log_probs(several.log_probs(ROWS), engine.log_probs(ROWS), tolerance=1e-4)
+
+        save = several.save(tmp_path)
+        expected = train(several)
+        first_workers = worker_processes(several)
+        first_workers[1].send_signal(signal.SIGKILL)
+        for _ in range(2):
+            with pytest.raises(PackingError, match=r"Worker \d died.*engine.load"):
+                several.log_probs(ROWS)
+        several.load(save)
+        assert several.step == 2
+        assert train(several) == expected
+        workers = first_workers + worker_processes(several)
+    assert len(workers) == 4 and not alive(workers)
+
+
+def test_fsdp_workers_go_on_from_the_save_of_one_and_one_from_theirs(cluster, engine, model, tmp_path):
+    train(engine)
+    with engine_of(model, "train.workers=2", "train.sharding=fsdp", "data.chat_template=alpaca") as several:
+        several.load(engine.save(tmp_path / "one"))
+        for _ in range(2):
+            assert train(several) == pytest.approx(train(engine), rel=1e-4)
+        assert_same_log_probs(several.log_probs(ROWS[:1]), engine.log_probs(ROWS[:1]), tolerance=1e-4)
+        weights = exported_weights(several, tmp_path / "several")
+        engine.load(several.save(tmp_path / "two"))
+        assert train(several) == pytest.approx(train(engine), rel=1e-4)
+    engine.load(tmp_path / "two")
+    torch.testing.assert_close(weights, exported_weights(engine, tmp_path / "alone"), atol=0, rtol=0)
