@@ -54,6 +54,8 @@ def train(settings: dict[str, Any]) -> None:
 def main(file: Any, *overrides: str, **trainer_options: Any) -> Any:
     """Run `train` on the cluster, and return Ray Train's result."""
     config = packing.load_config(file, overrides)
+    if not isinstance(config.run.checkpoint_every, int):
+        raise SystemExit("This loop counts run.checkpoint_every in steps, and not in epochs.")
     ray.init(address="auto", ignore_reinit_error=True)
     gpus = int(ray.cluster_resources().get("GPU", 0))
     workers = max(gpus, 1) if config.train.workers == "auto" else config.train.workers

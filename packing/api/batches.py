@@ -36,6 +36,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.job.auto_values import with_step_size
+from packing.training.job.initial_model import with_initial_model
 from packing.training.worker.settings import objective_of
 
 _OPEN_STREAMS: weakref.WeakSet[Generator[RankStep, None, None]] = weakref.WeakSet()
@@ -106,7 +107,7 @@ class Batches:
     ) -> None:
         if not 0 <= rank < size:
             raise PackingError(f"rank={rank} should be from 0 to size - 1, which is {size - 1}.")
-        self._asked = load_config(config, overrides)
+        self._asked = with_initial_model(load_config(config, overrides))
         if self._asked.train.objective != "sft":
             raise PackingError("Batches gives labels for the model's own loss, so train.objective must be sft.")
         if self._asked.train.share_prefixes is True:

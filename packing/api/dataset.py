@@ -16,6 +16,7 @@ from packing.stream.read.opening import open_sources
 from packing.stream.remarks import announce
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from packing.training.job.initial_model import with_initial_model
 
 _SPARE_CPUS = 4  # logical ones, so that a few training workers do not starve the pipeline
 
@@ -34,7 +35,7 @@ def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
     """
     if type(epoch) is not int or epoch < 1:
         raise PackingError(f"epoch should be a whole number from 1, not {epoch!r}.")
-    settings = load_config(config, overrides)
+    settings = with_initial_model(load_config(config, overrides))
     spec = make_spec(settings.data, open_sources(settings.data), load_pretrained(settings))
     if spec.mixture.turns:
         raise PackingError("A lazy dataset cannot follow a schedule of weights. Use `pack` or `Batches` for that.")

@@ -27,8 +27,10 @@ from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained, load_pretrained
 from packing.training.job.auto_values import with_step_size
 from packing.training.job.dropout import dropout_warning
+from packing.training.job.initial_model import with_initial_model
 from packing.training.job.run_length import Pace, batch_warnings, forecast_run
 from packing.training.job.schedule import make_schedule
+from packing.training.job.teacher import check_teacher
 
 
 class Inspection(Shown):
@@ -68,7 +70,7 @@ def inspect(
 
     With `row="SOURCE:N"`, it returns only that row's `file`, `row`, `segments` and `notes`.
     """
-    settings = load_config(config, overrides)
+    settings = with_initial_model(load_config(config, overrides))
     sources = open_sources(settings.data, count_rows=full)
     pretrained = load_pretrained(settings)
     result: Shown
@@ -104,6 +106,7 @@ def _inspect_row(data: DataConfig, training: Sequence[Source], pretrained: Pretr
 def _inspect_epoch(config: Config, sources: tuple[Source, ...], pretrained: Pretrained, full: bool) -> Inspection:
     spec = _make_spec_without_pixels(config.data, sources, pretrained)
     config = with_step_size(config, spec)
+    check_teacher(config, pretrained, spec.processor)
     survey = take_survey(spec, full)
     result = Inspection(inspection.describe_epoch(spec, survey, pretrained.tokenizer, config.train.most_packs))
     _add_steps(result, spec, survey, config.train)

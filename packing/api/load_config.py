@@ -6,7 +6,6 @@ from packing.config.loading import ConfigLike, read_config
 from packing.config.objective_options import fit_to_objective, option_keys
 from packing.config.schema import Config
 from packing.config.train import TrainConfig
-from packing.core.errors import PackingError
 from packing.core.user_code import load_user_function
 from packing.objectives import OBJECTIVES, objective_class
 from packing.objectives.base import Objective
@@ -38,10 +37,5 @@ def load_config(config: ConfigLike, overrides: Iterable[str] = ()) -> Config:
 def _find_objective(train: TrainConfig) -> type[Objective] | None:
     given = train.objective
     if isinstance(given, str) and ":" in given:
-        try:
-            given = load_user_function(given, "objective")
-        except PackingError:
-            if train.objective_options:
-                raise
-            return None  # a command that only reads the data does not need it, and `train` reports the error
+        given = load_user_function(given, "objective")
     return objective_class(given)

@@ -44,6 +44,7 @@ from packing.stream.settings import NEW_STREAM
 from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
+from packing.training.job.initial_model import with_initial_model
 
 _SAVE_JOURNAL_EVERY_S = 10.0  # the most work that a killed command loses
 _POLL_NODES_EVERY_S = 0.5
@@ -70,7 +71,7 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str], max_t
     """
     if max_tokens is not None and not (isinstance(max_tokens, int | float) and 1 <= max_tokens < math.inf):
         raise PackingError(f"--max-tokens should be a number from 1, not {max_tokens!r}.")
-    settings = load_config(config, overrides)
+    settings = with_initial_model(load_config(config, overrides))
     folder = Location.of(out)
     refuse_job_folder(folder, "--out")
 

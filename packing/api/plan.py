@@ -29,6 +29,7 @@ from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import load_pretrained
 from packing.training.job.auto_values import resolve_auto
 from packing.training.job.dropout import dropout_warning
+from packing.training.job.initial_model import with_initial_model
 from packing.training.job.lora import choose_adapter
 from packing.training.job.reference import with_reference_of_rows
 from packing.training.job.run_length import forecast_run
@@ -78,7 +79,7 @@ def plan(config: ConfigLike, *overrides: str, gpu: str = "H100", gpus: int | Non
 
     It returns a page with [the fields of `plan --json`](planning.md).
     """
-    loaded = load_config(config, overrides).with_code_loaded()
+    loaded = with_initial_model(load_config(config, overrides).with_code_loaded())
     rates = named_gpu(gpu)
     ranks = _count_ranks(loaded, gpus)
     with planner() as call:  # its process starts while this one samples the data

@@ -14,7 +14,7 @@ from packing.checkpoint.stamps import is_exported, read_stamp
 from packing.checkpoint.tensor_store import TensorStore
 from packing.config.loading import ConfigLike
 from packing.config.schema import Config
-from packing.core.console import notice, warn
+from packing.core.console import notice, notice_if_slow, warn
 from packing.exporting.model_folder import write_model
 from packing.exporting.serving import serving_advice
 from packing.runtime.cluster import ray_session
@@ -84,8 +84,10 @@ def train(config: ConfigLike, *overrides: str) -> Result:
         latest = checkpoints.newest(folder)
         settings = as_begun(settings, latest)
         _check_exports(settings, folder, has_checkpoint=bool(latest))
-        sources = open_run_sources(settings, latest)
+        with notice_if_slow("Opening the data..."):  # a wrong path is reported at once, and stands alone
+            sources = open_run_sources(settings, latest)
         with ray_session() as connect:
+            notice("Loading the tokenizer, and checking a sample of the data...")
             job = replace(make_job(settings, sources, latest), lease=lease)
             if origin := latest or job.parent:
                 history, _ = job.history_of(latest)
@@ -137,6 +139,8 @@ def _announce_job(job: Job, asked: Config) -> None:
     announce(job.spec, job.evaluation)
     if job.config.train.objective == "sft":
         check_ratings(job.spec)
+    if _names_init_from(job.config) and not _names_init_from(asked):
+        notice(f"model.name is a LoRA adapter, so that adapter trains. Its base, {job.model.source.name}, is frozen.")
     if asked.data.seq_len == "auto":
         notice(f"Sequence length: data.seq_len=auto is {job.config.data.seq_len}.")
     if asked.train.lr_is_auto:
@@ -147,6 +151,10 @@ def _announce_job(job: Job, asked: Config) -> None:
     forecast = forecast_run(train_settings, job.spec, job.start)
     for warning in run_warnings(job.spec, forecast) + batch_warnings(train_settings, job.schedule.steps, examples):
         warn(warning)
+
+
+def _names_init_from(config: Config) -> bool:
+    return bool(config.model.lora and config.model.lora.init_from)
 
 
 @dataclass(frozen=True)
@@ -200,6 +208,7 @@ def _write_exports(job: Job, last: Checkpoint) -> bool:
     for export in exports:
         if not export.is_written():
             job.confirm_lease()
+            notice(f"Writing {export.folder}...")
             store = TensorStore(export.checkpoint.folder)
             write_model(
                 store, export.checkpoint.record, export.folder, adapter=export.as_adapter, source=job.model.source

@@ -13,9 +13,12 @@ from typing import Any
 from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.limits import has_finished
 from packing.checkpoint.record import History, Record
+from packing.config.model import ALL_LINEAR, LoraConfig
 from packing.config.schema import Config
+from packing.config.train import SPLIT_KEYS
 from packing.core.console import notice
 from packing.core.errors import PackingError
+from packing.model.weights.adapter_settings import FIXED_BY_SAVED_ADAPTER
 from packing.storage.location import Location
 from packing.tokenization.model_source import ModelSource
 from packing.tokenization.pretrained import Pretrained, load_pretrained
@@ -230,13 +233,25 @@ def _comparable_tree(config: Config, record: Record) -> dict[str, Any]:
             source["text_unit"] = "line"
         del source["group_by"]  # a record has what `auto` came to, and the stream's fingerprint compares that
         # A table from memory is named by its content, in a folder that may be new in each process.
-        source["path"] = re.sub(r".*/(?=tables/[0-9a-f]{32}/table\.parquet$)", "", source["path"])
+        source["path"] = re.sub(r".*/(?=tables/[0-9a-f]{32}/(table\.parquet|rows\.jsonl)$)", "", source["path"])
         if source["as_chat"] == "auto" and not record.stream.conventions.strict_rows:
             source["as_chat"] = False
-    if lora := tree["model"]["lora"]:
-        lora["alpha"] = float(lora["alpha"] or 2 * lora["rank"])
-        lora["targets"] = sorted(lora["targets"])
+    if config.model.lora:
+        tree["model"]["lora"] |= _comparable_lora(config.model.lora, record.model.adapter or {})
+    tree["train"] |= {key: getattr(config.train, key) for key in SPLIT_KEYS}
     return tree
+
+
+def _comparable_lora(lora: LoraConfig, stored: dict[str, Any]) -> dict[str, Any]:
+    """Spell out the keys of `model.lora` that are left to their defaults. `stored` is the run's adapter."""
+    values = {key: getattr(lora, key) for key in FIXED_BY_SAVED_ADAPTER}
+    if stored.get("placement"):  # it began as a saved adapter, which has decided those keys
+        defaults = LoraConfig()
+        values |= {key: stored.get(key, value) for key, value in values.items() if value == getattr(defaults, key)}
+    values["alpha"] = float(values["alpha"] or 2 * values["rank"])
+    values["modules_to_save"] = list(values["modules_to_save"])
+    values["targets"] = sorted(lora.targets or stored.get("equal_targets", ())) or ALL_LINEAR
+    return values
 
 
 def _differing_values(key: str, was: Any, now: Any) -> Iterator[tuple[str, Any, Any]]:

@@ -9,13 +9,17 @@ from packing.stream.cursor import Cursor
 _ALMOST_AN_EPOCH = 1 - 1e-9
 
 
+def epochs_done(cursor: Cursor) -> float:
+    """Return how many epochs lie before the cursor. The whole part is exact, and the fraction is an estimate."""
+    return cursor.address.epoch + min(cursor.epoch_part, _ALMOST_AN_EPOCH)
+
+
 def limit_reached(config: TrainConfig, cursor: Cursor, stale: int = 0) -> str | None:
     """Name the limit that ends the run at this cursor, if one does. `stale` counts the evaluations since the best."""
-    epochs_done = cursor.address.epoch + min(cursor.epoch_part, _ALMOST_AN_EPOCH)
     for key, limit, done in (
         ("max_steps", config.max_steps, cursor.step),
         ("max_tokens", config.max_tokens, cursor.tokens),
-        ("epochs", config.epochs or config.epoch_limit, epochs_done),
+        ("epochs", config.epochs or config.epoch_limit, epochs_done(cursor)),
         ("early_stopping", config.early_stopping, stale),
     ):
         if limit is not None and done >= limit:

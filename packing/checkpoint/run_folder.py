@@ -26,6 +26,7 @@ LOGS = "logs"
 PROFILE = "profile"
 INDEX = "index"
 EVALUATION = "evaluation"
+INITIAL_MODEL = "initial_model"  # a copy of the run, checkpoint or adapter that model.name names
 EXPORTS = ("model", "adapter", "best")
 _SNAPSHOTS = "snapshots"
 _CHECKPOINTS = "checkpoints"

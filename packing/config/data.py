@@ -1,21 +1,28 @@
 """The `data` section, and its sources."""
 
 import datetime
+import glob
+import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, PlainValidator, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, field_validator
 
 from packing.config.values import (
     AbsolutePath,
     Amount,
+    AutoOrBool,
     BelowOne,
     Count,
+    Mapped,
+    Names,
     PoolSize,
     Positive,
     Section,
     Text,
     Whole,
+    as_entries,
+    split_at_commas,
     value_or_schedule,
     value_or_word,
 )
@@ -51,6 +58,13 @@ def _split_with_slice(split: str) -> str:
     return split
 
 
+def split_paths(text: str) -> list[str]:
+    """Read "a.jsonl,b.jsonl" as two paths, unless the comma may be part of one."""
+    paths = split_at_commas(text)
+    all_are_paths = all("://" in path or glob.glob(os.path.expanduser(path)) for path in paths)
+    return paths if all_are_paths and len(paths) > 1 and not os.path.exists(text) else [text]
+
+
 def _text_encoding(name: str) -> str:
     try:
         "".encode(name)
@@ -61,7 +75,9 @@ def _text_encoding(name: str) -> str:
 
 class SourceConfig(Section):
     path: Text
-    """A file, a folder, a glob, or a URI such as `s3://bucket/corpus` or `hf://datasets/OWNER/NAME`."""
+    """A file, a folder, a glob, or a URI such as `s3://bucket/corpus` or `hf://datasets/OWNER/NAME`. In Python, it may
+    also be the rows themselves: a list of dicts, a DataFrame, an Arrow table, or a dataset of `datasets` or Ray Data.
+    """
 
     name: Text | None = None
     """The source's name in metrics and reports. By default it is made from the path."""
@@ -85,12 +101,12 @@ class SourceConfig(Section):
     is checked when the source is opened.
     """
 
-    columns: dict[str, str] = {}
+    columns: Annotated[dict[str, str], Mapped] = {}
     """Which of your columns plays which part in the row format. `{text: body}` reads the text from the column
     `body`.
     """
 
-    ignore_columns: tuple[Text, ...] = ()
+    ignore_columns: Names = ()
     """Columns to leave out, such as a `weight` column that is not meant as a
     [loss weight](formats.md#masks-and-weights).
     """
@@ -100,7 +116,7 @@ class SourceConfig(Section):
     may be the function itself.
     """
 
-    as_chat: Literal["auto"] | bool = "auto"
+    as_chat: AutoOrBool = "auto"
     """How a prompt and an answer that are plain strings are read. `true` makes them a user's message and the
     assistant's answer, in the chat template. `false` joins them as they are. `auto`
     [chooses by the first rows](formats.md#prompts-and-answers-as-strings).
@@ -210,7 +226,7 @@ class DataConfig(Section):
     the template from. By default it is the tokenizer's.
     """
 
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], Mapped] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`."""
 
     system_prompt: str | None = None
@@ -218,7 +234,7 @@ class DataConfig(Section):
     become a chat. The export's chat template has it as its default too, so the model is served as it was trained.
     """
 
-    processor_kwargs: dict[str, Any] = {}
+    processor_kwargs: Annotated[dict[str, Any], Mapped] = {}
     """Options for the model's [image processor](images.md#lengths-and-pixels), such as `max_pixels`."""
 
     date: datetime.date = datetime.date(2024, 7, 26)
@@ -233,7 +249,7 @@ class DataConfig(Section):
     would strip the reasoning from earlier turns.
     """
 
-    keep_columns: tuple[Annotated[Text, AfterValidator(_free_column)], ...] = ()
+    keep_columns: Annotated[tuple[Annotated[Text, AfterValidator(_free_column)], ...], BeforeValidator(as_entries)] = ()
     """Columns of numbers to pass on to [your own objective](objectives.md#your-own-objective)."""
 
     cache_dir: AbsolutePath | None = None
@@ -261,9 +277,7 @@ class DataConfig(Section):
     @field_validator("sources", "eval", mode="before")
     @classmethod
     def _paths_are_sources(cls, given: Any) -> Any:
-        if given is None:
-            return []
-        entries = given if isinstance(given, list | tuple) else [given]
+        entries = as_entries(given, split_paths)
         return [entry if isinstance(entry, dict | SourceConfig) else {"path": entry} for entry in entries]
 
     @field_validator("sources")

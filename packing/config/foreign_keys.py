@@ -51,7 +51,7 @@ FOREIGN_KEYS = {
     "adam_epsilon": "`train.eps`",
     "rl stage loss_type pref_loss": "`train.objective`",
     "rl_beta dpo_beta pref_beta": "`train.beta`",
-    "eval_strategy evals_per_epoch": "`train.eval_every`, in steps. Here `train.eval_steps` caps an evaluation's size",
+    "eval_strategy evals_per_epoch": "`train.eval_every`. Here `train.eval_steps` caps an evaluation's size",
     "early_stopping_patience early_stopping_steps": "`train.early_stopping`",
     "gradient_checkpointing": "`train.activation_checkpointing`",
     "deepspeed fsdp fsdp_config": "`train.sharding`",

@@ -1,19 +1,26 @@
 """From a YAML file or a dict, with `key=value` overrides, to a validated config."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
+from packing.config.data import split_paths
+from packing.config.listed_rows import hold_listed_rows
 from packing.config.messages import explain_fault
 from packing.config.schema import Config
 from packing.config.tables_in_memory import write_tables
+from packing.config.values import as_entries
 from packing.core.errors import PackingError, brief
 from packing.storage.location import Location
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config | Location
+
+# An override of one of these is taken as it is typed. As YAML, "Rules: be brief" would be a mapping, and [EOS] a list.
+_FREE_TEXT_KEY = re.compile(r"model\.eos_token|run\.name|data\.(.+\.)?system_prompt")
 
 
 class _Loader(yaml.SafeLoader):
@@ -43,9 +50,10 @@ def read_config(config: ConfigLike, overrides: Iterable[str] = (), option_keys: 
         tree = config.model_dump(exclude_unset=True)
         tree["train"] = tree.get("train", {}) | config.train.objective_options
     elif isinstance(config, Mapping):
-        tree = _copy_containers(config)
+        tree = _copy_containers(hold_listed_rows(config))
     else:
-        tree = _read_yaml(config if isinstance(config, Location) else Location.of(config))
+        file = config if isinstance(config, Location) else Location.of(config)
+        tree = hold_listed_rows(_read_yaml(file))
     for given in overrides:
         for override in given if isinstance(given, list | tuple) else [given]:
             _apply_override(tree, str(override))
@@ -84,17 +92,16 @@ def _apply_override(tree: dict[str, Any], override: str) -> None:
     key, has_value, text = override.partition("=")
     if not has_value or not key:
         raise PackingError(f"The override '{override}' should look like key=value, such as data.seq_len=4096.")
-    try:
-        value = yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise PackingError(f"{key}: the value is not valid YAML: {brief(error)}") from None
+    value = _parse_value(key, text)
 
     *parents, last = key.replace("[", ".").replace("]", "").split(".")
     node: Any = tree
-    for part in parents:
+    for part, next_part in zip(parents, [*parents[1:], last], strict=False):
         slot = _slot(node, part, key)
         child = node[slot] if isinstance(node, list) else node.get(slot)
-        if child is None:
+        if part in ("sources", "eval") and next_part.isdecimal():  # a single source needs no list around it
+            child = as_entries(child, split_paths)
+        elif child is None or (part == "lora" and isinstance(child, bool)):
             child = {}
         elif not isinstance(child, dict | list):
             if not isinstance(node, list):
@@ -103,6 +110,16 @@ def _apply_override(tree: dict[str, Any], override: str) -> None:
         node[slot] = child
         node = child
     node[_slot(node, last, key)] = value
+
+
+def _parse_value(key: str, text: str) -> Any:
+    is_free_text = _FREE_TEXT_KEY.fullmatch(key) and text not in ("", "null") and not text.startswith(("'", '"'))
+    if is_free_text or text.startswith("*"):  # a pattern such as *.jsonl, which YAML would take for an alias
+        return text
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise PackingError(f"{key}: the value is not valid YAML: {brief(error)}") from None
 
 
 def _slot(node: Any, part: str, key: str) -> Any:

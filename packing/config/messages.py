@@ -31,7 +31,7 @@ def config_keys(section: type[Section] = Config, prefix: str = "") -> list[str]:
 
 def explain_fault(fault: Any, option_keys: Sequence[str] = ()) -> str:
     """Turn one of pydantic's errors into a sentence that names the key."""
-    key = ".".join(map(str, fault["loc"]))
+    key = ".".join(str(part) for part in fault["loc"] if part != "[key]")
     if fault["type"] == "missing":
         return f"{key} is required."
     if fault["type"] == "extra_forbidden":

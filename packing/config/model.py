@@ -1,10 +1,36 @@
 """The `model` section."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from packing.config.values import BelowOne, Count, Positive, Section, Text
+from packing.config.values import BelowOne, Count, Mapped, Names, Positive, Section, Text, Tokens
+
+ALL_LINEAR = "all-linear"  # peft's word for the default targets. In a parsed config, those are an empty tuple.
+
+_WORDS_FOR_ALL_LINEAR = {ALL_LINEAR, "all_linear", "all"}
+
+
+def _targets(names: tuple[str, ...]) -> tuple[str, ...]:
+    if _WORDS_FOR_ALL_LINEAR.isdisjoint(names):
+        return names
+    if len(names) > 1:
+        raise ValueError(f"should be {ALL_LINEAR} alone, or the names of modules")
+    return ()
+
+
+def _lora_section(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else None
+    if isinstance(value, str | int | float | list):
+        raise ValueError("should be true, false, or hold keys such as {rank: 16}")
+    return value
+
+
+def _quantization(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "nf4" if value else None
+    return value
 
 
 class LoraConfig(Section):
@@ -17,8 +43,8 @@ class LoraConfig(Section):
     dropout: BelowOne = 0.0
     """The dropout rate on the adapter's input."""
 
-    targets: tuple[Text, ...] = ()
-    """The names of the modules that get an adapter, such as `[q_proj, v_proj]`. By default,
+    targets: Annotated[Names, AfterValidator(_targets)] = ()
+    """The names of the modules that get an adapter, such as `[q_proj, v_proj]`. By default, or with `all-linear`,
     [every linear layer of the decoder](lora.md) gets one. Mamba's `out_proj` and `dt_proj` cannot take an
     adapter.
     """
@@ -34,7 +60,7 @@ class LoraConfig(Section):
     dora: bool = False
     """Use DoRA, which also trains the magnitude of each row of a weight."""
 
-    modules_to_save: tuple[Text, ...] = ()
+    modules_to_save: Names = ()
     """Modules that train in full beside the adapter, such as `[lm_head]`. These are patterns, as in `model.freeze`."""
 
     init_from: Text | None = None
@@ -45,8 +71,8 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: Text
-    """The model to start from: a hub id or a folder. `score` also takes
-    [a run, a checkpoint or an adapter](scoring.md#choose-the-model).
+    """The model to start from: a hub id, a model's folder, or
+    [a run, a checkpoint or an adapter](training.md#start-from-an-earlier-run).
     """
 
     tokenizer: Text | None = None
@@ -71,12 +97,12 @@ class ModelConfig(Section):
     [gradient is unusable](models.md#when-bfloat16-is-unusable) in bfloat16.
     """
 
-    add_tokens: tuple[Text, ...] = ()
+    add_tokens: Tokens = ()
     """Special tokens to add to the tokenizer, such as those of your own chat template. See
     [Base models](formats.md#base-models).
     """
 
-    add_plain_tokens: tuple[Text, ...] = ()
+    add_plain_tokens: Tokens = ()
     """Tokens to add that are not special, so that decoding keeps them, such as `<plan>`."""
 
     eos_token: Text | None = None
@@ -99,20 +125,20 @@ class ModelConfig(Section):
     module: Text | None = None
     """A Python module of yours that registers an architecture with transformers. Every worker imports it."""
 
-    overrides: dict[str, Any] = {}
+    overrides: Annotated[dict[str, Any], Mapped] = {}
     """Changes to the model's `config.json`, such as `rope_parameters`. They are applied before `data.seq_len` is
     checked against the model's context length, and are saved with the model.
     """
 
-    lora: LoraConfig | None = None
-    """Train a [LoRA](lora.md) adapter, and freeze the model's own weights. Setting any key of `model.lora`
-    turns LoRA on.
+    lora: Annotated[LoraConfig | None, BeforeValidator(_lora_section)] = None
+    """Train a [LoRA](lora.md) adapter, and freeze the model's own weights. `true`, or setting any key
+    of `model.lora`, turns LoRA on.
     """
 
-    quantize: Literal["nf4"] | None = None
-    """`nf4` holds the frozen weights in 4 bits, which is [QLoRA](lora.md#qlora). It needs `model.lora`."""
+    quantize: Annotated[Literal["nf4"] | None, BeforeValidator(_quantization)] = None
+    """`nf4` or `true` holds the frozen weights in 4 bits, for [QLoRA](lora.md#qlora). It needs `model.lora`."""
 
-    freeze: tuple[Text, ...] = ()
+    freeze: Names = ()
     """[Patterns](training.md#freeze-layers) for the names of weights that do not train, such as
     `[embed_tokens, "*norm"]`.
     """
@@ -133,5 +159,5 @@ class ModelConfig(Section):
             if getattr(self, key) == "lora" and not self.lora:
                 raise ValueError(f"{key}=lora needs model.lora")
         if self.quantize and not self.lora:
-            raise ValueError("quantize needs model.lora, since quantized weights cannot train")
+            raise ValueError("quantize needs model.lora, since quantized weights cannot train. Set model.lora=true")
         return self

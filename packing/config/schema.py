@@ -7,8 +7,8 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from packing.config.data import DataConfig
-from packing.config.model import ModelConfig
-from packing.config.train import RunConfig, TrainConfig
+from packing.config.model import ALL_LINEAR, ModelConfig
+from packing.config.train import SPLIT_KEYS, RunConfig, TrainConfig
 from packing.config.values import Section, absolute_path
 from packing.core.errors import PackingError
 from packing.core.stages import stages_of
@@ -111,8 +111,12 @@ class Config(Section):
         return self.model_copy(update={"train": train.model_copy(update=loaded)})
 
     def saved(self) -> dict[str, Any]:
-        """Return the tree as JSON values, with absolute paths, and with no password or signature in any URI."""
+        """Return the tree as JSON values, with absolute paths, and with no password or signature in any URI.
+
+        Read back from any working directory, it is a config that behaves as this one does.
+        """
         tree = self.model_dump()
+        tree["train"] |= {key: "auto" for key in SPLIT_KEYS if key not in self.train.model_fields_set}
         model = tree["model"]
         data = tree["data"]
         for source in data["sources"] + data["eval"]:
@@ -122,6 +126,7 @@ class Config(Section):
         # Each of these is a path only if it exists. Otherwise it is a name, such as a model's on the hub.
         paths_or_names = [(model, "name"), (model, "tokenizer"), (data, "chat_template")]
         if model["lora"]:
+            model["lora"]["targets"] = model["lora"]["targets"] or ALL_LINEAR
             paths_or_names.append((model["lora"], "init_from"))
         if isinstance(tree["train"].get("teacher"), str):
             paths_or_names.append((tree["train"], "teacher"))
@@ -131,7 +136,9 @@ class Config(Section):
             _remove_secrets(section, key)
 
         _remove_secrets(data, "cache_dir")
-        _remove_secrets(tree["run"], "dir", "branch_from")
+        run = tree["run"]
+        run |= {key: absolute_path(run[key]) for key in ("dir", "branch_from") if run[key]}
+        _remove_secrets(run, "dir", "branch_from")
         return json.loads(json.dumps(tree, default=str))
 
 

@@ -19,4 +19,4 @@ train:
   lr: auto  # by what trains and by the objective
 run:
   dir: runs/example  # on a cluster: a URI, or a folder that every node can see
-  checkpoint_every: 500  # in steps; a checkpoint is also saved every 30 minutes
+  checkpoint_every: 500  # steps, or such as 1 epoch; a checkpoint is also saved every 30 minutes

@@ -1,17 +1,19 @@
-"""Sources that are Python objects: each is written once to parquet, and is a path from then on."""
+"""Sources that are Python objects: each is written once to a file, and is a path from then on."""
 
 import os
 import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from packing.config.listed_rows import ListedRows
 from packing.core.errors import PackingError, brief
 from packing.storage.location import Location, writing_to
 from packing.storage.scratch import scratch_folder
@@ -29,14 +31,17 @@ def write_tables(tree: dict[str, Any]) -> None:
     if not isinstance(data, dict):
         return
     for key in ("sources", "eval"):
-        if _library_of(data.get(key)):
+        if _library_of(data.get(key)) or isinstance(data.get(key), dict):
             data[key] = [data[key]]
         entries = data.get(key)
         if not isinstance(entries, list):
             continue
         for index, entry in enumerate(entries):
             source = entry if isinstance(entry, dict) else {"path": entry}
-            if library := _library_of(source.get("path")):
+            if isinstance(source.get("path"), ListedRows):
+                write = partial(source["path"].write, key=f"data.{key}.{index}")
+                entries[index] = {**source, "path": _store(write, _shared_folder(tree), "rows.jsonl").uri}
+            elif library := _library_of(source.get("path")):
                 try:
                     file = _write_once(source["path"], library, _shared_folder(tree))
                 except (pa.ArrowException, ValueError, TypeError) as error:
@@ -63,24 +68,29 @@ def _shared_folder(tree: dict[str, Any]) -> Location:
 
 
 def _write_once(table: Any, library: str, folder: Location) -> Location:
-    """Write a file that is named by its content, so that the same rows are the same data to a run that resumes."""
     key = (id(table), folder)
     if key in _written and _written[key].exists():
         return _written[key]
+    file = _store(partial(_write_parquet, _batches_of(table, library)), folder, "table.parquet")
+    if library != "pandas":  # a DataFrame can be changed in place
+        _written[key] = file
+        weakref.finalize(table, _written.pop, key, None)
+    return file
+
+
+def _store(write: Callable[[IO[bytes]], None], folder: Location, name: str) -> Location:
+    """Write a file in a folder that is named by its content, so that the same rows are the same data on resuming."""
     with writing_to(folder), tempfile.TemporaryFile() as spool:
-        _write_parquet(_batches_of(table, library), spool)
+        write(spool)
         spool.seek(0)
         checksum = xxhash.xxh3_128()
         while data := spool.read(1 << 24):
             checksum.update(data)
-        file = folder / checksum.hexdigest() / "table.parquet"
+        file = folder / checksum.hexdigest() / name
         if not file.exists():
             spool.seek(0)
             with file.create(private=True) as sink:
                 shutil.copyfileobj(spool, sink)
-    if library != "pandas":  # a DataFrame can be changed in place
-        _written[key] = file
-        weakref.finalize(table, _written.pop, key, None)
     return file
 
 

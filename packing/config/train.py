@@ -3,24 +3,40 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
+from packing.config.intervals import Interval, OptionalInterval
 from packing.config.values import (
     Amount,
+    AutoOrBool,
     BelowOne,
     Count,
     Fraction,
-    Interval,
     PoolSize,
     Positive,
     Section,
     Text,
     Whole,
+    as_entries,
     value_or_schedule,
     value_or_word,
 )
 from packing.core.stages import stages_of
 from packing.core.user_code import UserFunction, load_user_function
+
+# Each of these is 1 if it is left to the run. Only `model_fields_set` tells that from a 1 that the user has asked for.
+SPLIT_KEYS = ("sequence_parallel", "expert_parallel")
+
+Split = Annotated[Any, value_or_word(Count, "a number from 1", "auto")]
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
 def _objective(value: Any) -> Any:
@@ -32,7 +48,9 @@ def _objective(value: Any) -> Any:
 
 
 def _callbacks(value: Any) -> tuple[Any, ...]:
-    entries = value if isinstance(value, list | tuple) else [value]
+    entries = as_entries(value)
+    if any(isinstance(entry, int | float | list | dict | None) for entry in entries):
+        raise ValueError("should be module:object, or a list of those")
     return tuple(entry if isinstance(entry, str) else load_user_function(entry, "callback") for entry in entries)
 
 
@@ -46,8 +64,15 @@ def _int_if_whole(value: float) -> float:
     return int(value) if value == int(value) else value
 
 
-def _interval_as_text(interval: Interval | None) -> str | None:
-    return str(interval) if interval else None
+def _two_betas(value: Any) -> Any:
+    entries = as_entries(value)
+    if len(entries) != 2:
+        raise ValueError("should be two numbers, such as [0.9, 0.95]")
+    return entries
+
+
+def _trackers(value: Any) -> Any:
+    return [entry for entry in as_entries(value) if entry != "none"]
 
 
 class TrainConfig(Section):
@@ -60,7 +85,7 @@ class TrainConfig(Section):
     than a step has packs for. With no GPU, `auto` is 1.
     """
 
-    use_gpu: Literal["auto"] | bool = "auto"
+    use_gpu: AutoOrBool = "auto"
     """Whether to train on GPUs. `auto` is true if the machine has a GPU, or the cluster can get one."""
 
     cpus_per_worker: Count | None = None
@@ -125,7 +150,7 @@ class TrainConfig(Section):
     min_lr_ratio: Fraction = 0.1
     """The learning rate that the schedule decays to, as a fraction of `train.lr`."""
 
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    betas: Annotated[tuple[BelowOne, BelowOne], BeforeValidator(_two_betas)] = (0.9, 0.999)
     """AdamW's β₁ and β₂."""
 
     eps: Positive = 1e-8
@@ -143,7 +168,7 @@ class TrainConfig(Section):
     `module:Class`.
     """
 
-    share_prefixes: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
+    share_prefixes: AutoOrBool = "auto"
     """Compute a [prefix that documents share](sharing.md), such as a system prompt, only once. `auto` does so if enough
     prefixes repeat.
     """
@@ -161,8 +186,10 @@ class TrainConfig(Section):
     deviations, such as `6`.
     """
 
-    eval_every: Count | None = None
-    """Evaluate after every so many steps. By default, a run evaluates only at its end."""
+    eval_every: OptionalInterval = None
+    """How often to evaluate: a number of steps, or such as `1 epoch`, `0.5 epochs` or `1/3 epoch`. A fraction is one of
+    an epoch's estimated tokens. By default, a run evaluates only at its end.
+    """
 
     eval_steps: Count | None = None
     """Limit each evaluation to this many steps' worth of packs. By default, all the evaluation data is used."""
@@ -194,14 +221,14 @@ class TrainConfig(Section):
     over all ranks, though `train.sharding: auto` may choose the ranks of one node.
     """
 
-    sequence_parallel: Count = 1
-    """Split each pack over this many ranks. If you leave the key out and nothing else fits in VRAM, the run raises
-    it.
+    sequence_parallel: Split = 1
+    """Split each pack over this many ranks. If you leave the key out or set it to `auto`, the run raises it where
+    nothing else fits in VRAM.
     """
 
-    expert_parallel: Count = 1
-    """Split the experts of a mixture-of-experts model over this many ranks, under FSDP. If you leave the key out, the
-    run raises it where nothing else fits in VRAM, or where that is modelled to be a tenth faster.
+    expert_parallel: Split = 1
+    """Split the experts of a mixture-of-experts model over this many ranks, under FSDP. If you leave the key out or
+    set it to `auto`, the run raises it where nothing else fits in VRAM, or where that is modelled to be a tenth faster.
     """
 
     activation_checkpointing: Annotated[Any, value_or_word(bool, "true, false", "auto", "selective")] = "auto"
@@ -210,7 +237,7 @@ class TrainConfig(Section):
     fastest that fits.
     """
 
-    offload: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
+    offload: AutoOrBool = "auto"
     """CPU offloading for [long context](memory.md#long-context-and-cpu-offloading). `true` keeps each layer's input in
     host memory, and runs the MLP in slices. `auto` does so only if nothing else fits in VRAM.
     """
@@ -221,7 +248,7 @@ class TrainConfig(Section):
     the fastest that fits. `null` is one pack of `data.seq_len` tokens.
     """
 
-    compile: Annotated[Any, value_or_word(bool, "true, false", "auto")] = "auto"
+    compile: AutoOrBool = "auto"
     """Compile the layers with `torch.compile`. `auto` is true on a GPU, and false on a CPU."""
 
     float8: bool = False
@@ -234,6 +261,13 @@ class TrainConfig(Section):
     """Write a [profiler trace](speed.md#profile-a-run). `true` traces three steps, and a number traces that
     many.
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _auto_splits_are_left_out(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if not (key in SPLIT_KEYS and value == "auto")}
 
     @property
     def objective_options(self) -> dict[str, Any]:
@@ -272,8 +306,8 @@ class RunConfig(Section):
     name: Text | None = None
     """The run's name in Weights & Biases and MLflow. By default it is the last part of `run.dir`."""
 
-    checkpoint_every: Count = 500
-    """Save a checkpoint after every so many steps. One is also saved at the end."""
+    checkpoint_every: Interval = 500
+    """How often to save a checkpoint, in steps or epochs, as in `train.eval_every`. One is also saved at the end."""
 
     checkpoint_every_s: Positive | None = 1800.0
     """Also save a checkpoint when this many seconds have passed since the last. `null` turns that off."""
@@ -281,25 +315,21 @@ class RunConfig(Section):
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept. Older ones are deleted."""
 
-    keep_every: Count | None = None
-    """Never delete a checkpoint whose step is a multiple of this number. With the default `run.checkpoint_every`,
-    `5000` keeps every tenth checkpoint.
+    keep_every: OptionalInterval = None
+    """How often to save a checkpoint that is never deleted, in steps or epochs, as in `train.eval_every`. With the
+    default `run.checkpoint_every`, `5000` keeps every tenth checkpoint.
     """
 
     keep_best: bool = False
     """Keep the checkpoint with the lowest evaluation loss, and export it to `best/`."""
 
-    trackers: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ("tensorboard",)
+    trackers: Annotated[tuple[Tracker, ...], BeforeValidator(_trackers)] = ("tensorboard",)
     """Where metrics are logged, in addition to `metrics.jsonl`. Install `wandb` or `mlflow` yourself, and set them up
     through their own environment variables.
     """
 
-    export_every: Annotated[
-        Any,
-        PlainValidator(Interval.parse, json_schema_input_type=Count | str | None),
-        PlainSerializer(_interval_as_text),
-    ] = None
-    """Export the model to `snapshots/` at this interval: a number of steps, or such as `2 epochs`. A snapshot loads
+    export_every: OptionalInterval = None
+    """How often to export the model to `snapshots/`, in steps or epochs, as in `train.eval_every`. A snapshot loads
     with `from_pretrained`, and is never deleted.
     """
 

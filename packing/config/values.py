@@ -2,8 +2,8 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
@@ -18,6 +18,24 @@ from pydantic import (
     ValidationError,
 )
 
+# By the beginning of the type of one of pydantic's errors. Its own words are a Python programmer's.
+_MESSAGE_BY_TYPE = {
+    "string_too_short": "should not be empty",
+    "string_": "should be text",
+    "too_short": "should not be empty",
+    "int_": "should be a whole number",
+    "float_": "should be a number",
+    "bool_": "should be true or false",
+    "date_": "should be a date, such as 2024-07-26",
+    "list_": "should be a list",
+    "tuple_": "should be a list",
+    "dict_": "should hold keys with values, as in {key: value}",
+    "model_": "should hold keys with values, as in {key: value}",
+    "invalid_key": "a key should be a name",
+}
+_COMMA_BETWEEN_ENTRIES = re.compile(r",(?![^\[{]*[\]}])")  # and not inside the brackets of a pattern
+_BRACKETED_TOKEN = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
+
 
 class Section(BaseModel):
     """A node of the config tree. Each field has a docstring for users, from which docs/config.md is generated."""
@@ -27,6 +45,9 @@ class Section(BaseModel):
 
 def plain_message(fault: Any) -> str:
     """Return the text of one of pydantic's errors, so that it can follow a key: "should be ..."."""
+    for beginning, message in _MESSAGE_BY_TYPE.items():
+        if fault["type"].startswith(beginning):
+            return message
     return fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
 
 
@@ -53,6 +74,28 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def split_at_commas(text: str) -> list[str]:
+    """Read "a, b" as two entries."""
+    return [entry.strip() for entry in _COMMA_BETWEEN_ENTRIES.split(text) if entry.strip()]
+
+
+def _split_tokens(text: str) -> list[str]:
+    """Read "<a>,<b>" as two tokens. Any other text is one, since a token may hold a comma or a space."""
+    entries = split_at_commas(text)
+    return entries if entries and all(map(_BRACKETED_TOKEN.fullmatch, entries)) else [text]
+
+
+def as_entries(value: Any, split: Callable[[str], list[str]] = split_at_commas) -> Any:
+    """Read the value of a key that takes a list. One entry needs no brackets, and null or false is no entry."""
+    if value is None or value is False:
+        return []
+    if isinstance(value, str):
+        return split(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=str)
+    return value if isinstance(value, list | tuple) else [value]
+
+
 def _pool_size(value: Any) -> Any:
     def is_count(count: Any) -> bool:
         return type(count) is int and count >= 1
@@ -73,6 +116,9 @@ Positive = Annotated[Amount, Field(gt=0)]
 Fraction = Annotated[Amount, Field(le=1)]
 BelowOne = Annotated[Amount, Field(lt=1)]
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(as_entries)]
+Tokens = Annotated[tuple[Text, ...], BeforeValidator(lambda value: as_entries(value, _split_tokens))]
+Mapped = BeforeValidator(lambda value: {} if value is None else value)  # for a key that takes a mapping
 AbsolutePath = Annotated[Text, AfterValidator(absolute_path)]
 PoolSize = Annotated[Any, PlainValidator(_pool_size, json_schema_input_type=Literal["auto"] | Count | tuple[int, int])]
 
@@ -92,7 +138,10 @@ def value_or_schedule(single_type: Any, scheduled_type: Any) -> PlainValidator:
         try:
             stages = schedule.validate_python(value)
         except ValidationError as error:
-            raise ValueError(f"should be a list of [tokens, value]: {plain_message(error.errors()[0])}") from None
+            fault = error.errors()[0]
+            if fault["type"] in ("missing", "too_long", "tuple_type"):
+                raise ValueError("should be one value, or a list of [tokens, value]") from None
+            raise ValueError(f"should be a list of [tokens, value]: {plain_message(fault)}") from None
         starts = [tokens for tokens, _ in stages]
         if starts[:1] != [0] or any(earlier >= later for earlier, later in pairwise(starts)):
             raise ValueError("should be a list of [tokens, value] whose token counts start at 0 and rise")
@@ -116,27 +165,4 @@ def value_or_word(value_type: Any, description: str, *words: str) -> PlainValida
     return PlainValidator(validate, json_schema_input_type=Literal[words] | value_type)
 
 
-@dataclass(frozen=True)
-class Interval:
-    """Every so many steps or epochs."""
-
-    count: int
-    unit: str  # "step" or "epoch"
-
-    @classmethod
-    def parse(cls, value: Any) -> "Interval | None":
-        if value is None:
-            return None
-        match = re.fullmatch(r"([1-9]\d*)?\s*(?:(step|epoch)s?)?", str(value))
-        if not match or not match[0]:
-            raise ValueError("should be a number of steps, or such as '2 epochs'")
-        return cls(int(match[1] or 1), match[2] or "step")
-
-    def __str__(self) -> str:
-        return f"{self.count} {self.unit}s"
-
-    def name_at(self, step: int, epoch: int, ends_epoch: bool) -> str | None:
-        """Return a folder name for this step if an interval ends with it, and otherwise None."""
-        if self.unit == "step":
-            return f"step-{step:08}" if step % self.count == 0 else None
-        return f"epoch-{epoch:04}" if ends_epoch and epoch % self.count == 0 else None
+AutoOrBool = Annotated[Any, value_or_word(bool, "true, false", "auto")]

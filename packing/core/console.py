@@ -8,6 +8,7 @@ so secrets and control characters are removed before any handler sees it.
 import logging
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 # Without a live bar, the first progress lines are all logged, and later ones only now and then.
 _EARLY_LINES = 20
 _LOG_EVERY_S = 10.0
+_NOTICEABLE_WAIT_S = 3.0
 
 
 class _DefaultHandler(logging.Handler):
@@ -80,6 +82,18 @@ def warn(text: str) -> None:
 def log_error(text: str) -> None:
     """Log a message at level ERROR. On standard error it begins with "Error: "."""
     LOGGER.error(_scrub(text))
+
+
+@contextmanager
+def notice_if_slow(text: str, after_s: float = _NOTICEABLE_WAIT_S) -> Iterator[None]:
+    """Log a message if a `with` block is still running after some seconds."""
+    timer = threading.Timer(after_s, notice, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        timer.join()
 
 
 @contextmanager
@@ -143,14 +157,19 @@ class Progress:
         if self._unlogged_line:
             notice(self._unlogged_line)
 
-    def show(self, text: str, done: float) -> None:
-        """Show `text` and the time that is left. `done` runs from 0 to 1, but is an estimate and may pass 1."""
+    def show(self, text: str, done: float, first_estimate_s: float | None = None) -> None:
+        """Show `text` and the time that is left. `done` runs from 0 to 1, but is an estimate and may pass 1.
+
+        `first_estimate_s` is the time left that is shown until there are two points to measure the pace by.
+        """
         now = self._clock()
         if self._first is None:
             self._first = _ProgressPoint(time=now, done=done)
         if self._first.done < done <= 1:
             seconds_left = (now - self._first.time) * (1 - done) / (done - self._first.done)
             text += f"  left {duration(seconds_left)}"
+        elif first_estimate_s is not None:
+            text += f"  left {duration(first_estimate_s)}"
 
         self._unlogged_line = text
         if self._live:

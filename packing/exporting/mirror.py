@@ -75,7 +75,7 @@ def _check_and_collect(built: BuiltModel, weights: InitialWeights, samples: dict
             layout = Layout(skeleton, tensors.loaded)
         check_names_and_shapes(layout, base, tensors)
         check_values(layout, samples, base, built.fresh_tokens)
-        log(f"Export check passed: the model leads back to the base's {len(tensors.loaded):,} tensors.")
+        log(f"Export check passed: the export will have the base model's {len(tensors.loaded):,} tensors.")
     if tensors.unloaded:
         log(
             f"transformers does not load {len(tensors.unloaded):,} more, such as {min(tensors.unloaded)}. "

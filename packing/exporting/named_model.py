@@ -2,10 +2,12 @@
 
 import json
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.folders import Checkpoint
 from packing.checkpoint.run_folder import RUN
 from packing.checkpoint.stamps import LAST_FILES, is_exported, read_stamp
 from packing.checkpoint.tensor_store import TensorStore
@@ -13,9 +15,10 @@ from packing.compat.tokenization import optional_model_file
 from packing.config.model import LoraConfig, ModelConfig
 from packing.core.console import notice
 from packing.core.errors import PackingError
-from packing.exporting.model_folder import write_model
+from packing.exporting.model_folder import PRETRAINED, write_model
 from packing.model.weights.saved_adapter import ADAPTER_CONFIG
 from packing.storage.location import Location
+from packing.storage.scratch import temporary_folder
 from packing.tokenization.downloads import ADAPTER_FILES, TOKENIZER_FILES, download_files
 from packing.tokenization.model_source import locate_model
 
@@ -29,32 +32,61 @@ def resolve_model(model: ModelConfig, scratch: Path, key: str = "model.name") ->
     A run stands for its newest checkpoint. One that the run has not exported is exported to the folder `scratch`,
     which the caller keeps for as long as the model may be loaded. `key` is the config key, for messages.
     """
-    folder = Location.of(model.name)
-    has_checkpoints = any((folder / name).exists() for name in (RUN, checkpoints.CHECKPOINTS, checkpoints.RECORD))
-    # A model's folder may hold another trainer's checkpoints.
-    if has_checkpoints and not any((folder / name).exists() for name in LAST_FILES):
+    if names_checkpoint(model.name):
         return _from_checkpoint(model, scratch, key)
-    if not folder.is_local:
-        raise PackingError(f"{key}: {folder} is neither a run nor a checkpoint. Copy a model's folder to a disk first.")
-
-    name = locate_model(key, model.name)
-    if _is_adapter(name, model.revision):
-        if model.revision and not os.path.isabs(name):
-            adapter_config = optional_model_file(name, ADAPTER_CONFIG, model.revision)
-            download_files(name, model.revision, [*ADAPTER_FILES, *TOKENIZER_FILES])
-            name = os.path.dirname(adapter_config or name)
-        return _from_adapter(model, name, key)
-    if os.path.isabs(name) and read_stamp(folder):
+    if adapter := find_adapter(model, key):
+        return _from_adapter(model, adapter, key)
+    if read_stamp(Location.of(model.name)):
         return model.model_copy(update={"from_scratch": False})
     return model
+
+
+def names_checkpoint(name: str) -> bool:
+    """Tell whether `name` is the folder of a run or of a checkpoint."""
+    folder = Location.of(name)
+    has_checkpoints = any((folder / child).exists() for child in (RUN, checkpoints.CHECKPOINTS, checkpoints.RECORD))
+    # A model's folder may hold another trainer's checkpoints.
+    return has_checkpoints and not any((folder / child).exists() for child in LAST_FILES)
+
+
+def find_adapter(model: ModelConfig, key: str) -> str | None:
+    """Return the absolute path or the hub id of the adapter that `model` names. None if it names a whole model."""
+    folder = Location.of(model.name)
+    if not folder.is_local:
+        raise PackingError(f"{key}: {folder} is neither a run nor a checkpoint. Copy a model's folder to a disk first.")
+    name = locate_model(key, model.name)
+    if not _is_adapter(name, model.revision):
+        return None
+    if model.revision and not os.path.isabs(name):
+        adapter_config = optional_model_file(name, ADAPTER_CONFIG, model.revision)
+        download_files(name, model.revision, [*ADAPTER_FILES, *TOKENIZER_FILES])
+        return os.path.dirname(adapter_config or name)
+    return name
+
+
+def find_export(checkpoint: Checkpoint, as_adapter: bool) -> Location | None:
+    """Return the folder on a disk to which its run has exported this very checkpoint, if there is one."""
+    exports = [checkpoint.run_folder / name for name in ("adapter", "model", "best")]
+    return next(
+        (folder for folder in exports if folder.is_local and is_exported(folder, checkpoint.record, as_adapter)), None
+    )
+
+
+def folder_without_weights(checkpoint: Checkpoint) -> Location:
+    """Return a model's folder on a disk that has only the checkpoint's config and tokenizer."""
+    if checkpoint.folder.is_local:
+        return checkpoint.folder / PRETRAINED
+    folder = Location.of(tempfile.mkdtemp(dir=temporary_folder()))
+    for name in (checkpoint.folder / PRETRAINED).files():
+        (folder / name).write((checkpoint.folder / PRETRAINED / name).read())
+    return folder
 
 
 def _from_checkpoint(model: ModelConfig, scratch: Path, key: str) -> ModelConfig:
     checkpoint = checkpoints.named(model.name, key, by_content=False)
     is_adapter = checkpoint.record.model.adapter is not None
-    exports = [checkpoint.run_folder / name for name in ("adapter", "model", "best")]
-    export = next((folder for folder in exports if is_exported(folder, checkpoint.record, is_adapter)), None)
-    if export is None or not export.is_local:
+    export = find_export(checkpoint, is_adapter)
+    if export is None:
         checkpoint = checkpoints.named(model.name, key)
         export = Location.of(scratch)
         export.delete()
@@ -89,7 +121,19 @@ def _has_file(name: str, revision: str | None, file_name: str) -> bool:
 
 
 def _from_adapter(model: ModelConfig, adapter: str, key: str) -> ModelConfig:
-    """`adapter` is an absolute path or a hub id. Its own tokenizer, if it has one, may have more tokens."""
+    as_it_is = {
+        "lora": LoraConfig(init_from=adapter),
+        "vision_tower": "frozen",  # the adapter itself says where it lies
+        "projector": "frozen",
+    }
+    return with_base_of(model, adapter, key).model_copy(update=as_it_is | _ALREADY_TRAINED)
+
+
+def with_base_of(model: ModelConfig, adapter: str, key: str) -> ModelConfig:
+    """Return `model` with the adapter's base as its name. `adapter` is an absolute path or a hub id.
+
+    The adapter's own tokenizer is used if it has one, since that may have more tokens.
+    """
     settings = json.loads(Path(optional_model_file(adapter, ADAPTER_CONFIG, None) or "").read_bytes())
     base = settings.get("base_model_name_or_path")
     if not base or (os.path.isabs(base) and not os.path.exists(base)):
@@ -102,8 +146,5 @@ def _from_adapter(model: ModelConfig, adapter: str, key: str) -> ModelConfig:
         "name": base,
         "revision": settings.get("revision"),
         "tokenizer": model.tokenizer or own_tokenizer,
-        "lora": LoraConfig(init_from=adapter),
-        "vision_tower": "frozen",  # the adapter itself says where it lies
-        "projector": "frozen",
     }
-    return model.model_copy(update=on_its_base | _ALREADY_TRAINED)
+    return model.model_copy(update=on_its_base)

@@ -88,7 +88,7 @@ FORMATS += [*_ROLLOUTS, PackedExamples(_ROLLOUTS[0])]  # nor from these: `score`
 
 ANY_FORMAT = "any"  # what `auto` becomes for `score`: rows that only some objective trains on are read as it reads them
 
-_NEED_OBJECTIVE = "need train.objective=dpo or its like"
+_SET_OBJECTIVE = "Set train.objective=dpo, or another objective for such rows"
 _LISTED_COLUMNS = 40  # in a message
 _LISTED_CHARS = 60  # of each
 
@@ -192,7 +192,7 @@ def find_format(where: str, present: list[str], source: SourceConfig) -> FileFor
     # These would also fit plain packs, and the rejected answers would be trained on.
     has_packed_pairs = {"seq_lengths", CONTINUES, REJECTED.name} <= _usable_columns(present, source)
     if has_packed_pairs and not is_only_for_objective(source.format):
-        raise PackingError(f"{where} holds packed preference pairs, which {_NEED_OBJECTIVE}.")
+        raise PackingError(f"{where} holds packed preference pairs. {_SET_OBJECTIVE}.")
     if not fitting:
         raise PackingError(_why_no_format_fits(where, present, source))
     return fitting[0]
@@ -204,7 +204,7 @@ def _refuse_scores_of_bad_answers(where: str, present: list[str], source: Source
         row_format = file_format.kind
         if isinstance(row_format, ScoredExamples) and row_format.only_for_objective:
             raise PackingError(
-                f"{where} holds scored rows of the format {row_format.name}, which {_NEED_OBJECTIVE}. To train on "
+                f"{where} holds scored rows of the format {row_format.name}. {_SET_OBJECTIVE}. To train on "
                 "every answer, good or bad, set the source's `format` to tokens."
             )
 
@@ -285,7 +285,7 @@ def _why_no_format_fits(where: str, present: list[str], source: SourceConfig) ->
         )
     if {"chosen", "rejected"} <= _usable_columns(present, source) and not source.columns:
         return (
-            f"{where} holds preference pairs, in 'chosen' and 'rejected', which {_NEED_OBJECTIVE}. For the "
+            f"{where} holds preference pairs, in 'chosen' and 'rejected'. {_SET_OBJECTIVE}. For the "
             "chosen answers alone, set the source's `columns`, such as to {completion: chosen} or {messages: chosen}."
         )
     # One that only adds columns to another need not be named.

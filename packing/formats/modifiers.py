@@ -27,6 +27,7 @@ MAX_WEIGHT = 1e6
 
 _FLAGS = {"true": 1.0, "false": 0.0}
 _LOOKS_NUMERIC = re.compile(r"[\d\s.,%+\[\]-]+")
+_OR_IGNORE = "or leave the column out, with the source's `ignore_columns`"
 _IMAGES_NEED = (
     "images need a vision-language model, and if they are rare, the source's `image_root`; "
     "its `ignore_columns` can leave the column out"
@@ -75,9 +76,9 @@ def row_weight(modifiers: Record, column_names: dict[str, str]) -> float:
             continue
         name = f"'{column_names.get(part, part)}'"
         if part in VERDICTS and not number_of(value):
-            raise unsupported_column(name, "marks the answer as a bad one, as for KTO")
+            raise BadRow(f"{name} marks the answer as a bad one. Set train.objective=kto", _OR_IGNORE)
         if part in REJECTED_ANSWERS and is_filled(value):
-            raise unsupported_column(name, "makes it a preference pair with no train.objective for pairs, such as dpo")
+            raise BadRow(f"{name} makes it a preference pair. Set train.objective=dpo", _OR_IGNORE)
         if part in IMAGES and is_filled(value):
             raise BadRow(f"{name} holds more than text, which is unsupported", _IMAGES_NEED)
         if part in MEDIA and is_filled(value):

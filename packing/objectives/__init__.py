@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from packing.core.errors import PackingError
+from packing.core.errors import PackingError, suggestion
 from packing.core.user_code import UserFunction
 from packing.objectives.base import Objective
 from packing.objectives.distill import Distill
@@ -25,6 +25,14 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "distill": Distill,
     "grpo": Grpo,
 }
+_OTHER_TRAINERS_NAMES = {
+    "pt": "sft",
+    "pretrain": "sft",
+    "clm": "sft",
+    "rm": "reward",
+    "kd": "distill",
+    "gkd": "distill",
+}
 
 
 def objective_class(given: str | UserFunction) -> type[Objective] | None:
@@ -32,7 +40,8 @@ def objective_class(given: str | UserFunction) -> type[Objective] | None:
     if isinstance(given, str):
         if given not in OBJECTIVES:
             names = ", ".join(OBJECTIVES)
-            raise PackingError(f"train.objective should be one of {names} or module:function, not '{given}'.")
+            hint = suggestion(_OTHER_TRAINERS_NAMES.get(given.lower(), given.lower()), OBJECTIVES)
+            raise PackingError(f"train.objective should be one of {names} or module:function, not '{given}'.{hint}")
         return OBJECTIVES[given]
     code = given.function
     return code if isinstance(code, type) and issubclass(code, Objective) else None

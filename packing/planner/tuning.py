@@ -110,6 +110,7 @@ def _ask_planner(
 ) -> Tuning:
     """Return the planner's choice or, if the planner fails, the settings that need the least memory."""
     ranks = rank_count()
+    log("Planning the settings that fit in GPU memory...")
     try:
         with planner() as call:
             choice = call(

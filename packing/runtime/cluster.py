@@ -12,6 +12,7 @@ import psutil
 import ray
 import yaml
 
+from packing.core.console import notice
 from packing.core.errors import PackingError, brief
 from packing.runtime import compat
 from packing.runtime.embedded import EmbeddedRay
@@ -42,6 +43,7 @@ def ray_session() -> Iterator[Callable[[int], None]]:
 
 def _join_cluster() -> None:
     address = os.environ.get("RAY_ADDRESS") or "auto"
+    notice("Connecting to the Ray cluster...")
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

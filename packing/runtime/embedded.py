@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 import ray
 
+from packing.core.console import notice
 from packing.runtime import compat
 
 _RAY_ENVIRONMENT = {
@@ -61,6 +62,7 @@ class EmbeddedRay(ExitStack):
 
     def start(self, cpus: int) -> None:
         """Start Ray with this many logical CPUs, and connect this process to it."""
+        notice("Starting Ray...")
         # What is registered here is undone in the reverse order.
         folder = _make_short_folder()
         sweeper = subprocess.Popen(

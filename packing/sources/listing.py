@@ -26,6 +26,8 @@ PACK_FORMAT_VERSION = 1
 SCORE_PROGRESS = "_scoring.json"  # `score` writes this in place of `PACK_PROGRESS`, and keeps it
 
 _WILDCARD = re.compile(r"[*?\[]")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.idx)")
+_HUB_PAGE = re.compile(r"https://(?:huggingface|hf)\.co/datasets/([\w.-]+/[\w.-]+)/?")
 _HIDDEN = re.compile(r"(^|/)([._]|~\$)")  # .crc, _SUCCESS, _temporary/, a spreadsheet's lock file
 # Files that have a data file's ending, and are notes or metadata.
 _NOT_DATA = re.compile(
@@ -79,6 +81,7 @@ def list_files(
         raise PackingError(f"The source {source.path} has a `revision`, but is not an hf:// dataset.")
     else:
         path = Location.of(source.path)
+        _refuse_hub_name(source.path)
         if strict_splits and not _WILDCARD.search(path.name) and not path.is_file():
             subsets = read_subsets(path)
     if source.subset and not subsets:  # with no card to declare it, a subset is a folder
@@ -124,6 +127,18 @@ def list_files(
     if all(sources_by_pack) and all(PACKED_PART.search(name) for name in names):
         packed_from = tuple(dict.fromkeys(name for sources in sources_by_pack for name in sources))
     return Listing(folder, {name: files[name] for name in names}, commit, packed_from, tuple(notices))
+
+
+def _refuse_hub_name(given: str) -> None:
+    """Say how to spell a hub dataset, if `given` is its page's address, or its name and no path here."""
+    if page := _HUB_PAGE.fullmatch(given):
+        raise PackingError(f"The source {given} is a web page. For that dataset, write hf://datasets/{page[1]}")
+    if not _HUB_NAME.fullmatch(given) or kind_of(given):
+        return
+    if not any(Location.of(given + ending).exists() for ending in ("", ".bin")):
+        raise PackingError(
+            f"The source {Location.of(given)} does not exist. For a dataset on the hub, write hf://datasets/{given}"
+        )
 
 
 def _splits_of_files(folder: Location, names: list[str], subset: Subset, declared: Splits, strict: bool) -> Splits:

@@ -220,9 +220,4 @@ def load_with(auto_class: Any, key: str, name: str, **options: Any) -> Any:
             raise PackingError(
                 f"{key}: {name} has code of its own. To run it, set model.trust_remote_code=true."
             ) from None
-        if key == "model.name" and Path(name, "adapter_config.json").exists():
-            raise PackingError(
-                f"{key}: {name} is a LoRA adapter, and no whole model. Name its base here, and the adapter in "
-                "model.lora.init_from. Or merge it, with `packing export`."
-            ) from None
         raise PackingError(f"{key}: cannot load {name}: {brief(error)}") from None

@@ -91,6 +91,8 @@ def load_pretrained(config: Config, commit: str | None = None) -> Pretrained:
     changed_tokens = [
         token_id for token_id, token in tokenizer.added_tokens_decoder.items() if base_tokens.get(token_id) != token
     ]
+    if model.lora and model.lora.init_from and model.tokenizer == model.lora.init_from:
+        base_size = _size_before_adapter(source, model_config, base_size)
     new_tokens = tuple(range(base_size, len(tokenizer)))
     pretrained = Pretrained(source, model_config, tokenizer, new_tokens, tuple(changed_tokens), has_other_eos)
     return as_reward_model(pretrained, trains=True) if config.train.objective == "reward" else pretrained
@@ -144,6 +146,17 @@ def _load_tokenizer(source: ModelSource, name: str | None) -> Any:
     return tokenizer
 
 
+def _size_before_adapter(source: ModelSource, model_config: Any, size: int) -> int:
+    """Count the ids, of the `size` in an adapter's own tokenizer, for which its base has a row or a token."""
+    rows = int(model_config.get_text_config().vocab_size)
+    if size <= rows:
+        return size
+    try:
+        return min(max(rows, len(_load_tokenizer(source, name=None))), size)
+    except PackingError:  # the base has no tokenizer
+        return rows
+
+
 def _add_tokens(tokenizer: Any, special: Sequence[str], plain: Sequence[str]) -> None:
     from transformers import AddedToken
 
@@ -188,10 +201,14 @@ def _read_chat_template(choice: str) -> str | dict[str, str]:
             raise PackingError(f"{key}: {file} is not UTF-8.") from None
     if choice.endswith((".jinja", ".j2")) or "{" in choice:  # not a model: a missing file, or a template's own text
         raise PackingError(f"{key}: the file {choice[:100]} does not exist.")
+    expected = f"{key} should be one of {', '.join(TEMPLATE_TOKENS)}, a jinja file, or a model's hub id or folder"
+    if "/" not in choice and not file.exists():  # the hub is not asked: a model with a template is OWNER/NAME there
+        hint = suggestion(choice.lower(), TEMPLATE_TOKENS)
+        raise PackingError(f"{expected}, not '{choice}'.{hint} Leave the key out to use the model's own template.")
     try:
         template = load_with(AutoTokenizer, key, locate_model(key, choice)).chat_template
     except PackingError as error:
-        raise PackingError(f"{error} The templates that have a name are {', '.join(TEMPLATE_TOKENS)}.") from None
+        raise PackingError(f"{expected}: {str(error).removeprefix(f'{key}: ')}") from None
     if not template:
         raise PackingError(f"{key}: {choice} has no chat template.")
     return template

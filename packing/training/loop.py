@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.limits import limit_reached
+from packing.checkpoint.limits import epochs_done, limit_reached
 from packing.checkpoint.metrics_log import MetricsLog
+from packing.config.intervals import Epochs, name_interval_end
 from packing.core.errors import PackingError
 from packing.engine.phases import phase
 from packing.engine.results import StepResult
@@ -90,6 +91,7 @@ class Trainer:
             context.log(why_anew)
         self.state = TrainerState(job, context, self.engine, cursor, history, worker.planned)
         self.callbacks = [callback(self.state) for callback in CALLBACKS]
+        self.cursor_before_step = cursor
         self.first_step = cursor.step + 1
         self.recompile_reason: str | None = None
 
@@ -111,6 +113,7 @@ class Trainer:
         train = self.job.config.train
         self.context.emit(Ready())
         initial_metrics = self._evaluate_before_training()
+        self.context.log("Training...")
         while True:
             began = time.monotonic()
             work = self._next_step()
@@ -121,7 +124,7 @@ class Trainer:
             step = work.info
             finished = bool(limit_reached(train, step.cursor))
             stopping = signals.stop
-            if self.job.evaluation and (finished or _is_due(train.eval_every, step)):
+            if self.job.evaluation and (finished or self._interval_end(train.eval_every)):
                 with self._saving_on_bad_data(metrics):
                     metrics |= self._evaluate()
                 self._notify("on_evaluate", metrics)
@@ -154,6 +157,7 @@ class Trainer:
         data_wait_s = time.monotonic() - began
         step = work.info
         before = self.state.cursor
+        self.cursor_before_step = before
 
         result = self.engine.forward_backward(work, self.worker.objective, self._local_signals)
         is_spike = self._is_spike(result)
@@ -233,6 +237,8 @@ class Trainer:
     def _evaluate(self) -> Metrics:
         spec = self.job.evaluation
         assert spec
+        step = self.state.cursor.step
+        self.context.log(f"Evaluating at step {step:,}..." if step else "Evaluating before training...")
         steps = self.context.steps(spec, spec.start(), 1, self.worker.batching, self.engine.layout)
         with phase("evaluation"), closing(steps):
             return evaluate(self.engine, self.worker.objective, steps, spec.names)
@@ -245,12 +251,18 @@ class Trainer:
     def _save_if_due(self, step: StepInfo, wanted: bool) -> None:
         run = self.job.config.run
         history = self.state.history
-        snapshot = run.export_every.name_at(step.number, step.epoch, step.ends_epoch) if run.export_every else None
+        snapshot = self._interval_end(run.export_every)
         is_best = run.keep_best and history.best_step == step.number
-        is_periodic = _is_due(run.checkpoint_every, step) or _is_due(run.keep_every, step)
+        is_periodic = self._interval_end(run.checkpoint_every) or self._interval_end(run.keep_every)
         # While steps are not finite, periodic saves would push the last good checkpoints out.
         if wanted or snapshot or is_best or (is_periodic and not history.skipped_in_a_row):
             self._save(snapshot)
+
+    def _interval_end(self, every: int | Epochs | None) -> str | None:
+        """Name the point that the last step has reached, if one of these intervals ends there."""
+        cursor = self.state.cursor
+        epochs_before = epochs_done(self.cursor_before_step)
+        return name_interval_end(every, step=cursor.step, epochs_before=epochs_before, epochs_after=epochs_done(cursor))
 
     def _save(self, snapshot: str | None = None) -> None:
         """Start a checkpoint. `snapshot` names a folder to export it to as well."""
@@ -259,8 +271,9 @@ class Trainer:
         record = self.job.record(
             self.state.cursor, self.state.history, self.worker.fresh_tokens, self.worker.precision.bfloat16_usable
         )
+        is_kept = bool(self._interval_end(self.job.config.run.keep_every))
         with phase("checkpoint"):
-            self.saver.start(tensors, record, snapshot)
+            self.saver.start(tensors, record, snapshot, is_kept)
         self.saved_at = time.monotonic()
 
     @contextmanager
@@ -285,6 +298,7 @@ class Trainer:
             raise
 
     def _end(self) -> None:
+        self.context.log("Saving the last checkpoint...")
         self.saver.finish(last=True)
         self._close_log()
         self._notify("on_end")
@@ -312,7 +326,3 @@ class Trainer:
     def _close_log(self) -> None:
         if self.metrics_log:
             self.metrics_log.secure(whole=True)
-
-
-def _is_due(every: int | None, step: StepInfo) -> bool:
-    return every is not None and step.number % every == 0

@@ -106,6 +106,9 @@ def test_another_objectives_option_may_stand_at_its_default():
         (["train.loss_weighting=row"], "train.loss_weighting: should be 'token' or 'document'"),
         (["train.z_los=1"], "Unknown key 'train.z_los'. Did you mean 'z_loss'?"),
         (["data.beta=1"], "Did you mean 'train.beta'?"),
+        (["train.objective=DPO"], "Did you mean 'dpo'?"),
+        (["train.objective=rm"], "Did you mean 'reward'?"),
+        (["train.objective=no_such_module:loss"], "no_such_module"),
         (["train.objective=ppo"], "train.objective should be one of sft"),
         (["train.objective=dpo", "data.targets=all"], "data.targets=all cannot be combined with train.objective=dpo"),
         (
@@ -118,9 +121,3 @@ def test_another_objectives_option_may_stand_at_its_default():
 def test_what_does_not_fit_the_objective_is_named(overrides, message):
     with pytest.raises(PackingError, match=re.escape(message)):
         load_config(BASE, overrides)
-
-
-def test_an_objective_that_cannot_be_imported_does_not_keep_the_data_from_being_read():
-    config = load_config(BASE, ["train.objective=no_such_module:loss"])
-    with pytest.raises(PackingError, match="no_such_module"):
-        config.with_code_loaded()

@@ -6,10 +6,11 @@ import logging
 import logging.handlers
 import subprocess
 import sys
+import time
 
 import pytest
 
-from packing.core.console import Progress, bypassing_root_logger, log_error, notice, warn
+from packing.core.console import Progress, bypassing_root_logger, log_error, notice, notice_if_slow, warn
 
 LOGGER = logging.getLogger("packing")
 ROOT_LOGGER = logging.getLogger()
@@ -148,3 +149,13 @@ def test_a_programs_handler_gets_the_progress_lines_in_place_of_the_live_bar(mon
         progress.show("step 2", 1.5)
     assert messages() == [("INFO", "step 1"), ("INFO", "step 2")]
     assert terminal.getvalue() == ""
+
+
+def test_only_a_slow_phase_is_named(capsys):
+    with notice_if_slow("quick", after_s=60):
+        pass
+    assert capsys.readouterr().err == ""
+    with notice_if_slow("slow", after_s=0):
+        while not (said := capsys.readouterr().err):
+            time.sleep(0.01)
+    assert said.startswith("slow")

@@ -1,6 +1,7 @@
 """The command on its embedded Ray."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -67,12 +68,18 @@ def test_the_installed_package_trains_stays_on_loopback_speaks_plainly_and_leave
         "installed copy",
         "Attention: sdpa",
         "Isolation check passed",
-        "step 30  epoch 2",
+        "step 30/30  epoch 2",
         "rows read",
         "run/model",
     ):
         assert expected in command.output
-    assert "ray" not in command.output.lower().replace(str(tmp_path).lower(), "") and "\x1b" not in command.output
+    phases = [line.split()[0] for line in command.output.splitlines() if line.endswith("...")]
+    assert [phase for phase in phases if phase not in ("Opening", "Checking")] == [  # these depend on the machine
+        *("Loading", "Starting", "Starting", "Loading", "Choosing", "Training...", "Saving", "Writing")
+    ]
+    assert re.search(r"^step 1/30 .* lr \d.*  grad norm \d.*  left \d+:\d\d:\d\d$", command.output, re.MULTILINE)
+    other_lines = command.output.replace("Starting Ray...\n", "").replace(str(tmp_path), "")
+    assert "ray" not in other_lines.lower() and "\x1b" not in other_lines
 
 
 def test_an_error_in_a_worker_is_one_line_and_leaves_nothing(model, corpus, tmp_path, home):

@@ -1,5 +1,6 @@
 """Distillation as a run: the teacher's layouts, resuming, its refusals, and `plan`."""
 
+import re
 import shutil
 
 import pytest
@@ -107,6 +108,8 @@ def test_a_teacher_that_does_not_fit_the_student_is_refused_on_the_driver(tree, 
     def refusal(teacher, *overrides):
         with pytest.raises(PackingError, match=r"^train.teacher: ") as error:
             job_of(tree, f"run.dir={tmp_path / 'run'}", f"train.teacher={teacher}", *overrides)
+        with pytest.raises(PackingError, match=re.escape(str(error.value))):
+            packing.inspect(tree, f"train.teacher={teacher}", *overrides)
         return str(error.value)
 
     longer = AutoTokenizer.from_pretrained(model)

@@ -1,6 +1,7 @@
 """A run that starts from an earlier run's export has that run's update, exactly once."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -56,6 +57,8 @@ def test_qlora_on_a_qlora_merge_starts_where_the_first_stage_ended(first, tmp_pa
     second = Run(first.config, tmp_path / "second", *overrides, "train.max_steps=1", ranks=2)
     gain = first["initial_eval_loss"][0] - first["eval_loss"][-1]
     assert gain > 0.01
+    counts = [re.search("Trainable parameters: .*", run.notices)[0] for run in (first, second)]
+    assert counts[0] == counts[1]  # whole or sharded, in one pass of 4 bits or in two
     assert second["initial_eval_loss"][0] == pytest.approx(first["eval_loss"][-1], abs=0.03 * gain)
     merged = packing.export(second.folder, out=tmp_path / "merged")
     assert loss_of(merged, second) == pytest.approx(second["eval_loss"][-1], abs=1e-5)
@@ -120,9 +123,12 @@ def test_a_later_stage_remembers_the_adapters_before_it(first, tmp_path):
     assert adapter_of(first, tmp_path, merge, f"model.lora.init_from={stacked.folder}")["nf4_passes"] == 2
 
 
-def test_an_adapter_as_the_model_is_sent_to_init_from(first, tmp_path):
-    with pytest.raises(PackingError, match=r"is a LoRA adapter.*model\.lora\.init_from"):
-        adapter_of(first, tmp_path, first.folder / "adapter")
+def test_the_trainable_parameters_are_counted_as_transformers_and_peft_do(first):
+    adapted = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(first.base), first.folder / "adapter", is_trainable=True
+    )
+    trainable, total = adapted.get_nb_trainable_parameters()
+    assert f"Trainable parameters: {trainable:,} of {total:,} " in first.notices
 
 
 def rounded(weight):

@@ -31,7 +31,7 @@ def phases_in(file):
 def test_a_profile_names_the_phases_changes_nothing_and_is_left_out_of_the_speed(config, tmp_path):
     plain = Run(config, tmp_path / "plain")
     assert not (plain.folder / "profile").exists()
-    assert re.search(r"Measured over 5 steps: [\d,]+ tokens/s a worker, .* Nothing is planned for a CPU", plain.notices)
+    assert re.search(r"Measured over 5 steps: [\d,]+ tokens/s a worker, and a peak of [\d.]+ GB\.", plain.notices)
 
     Run(config, tmp_path / "run", stop_at=1)
     run = Run(config, tmp_path / "run", "train.profile=true")

@@ -64,6 +64,7 @@ class InitialWeights:
         """Make the whole model on the CPU, with its adapter. `device` is one to quantize on."""
         source = self.blueprint.source
         config = source.load_config()
+        log("Drawing random weights..." if self.from_scratch else f"Loading the weights of {source.name}...")
         torch.manual_seed(self.seed)
         if random := self.random_layers():
             return self._from_random_layers(random)

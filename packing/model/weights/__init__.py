@@ -12,6 +12,7 @@ adapter_targets  which modules get the adapter
 saved_adapter    going on from an adapter that was exported
 quantized        QLoRA's 4-bit layers
 experts          a mixture's stacked experts: grouped matmuls, and 4 bits
+counting         the number of parameters
 matmuls          float8
 subclassing      replacing a module's `forward` without recompiles
 """

@@ -28,9 +28,14 @@ class Adapter:
     projector: str = "frozen"
     nf4_passes: int = 1  # under QLoRA: 2 if the base holds a fine-tune that rounding it once would erase
     nf4_experts: bool = False  # under QLoRA: whether stacked experts are quantized too
+    equal_targets: Sequence[str] = ()  # if `targets` is empty: names that would put it in the same places, if any do
     lineage: Sequence[str] = ()  # ids of this adapter, and of those that it went on from
     merged_in_base: Sequence[str] = ()  # ids of the adapters that have been merged into its base
 
     @property
     def effective_alpha(self) -> float:
         return self.alpha or 2 * self.rank
+
+
+# The keys of model.lora that a saved adapter decides, for a run that goes on training it.
+FIXED_BY_SAVED_ADAPTER = ("rank", "alpha", "rslora", "dora", "modules_to_save")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -65,6 +66,19 @@ def choose_placement(
         "rank_pattern": dict.fromkeys(fused_patterns, 2 * adapter.rank),
         "alpha_pattern": dict.fromkeys(fused_patterns, 2 * adapter.effective_alpha),
     }
+
+
+def name_default_targets(model: PreTrainedModel, adapter: Adapter) -> tuple[str, ...]:
+    """Return the `targets` that put the adapter exactly where the default does, or none if no list of names would."""
+    if stacked_experts(model) or vision_modules_set_to(model, adapter, "lora"):
+        return ()
+    whole_weights = match_parameters(model, adapter.modules_to_save, "model.lora.modules_to_save")
+    modules = choose_placement(model, adapter, whole_weights, extra_targets=())["target_modules"]
+    names = tuple(dict.fromkeys(module.rpartition(".")[2] for module in modules))
+    excluded = _excluded_pattern(model, replace(adapter, targets=names), whole_weights)
+    matched = [name for name, _ in model.named_modules() if ends_with_any(name, names)]
+    adapted = [name for name in matched if not (excluded and re.fullmatch(excluded, name))]
+    return names if adapted == modules else ()
 
 
 def _excluded_pattern(model: PreTrainedModel, adapter: Adapter, whole_weights: Sequence[str]) -> str | None:

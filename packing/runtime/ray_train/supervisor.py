@@ -144,6 +144,7 @@ class Supervisor:
 
     def _make_attempt(self, visibility: VisibilityCheck) -> str | None:
         """Call Ray Train once. Returns why that failed, if it did."""
+        notice("Starting the workers...")
         node = this_node()
         queue = EventQueue(node)
         order = WorkOrder(entry=self.entry, job=self.job, placement=self.placement, driver_node=node, queue=queue)
@@ -202,7 +203,7 @@ class Supervisor:
                     notice(text)
             case StepDone(metrics):
                 self.attempt.has_stepped = True
-                self.progress.show(_describe_step(metrics), metrics["step"] / self.job.schedule.steps)
+                self._show_step(metrics)
                 _show_evaluation(metrics)
                 if self.on_step:
                     self.on_step(metrics)
@@ -218,6 +219,12 @@ class Supervisor:
                 self._raise_if_refusal(event)
             case _:
                 self.results.append(event)
+
+    def _show_step(self, metrics: Mapping[str, Any]) -> None:
+        step = metrics["step"]
+        total = max(self.job.schedule.steps, step)  # a run may outlast the estimate of its length
+        at_this_pace_s = (total - step) * (metrics["step_s"] - metrics["data_wait_s"])
+        self.progress.show(_describe_step(metrics, total), step / total, first_estimate_s=at_this_pace_s)
 
     def _raise_if_refusal(self, failure: Failed) -> None:
         """Raise a worker's `PackingError` at once. A retry would not help, and the other ranks' errors only echo it."""
@@ -266,12 +273,18 @@ def _abort(fit: Future[object], queue: EventQueue) -> None:
     queue.close()
 
 
-def _describe_step(metrics: Mapping[str, Any]) -> str:
-    loss = "none" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
-    return (
-        f"step {metrics['step']}  epoch {metrics['epoch']}  loss {loss}  {metrics['tokens_per_s']:,.0f} tokens/s  "
-        f"fill {metrics['fill']:.1%}  data wait {metrics['data_wait_s']:.2f}s"
-    )
+def _describe_step(metrics: Mapping[str, Any], total_steps: int) -> str:
+    parts = [
+        f"step {metrics['step']}/{total_steps}",
+        f"epoch {metrics['epoch']}",
+        "loss none" if metrics["loss"] is None else f"loss {metrics['loss']:.4f}",
+        f"lr {metrics['lr']:.2e}",
+        f"grad norm {metrics['grad_norm']:.3g}",
+        f"{metrics['tokens_per_s']:,.0f} tokens/s",
+        f"fill {metrics['fill']:.1%}",
+        f"data wait {metrics['data_wait_s']:.2f}s",
+    ]
+    return "  ".join(parts)
 
 
 def _show_evaluation(metrics: Mapping[str, Any]) -> None:

@@ -64,8 +64,6 @@ class SpeedReport(WorkerCallback):
         sentences = [f"Measured over {count} {'step' if count == 1 else 'steps'}: {speed_text}, and {memory_text}."]
         if planned:
             sentences.append("The plan is modelled, for full packs of the longest documents.")
-        elif not on_gpu:
-            sentences.append("Nothing is planned for a CPU.")
         waiting = sum(step["data_wait_s"] for step in self.steps) / sum(step["step_s"] for step in self.steps)
         if waiting > _NOTABLE_DATA_WAIT:
             sentences.append(f"They waited for data {waiting:.0%} of the time.")

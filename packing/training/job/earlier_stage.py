@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 from safetensors import SafetensorError
 
-from packing.checkpoint.run_folder import RUN
+from packing.checkpoint.run_folder import INITIAL_MODEL, RUN
 from packing.checkpoint.stamps import STAMP, Stamp, adapters_in, read_stamp
 from packing.compat.tokenization import optional_model_file
 from packing.config.model import ModelConfig
@@ -79,7 +79,8 @@ def refuse_applying_twice(base: Base, init_from: str, lineage: set[str]) -> None
     # A stamp that lists no adapters does not link a run's best/ to its adapter/. Their folder does.
     run_folder = Path(base.name).resolve().parent
     adapter_file = find_adapter_file(init_from, ADAPTER_WEIGHTS).resolve()
-    are_of_one_run = base.stamp and (run_folder / RUN).exists() and adapter_file.is_relative_to(run_folder)
+    is_export_of_run = base.stamp and Path(base.name).name != INITIAL_MODEL
+    are_of_one_run = is_export_of_run and (run_folder / RUN).exists() and adapter_file.is_relative_to(run_folder)
     if are_of_one_run or base.merged_adapters & lineage:
         raise PackingError(
             f"{INIT_FROM_KEY}: the adapter in {init_from} is already merged into model.name, {base.name}, and would be "

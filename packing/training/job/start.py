@@ -25,8 +25,9 @@ from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import write_options_into
 from packing.training.job.auto_values import resolve_auto
 from packing.training.job.dropout import dropout_warning
+from packing.training.job.initial_model import keep_initial_model, with_initial_model
 from packing.training.job.job import Job, JobModel
-from packing.training.job.lora import choose_adapter
+from packing.training.job.lora import choose_adapter, with_adapter_spelt_out, with_named_targets
 from packing.training.job.reference import refuse_partly_scored
 from packing.training.job.run_stream import RunStream, open_run_stream
 from packing.training.job.schedule import Schedule, continue_schedule, describe_schedule_change, make_schedule
@@ -63,8 +64,12 @@ def open_run_sources(config: Config, latest: Checkpoint | None) -> tuple[Source,
 def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | None, index: bool = True) -> Job:
     """Make the job of a new run, a resumed one or a branch.
 
-    `sources` come from `open_run_sources`. With `index`, the run's folder keeps an index of the evaluation's files.
+    `sources` come from `open_run_sources`. With `index`, the run's folder keeps an index of the evaluation's files,
+    and a copy of any earlier run's model that it starts from. Without, nothing is written there.
     """
+    config = (
+        keep_initial_model(config, resumes=bool(latest)) if index else with_initial_model(config, needs_weights=True)
+    )
     config = as_begun(config, latest)
     stream = open_run_stream(config, sources, latest)
     earlier = latest or stream.parent
@@ -91,6 +96,10 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         raise PackingError("data.processor_kwargs is for images, and the data has none.")
 
     adapter = choose_adapter(config, earlier.record.model.adapter if earlier else None)
+    if adapter and not earlier:
+        adapter = with_named_targets(adapter, stream.pretrained.source)
+    if adapter:
+        config = with_adapter_spelt_out(config, adapter)
     model = describe_model(config, stream.pretrained, stream.spec.templates, adapter)
     if processor:
         model = replace(model, processor_files=write_options_into(model.processor_files, processor))

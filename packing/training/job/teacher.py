@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.folders import Checkpoint
 from packing.config.model import ModelConfig
 from packing.config.schema import Config
 from packing.config.train import TrainConfig
 from packing.core.console import warn
 from packing.core.errors import PackingError
-from packing.exporting.named_model import resolve_model
+from packing.exporting.named_model import folder_without_weights, names_checkpoint, resolve_model
 from packing.model.weights.saved_adapter import digest_adapter
 from packing.objectives import make_objective
 from packing.storage.location import Location
@@ -82,6 +83,15 @@ def find_teacher(
             f"and set run.branch_from={latest.run_folder}."
         )
     return teacher
+
+
+def check_teacher(config: Config, student: Pretrained, processor: Processor | None) -> None:
+    """Refuse a teacher that does not fit, as `find_teacher` does, but without exporting a checkpoint's weights."""
+    name = config.train.objective_options.get("teacher")
+    if name and names_checkpoint(name):
+        folder = folder_without_weights(checkpoints.named(name, KEY, by_content=False))
+        config = config.model_copy(update={"train": config.train.model_copy(update={"teacher": folder.path})})
+    find_teacher(config, student, processor)
 
 
 @contextmanager

@@ -33,7 +33,15 @@ from packing.training.job.scoring import ScoringJob
 from packing.training.scoring.output import Output
 from packing.training.scoring.progress import ScoreProgress, read_progress
 from packing.training.scoring.table import TOKEN_LOG_PROBS, with_scores
-from packing.training.worker.context import COLLECTIVE_TIMEOUT, Advanced, Finished, Ready, Saved, WorkerContext
+from packing.training.worker.context import (
+    CHECKING_ISOLATION,
+    COLLECTIVE_TIMEOUT,
+    Advanced,
+    Finished,
+    Ready,
+    Saved,
+    WorkerContext,
+)
 from packing.training.worker.network import first_on_each_node, host_group
 from packing.training.worker.settings import engine_settings, initial_weights
 
@@ -82,6 +90,7 @@ def _start_engine(job: ScoringJob, context: WorkerContext, device: torch.device)
     packed = build(lazy_model, settings, layout, device, dtype, downloading).packed
     packed.switch_off_dropout()  # before the checks, since dropout rules out some kernels, and sharing
     packed.router_coefficient = 0  # with no auxiliary loss, nothing depends on how tokens are batched
+    context.log(CHECKING_ISOLATION)
     engine = Engine.start(packed, settings, layout, device, dtype, heartbeat=context.heartbeat, log=context.log)
 
     weights = "a shard of the model" if settings.sharded else "the whole model"

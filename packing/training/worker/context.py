@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # Ray Train's controller imports this module, and has no use 
 # Downloading, loading and compiling keep the other ranks waiting in a collective. It is the driver that ends a hang.
 COLLECTIVE_TIMEOUT = datetime.timedelta(hours=12)
 
+CHECKING_ISOLATION = "Choosing the attention kernel, and checking that packed documents stay apart..."
+
 
 @dataclass(frozen=True)
 class Log:

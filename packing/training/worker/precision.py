@@ -54,6 +54,7 @@ def choose_precision(
 
 
 def _check_gradient(model: Any, device: torch.device, seq_len: int, log: Callable[[str], Any]) -> bool | None:
+    log("Checking the model's gradient in bfloat16...")
     try:
         error = bfloat16_gradient_error(model, device, seq_len)
     except Exception as failure:  # a model may raise anything. If it cannot run at all, the isolation check says so.

@@ -62,10 +62,13 @@ class Saver:
         """Whether this rank is still writing."""
         return self._pending is not None and not self._pending.done()
 
-    def start(self, tensors: dict[str, Tensor], record: Record, snapshot: str | None) -> None:
-        """Begin a save, once the previous one has ended. `snapshot` is a name under which to export the model too."""
+    def start(self, tensors: dict[str, Tensor], record: Record, snapshot: str | None, is_kept: bool) -> None:
+        """Begin a save, once the previous one has ended. `snapshot` is a name under which to export the model too.
+
+        A checkpoint that `is_kept` is never pruned.
+        """
         self.finish()
-        self._pending = self._thread.submit(self._save, copy_to_host(tensors), record, snapshot)
+        self._pending = self._thread.submit(self._save, copy_to_host(tensors), record, snapshot, is_kept)
         self.saved_step = record.cursor.step
 
     def finish(self, last: bool = False) -> None:
@@ -89,13 +92,13 @@ class Saver:
         else:
             self._on_save(checkpoint)
 
-    def _save(self, tensors: dict[str, Tensor], record: Record, snapshot: str | None) -> Checkpoint:
+    def _save(self, tensors: dict[str, Tensor], record: Record, snapshot: str | None, is_kept: bool) -> Checkpoint:
         with writing_to(self._job.folder, _EARLIER_ARE_INTACT):
             checkpoint = self._on_first_rank(lambda: self._begin(record.cursor.step))
         try:
             with writing_to(checkpoint.folder, _EARLIER_ARE_INTACT):
                 store = write_tensors(tensors, checkpoint, self._group, self._context.heartbeat)
-                self._on_first_rank(lambda: self._commit(checkpoint, store, record, snapshot))
+                self._on_first_rank(lambda: self._commit(checkpoint, store, record, snapshot, is_kept))
         except Exception as error:
             if dist.get_rank() == 0:
                 delete_if_uncommitted(checkpoint)
@@ -110,7 +113,9 @@ class Saver:
         self._job.confirm_lease()
         return checkpoints.begin(self._job.folder, step)
 
-    def _commit(self, checkpoint: Checkpoint, store: TensorStore, record: Record, snapshot: str | None) -> None:
+    def _commit(
+        self, checkpoint: Checkpoint, store: TensorStore, record: Record, snapshot: str | None, is_kept: bool
+    ) -> None:
         job = self._job
         run = job.config.run
         for name, data in self._pretrained_files.items():
@@ -118,7 +123,7 @@ class Saver:
         job.confirm_lease()
         if snapshot:  # before the record, so that a run which resumes from this checkpoint has it
             write_model(store, record, job.folder / "snapshots" / snapshot, adapter=bool(job.config.model.lora))
-        if run.keep_every and checkpoint.step % run.keep_every == 0:
+        if is_kept:
             (checkpoint.folder / checkpoints.KEPT).write("Delete this file to let the checkpoint be pruned.\n")
         checkpoint.commit(record, store.written)
 

@@ -24,6 +24,7 @@ from packing.exporting.mirror import Mirror, mirror_base
 from packing.model.agreement import gather_from_ranks, own_rank
 from packing.model.isolation.sharing import DROPOUT_REASON, describe_sharing
 from packing.model.packed import router_coefficient
+from packing.model.weights.counting import count_parameters
 from packing.objectives.base import Objective
 from packing.planner.search import Choice
 from packing.planner.tuning import Tuning, tune
@@ -31,7 +32,7 @@ from packing.stream.batching.micro_batches import Batching
 from packing.stream.batching.steps import RankStep
 from packing.training.job.job import EngineJob, Job
 from packing.training.job.reference import with_reference_of_rows
-from packing.training.worker.context import COLLECTIVE_TIMEOUT, DriverLink, WorkerContext
+from packing.training.worker.context import CHECKING_ISOLATION, COLLECTIVE_TIMEOUT, DriverLink, WorkerContext
 from packing.training.worker.metrics import peak_flops
 from packing.training.worker.network import bus_bandwidth, describe_network, first_on_each_node
 from packing.training.worker.precision import Precision, choose_precision
@@ -110,6 +111,7 @@ class EngineSetup:
         if job.teacher:
             teacher = start_teacher(job.teacher, settings, self.layout, self.device, dtype, nodes=self._nodes, log=log)
             self.link.heartbeat()
+        log(CHECKING_ISOLATION)
         engine = Engine.start(
             built.packed,
             settings,
@@ -124,6 +126,10 @@ class EngineSetup:
         return engine
 
     def warm_up(self, engine: Engine, objective: Objective) -> None:
+        if engine.compiler:
+            self.link.log("Compiling the layers, which can take minutes...")
+        elif self.lower_memory_limit is not None:
+            self.link.log("Trying the largest step, to see that it fits in GPU memory...")
         warm_up(engine, objective, trial=self.lower_memory_limit is not None)
         if engine.compiler and not engine.compiler.failure:
             self.link.log(f"Compiled graphs: {engine.compiler.graphs}. Layers of one kind share a graph.")
@@ -177,6 +183,7 @@ class EngineSetup:
         config = self.job.config
         log = self.link.log
         log(f"Workers: {len(nodes)} on {self.device.type}, computing in {precision.name}")
+        log(f"Trainable parameters: {count_parameters(model)}")
         for line in settings.idle_notices(len(nodes)):
             log(line)
         if len(set(nodes)) > 1 and (bandwidth := bus_bandwidth(self.device)):
@@ -246,6 +253,7 @@ class WorkerSetup(EngineSetup):
         return self.context.steps(job.spec, job.cursor_of(self.resumed), job.config.train.epoch_limit, batching, layout)
 
     def _restore(self, engine: Engine, origin: Checkpoint) -> None:
+        self.context.log("Loading the checkpoint...")
         store = TensorStore(origin.folder, self.context.heartbeat)
         engine.load_state(store, adapter_only=bool(self.job.config.model.lora), may_lack_reference=not self.resumed)
         self.context.log(f"Resuming after step {self.job.cursor_of(self.resumed).step:,}, from {origin.folder}")

@@ -15,6 +15,7 @@ from packing.engine.loading.initial_weights import InitialWeights, LazyModel, Sp
 from packing.engine.settings import EngineSettings
 from packing.engine.teacher import Teacher, teacher_layout, teacher_settings
 from packing.model.weights.adapter_settings import Adapter
+from packing.model.weights.counting import count_parameters
 from packing.tokenization.downloads import ADAPTER_FILES, download_files
 from packing.training.job.job import JobTeacher
 from packing.training.job.teacher import naming_the_teacher
@@ -58,9 +59,10 @@ def start_teacher(
 
     with naming_the_teacher():
         built = build(LazyModel(weights, log, device), settings, layout, device, dtype, downloading)
+        log("Checking the teacher...")
         started = Teacher.start(built.packed, settings, layout, dtype)
     prepared = started.checked.prepared
-    size = sum(weight.numel() for weight in built.packed.parameters())
+    size = count_parameters(built.packed.model).total
     placement = "sharded" if settings.sharded else "whole on each worker"
     log(f"Teacher: {size:,} frozen weights, {placement}. Attention: {prepared.backend}. Isolation: {prepared.way}")
     for line in prepared.warnings:

@@ -1,0 +1,111 @@
+"""A source that is a list of dicts. It is written as JSON lines, since its rows need not have the same keys."""
+
+import base64
+import datetime
+import difflib
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+from packing.config.data import SourceConfig
+from packing.config.foreign_keys import foreign_hint
+from packing.core.errors import PackingError, brief
+
+_USUAL_COLUMNS = {"text", "messages", "conversations", "prompt", "instruction", "chosen", "input_ids"}
+
+
+@dataclass(frozen=True)
+class ListedRows:
+    """Holds the list, so that nothing takes it for a part of the config's tree."""
+
+    rows: Sequence[Any]
+
+    def write(self, sink: IO[bytes], key: str) -> None:
+        """Write a line for each row. `key` is the source's place in the config, for errors."""
+        if not self.rows:
+            raise PackingError(f"{key} is a list with no rows.")
+        for number, row in enumerate(self.rows):
+            if not isinstance(row, Mapping):
+                raise PackingError(
+                    f"{key}, row {number}: a row should be a dict, such as {{'text': ...}}, and this is "
+                    f"{row!r:.60}. To read several files, make each a source, or name them with a glob."
+                )
+            try:
+                sink.write(_json_line(row))
+            except (TypeError, ValueError, RecursionError) as error:
+                raise PackingError(f"{key}, row {number}: {_name_bad_cell(row)}{brief(error)}.") from None
+
+
+def hold_listed_rows(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config's tree with each source that is a list of rows as `ListedRows`. `tree` is not changed."""
+    data = tree.get("data")
+    if not isinstance(data, Mapping):
+        return dict(tree)
+    held = {key: _hold_sources(data[key]) for key in ("sources", "eval") if key in data}
+    return {**tree, "data": {**data, **held}}
+
+
+def _hold_sources(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        return _hold_source(given)
+    if given and _is_row(given[0]):
+        return [ListedRows(given)]
+    return [_hold_source(entry) for entry in given]
+
+
+def _hold_source(entry: Any) -> Any:
+    if isinstance(entry, list | tuple):
+        return ListedRows(entry)
+    if isinstance(entry, Mapping) and isinstance(entry.get("path"), list | tuple):
+        return {**entry, "path": ListedRows(entry["path"])}
+    return entry
+
+
+def _is_row(entry: Any) -> bool:
+    """Tell a row from a source's keys, also if those are misspelt or another trainer's."""
+    if not isinstance(entry, Mapping):
+        return False
+    keys = [str(key) for key in entry]
+    if not _USUAL_COLUMNS.isdisjoint(keys):
+        return True
+    if difflib.get_close_matches("path", keys, cutoff=0.75):
+        return False
+    return any(key not in SourceConfig.model_fields and not foreign_hint(key) for key in keys)
+
+
+def _json_line(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, default=_as_json_value).encode() + b"\n"
+
+
+def _as_json_value(value: Any) -> Any:
+    """Convert what JSON has no type for. An image becomes a `data:` URI."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):  # of NumPy or torch
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if type(value).__module__.startswith("PIL."):
+        file = io.BytesIO()
+        value.save(file, "TIFF" if value.mode == "CMYK" else "PNG", exif=value.getexif())
+        value = file.getvalue()
+    if not isinstance(value, bytes):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be stored")
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return f"data:;base64,{base64.b64encode(value).decode()}"
+
+
+def _name_bad_cell(row: Mapping[str, Any]) -> str:
+    for column, cell in row.items():
+        try:
+            _json_line(cell)
+        except (TypeError, ValueError, RecursionError):
+            return f"in '{column}', "
+    return ""
