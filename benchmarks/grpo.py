@@ -10,11 +10,11 @@ import packing
 from benchmarks.common import DATA, MODEL, read_json_lines, take_turns
 from packing.core.tokens import IGNORE
 
-PROMPTS = 2
+PROMPTS = 1
 ANSWERS = 8
 # Sharing leaves a fifth of the tokens. All rows have one length, so TRL computes no padding.
-PROMPT_TOKENS = 256
-ANSWER_TOKENS = 24
+PROMPT_TOKENS = 384
+ANSWER_TOKENS = 36
 
 
 class TrlOnRollouts:
@@ -101,7 +101,7 @@ def grpo(runs, scratch, name=MODEL):
         optimizer.zero_grad()
         return {"seconds": time.perf_counter() - began, "grad_norm": grad_norm}
 
-    config = {"model": {"name": name, "dtype": "float32"}, "data": {"seq_len": 1024}, "train": {"objective": "grpo"}}
+    config = {"model": {"name": name, "dtype": "float32"}, "data": {"seq_len": 512}, "train": {"objective": "grpo"}}
     with packing.Engine(config) as engine:
 
         def our_update(rows=rows):

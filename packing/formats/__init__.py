@@ -146,6 +146,8 @@ def fitting_formats(present: list[str], source: SourceConfig) -> list[FileFormat
         for row_format in _allowed_formats(source)
         if set(row_format.required) <= columns_for(row_format).keys() and source.columns.keys() <= set(row_format.parts)
     ]
+    if source.format == ROLLOUTS:  # the ids are what was sampled, and any text beside them is their decoding
+        candidates = [row_format for row_format in candidates if row_format.tokenized] or candidates
     candidates = [row_format for row_format in candidates if not row_format.fallback] or candidates
     candidates = [row_format for row_format in candidates if not row_format.aliases] or candidates
     return [
@@ -276,9 +278,13 @@ def _why_no_format_fits(where: str, present: list[str], source: SourceConfig) ->
 
     allowed = _allowed_formats(source)
     if is_only_for_objective(source.format):
-        wanted = allowed[0]
-        what = wanted.description or f"the format {wanted.name}"
-        mapping = ", ".join(f"{part}: my_{part}" for part in wanted.required)
+        usable = _usable_columns(present, source) | source.columns.keys()
+        # The nearest of the objective's formats. What `pack` and `score` write is not for the user to make.
+        choices = [row_format for row_format in allowed if not isinstance(row_format, Packed | ScoredExamples)]
+        wanted = max(choices or allowed, key=lambda row_format: len(usable.intersection(row_format.required)))
+        what = allowed[0].description or f"the format {wanted.name}"
+        missing = [part for part in wanted.required if part not in usable] or wanted.required
+        mapping = ", ".join(f"{part}: my_{part}" for part in missing)
         return (
             f"{where} lacks the columns of {what}, {' + '.join(wanted.required)}, which this train.objective needs. "
             f"{listing} Say which to use in the source's `columns`, such as {{{mapping}}}."

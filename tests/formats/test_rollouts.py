@@ -61,7 +61,7 @@ def test_every_kind_of_row_gives_the_same_rollouts(model, tmp_path):
             [{"prompt": question, "completion": text} for text in answers],
             [{"messages": [*question, say("assistant", text)], "group": "sum"} for text in answers],
             [{"instruction": "2 + 2?", "output": text} for text in answers],
-            [{"input_ids": ids, "labels": labels, "text": "4", "finished": True} for ids, labels, _ in plain],
+            [{"input_ids": ids, "labels": labels, "prompt": "a", "completion": "b"} for ids, labels, _ in plain],
         ):
             rows = [row | row_values for row, row_values in zip(cells, values, strict=True)]
             assert read(rows) == read(rows, parquet, "a.parquet") == expected
@@ -156,6 +156,7 @@ def test_a_bad_rollout_is_refused_by_row_and_column(model, tmp_path, change, mes
     ("rows", "message"),
     [
         ([{"prompt": "a", "completion": " b"}], "lacks the columns of rollouts with a `reward` or an `advantage`"),
+        ([{"input_ids": [5, 6]}], r"input_ids \+ reward, which .* such as \{reward: my_reward\}"),
         ([ROW | {"group": 0}, ROW | {"group": 1}], "No two rows of the source 'a' have the same value in 'group'"),
         ([{"prompt": "a", "completions": [" b", " c"], "rewards": [1]}], "'rewards' and 'completions' differ in len"),
         ([{"prompt": "a", "completions": [" b", " c"], "rewards": [1, None]}], "'rewards' has a value that is not"),

@@ -1,5 +1,6 @@
 """GRPO, against TRL and a plain loop."""
 
+import math
 import random
 import statistics
 
@@ -7,7 +8,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import packing
 from benchmarks.grpo import TrlOnRollouts
+from packing.core.errors import PackingError
 from packing.core.tokens import IGNORE
 from packing.objectives.grpo import Grpo
 from packing.stream.batching.steps import RankStep
@@ -189,3 +192,28 @@ def test_a_step_of_only_equal_groups_computes_nothing(model, tmp_path, sharding)
         line = by_reward[reward]
         assert [line[key] for key in ("computed_tokens", "loss", "grad_norm", "equal_groups")] == [0, 0, 0, 1]
     assert by_reward[0.5]["grad_norm"] > 0 and run["skipped_steps"] == [0] * 3
+
+
+def test_packing_engine_takes_rollouts_in_any_order_and_adds_up_their_gradients(model):
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    rows = rollouts_of(REWARDS)
+    random.Random(0).shuffle(rows)
+    stale_rows = with_old_log_probs(rows, plain)
+    with_dropout = {"name": str(model), "dtype": "float32", "overrides": {"attention_dropout": 0.5}}
+    with packing.Engine({"model": with_dropout, "train": {"token_accuracy": True}}) as engine:
+        only_equal = engine.forward_backward([row for row in rows if row["group"] == 1], "grpo")
+        assert [only_equal[key] for key in ("computed_tokens", "loss", "equal_groups")] == [0, 0, 1]
+        assert math.isnan(only_equal["token_accuracy"])
+
+        fresh_rows = [row | {"old_log_probs": old} for row, old in zip(rows, engine.log_probs(rows), strict=True)]
+        by_prompt = [{name: cell for name, cell in row.items() if name != "group"} for row in stale_rows]
+        for given, expected in ((rows, rows), (fresh_rows, rows), (by_prompt, stale_rows)):
+            loss = plain_loss(plain, expected, rows)
+            loss.backward()
+            result = engine.forward_backward(given, "grpo")
+            assert result["loss"] == pytest.approx(loss.item(), abs=1e-5)
+            assert (result["clip_share"] > 0) == (given is by_prompt)
+            assert (result["groups"], result["equal_groups"]) == (4, 1)
+        with pytest.raises(PackingError, match=r"rows\[15\]: 'old_log_probs' is null or missing"):
+            engine.forward_backward([*fresh_rows[:-1], rows[-1]], "grpo")
+        assert engine.optim_step(lr=1e-2)["grad_norm"] == pytest.approx(gradient(plain).norm().item(), rel=1e-4)

@@ -10,13 +10,22 @@ from packing.core.columns import GROUP_KEYS, OPENS_ROLLOUT
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts, sums
-from packing.core.rollouts import ADVANTAGE, GROUP_DEVIATION, GROUP_MEAN, GROUP_SHARE, GROUP_SIZE, ROLLOUT_REWARD
+from packing.core.rollouts import (
+    ADVANTAGE,
+    GROUP_DEVIATION,
+    GROUP_MEAN,
+    GROUP_SHARE,
+    GROUP_SIZE,
+    OLD_LOG_PROBS,
+    ROLLOUT_REWARD,
+)
 from packing.stream.pack.bundles import count_earlier_copies
 
 _NO_GROUP = Problem(
     "the row has a reward, and is in no group to compare it with",
     "it needs a `group` or a prompt, and the source's `group_by` may not be none; or give it an `advantage`",
 )
+_NO_OLD_LOG_PROBS = Problem("'old_log_probs' is null or missing", "other rows of its group have it")
 
 
 def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prepacked: np.ndarray) -> Documents:
@@ -25,6 +34,7 @@ def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prep
     Both masks are [rows]. A row that `is_own_group` is a list of answers. One that `is_prepacked` keeps its values.
     """
     table = _refuse_ungrouped_rewards(table, is_prepacked)
+    table = _refuse_lacking_old_log_probs(table, _number_groups(table, is_own_group), is_prepacked)
     groups = _number_groups(table, is_own_group)
     is_sound = table.lengths > 0
 
@@ -59,6 +69,13 @@ def _refuse_ungrouped_rewards(table: Documents, is_prepacked: np.ndarray) -> Doc
     lacks_advantage = sums(np.isnan(table.columns[ADVANTAGE]), table.offsets) > 0
     is_refused = lacks_advantage & (table.column(GROUP_KEYS) == 0) & ~is_prepacked[table.rows]
     return table.mark_bad(dict.fromkeys(table.rows[is_refused].tolist(), _NO_GROUP))
+
+
+def _refuse_lacking_old_log_probs(table: Documents, groups: np.ndarray, is_prepacked: np.ndarray) -> Documents:
+    """Refuse a rollout that would go unclipped while others of its group, perhaps from another file, are clipped."""
+    has_old = sums(~np.isnan(table.columns[OLD_LOG_PROBS]), table.offsets) > 0
+    is_refused = ~has_old & (np.bincount(groups, has_old)[groups] > 0) & (table.lengths > 0) & ~is_prepacked[table.rows]
+    return table.mark_bad(dict.fromkeys(table.rows[is_refused].tolist(), _NO_OLD_LOG_PROBS))
 
 
 def _number_groups(table: Documents, is_own_group: np.ndarray) -> np.ndarray:
