@@ -42,7 +42,7 @@ def test_untrained_template_tokens_are_warned_of_or_initialised(model, tmp_path,
 
     said = []
     head = initial_weights(job_of(config)).load(said.append).model.lm_head
-    assert words in said[0]
+    assert words in "\n".join(said)
     has_no_empty_row = head.weight.any(dim=1).all()
     assert has_no_empty_row == initialise
 
