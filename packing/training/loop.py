@@ -18,6 +18,7 @@ from packing.engine.phases import phase
 from packing.engine.results import StepResult
 from packing.model.agreement import gather_from_ranks
 from packing.model.failures import is_out_of_gpu_memory
+from packing.reports.summaries import describe_origin
 from packing.storage.retries import report_outages_to, trust_all_stores
 from packing.stream.batching.steps import RankStep, StepInfo
 from packing.training.callbacks.builtin import (
@@ -218,7 +219,7 @@ class Trainer:
         local_origins = [origin for packs in work.micro_batches for origin in packs.origins.tolist()]
         all_origins = sorted(set().union(*gather_from_ranks(local_origins)))
         rows = [self.job.spec.name_origin(*origin) for origin in all_origins]
-        shown = "; ".join(f"{row['source']} {row['file']} row {row['row']}" for row in rows[:3])
+        shown = "; ".join(describe_origin(row) for row in rows[:3])
         self.context.log(f"Warning: step {work.info.number:,} {reason}, and is skipped. Its rows include {shown}.")
         return {"skipped": True, "origins": rows}
 

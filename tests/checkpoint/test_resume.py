@@ -131,13 +131,13 @@ def test_a_folder_with_someone_elses_model_is_refused(config, tmp_path):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.seed=1", "data.seed was 0 and is now 1"),
-        ("data.seq_len=32", "data.seq_len"),
+        ("data.seed=1", "data.seed was 0 and is now 1.*set model.name="),
+        ("data.seq_len=32", r"data.seq_len.*set run.branch_from=\S+$"),
         ("train.packs_per_step=2", "train.packs_per_step"),
-        ("model.add_tokens=[zzz]", "the tokenizer differs"),
+        ("model.add_tokens=[zzz]", "the tokenizer differs.*set model.name="),
         ("data.sources.0.transform=builtins:dict", "row function"),
         ("data.sources.0.path={corpus}", "the file 1.parquet is new"),
-        ("data.sources.0.path={tmp}/0.parquet", "the file 0.parquet has changed"),
+        ("data.sources.0.path={tmp}/0.parquet", "the file 0.parquet has changed.*another `name`"),
     ],
 )
 def test_a_changed_stream_is_refused_and_named(config, corpus, unbroken, tmp_path, override, message):

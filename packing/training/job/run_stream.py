@@ -21,7 +21,14 @@ from packing.stream.branch import (
     with_passes_ahead,
 )
 from packing.stream.cursor import Cursor
-from packing.stream.fingerprint import differences, keep_rates, pin_sources, row_differences, source_fingerprint
+from packing.stream.fingerprint import (
+    Fingerprint,
+    differences,
+    keep_rates,
+    pin_sources,
+    row_differences,
+    source_fingerprint,
+)
 from packing.stream.read.opening import open_sources
 from packing.stream.read.source import Source
 from packing.stream.spec import StreamSpec
@@ -66,18 +73,34 @@ def _resume(config: Config, sources: tuple[Source, ...], latest: Checkpoint) -> 
         folder = Location.of(config.run.dir)
         raise PackingError(
             f"The run in {folder} cannot resume, because its stream has changed: {'; '.join(changes)}. "
-            f"To change it on purpose, give another run.dir and set run.branch_from={folder}."
+            f"To change it on purpose, give another run.dir and {_way_to_go_on(config, spec, stored, folder)}."
         )
     return RunStream(spec, find_bookmarks(latest.record.origin, spec), pretrained)
+
+
+def _way_to_go_on(config: Config, spec: StreamSpec, stored: Fingerprint, folder: Location) -> str:
+    """Advise a branch only where `_branch` would accept one."""
+    if _changed_order_keys(config, stored) or stored.tokenizer != spec.tokenizer.digest:
+        return f"set model.name={folder}, which takes only the weights"
+    advice = f"set run.branch_from={folder}"
+    now = {source.name: source_fingerprint(source) for source in spec.sources}
+    for was in stored.sources:
+        if was.name in now and row_differences(was, now[was.name]):
+            advice += f", and give the source '{was.name}' another `name`, so that it is read from its beginning"
+    return advice
+
+
+def _changed_order_keys(config: Config, stored: Fingerprint) -> list[str]:
+    """Return those keys of `data` that have changed, and without which a place in the data means nothing."""
+    return [key for key in ("seed", "shuffle", "holdout") if stored.keys[f"data.{key}"] != getattr(config.data, key)]
 
 
 def _branch(config: Config, sources: tuple[Source, ...], parent: Checkpoint) -> RunStream:
     pretrained = load_base(config, parent)
     refuse_another_model(config, pretrained.source, parent, branch=True)
     stored = parent.record.stream
-    for key in ("seed", "shuffle", "holdout"):
-        if stored.keys[f"data.{key}"] != getattr(config.data, key):
-            raise PackingError(f"A branch cannot change data.{key}: it would lose its place in the data.")
+    if changed := _changed_order_keys(config, stored):
+        raise PackingError(f"A branch cannot change data.{changed[0]}: it would lose its place in the data.")
 
     sources = settle_row_reading(config.data, sources, pretrained, stored.conventions).sources
     parent_names = [source.name for source in stored.sources]
