@@ -10,7 +10,7 @@ import packing
 from benchmarks.common import DATA, MODEL, read_json_lines, take_turns
 from packing.core.tokens import IGNORE
 
-PROMPTS = 1
+PROMPTS = 1  # each more adds over a minute and a half to three runs on two cores
 ANSWERS = 8
 # Sharing leaves a fifth of the tokens. All rows have one length, so TRL computes no padding.
 PROMPT_TOKENS = 384

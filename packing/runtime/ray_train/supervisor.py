@@ -284,6 +284,8 @@ def _describe_step(metrics: Mapping[str, Any], total_steps: int) -> str:
         f"fill {metrics['fill']:.1%}",
         f"data wait {metrics['data_wait_s']:.2f}s",
     ]
+    if "reward" in metrics:  # GRPO's loss says nothing of its progress
+        parts.insert(3, f"reward {metrics['reward']:.3g}")
     return "  ".join(parts)
 
 
