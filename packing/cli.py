@@ -15,6 +15,7 @@ import typer
 import packing
 from packing.core.console import bypassing_root_logger, log_error, notice
 from packing.core.errors import PackingError
+from packing.core.new_files import write_new_files
 from packing.planner.gpus import GPUS
 
 app = typer.Typer(
@@ -48,15 +49,25 @@ def _options(
 
 
 @app.command()
-def init(file: Annotated[str, typer.Argument(metavar="[FILE]", help="The config to write.")] = "packing.yaml") -> None:
-    """Write a commented starter config."""
-    starter = importlib.resources.files("packing.config").joinpath("starter.yaml").read_text()
-    try:
-        with open(file, "x") as config:
-            config.write(starter)
-    except OSError as error:
-        reason = "it already exists" if isinstance(error, FileExistsError) else error.strerror
-        raise PackingError(f"Cannot write {file}: {reason}.") from None
+def init(
+    file: Annotated[str, typer.Argument(metavar="[FILE]", help="The config to write.")] = "packing.yaml",
+    original: Annotated[
+        str | None, typer.Option("--from", metavar="CONFIG", help="An axolotl or LLaMA-Factory config to convert.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="With --from: how many GPUs that config trained on.")
+    ] = None,
+) -> None:
+    """Write a commented starter config, or convert another trainer's."""
+    if original is not None:
+        from packing.api.port import port_config
+
+        print(port_config(original, file, gpus), flush=True)
+        notice(f"Wrote {file}, with this list in its comments. Next, run: packing inspect {file}")
+        return
+    if gpus:
+        raise PackingError("--gpus needs --from.")
+    write_new_files({file: importlib.resources.files("packing.config").joinpath("starter.yaml").read_text()})
     notice(f"Wrote {file}. Point data.sources at your data, then run: packing inspect {file}")
 
 

@@ -27,6 +27,7 @@ from packing.config.values import (
     value_or_word,
 )
 from packing.core.columns import RESERVED_COLUMN_NAMES
+from packing.core.row_templates import fields_of
 from packing.core.stages import stages_of, value_at
 from packing.core.user_code import load_row_function
 
@@ -43,7 +44,21 @@ def _row_function(value: Any) -> Any:
         return value
     if callable(value):
         return load_row_function(value)  # with its code, so that the config can be sent to any process
-    raise ValueError("should be module:function")
+    if isinstance(value, dict) and value:
+        for column, choices in value.items():
+            _check_templates(column, choices if isinstance(choices, list) else [choices])
+        return value
+    raise ValueError("should be module:function, or a template for each column")
+
+
+def _check_templates(column: str, templates: list[Any]) -> None:
+    if not templates or not all(isinstance(template, str) for template in templates):
+        raise ValueError(f'{column} should be a text in quotes, such as "Question: {{question}}", or a list of them')
+    for template in templates:
+        try:
+            fields_of(template)
+        except ValueError as error:
+            raise ValueError(f"{column} is no template ({error}). Write a brace itself twice") from None
 
 
 def _free_column(name: str) -> str:
@@ -111,9 +126,12 @@ class SourceConfig(Section):
     [loss weight](formats.md#masks-and-weights).
     """
 
-    transform: Annotated[Any, PlainValidator(_row_function, json_schema_input_type=str | None)] = None
+    transform: Annotated[Any, PlainValidator(_row_function, json_schema_input_type=str | dict | None)] = None
     """A [row function](formats.md#row-functions) that changes or filters each row, as `module:function`. In Python, it
     may be the function itself.
+
+    It may also be a template for each column of the new row: `{prompt: "Q: {question} A:", completion: " {answer}"}`.
+    Of a list of templates, a row gets the first whose columns it has filled, or else the last.
     """
 
     as_chat: AutoOrBool = "auto"

@@ -28,7 +28,7 @@ FOREIGN_KEYS = {
     "image_max_pixels image_min_pixels image_size": "`data.processor_kwargs`",
     "dataset_config": "`data.sources.subset`",
     "dataset_train_split": "`data.sources.split`",
-    "max_samples": "`data.sources.max_rows`",
+    "max_samples": "`data.sources.split` with a slice, such as `train[:1000]`",
     "interleave_probs mix_strategy": "`data.sources.weight`, a share of tokens",
     "test_datasets eval_dataset": "`data.eval`",
     "val_set_size val_size": "`data.holdout`",

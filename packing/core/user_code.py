@@ -1,10 +1,12 @@
 """A user's own code: importing it, and sending it to other nodes."""
 
+import hashlib
 import importlib
+import json
 import os
 import sys
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,7 @@ import cloudpickle
 from packing.core.code_digest import code_digest, is_installed
 from packing.core.errors import PackingError, brief
 from packing.core.problems import FILTERED, Problem
+from packing.core.row_templates import RowTemplates, fill_templates
 
 
 class UserFunction:
@@ -74,7 +77,12 @@ class RowFunction(UserFunction):
         return rows or [FILTERED]
 
 
-def load_row_function(given: str | Callable[..., Any]) -> RowFunction:
+def load_row_function(given: str | Callable[..., Any] | RowTemplates) -> RowFunction:
+    """Load a source's `transform`: a function, its "module:function", or templates."""
+    if isinstance(given, Mapping):
+        text = json.dumps(given, sort_keys=True)
+        pickled = cloudpickle.dumps(partial(fill_templates, given))
+        return RowFunction("the `transform`", text, pickled, digest=hashlib.sha256(text.encode()).hexdigest())
     loaded = load_user_function(given, "row function")
     if isinstance(loaded, RowFunction):
         return loaded

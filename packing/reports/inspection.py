@@ -227,6 +227,8 @@ def pack_warnings(result: Result, shuffle: bool) -> list[str]:
         fills = {packer["packer"]: packer["fill"] for packer in result["details"]["packers"]}
         if fills["fair"] > result["fill"] + _WORTHWHILE_FILL_GAIN:
             remedy = "Set data.packing=fair"
+            if result["packing"] == "none":
+                remedy += ", and lower train.packs_per_step to keep the batch size"
         else:
             remedy = "Raise data.block_bytes or change data.seq_len"
         warnings.append(f"Packs are only {result['fill']:.0%} full. {remedy}.")

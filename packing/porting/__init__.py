@@ -1,0 +1,1 @@
+"""Converting the configs of axolotl and LLaMA-Factory, with an account of every key."""

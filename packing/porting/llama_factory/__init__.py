@@ -1,0 +1,1 @@
+"""LLaMA-Factory's configs. The keys and defaults are those of LLaMA-Factory 0.9.5."""
