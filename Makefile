@@ -93,7 +93,7 @@ test-cuda: $(CUDA_VENV)/.installed
 test-gpu:
 	$(PYTHON) -c '$(SEES_A_GPU)'
 	$(PYTHON) -m pytest -q -n 4 -rsP --show-capture=stdout --confcutdir tests/cuda \
-		tests/cuda/test_gpu.py tests/cuda/test_memory.py
+		tests/cuda/test_gpu.py tests/cuda/test_memory.py tests/cuda/test_own_loop.py
 
 benchmark-gpu:
 	$(PYTHON) -m benchmarks.gpu $(CASES) --out $(OUT)/gpu.json

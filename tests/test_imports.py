@@ -13,7 +13,10 @@ import packing
 @pytest.mark.parametrize(
     ("modules", "banned"),
     [
-        ("runtime.pipeline runtime.feeder runtime.ray_train.fit training.worker.context", "torch transformers"),
+        (
+            "runtime.pipeline runtime.feeder runtime.ray_train.fit runtime.own_loop.actor training.worker.context",
+            "torch transformers",
+        ),
         (
             "engine.engine engine.loading.build planner.tuning planner.search stream.pack.packers",
             "ray pydantic fastokens",

@@ -23,7 +23,7 @@ from packing.exporting.serving import serving_advice
 from packing.model.heads.score import Score
 from packing.objectives import OBJECTIVES
 from packing.objectives.base import Objective
-from packing.runtime.launch import launch_workers, runs_in_process
+from packing.runtime.own_loop.launch import launch_workers, runs_in_process
 from packing.sources.in_memory import ROWS
 from packing.storage.location import Location
 from packing.stream.batching.steps import StepInfo

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import safetensors.torch
@@ -22,7 +23,39 @@ if TYPE_CHECKING:
     from peft import PeftModel
 
 
-def make_adapter_files(
+class AdapterFiles:
+    """Makes the files of one adapter, as often as its values change.
+
+    peft takes a second or more to build the adapter on a skeleton and store it. Where it has stored just the trained
+    tensors, each under a name of its own, later files need only their new values.
+    """
+
+    def __init__(self) -> None:
+        self._config = b""
+        self._trained_names: dict[str, str] = {}  # by peft's names
+
+    def make(
+        self,
+        make_skeleton: Callable[[], PreTrainedModel],
+        model: ModelRecord,
+        source: ModelSource,
+        trained: dict[str, Tensor],
+    ) -> dict[str, bytes]:
+        """Return the adapter's config and weights, by file name. The arguments are those of `_store_with_peft`."""
+        if self._trained_names:
+            tensors = {stored_name: trained[name].float() for stored_name, name in self._trained_names.items()}
+            return {ADAPTER_CONFIG: self._config, ADAPTER_WEIGHTS: safetensors.torch.save(tensors, METADATA)}
+
+        files = _store_with_peft(make_skeleton(), model, source, trained)
+        stored = safetensors.torch.load(files[ADAPTER_WEIGHTS])
+        names = {PEFT_PREFIX + name.replace(".default", ""): name for name in trained}
+        if stored.keys() == names.keys() and all(stored[key].equal(trained[names[key]].float()) for key in names):
+            self._config = files[ADAPTER_CONFIG]
+            self._trained_names = names
+        return files
+
+
+def _store_with_peft(
     skeleton: PreTrainedModel, model: ModelRecord, source: ModelSource, trained: dict[str, Tensor]
 ) -> dict[str, bytes]:
     """The adapter's config and weights, by file name.

@@ -18,7 +18,7 @@ from packing.checkpoint.stamps import LAST_FILES, begin_export, stamp_of
 from packing.compat.conversion import Conversion
 from packing.core.errors import PackingError
 from packing.engine.state import MODEL
-from packing.exporting.adapter_files import make_adapter_files
+from packing.exporting.adapter_files import AdapterFiles
 from packing.exporting.base_files import BaseFiles
 from packing.exporting.base_weights import stores_two_ends
 from packing.exporting.config_files import CONFIG, describe_weights
@@ -67,11 +67,13 @@ def write_model(
     adapter: bool = False,
     source: ModelSource | None = None,
     into_original: bool = False,
+    adapter_files: AdapterFiles | None = None,
 ) -> None:
     """Write the checkpoint in `store` to the folder `out`.
 
     A LoRA run is merged into its base, unless `adapter` is set. `source` says where that base is now, if it has moved.
     `into_original` merges a QLoRA run into the base's own weights, and not into the rounded ones that it trained on.
+    A caller that exports one adapter again and again gives the same `adapter_files` each time.
     """
     source = source or record.model.source
     torch_dtype = getattr(torch, dtype)
@@ -85,9 +87,10 @@ def write_model(
     elif not adapter:
         weights = _merged_weights(files, source, record, trained, base_tensors, into_original)
     else:
-        skeleton = make_skeleton(files, source, untied=bool(base_tensors and base_tensors.untied))
+        skeleton = functools.partial(make_skeleton, files, source, untied=bool(base_tensors and base_tensors.untied))
+        values = trained.read(list(trained.shapes), torch_dtype)
+        files |= (adapter_files or AdapterFiles()).make(skeleton, record.model, source, values)
         del files[CONFIG]  # with it, transformers would look for whole weights
-        files |= make_adapter_files(skeleton, record.model, source, trained.read(list(trained.shapes), torch_dtype))
     if weights:
         has_all_of_base = bool(base_tensors and base_tensors.loaded) and not record.model_settings.from_scratch
         lacks_prediction_layers = not has_all_of_base and not weights.has_prediction_layers()

@@ -379,7 +379,9 @@ def _finite_numbers(cell: object, tokens: int) -> np.ndarray | None:
     if isinstance(cell, list) and len(cell) != tokens:
         return None
     items = cell if isinstance(cell, list) else [cell]
-    numbers = np.array([number_of(item) for item in items], float)  # None becomes NaN
+    if not set(map(type, items)) <= {float}:
+        items = [number_of(item) for item in items]
+    numbers = np.array(items, float)  # None becomes NaN
     return numbers if (np.abs(numbers) <= np.finfo(np.float32).max).all() else None
 
 

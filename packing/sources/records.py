@@ -130,6 +130,8 @@ def _without_nulls(value: Any) -> Any:
             if field is not None
         }
     if value_type is list:
+        if value and type(value[0]) in (int, float):  # Arrow's lists have one type, and token ids are many
+            return value
         is_arrow_map = bool(value) and type(value[0]) is tuple
         if is_arrow_map:
             return _without_nulls(dict(value))

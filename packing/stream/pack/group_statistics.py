@@ -50,7 +50,8 @@ def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prep
     deviations = np.sqrt(squares / np.maximum(reward_counts - 1, 1))
 
     largest_advantages = np.zeros(len(groups))
-    np.fmax.at(largest_advantages, np.repeat(groups, table.lengths), np.abs(table.columns[ADVANTAGE]))
+    largest_by_segment = np.fmax.reduceat(np.abs(table.columns[ADVANTAGE]), table.offsets[:-1][is_sound])
+    np.fmax.at(largest_advantages, groups[is_sound], largest_by_segment)
     has_targets = table.count_targets(table.lengths) > 0
     statistics = {
         GROUP_SIZE: sum_over_group(opens_rollout),

@@ -36,7 +36,7 @@ _ASSUMED_DIVISION_COSTS = (1.3, 1.1, 1.0)
 
 # The keys that only a stream, or the loop of `packing train`, has a use for.
 _KEYS_OF_A_RUN = {
-    "data": "eval holdout packing cache_dir block_bytes shuffle shuffle_groups actors",
+    "data": "holdout packing cache_dir block_bytes shuffle shuffle_groups actors",
     "train": "epochs max_steps max_tokens schedule warmup rewarmup decay min_lr_ratio unpacked_steps max_skipped_steps "
     "skip_spikes eval_every eval_steps eval_on_start eval_samples early_stopping callbacks profile",
     "run": "checkpoint_every checkpoint_every_s keep_checkpoints keep_every keep_best trackers export_every "
@@ -66,7 +66,8 @@ class Objectives:
 
     def __init__(self, config: Config) -> None:
         """`config` comes from `read_config`, so its options are the user's, without any defaults."""
-        self._config = config.with_code_loaded()
+        no_files = config.data.model_copy(update={"sources": [], "eval": []})
+        self._config = config.model_copy(update={"data": no_files}).with_code_loaded()
         self._named: dict[str, ObjectiveRecipe] = {}
 
     def fitted_config(self, given: str | UserFunction | None = None, **options: Any) -> Config:
@@ -164,7 +165,7 @@ class OwnLoopJob(EngineJob):
 
 
 def make_own_loop_job(config: Config, *, for_ray: bool) -> tuple[OwnLoopJob, Pretrained, RowReading]:
-    """Make the job, and settle how rows are read. `config` is `Objectives.planned_config`. Its sources are not read."""
+    """Make the job, and settle how rows are read. `config` is `Objectives.planned_config`."""
     _announce_unused_keys(config)
     pretrained = load_pretrained(config)
     tolerated_len = None
@@ -176,7 +177,7 @@ def make_own_loop_job(config: Config, *, for_ray: bool) -> tuple[OwnLoopJob, Pre
         seq_len = min(
             USUAL_SEQ_LEN, tolerated_len, forward_tokens if isinstance(forward_tokens, int) else USUAL_SEQ_LEN
         )
-    data = config.data.model_copy(update={"seq_len": seq_len, "sources": [], "eval": []})
+    data = config.data.model_copy(update={"seq_len": seq_len})
     objective = make_objective(config.train.objective, config.train.objective_options)
     train = config.train
     if train.lr_is_auto:

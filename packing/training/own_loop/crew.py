@@ -1,7 +1,7 @@
 """Keeping `packing.Engine`'s workers going: starting them, getting over a failed call, and replacing lost ones."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -82,15 +82,16 @@ class Crew:
 
         After an OOM, micro-batches are smaller from then on. If the call `may_repeat`, it is tried again with those.
         """
+        most_tokens = self._most_tokens
         while True:
-            divider = self._divider()
+            divider = self._divider(most_tokens)
             parts = divider(packs, step)
-            try:
+            with suppress(OutOfMemory):
                 with self.working(has_backward) as workers:
                     results = workers.call_each(method, [(part, *arguments) for part in parts])
+                self._most_tokens = most_tokens
                 return parts[:: divider.sequence_ranks], results[:: divider.sequence_ranks]
-            except OutOfMemory as error:
-                self._plan_for_less(error, parts, divider, may_repeat)
+            most_tokens = self._after_out_of_memory(packs, divider, may_repeat)
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Load a checkpoint, into new workers if the last ones are lost."""
@@ -125,7 +126,7 @@ class Crew:
                 return
             self._workers.renew()
 
-    def _divider(self) -> Divider:
+    def _divider(self, most_tokens: int | None) -> Divider:
         settings = self.started.settings
         is_unplanned = not self.started.is_on_gpu and self._job.config.train.forward_tokens == "auto"
         return Divider(
@@ -134,31 +135,29 @@ class Crew:
             sequence_ranks=settings.sequence_parallel,
             shares_prefixes=self.started.shares_prefixes,
             lockstep=settings.sharded,
-            most_tokens=min(settings.micro_batch_tokens, self._most_tokens or settings.micro_batch_tokens),
+            most_tokens=min(settings.micro_batch_tokens, most_tokens or settings.micro_batch_tokens),
             least_tokens=settings.seq_len if is_unplanned else None,
         )
 
-    def _plan_for_less(self, error: OutOfMemory, parts: list[RankStep], divider: Divider, may_repeat: bool) -> None:
-        """Halve the micro-batches after an OOM. Returns only if the call is to be tried again."""
-        micro_batches = [packs for part in parts for packs in part.micro_batches]
-        largest = max(micro_batches, key=lambda packs: len(packs.ids))
-        longest = max(int(packs.lengths.max()) for packs in micro_batches)
-        size = min(divider.most_tokens, len(largest.ids))
-        can_halve = size > 1 and largest.num_examples > 1
-        if can_halve:
-            self._most_tokens = size // 2
+    def _after_out_of_memory(self, packs: Packs, divider: Divider, may_repeat: bool) -> int:
+        """Return the size of micro-batch with which to try the call again, or raise an error that says what to do."""
+        longest = int(packs.lengths.max())
+        tried = min(divider.most_tokens, len(packs.ids))
+        smaller = max(tried // 2, longest)
         if self._lost:
-            if self.started.lower_memory_limit:
-                self._job = replace(self._job, memory_limit=self.started.lower_memory_limit)
-            raise error
-        if can_halve and may_repeat:
-            warn(f"Out of GPU memory. The call is tried again, with micro-batches of {self._most_tokens:,} tokens.")
-        elif can_halve:
-            raise OutOfMemory(f"{error} From now on, micro-batches have {self._most_tokens:,} tokens.") from None
+            self._job = replace(self._job, memory_limit=self.started.lower_memory_limit or self._job.memory_limit)
+        if smaller < tried and may_repeat and not self._lost:
+            warn(f"Out of GPU memory. The call is tried again, with micro-batches of {smaller:,} tokens.")
+            return smaller
+
+        if smaller < tried:
+            self._most_tokens = smaller
+            message = f"Out of GPU memory. From now on, micro-batches have {smaller:,} tokens."
         elif longest > self.started.settings.seq_len:
-            raise OutOfMemory(
-                f"Out of GPU memory on a row of {longest:,} tokens. Save, and load that in an engine with "
-                f"data.seq_len={longest} or more, which plans its memory for such rows."
-            ) from None
+            message = (
+                f"Out of GPU memory on a row of {longest:,} tokens. An engine with data.seq_len={longest} or more "
+                "plans its memory for such rows."
+            )
         else:
-            raise OutOfMemory(OUT_OF_MEMORY) from None
+            message = OUT_OF_MEMORY
+        raise OutOfMemory(f"{message} {_HOW_TO_GO_ON}" if self._lost else message)

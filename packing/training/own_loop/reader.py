@@ -12,10 +12,11 @@ from pydantic import ValidationError
 from packing.config.data import DataConfig, SourceConfig
 from packing.config.messages import explain_fault
 from packing.core.columns import IMAGE_KEYS, RESERVED_COLUMN_NAMES, STORED_REFERENCE
-from packing.core.console import notice
+from packing.core.console import notice, warn
 from packing.core.errors import PackingError
 from packing.core.image_spans import Image
 from packing.core.ragged import runs_at
+from packing.core.rollouts import GROUP_SIZE
 from packing.core.tokens import Packs
 from packing.formats import ANY_FORMAT, check_types, find_format, fitting_formats
 from packing.formats.base import FileFormat
@@ -74,6 +75,7 @@ class CallReader:
         self._checked_formats: set[str] = set()
         self._as_chat: dict[tuple[str, ...], bool] = {}  # what `as_chat: auto` has become, by the columns that are read
         self._announced: set[str] = set()
+        self._has_warned_of_lone_rollouts = False
 
     def read(self, rows: Any, purpose: Purpose, source_keys: Mapping[str, Any]) -> CallRows:
         """Tokenize the rows, or raise an error that names a bad one. `source_keys` are any of `SOURCE_KEYS`."""
@@ -87,6 +89,8 @@ class CallReader:
             has_reference = _has_reference(source, purpose)
             tokenized = self._tokenize(source, purpose)
             packs = self._as_packs(tokenized)
+        if source.formats[0].kind.compares_rows:
+            self._warn_of_lone_rollouts(tokenized)
         is_cut = (tokenized.kept > 0) & (tokenized.kept < tokenized.documents.lengths)
         truncated_rows = len(np.unique(tokenized.origins["row"][is_cut]))
         left_out_rows = len(np.setdiff1d(tokenized.origins["row"], packs.origins["row"] if packs else []))
@@ -185,6 +189,14 @@ class CallReader:
         if new_columns:
             notice(f"Rows of the format {file_format.kind.name}. Not read: {', '.join(new_columns)}.")
             self._announced.update(new_columns)
+
+    def _warn_of_lone_rollouts(self, tokenized: Tokenized) -> None:
+        if not self._has_warned_of_lone_rollouts and (tokenized.segments.columns[GROUP_SIZE] <= 1).all():
+            warn(
+                "No two rows of this call are in one group, so no reward can be compared with another, and nothing "
+                "is learnt. Give all rollouts of a `group` in one call, or give each an `advantage`."
+            )
+            self._has_warned_of_lone_rollouts = True
 
     def _tokenize(self, source: Source, purpose: Purpose) -> Tokenized:
         chunks = [

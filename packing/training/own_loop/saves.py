@@ -36,7 +36,7 @@ def save(workers: Workers, record: Record, folder: Location) -> None:
             if not files.keys() <= checkpoint.folder.files().keys():
                 raise PackingError(f"The workers have written {folder} to disks of their own. {_NOT_SHARED}")
             checkpoint.commit(record, files)
-        except BaseException:
+        except Exception:  # after Ctrl-C the workers may still be writing, so the next save cleans up
             delete_if_uncommitted(checkpoint)
             raise
         for replaced in earlier:

@@ -23,6 +23,7 @@ from packing.engine.reference import REFERENCE
 from packing.engine.results import StepResult
 from packing.engine.settings import EngineSettings
 from packing.engine.state import model_tensors
+from packing.exporting.adapter_files import AdapterFiles
 from packing.exporting.model_folder import PRETRAINED, write_model
 from packing.model.agreement import first_reason
 from packing.model.failures import is_out_of_gpu_memory, recover_from_failed_pass
@@ -58,6 +59,7 @@ class Worker:
     def __init__(self, link: DriverLink, device: torch.device) -> None:
         self.link = link
         self.device = device
+        self._adapter_files = AdapterFiles()
 
     def run(self, method: str, *arguments: Any) -> Any:
         """Call a method. This is the driver's one way in."""
@@ -166,7 +168,7 @@ class Worker:
         if is_first:
             weights = _LiveWeights(tensors | self._setup.mirror.tensors, self._pretrained_files(), self.link)
             with _writing(folder):
-                write_model(weights, record, folder, dtype=dtype, adapter=adapter)
+                write_model(weights, record, folder, dtype=dtype, adapter=adapter, adapter_files=self._adapter_files)
 
     def _beside_other_tensors(self, job: OwnLoopJob) -> OwnLoopJob:
         """In the caller's process, plan only for the GPU memory that the caller's own tensors leave."""

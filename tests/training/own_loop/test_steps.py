@@ -70,7 +70,7 @@ def test_a_function_gets_the_rows_columns_of_numbers_and_runs_in_this_process(en
     assert set(steps) == {1}
 
 
-def test_grpo_compares_the_rewards_of_a_group_wherever_its_rows_lie(engine, model):
+def test_grpo_compares_the_rewards_of_a_group_wherever_its_rows_lie(engine, model, capsys):
     rows = [row | {"reward": 1.0} if row["group"] == 0 else row for row in rollouts()]
     plain = plain_model(model)
     terms = []
@@ -84,6 +84,8 @@ def test_grpo_compares_the_rewards_of_a_group_wherever_its_rows_lie(engine, mode
     assert result["computed_tokens"] == 2 * 30 + sum(len(row["input_ids"]) - 30 for row in rows if row["group"])
     assert engine.optim_step()["grad_norm"] == pytest.approx(gradient_norm(plain), rel=1e-4)
 
+    assert engine.forward_backward(rows[:1], objective="grpo")["computed_tokens"] == 0
+    assert "No two rows of this call are in one group" in capsys.readouterr().err
     rows[5]["reward"] = math.nan
     with pytest.raises(PackingError, match=r"rows\[5\]: 'reward'"):
         engine.forward_backward(rows, objective="grpo")

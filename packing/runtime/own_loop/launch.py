@@ -20,7 +20,7 @@ def runs_in_process(train: TrainConfig) -> bool:
 
 
 def _cluster_has_gpus() -> bool:
-    from packing.runtime.ray_workers import count_cluster_gpus
+    from packing.runtime.own_loop.ray_workers import count_cluster_gpus
 
     return count_cluster_gpus() > torch.cuda.device_count()
 
@@ -29,6 +29,6 @@ def launch_workers(train: TrainConfig, run: RunConfig, in_process: bool) -> Work
     """Make the workers. They have no model yet."""
     if in_process:
         return InProcess(use_gpu=torch.cuda.is_available() if train.use_gpu == "auto" else train.use_gpu)
-    from packing.runtime.ray_workers import RayWorkers
+    from packing.runtime.own_loop.ray_workers import RayWorkers
 
     return RayWorkers(train, run)

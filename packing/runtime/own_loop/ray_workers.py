@@ -1,37 +1,32 @@
 """The workers of `packing.Engine` as Ray actors, on the running cluster or on an embedded Ray."""
 
-import os
-import socket
 import sys
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import psutil
 import ray
-import torch
-import torch.distributed as dist
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from packing.config.train import RunConfig, TrainConfig
 from packing.core.console import notice
-from packing.core.errors import PackingError, brief, whole_traceback
+from packing.core.errors import PackingError, brief
 from packing.runtime import compat
 from packing.runtime.cluster import find_capacity, ray_session, this_node
 from packing.runtime.embedded import count_cores, wait_for_exit
+from packing.runtime.own_loop.actor import EngineActor, Outcome
 from packing.runtime.placement import Demand, Placement, place_on_cluster, place_on_this_machine
 from packing.runtime.presence import has_cluster
-from packing.runtime.ray_train.process_group import GPU_BACKEND, is_on_loopback
+from packing.runtime.ray_train.process_group import is_on_loopback
 from packing.runtime.ray_train.watchdogs import NodeWatchdog
-from packing.runtime.ray_train.worker import set_up_gpu
 from packing.storage.credentials import Credentials
-from packing.training.own_loop.worker import OutOfMemory, Worker
+from packing.training.own_loop.worker import OutOfMemory
 from packing.training.own_loop.workers import Workers
-from packing.training.worker.context import COLLECTIVE_TIMEOUT, DriverLink, Log
 
 _POLL_S = 1.0
 _GRACE_S = 10.0  # after one rank's error, for the others to end their call too
@@ -74,23 +69,6 @@ def count_cluster_gpus() -> float:
     with ray_session() as connect:
         connect(0)
         return sum(kind.gpus * kind.count for kind in find_capacity().kinds if kind.gpus)
-
-
-class _Seat(NamedTuple):
-    """Where an actor runs."""
-
-    node: str
-    gpus: list[str]  # the one that Ray has given it, if any
-    pid: int
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    value: Any = None
-    refusal: PackingError | None = None  # an error that the user is meant to read
-    failure: str | None = None  # any other, in one line
-    traceback: str = ""
-    messages: Sequence[str] = ()
 
 
 class RayWorkers(Workers):
@@ -156,7 +134,7 @@ class RayWorkers(Workers):
                 watchdog.check()
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group)
         self._resources.callback(_if_connected, self._kill_actors)
-        actor_class = ray.remote(_Actor).options(**options)
+        actor_class = ray.remote(EngineActor).options(**options)
         self._actors = [actor_class.remote() for _ in range(self.count)]
 
     def _join(self, placement: Placement) -> None:
@@ -178,10 +156,10 @@ class RayWorkers(Workers):
             joined.append(actor.join.remote(address, rank, self.count, node_gpus, placement, credentials))
         ray.get(joined)
 
-    def _wait(self, may_stall: bool) -> list[_Outcome]:
+    def _wait(self, may_stall: bool) -> list[Outcome]:
         """Wait until every rank has ended its call, and show the first one's messages meanwhile."""
         waiting = {reference: rank for rank, reference in enumerate(self._unfinished)}
-        outcomes: dict[int, _Outcome] = {}
+        outcomes: dict[int, Outcome] = {}
         progress_at = time.monotonic()
         refused_at = None
         while waiting:
@@ -202,10 +180,10 @@ class RayWorkers(Workers):
         self._unfinished = []
         return [outcomes[rank] for rank in range(self.count)]
 
-    def _outcome_of(self, reference: ray.ObjectRef, rank: int) -> _Outcome:
+    def _outcome_of(self, reference: ray.ObjectRef, rank: int) -> Outcome:
         """Fetch one rank's outcome. If the workers cannot go on after it, end them and raise."""
         try:
-            outcome: _Outcome = ray.get(reference)
+            outcome: Outcome = ray.get(reference)
         except ray.exceptions.RayTaskError as error:  # such as arguments that the worker cannot unpickle
             raise self._lose(f"Worker {rank} failed: {_last_line(error)}") from error
         except ray.exceptions.RayError as error:
@@ -260,77 +238,3 @@ def _if_connected(function: Any, *arguments: Any) -> None:
 
 def _last_line(error: BaseException) -> str:
     return brief(Exception(str(error).strip().splitlines()[-1]))
-
-
-class _Actor:
-    """One rank's process. One thread runs the driver's call, and another answers while it does."""
-
-    def seat(self) -> _Seat:
-        return _Seat(this_node(), [str(gpu) for gpu in ray.get_gpu_ids()], os.getpid())
-
-    def free_address(self) -> str:
-        host = ray.util.get_node_ip_address()
-        is_ipv6 = ":" in host
-        with socket.socket(socket.AF_INET6 if is_ipv6 else socket.AF_INET) as probe:
-            probe.bind((host, 0))
-            port = probe.getsockname()[1]
-        return f"tcp://[{host}]:{port}" if is_ipv6 else f"tcp://{host}:{port}"
-
-    def join(
-        self, address: str, rank: int, ranks: int, node_gpus: list[str], placement: Placement, credentials: Credentials
-    ) -> None:
-        credentials.apply()
-        self._threads = placement.cpus_per_worker
-        self._device = torch.device("cpu")
-        if placement.use_gpu:
-            (own_gpu,) = self.seat().gpus
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_gpus)  # NCCL must see the other workers' GPUs
-            self._device = set_up_gpu(lambda: torch.device("cuda", node_gpus.index(own_gpu)))
-        backend = GPU_BACKEND if placement.use_gpu else "gloo"
-        dist.init_process_group(backend, init_method=address, timeout=COLLECTIVE_TIMEOUT, world_size=ranks, rank=rank)
-        self._link = _PolledLink(is_heard=rank == 0)
-        self._worker = Worker(self._link, self._device)
-
-    def run(self, method: str, *arguments: Any) -> _Outcome:
-        torch.set_num_threads(self._threads)  # this and the device are the thread's own
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        try:
-            outcome = _Outcome(self._worker.run(method, *arguments))
-        except PackingError as error:
-            outcome = _Outcome(refusal=error)
-        except Exception as error:  # it may not survive pickling
-            summary = f"{type(error).__name__}: {brief(error)} (on {socket.gethostname()})."
-            outcome = _Outcome(failure=summary, traceback=whole_traceback(error))
-        _, messages = self._link.take_news()
-        return replace(outcome, messages=messages)
-
-    def take_news(self) -> tuple[bool, list[str]]:
-        return self._link.take_news()
-
-
-class _PolledLink(DriverLink):
-    """Keeps what a worker has to tell until the driver asks."""
-
-    def __init__(self, is_heard: bool) -> None:
-        self._is_heard = is_heard
-        self._had_heartbeat = False
-        self._messages: list[str] = []
-
-    @property
-    def node_id(self) -> str:
-        return this_node()
-
-    def emit(self, event: object) -> None:
-        if self._is_heard and isinstance(event, Log):
-            self._messages.append(event.text)
-
-    def heartbeat(self) -> None:
-        self._had_heartbeat = True
-
-    def take_news(self) -> tuple[bool, list[str]]:
-        """Return whether there has been a heartbeat since the last time, and the new messages."""
-        news = (self._had_heartbeat, self._messages)
-        self._had_heartbeat = False
-        self._messages = []
-        return news
