@@ -86,10 +86,17 @@ def probe(packed: PackedModel, seq_len: int, dtype: torch.dtype, forward_tokens:
             packed.logit_map = _probe_logit_map(packed, device)
             if packed.router_coefficient and not _has_router_logits(packed, findings.decoder, device):
                 packed.router_coefficient = 0
+    _stop_watching()
     config = model.config.get_text_config()
     _note_attention_temperature(config, findings, max(seq_len, forward_tokens))
     _note_changing_rope(config, findings, seq_len)
     return findings
+
+
+def _stop_watching() -> None:
+    """Take the watching functions out of transformers' tables, where they would keep the model in memory for ever."""
+    AttentionInterface.register(_PROBE_ATTENTION, AttentionInterface()["sdpa"])
+    AttentionMaskInterface.register(_PROBE_ATTENTION, AttentionMaskInterface()["eager"])
 
 
 class _LayerWatcher:
@@ -327,4 +334,5 @@ def looking_ahead(packed: PackedModel, dtype: torch.dtype) -> set[nn.Module]:
     inputs |= token_types(model, is_image=torch.ones_like(inputs["input_ids"]))
     with using_attention(model, _PROBE_ATTENTION), autocast(device, dtype):
         packed(**inputs)
+    _stop_watching()
     return modules

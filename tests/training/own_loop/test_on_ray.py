@@ -2,6 +2,8 @@
 
 import os
 import signal
+import sys
+import time
 
 import psutil
 import pytest
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from packing import PackingError
-from tests.processes import alive
+from tests.processes import Command, alive
 from tests.training.own_loop.plain import assert_same_log_probs, engine_of, exported_weights, rollouts
 
 ROWS = rollouts(prompts=5)
@@ -71,3 +73,32 @@ def test_fsdp_workers_go_on_from_the_save_of_one_and_one_from_theirs(cluster, en
         assert train(several) == pytest.approx(train(engine), rel=1e-4)
     engine.load(tmp_path / "two")
     torch.testing.assert_close(weights, exported_weights(engine, tmp_path / "alone"), atol=0, rtol=0)
+
+
+CALLER = """
+import sys, time
+import packing, torch
+rows = [{"text": "the cat sat"}]
+one = packing.Engine("config.yaml")
+expected = one.forward_backward(rows)["loss"]
+assert "ray" not in sys.modules and not torch.distributed.is_initialized()
+two = packing.Engine("config.yaml", "train.workers=2")
+assert abs(two.forward_backward(rows)["loss"] - expected) < 1e-5
+print("both have trained", flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_only_several_workers_start_ray_and_nothing_outlives_a_killed_caller(model, tmp_path):
+    config = {"model": {"name": str(model), "dtype": "float32"}, "data": {"seq_len": 32}}
+    with Command(tmp_path, "", config, program=[sys.executable, "-c", CALLER], watch_addresses=True) as caller:
+        caller.until(lambda: "both have trained" in caller.output)
+        caller.look()
+        assert len(caller.alive("ray::EngineActor")) == 2
+        assert caller.addresses <= {"127.0.0.1", "::1"}
+        caller.process.kill()
+        deadline = time.monotonic() + 30
+        while caller.alive() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert not caller.alive()

@@ -1,8 +1,7 @@
 """`packing.Engine`'s losses, gradients and updates, with one worker."""
 
 import math
-import subprocess
-import sys
+import weakref
 
 import pytest
 import torch
@@ -244,14 +243,11 @@ def test_it_leaves_the_callers_process_group_seed_and_modes_alone(model, tmp_pat
     on_ranks(2, train_alone, timeout_s=120)
 
 
-@pytest.mark.slow
-def test_one_worker_needs_no_ray_and_makes_no_process_group(model):
-    code = f"""
-import sys
-sys.modules["ray"] = None
-import packing, torch
-engine = packing.Engine({{"model": {{"name": "{model}"}}}}, "data.seq_len=32")
-engine.forward_backward([{{"text": "the cat sat"}}])
-assert not engine.optim_step()["skipped"] and not torch.distributed.is_initialized()
-"""
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_closing_frees_the_model(model):
+    engine = engine_of(model)
+    modules = weakref.WeakSet()
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: modules.add(module)):
+        engine.forward_backward(rollouts())
+    assert modules
+    engine.close()
+    assert not [module for module in modules if list(module.parameters())]
