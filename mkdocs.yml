@@ -55,6 +55,7 @@ nav:
       - grpo.md
       - models.md
       - resume.md
+      - engine.md
       - own-loop.md
   - Hardware:
       - memory.md

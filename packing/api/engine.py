@@ -52,7 +52,8 @@ class Engine:
             engine.export("model")
 
     `rows` is a list of dicts, a pandas or Arrow table, or a `datasets.Dataset`, in any row format. A bad row raises a
-    `PackingError` that names it, and changes no weight or gradient. Make one call at a time.
+    `PackingError` that names it, and changes no weight or gradient. Make one call at a time. See
+    [the engine's page](engine.md).
     """
 
     def __init__(self, config: ConfigLike, *overrides: str) -> None:

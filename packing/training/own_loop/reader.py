@@ -144,7 +144,8 @@ class CallReader:
             read_columns += file_format.kept
         for column in read_columns:
             if column not in part.columns:
-                raise PackingError(f"{where} has no '{column}', which data.keep_columns or `group_by` asks for.")
+                reason = "names the groups" if column == config.group_column else "data.keep_columns lists"
+                raise PackingError(f"{where} has no '{column}', which {reason}.")
         if self.reading.processor:  # so that they are refused, and not left out in silence
             read_columns += [column for column in unread if file_format.is_unread_image(column)]
         if purpose.objective:
@@ -284,4 +285,6 @@ def _in_the_words_of_a_call() -> Iterator[None]:
     try:
         yield
     except PackingError as error:
-        raise type(error)(str(error).replace("the source's `", "the call's `")) from None
+        message = str(error).replace("the source's `", "the call's `")
+        message = message.replace(", in data.keep_columns,", ", which is not in `ignore_columns`,")
+        raise type(error)(message) from None

@@ -38,39 +38,39 @@ def test_ddp_workers_train_as_one_does_and_get_over_a_bad_function_and_a_death(c
     def fail_on_one_rank(log_probs, targets, step):
         return log_probs.sum() / (1 / dist.get_rank())
 
-    with engine_of(model, "train.workers=2", "data.chat_template=alpaca") as several:
-        assert train(several) == pytest.approx(train(engine), rel=1e-4)
+    with engine_of(model, "train.workers=2", "data.chat_template=alpaca") as on_ray:
+        assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
         with pytest.raises(PackingError, match="fail_on_one_rank raised ZeroDivisionError"):
-            several.forward_backward(ROWS, fail_on_one_rank)
-        several.forward_backward(ROWS, lambda log_probs, *_: log_probs.sum() * torch.nan)
-        assert several.optim_step()["skipped"]
-        assert train(several) == pytest.approx(train(engine), rel=1e-4)
-        assert_same_log_probs(several.log_probs(ROWS), engine.log_probs(ROWS), tolerance=1e-4)
+            on_ray.forward_backward(ROWS, fail_on_one_rank)
+        on_ray.forward_backward(ROWS, lambda log_probs, *_: log_probs.sum() * torch.nan)
+        assert on_ray.optim_step()["skipped"]
+        assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
+        assert_same_log_probs(on_ray.log_probs(ROWS), engine.log_probs(ROWS), tolerance=1e-4)
 
-        save = several.save(tmp_path)
-        expected = train(several)
-        first_workers = worker_processes(several)
+        save = on_ray.save(tmp_path)
+        expected = train(on_ray)
+        first_workers = worker_processes(on_ray)
         first_workers[1].send_signal(signal.SIGKILL)
         for _ in range(2):
             with pytest.raises(PackingError, match=r"Worker \d died.*engine.load"):
-                several.log_probs(ROWS)
-        several.load(save)
-        assert several.step == 2
-        assert train(several) == expected
-        workers = first_workers + worker_processes(several)
+                on_ray.log_probs(ROWS)
+        on_ray.load(save)
+        assert on_ray.step == 2
+        assert train(on_ray) == expected
+        workers = first_workers + worker_processes(on_ray)
     assert len(workers) == 4 and not alive(workers)
 
 
 def test_fsdp_workers_go_on_from_the_save_of_one_and_one_from_theirs(cluster, engine, model, tmp_path):
     train(engine)
-    with engine_of(model, "train.workers=2", "train.sharding=fsdp", "data.chat_template=alpaca") as several:
-        several.load(engine.save(tmp_path / "one"))
+    with engine_of(model, "train.workers=2", "train.sharding=fsdp", "data.chat_template=alpaca") as on_ray:
+        on_ray.load(engine.save(tmp_path / "one"))
         for _ in range(2):
-            assert train(several) == pytest.approx(train(engine), rel=1e-4)
-        assert_same_log_probs(several.log_probs(ROWS[:1]), engine.log_probs(ROWS[:1]), tolerance=1e-4)
-        weights = exported_weights(several, tmp_path / "several")
-        engine.load(several.save(tmp_path / "two"))
-        assert train(several) == pytest.approx(train(engine), rel=1e-4)
+            assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
+        assert_same_log_probs(on_ray.log_probs(ROWS[:1]), engine.log_probs(ROWS[:1]), tolerance=1e-4)
+        weights = exported_weights(on_ray, tmp_path / "several")
+        engine.load(on_ray.save(tmp_path / "two"))
+        assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
     engine.load(tmp_path / "two")
     torch.testing.assert_close(weights, exported_weights(engine, tmp_path / "alone"), atol=0, rtol=0)
 

@@ -9,7 +9,9 @@ import torch.distributed as dist
 
 from packing import PackingError
 from packing.model.packed import PackedModel
+from tests.formats.chats import jsonl
 from tests.model.tiny import tiny_model
+from tests.support import config_of
 from tests.training.own_loop.plain import (
     assert_same_log_probs,
     engine_of,
@@ -21,6 +23,7 @@ from tests.training.own_loop.plain import (
     rollouts,
 )
 from tests.training.ranks import on_ranks
+from tests.training.scoring import lines_of, score
 
 PAIRS = [
     {"prompt": "the cat", "chosen": " sat on the mat", "rejected": " flew"},
@@ -116,6 +119,19 @@ def test_the_reference_is_copied_when_it_is_first_needed_and_is_saved(engine, tm
     assert margin() == pytest.approx(0.5 * (chosen - rejected).mean().item(), rel=1e-3)
 
 
+def test_scored_pairs_bring_their_reference(engine, model, tmp_path):
+    config = config_of(model, jsonl(tmp_path / "pairs.jsonl", PAIRS), chat_template="alpaca")
+    score(config, "train.objective=dpo", out=tmp_path / "scores")
+    engine.forward_backward(PAIRS, objective="dpo")
+    engine.optim_step(lr=1e-2)
+    expected = engine.forward_backward(PAIRS, objective="dpo")["reward_margin"]
+    assert expected > 0.1
+
+    with engine_of(engine.export(tmp_path / "trained"), "data.chat_template=alpaca") as trained:
+        result = trained.forward_backward(lines_of(tmp_path / "scores"), objective="dpo")
+    assert result["reward_margin"] == pytest.approx(expected, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("objective", "loss"), [("dpo", math.log(2)), ("ipo", 25), ("kto", 0.5), ("orpo", None), ("simpo", None)]
 )
@@ -132,7 +148,7 @@ def test_the_configs_teacher_and_options_serve_an_objective_that_a_call_names(mo
     tokenizer.save_pretrained(tmp_path)
     plain = plain_model(model)
     row = {"input_ids": list(range(2, 20))}
-    ours, theirs = (each(torch.tensor([row["input_ids"]])).logits[0, :-1].log_softmax(-1) for each in (plain, teacher))
+    ours, theirs = (net(torch.tensor([row["input_ids"]])).logits[0, :-1].log_softmax(-1) for net in (plain, teacher))
     reverse_kl = (ours.exp() * (ours - theirs)).sum(-1).mean().item()
     with engine_of(model, f"train.teacher={tmp_path}", "train.reverse_kl=1", "train.lr=3e-4") as engine:
         assert engine.forward_backward([row], objective="distill")["loss"] == pytest.approx(reverse_kl, rel=1e-4)
