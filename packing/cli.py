@@ -123,6 +123,40 @@ def export(
 
 
 @app.command()
+def chat(
+    model: Annotated[
+        str, typer.Argument(metavar="RUN_OR_MODEL", help="A run, a checkpoint, an export, an adapter or a hub id.")
+    ],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as model.trust_remote_code=true.")
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Answer this, and end. A - stands for all of standard input.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template, and continue the text.")] = False,
+    max_tokens: Annotated[int, typer.Option(metavar="N", min=1, help="The most tokens of an answer.")] = 1024,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="0 is greedy. By default the model's generation config decides.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**63, help="Repeat the same answers.")] = None,
+) -> None:
+    """Talk to a model in the terminal. From a pipe, each line is a message."""
+    from packing.chat import terminal
+
+    terminal.chat(
+        model,
+        overrides or (),
+        prompt=prompt,
+        system=system,
+        raw=raw,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        seed=seed,
+    )
+
+
+@app.command()
 def inspect(
     config: ConfigFile,
     overrides: Overrides = None,

@@ -127,6 +127,15 @@ class Encoder:
     def _reference_ids(self, text: str) -> list[int]:
         return self.reference.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
+    def prompt_ids(self, text: str, is_rendered: bool = False) -> list[int]:
+        """Tokenize a text that a model is to continue, so with the tokenizer's prefix but with no ending.
+
+        A text that `is_rendered` by a chat template, or that begins as one does, has all the tokens that it needs.
+        """
+        openings = tuple(filter(None, [self._special_texts.prefix, self.tokenizer.chat_opening]))
+        prefix = () if is_rendered or text.startswith(openings) else self.tokenizer.prefix
+        return [*prefix, *self._reference_ids(text)]
+
     def find_missing_tokens(self, texts: list[str]) -> np.ndarray:
         """Return bool [texts, 2]: whether each text lacks the tokenizer's prefix, and whether it lacks an ending.
 

@@ -24,7 +24,7 @@ from packing.model.packed import PackedModel
 from packing.model.structure import frozen_bytes, stop_tokens_of, using_attention
 
 # Not cuDNN's, which torch prefers on some GPUs. It builds a plan for each number of keys, and so for each token.
-_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _LEAST_PREFILL_TOKENS = 8192  # with no gradient, a pass of so many takes little, however small the training passes are
 _SHARE_FOR_WEIGHTS = 0.4  # of the spare memory
 
@@ -65,7 +65,7 @@ class Generator:
             self.parallel.keeping_gathered() if keeps_weights else nullcontext(),
             autocast(self.device, self.dtype, keep_casts=keeps_weights),
             using_attention(model, self.prepared.plain_attention),
-            sdpa_kernel(_SDPA_KERNELS),
+            sdpa_kernel(SDPA_KERNELS),
         ):
             self.packed.call_as_a_pass(generate_all)
 
