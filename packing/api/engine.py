@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from packing.checkpoint.record import Record
 from packing.config.loading import ConfigLike, read_config
 from packing.config.objective_options import option_keys
+from packing.core import seeded
 from packing.core.console import notice, warn
 from packing.core.errors import PackingError, suggestion
 from packing.core.tokens import Packs
 from packing.engine.results import StepResult
 from packing.exporting.model_folder import check_dtype
 from packing.exporting.serving import serving_advice
+from packing.formats.chat.encoder import RowEncoder
 from packing.model.heads.score import Score
 from packing.objectives import OBJECTIVES
 from packing.objectives.base import Objective
@@ -28,11 +30,13 @@ from packing.sources.in_memory import ROWS
 from packing.storage.location import Location
 from packing.stream.batching.steps import StepInfo
 from packing.stream.cursor import Cursor
+from packing.tokenization.encoder import Encoder
 from packing.training.job.initial_model import with_initial_model
 from packing.training.job.own_loop import Objectives, make_own_loop_job
 from packing.training.own_loop import saves
 from packing.training.own_loop.call import CallRows
 from packing.training.own_loop.crew import Crew
+from packing.training.own_loop.prompts import PromptReader, checked_sampling, list_prompts, make_rollout
 from packing.training.own_loop.reader import SOURCE_KEYS, CallReader, Purpose
 
 Folder = str | os.PathLike[str]
@@ -63,6 +67,13 @@ class Engine:
         in_process = runs_in_process(planned.train)
         self._job, pretrained, reading = make_own_loop_job(planned, for_ray=not in_process)
         self._reader = CallReader(self._job.config.data, pretrained, reading, self._job.longest_row)
+        self._prompt_reader = PromptReader(
+            RowEncoder(reading.chat, Encoder(reading.tokenizer), reading.templates),
+            system_prompt=planned.data.system_prompt,
+            longest_row=self._job.longest_row,
+            position_limit=pretrained.position_limit,
+        )
+        self._unseeded_draws = 0  # the calls of `generate` without a seed, since the weights last changed
         self._tokenizer = pretrained.tokenizer
         self._cursor = Cursor()  # its counts are those of the steps that have been taken
         self._calls: list[StepInfo] = []  # whose gradients are waiting for `optim_step`
@@ -84,15 +95,67 @@ class Engine:
         """The model's transformers tokenizer, with the config's added tokens and chat template."""
         return self._tokenizer
 
+    def generate(
+        self,
+        prompts: Any,
+        n: int = 1,
+        max_tokens: int = 256,
+        temperature: float = 1.0,
+        seed: int | None = None,
+        *,
+        as_chat: bool | Literal["auto"] = "auto",
+    ) -> list[dict[str, Any]]:
+        """Sample `n` answers to each prompt from the current weights, and return them as token rows, prompt by prompt.
+
+        ```python
+        rollouts = engine.generate([{"prompt": "What is 6 * 7?", "answer": "42"}], n=8)
+        for rollout in rollouts:
+            rollout["reward"] = float(rollout["text"] == rollout["prompt"]["answer"])
+        ```
+
+        `prompts` is a list, a table or a `datasets.Dataset`. A prompt is a string, a list of messages, a list of token
+        ids, or a row with `prompt`, `messages` or `input_ids`. A string is the user's message if the model has a chat
+        template, and otherwise a text to continue. `as_chat=False` continues it in any case.
+
+        An answer ends at a stop token, or after `max_tokens`. Tokens are drawn from the whole softmax at `temperature`,
+        whatever the model's generation config says, and 0 is greedy. The same `seed` gives the same answers. Without
+        one, each call draws anew, in a way that `data.seed` decides.
+
+        Each rollout has `input_ids`, `labels`, `old_log_probs` (at temperature 1, as `log_probs` gives them), `text`,
+        `finished`, the `prompt` as you gave it, and that prompt's place in the list as `group`. See
+        [RL with your own loop](guides/rl.md).
+        """
+        self._require_language_model()
+        is_seeded = seed is not None
+        if seed is None:
+            seed = seeded.number(self._job.config.data.seed, "generate", self.step, self._unseeded_draws)
+        sampling = checked_sampling(n, max_tokens, temperature, seed)
+        given = list_prompts(prompts)
+        tokenized = self._prompt_reader.read(given, sampling.max_tokens, as_chat)
+        if not tokenized:
+            return []
+        answers = self._crew.run("generate", tokenized, sampling)[0]
+        if sampling.temperature and not is_seeded:
+            self._unseeded_draws += 1
+        rollouts = [
+            make_rollout(group, prompt, answer, self._tokenizer)
+            for group, prompt in enumerate(tokenized)
+            for answer in answers[group]
+        ]
+        # The sampler's own figures come from other kernels. In bfloat16, the first ratio would be clipped now and then.
+        for rollout, log_probs in zip(rollouts, self.log_probs(rollouts), strict=True):
+            prompt_length = len(rollout["input_ids"]) - len(log_probs)
+            rollout["old_log_probs"] = [0.0] * prompt_length + log_probs.tolist()
+            rollout["prompt"] = given[rollout["group"]]
+        return rollouts
+
     def log_probs(self, rows: Any, **options: Any) -> list[np.ndarray]:
         """Return an array for each row, with the log-probability of each of its targets under the current weights.
 
         There is no gradient and no dropout. A preference pair gives those of the chosen answer, and then those of the
         rejected one. `options` are a source's keys, as for `forward_backward`.
         """
-        self._crew.require_workers()
-        if self._job.model.source.score_head:
-            raise PackingError("A reward model predicts no tokens. Export it, and run `packing score` for its rewards.")
+        self._require_language_model()
         for name in options.keys() - SOURCE_KEYS:
             raise PackingError(f"log_probs takes no `{name}`.{suggestion(name, SOURCE_KEYS)}")
         call = self._reader.read(rows, Purpose(), options)
@@ -153,6 +216,7 @@ class Engine:
             with self._dropping_gradients_on_failure():
                 self._crew.run("optim_step", float(lr), has_backward=True)
             self._cursor = _after(self._cursor, self._calls)
+            self._unseeded_draws = 0
             self._forget_gradients()
         elif self._calls:
             warn(f"Step {self.step + 1:,} is skipped, since its loss or its gradient is not finite.")
@@ -189,6 +253,7 @@ class Engine:
             target_tokens=saved.target_tokens,
             source_tokens={ROWS: saved.tokens},
         )
+        self._unseeded_draws = 0
         self._forget_gradients()
 
     def export(self, folder: Folder, adapter: bool = False, *, dtype: str = "float32") -> str:
@@ -220,6 +285,11 @@ class Engine:
 
     def _record(self) -> Record:
         return self._job.record(self._cursor, self._crew.started.model)
+
+    def _require_language_model(self) -> None:
+        self._crew.require_workers()
+        if self._job.model.source.score_head:
+            raise PackingError("A reward model predicts no tokens. Export it, and run `packing score` for its rewards.")
 
     def _refuse_unfit(self, objective: Objective) -> None:
         """Refuse an objective that needs another model than the workers have loaded."""

@@ -17,7 +17,7 @@ import pyarrow as pa
 from packing.core.errors import PackingError, brief
 from packing.sources.base import DataFile, Rows
 from packing.sources.column_types import is_list
-from packing.sources.records import JSON_COLUMN
+from packing.sources.records import JSON_COLUMN, BadRow
 from packing.storage.location import Location
 
 ROWS = "rows"  # what messages call them
@@ -182,6 +182,23 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"it holds a value of the type {type(value).__name__}")
 
 
+def as_plain(value: Any) -> Any:
+    """Give a value in JSON's types, whatever tuples, arrays and tensors it has. Raises `BadRow` if it has none."""
+    try:
+        return json.loads(json.dumps(value, default=_as_json, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadRow("it cannot be read", brief(error)) from None
+
+
+def list_rows(table: Any, name: str) -> Any:
+    """Give the rows of a table, or of a dict of lists, as dicts, and any other value as it is. `name` is for errors."""
+    if _is_a(table, "pandas", "DataFrame"):
+        return _from_pandas(table)
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return table.to_pylist()
+    return _from_columns(table, name) if isinstance(table, Mapping) else table
+
+
 def sort_by_columns(rows: Any) -> list[AlikeRows]:
     """Divide the caller's rows into those that have the same columns. A dict's key whose value is None is none."""
     if _is_a(rows, "datasets", "Dataset"):
@@ -193,7 +210,7 @@ def sort_by_columns(rows: Any) -> list[AlikeRows]:
     if isinstance(rows, pa.Table):
         return [_Table(rows)] if len(rows) else []
     if isinstance(rows, Mapping):
-        rows = _from_columns(rows)
+        rows = _from_columns(rows, ROWS)
     if isinstance(rows, str | bytes) or not isinstance(rows, Iterable):
         raise PackingError(f"`{ROWS}` should be {_ACCEPTED}, not {type(rows).__name__}.")
 
@@ -218,9 +235,9 @@ def _from_pandas(frame: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _from_columns(columns: Mapping[str, Any]) -> Sequence[dict[str, Any]]:
+def _from_columns(columns: Mapping[str, Any], name: str) -> Sequence[dict[str, Any]]:
     """Read a dict of equally long lists, such as a slice of a `datasets.Dataset`."""
     are_lists = all(hasattr(cells, "__len__") and not isinstance(cells, str | bytes) for cells in columns.values())
     if not are_lists or len({len(cells) for cells in columns.values()}) > 1:
-        raise PackingError(f"`{ROWS}` should be {_ACCEPTED}. For a single row, give [row].")
+        raise PackingError(f"`{name}` should be {_ACCEPTED}. For a single row, give [row].")
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]

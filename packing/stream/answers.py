@@ -13,6 +13,11 @@ _ROWS_AT_ONCE = 100
 _WRITTEN_BY_PEOPLE = ("<think>", "</think>", "<image>")  # added tokens that do not show a rendered prompt
 
 
+def tokens_of_templates(added_tokens: Collection[str]) -> list[str]:
+    """List the tokens that show that a chat template has already rendered a text."""
+    return [token for token in added_tokens if token.strip() and token not in _WRITTEN_BY_PEOPLE]
+
+
 def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
     """Settle `as_chat: auto` for a model that has a chat template.
 
@@ -30,7 +35,7 @@ def resolve_as_chat(source: Source, added_tokens: Collection[str]) -> Source:
         return source
     prompt_column = file_format.columns.get("prompt", "prompt").lower()
     is_question = "prompt" not in prompt_column and "prefix" not in prompt_column
-    template_tokens = [token for token in added_tokens if token.strip() and token not in _WRITTEN_BY_PEOPLE]
+    template_tokens = tokens_of_templates(added_tokens)
 
     def needs_template(row: Record) -> bool | None:
         prompt = row.get("prompt")

@@ -109,10 +109,10 @@ class TurnFinder:
             raise template_refusal("it leaves out the row's tool calls or their results")
         return [self.style.adapt_tool_calls(message) if "tool_calls" in message else message for message in messages]
 
-    def render(self, messages: list[Message], chat: Chat) -> str:
-        """Render these messages with the chat's tools and variables."""
+    def render(self, messages: list[Message], chat: Chat, prompt: bool = False) -> str:
+        """Render these messages with the chat's tools and variables. `prompt` adds the generation prompt."""
         try:
-            return self.template.render(messages, chat.tools, **chat.variables)
+            return self.template.render(messages, chat.tools, prompt, **chat.variables)
         except Exception as error:  # a template is code, and may raise anything
             raise BadRow("the chat template raised an error", brief(error)) from None
 

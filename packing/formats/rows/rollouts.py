@@ -60,7 +60,7 @@ class Rollouts(RowFormat):
     name = ROLLOUTS
     description = "rollouts with a `reward` or an `advantage`"
     aliases = {"reward": ("rewards",), "advantage": ("advantages",), _OLD: _OTHER_NAMES_OF_OLD}  # noqa: RUF012
-    notes = ("text", "finished")
+    notes = ("text", "finished", "prompt")
     output_columns = ROLLOUT_COLUMNS
     only_for_objective = True
     group_part = _GROUP

@@ -19,6 +19,7 @@ from packing.compat.torch_checkpoint import copy_to_host
 from packing.core.errors import PackingError, brief
 from packing.core.tokens import StepCounts
 from packing.engine.allocator import available_memory
+from packing.engine.generation.sampling import Answer, Prompt, Sampling
 from packing.engine.reference import REFERENCE
 from packing.engine.results import StepResult
 from packing.engine.settings import EngineSettings
@@ -93,6 +94,11 @@ class Worker:
             lower_memory_limit=self._setup.lower_memory_limit,
             model=job.model_record(self._setup.fresh_tokens, self._setup.precision.bfloat16_usable),
         )
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Answer]] | None:
+        """The first rank returns each prompt's answers."""
+        answers = self.engine.generate(prompts, sampling)
+        return answers if self.engine.layout.rank == 0 else None
 
     def log_probs(self, work: RankStep) -> list[np.ndarray]:
         """Return [targets] for each of this rank's micro-batches."""

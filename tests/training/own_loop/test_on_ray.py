@@ -25,6 +25,16 @@ def train(engine):
     return [*losses, engine.optim_step(lr=1e-3)["grad_norm"]]
 
 
+def assert_same_rollouts(on_ray, alone):
+    """Check that the same seed gives the same answers, also with fewer prompts than ranks."""
+    for prompts in (["the cat", "a red dog sat", "the mat"], ["the cat"]):
+        actual = on_ray.generate(prompts, n=2, max_tokens=4, seed=3, as_chat=False)
+        expected = alone.generate(prompts, n=2, max_tokens=4, seed=3, as_chat=False)
+        assert [row["input_ids"] for row in actual] == [row["input_ids"] for row in expected]
+        for row, expected_row in zip(actual, expected, strict=True):
+            assert row["old_log_probs"] == pytest.approx(expected_row["old_log_probs"], abs=1e-4)
+
+
 def worker_processes(engine):
     def tell_pid(log_probs, targets, step):
         return 0 * log_probs.sum(), {f"pid {os.getpid()}": 0}
@@ -46,6 +56,7 @@ def test_ddp_workers_train_as_one_does_and_get_over_a_bad_function_and_a_death(c
         assert on_ray.optim_step()["skipped"]
         assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
         assert_same_log_probs(on_ray.log_probs(ROWS), engine.log_probs(ROWS), tolerance=1e-4)
+        assert_same_rollouts(on_ray, engine)
 
         save = on_ray.save(tmp_path)
         expected = train(on_ray)
@@ -68,6 +79,7 @@ def test_fsdp_workers_go_on_from_the_save_of_one_and_one_from_theirs(cluster, en
         for _ in range(2):
             assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
         assert_same_log_probs(on_ray.log_probs(ROWS[:1]), engine.log_probs(ROWS[:1]), tolerance=1e-4)
+        assert_same_rollouts(on_ray, engine)
         weights = exported_weights(on_ray, tmp_path / "several")
         engine.load(on_ray.save(tmp_path / "two"))
         assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
