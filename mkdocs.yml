@@ -38,6 +38,7 @@ nav:
   - Guides:
       - guides/chats.md
       - guides/preferences.md
+      - guides/rl.md
       - guides/pretraining.md
       - migrating.md
   - Installing: install.md

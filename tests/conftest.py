@@ -4,6 +4,7 @@ import os
 import pkgutil
 import re
 import runpy
+import shutil
 import tempfile
 
 import pytest
@@ -51,6 +52,11 @@ NOT_ON_OLDEST = (
     r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py|vision_recipe"
     r"|micro_batches_of_images|needs stacked experts|ShardPlacementResult"
 )
+# A chat template with no special token of its own, so that the tiny model's vocabulary will do.
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for each other would spin on the other worker's core
@@ -86,6 +92,14 @@ def model(tmp_path_factory):
     tiny_model("llama", vocab_size=320, eos_token_id=0, pad_token_id=None, initializer_range=0.05).save_pretrained(
         folder
     )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(model, tmp_path_factory):
+    """The folder of the tiny Llama, with a chat template."""
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("chat") / "model")
+    AutoTokenizer.from_pretrained(model, chat_template=CHAT_TEMPLATE).save_pretrained(folder)
     return folder
 
 

@@ -3,11 +3,15 @@
 import json
 import math
 import re
+import runpy
+import sys
 
 import pytest
 from ray.scripts.scripts import cli as ray_cli
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
+from tests.manual import like_vllm
 from tests.manual.guides import GUIDES_MODEL, follow, train_on_a_forked_rank
 from tests.support import sentences, write
 
@@ -45,6 +49,25 @@ def test_the_guide_to_preferences_trains_with_each_objective(chat_model, empty_f
     for objective in ("dpo", "orpo", "kto"):
         AutoModelForCausalLM.from_pretrained(f"runs/{objective}/model")
     assert AutoModelForSequenceClassification.from_pretrained("runs/reward/model").num_labels == 1
+
+
+def test_the_guide_to_rl_trains_with_its_own_sampler_and_with_another(chat_model, empty_folder, monkeypatch, capsys):
+    """The tiny model is never right, so the reward is one that differs between its answers."""
+    monkeypatch.syspath_prepend(empty_folder)
+    for name in ("vllm", "vllm.lora", "vllm.lora.request"):
+        monkeypatch.setitem(sys.modules, name, like_vllm)
+    small = {"range(20)": "range(3)", "training, 8": "training, 2", '"lr": 1e-4': '"lr": 1e-2, "epsilon": 1e-3'}
+    small |= {'text == problem["answer"]': "len(text)", '"model": {': '"model": {"dtype": "float32", '}
+    outputs = follow("rl.md", replace={GUIDES_MODEL: chat_model, **small})
+    runpy.run_path("loop_with_vllm.py", run_name="__main__")
+    del sys.modules["task"]
+
+    assert re.search(r"step 2: reward [1-9].*\nheld-out reward: [1-9]", outputs["python loop.py"])
+    trained = AutoModelForCausalLM.from_pretrained("model").lm_head.weight
+    assert not trained.equal(AutoModelForCausalLM.from_pretrained(chat_model).lm_head.weight)
+    # At so narrow a bound, any step's sampler would be clipped if it had the adapter of the step before.
+    assert re.findall(r"clipped (\S+)", capsys.readouterr().out) == ["0.000"] * 3
+    assert all(tensor.any() for tensor in load_file("adapter/adapter_model.safetensors").values())
 
 
 def test_the_guide_to_pretraining_checks_a_cluster_and_trains_on_it(cluster, model, empty_folder, forked_planner):

@@ -1,6 +1,8 @@
 """The recipes in jobs/, with a tiny model in place of theirs."""
 
 import json
+import re
+import runpy
 import subprocess
 import sys
 
@@ -94,3 +96,16 @@ def test_the_vision_recipe_teaches_smolvlm_to_tell_pictures_apart_and_its_export
     expected = [f"{row['messages'][1]['content']}<end_of_utterance>" for row in rows]
     assert expected[0] != expected[1]  # and the questions are the same, so only the pictures tell them apart
     assert [answer_to(row["images"][0]) for row in rows] == expected
+
+
+def test_the_grpo_loop_runs_and_holds_out_pairs_that_it_never_trains_on(chat_model, tmp_path, capsys):
+    script = runpy.run_path(str(ROOT / "jobs/grpo.py"))
+    questions = [problem["messages"][-1]["content"] for problem in script["make_problems"]()]
+    pairs = [frozenset(re.findall(r"\d+", question)) for question in questions]
+    assert len(set(pairs)) == len(pairs)
+    assert frozenset(re.findall(r"\d+", script["OPENING"][1]["content"])) not in pairs[: script["HELD_OUT_PROMPTS"]]
+
+    script["main"](steps=2, out=str(tmp_path), overrides=[f"model.name={chat_model}"])
+    printed = capsys.readouterr().out
+    assert (printed.count("held-out reward"), printed.count("computed")) == (2, 2)
+    assert (tmp_path / "model.safetensors").exists()
