@@ -82,9 +82,9 @@ def test_a_compiled_engine_generates_between_backward_and_the_update_and_compile
 def test_tokens_are_drawn_from_the_whole_softmax_whatever_the_generation_config_says(alone, temperature):
     config = tiny_config("llama")
     engine = engine_of(config)
-    own = engine.model.generation_config
-    own.update(do_sample=True, top_k=2, top_p=0.5, temperature=0.1, repetition_penalty=5.0, num_beams=3)
-    own_before = copy.deepcopy(own)
+    stored = engine.model.generation_config
+    stored.update(do_sample=True, top_k=2, top_p=0.5, temperature=0.1, repetition_penalty=5.0, num_beams=3)
+    stored_before = copy.deepcopy(stored)
     draws = 4000
     (answers,) = engine.generate(PROMPTS[3:4], Sampling(1, answers=draws, temperature=temperature))
 
@@ -93,7 +93,7 @@ def test_tokens_are_drawn_from_the_whole_softmax_whatever_the_generation_config_
     expected = draws * (logits / temperature).softmax(-1).numpy()
     counts = np.bincount([answer.ids[0] for answer in answers], minlength=len(expected))
     assert (abs(counts - expected) < 4 * np.sqrt(expected) + 2).all()
-    assert engine.model.generation_config is own and own == own_before
+    assert engine.model.generation_config is stored and stored == stored_before
 
 
 def test_answers_depend_on_the_seed_alone_and_leave_the_callers_random_numbers(alone, monkeypatch):

@@ -79,7 +79,7 @@ class BatchGenerator:
         for cache in caches.values():
             if cache.get_seq_length() != inputs["input_ids"].shape[1]:  # `generate` would add the prompts a second time
                 raise ValueError("This model's cache does not count its tokens.")
-            cache.reorder_cache(on_device(self.device, rows, np.int64))  # type: ignore[arg-type]
+            cache.reorder_cache(on_device(self.device, rows, np.int64))
         return caches
 
     def _generate(self, inputs: dict[str, Any], **options: Any) -> Any:
@@ -100,9 +100,9 @@ class BatchGenerator:
 @contextmanager
 def _without_own_generation_config(model: Any) -> Iterator[None]:
     """`generate` takes every option that it is not given from the model, such as a repetition penalty or beams."""
-    own = model.generation_config
+    stored_config = model.generation_config
     model.generation_config = GenerationConfig()
     try:
         yield
     finally:
-        model.generation_config = own
+        model.generation_config = stored_config

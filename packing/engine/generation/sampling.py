@@ -78,7 +78,7 @@ class SeededNoise(LogitsProcessor):
             for request in requests
         ]
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """`scores` and the result are float32 [rows, vocabulary]."""
         noise = torch.empty_like(scores)
         for row, generator in zip(noise, self.generators, strict=True):
