@@ -62,7 +62,7 @@ def main(steps: int, out: str, overrides: list[str]) -> None:
             metrics = engine.forward_backward(rollouts) | engine.optim_step()
             print("step {step}: reward {reward:.2f}, computed {computed_tokens} of {tokens} tokens".format(**metrics))
         evaluate()
-        print(f"Try it: packing chat {engine.export(out)}")
+        print(f"The model is in {engine.export(out)}")
 
 
 if __name__ == "__main__":

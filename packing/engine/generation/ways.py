@@ -20,20 +20,25 @@ from packing.model.isolation.regroup import regrouped
 
 _PROMPT_LENGTHS = (9, 5, 3)  # most are padded, so that even the median token would show a fault of padding
 _TRIAL = Sampling(max_tokens=4, answers=2, temperature=1.0)
+_DRAWS = 2  # in a trained model the odd token magnifies rounding, whereas a fault shows on any prompts
+_LENIENCE_FOR_THE_CACHE = 3  # rounding alone must never cost a model its cache
 
 
 def choose_way(generator: BatchGenerator, dtype: torch.dtype, tolerance: float, agree: bool) -> Way:
     """Return the first way whose logits are those of a plain pass. With `agree`, all ranks call it and decide alike."""
     generator = replace(generator, sampling=_TRIAL, stop_tokens=())
-    for way in _candidates(generator.model):
-        try:
-            is_exact = _difference(generator, way, dtype) <= tolerance
-        except Exception as error:  # a model may raise anything
-            if is_machine_failure(error):
-                raise
-            is_exact = False
-        if not first_reason(not is_exact, agree):
-            return way
+    candidates = _candidates(generator.model)
+    for way in candidates:
+        limit = tolerance * _LENIENCE_FOR_THE_CACHE if way == candidates[-1] else tolerance
+        for draw in range(_DRAWS):
+            try:
+                is_exact = _difference(generator, way, dtype, draw) <= limit
+            except Exception as error:  # a model may raise anything
+                if is_machine_failure(error):
+                    raise
+                is_exact = False
+            if not first_reason(not is_exact, agree):
+                return way
     return Way(pads=False, shares_prefill=False, uses_cache=False)
 
 
@@ -47,10 +52,10 @@ def _candidates(model: nn.Module) -> list[Way]:
     return [Way(pads, shares_prefill) for pads in padding_choices for shares_prefill in sharing_choices]
 
 
-def _difference(generator: BatchGenerator, way: Way, dtype: torch.dtype) -> float:
+def _difference(generator: BatchGenerator, way: Way, dtype: torch.dtype, draw: int) -> float:
     """Generate in this way, and return how far the logits are from those of a plain pass over each answer."""
     model = generator.model
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(draw)
     lengths = _PROMPT_LENGTHS if way.pads else _PROMPT_LENGTHS[:1] * len(_PROMPT_LENGTHS)
     prompts = [Prompt(rng.choice(ordinary_ids(model), length).tolist()) for length in lengths]
     requests = [Request(prompt, answer) for prompt in range(len(prompts)) for answer in range(_TRIAL.answers)]
