@@ -73,6 +73,11 @@ def test_ddp_workers_train_as_one_does_and_get_over_a_bad_function_and_a_death(c
 
 
 def test_fsdp_workers_go_on_from_the_save_of_one_and_one_from_theirs(cluster, engine, model, tmp_path):
+    def run_out_of_memory_on_one_rank(log_probs, targets, step):
+        if dist.get_rank():
+            raise torch.OutOfMemoryError
+        return log_probs.sum()
+
     train(engine)
     with engine_of(model, "train.workers=2", "train.sharding=fsdp", "data.chat_template=alpaca") as on_ray:
         on_ray.load(engine.save(tmp_path / "one"))
@@ -83,6 +88,8 @@ def test_fsdp_workers_go_on_from_the_save_of_one_and_one_from_theirs(cluster, en
         weights = exported_weights(on_ray, tmp_path / "several")
         engine.load(on_ray.save(tmp_path / "two"))
         assert train(on_ray) == pytest.approx(train(engine), rel=1e-4)
+        with pytest.raises(PackingError, match=r"Out of GPU memory\. From now on, .*engine\.load"):
+            on_ray.forward_backward(ROWS, run_out_of_memory_on_one_rank)
     engine.load(tmp_path / "two")
     torch.testing.assert_close(weights, exported_weights(engine, tmp_path / "alone"), atol=0, rtol=0)
 

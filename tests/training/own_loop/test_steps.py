@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from packing import PackingError
 from packing.model.packed import PackedModel
+from packing.planner.tuning import Tuning
+from packing.training.worker import setup
 from tests.formats.chats import jsonl
 from tests.model.tiny import tiny_model
 from tests.support import config_of
@@ -237,6 +239,24 @@ def test_after_running_out_of_memory_a_call_is_repeated_in_smaller_micro_batches
         with pytest.raises(PackingError, match=r"Out of GPU memory\. Any of these takes less"):
             engine.log_probs([{"input_ids": [5] * 60}])
         assert engine.forward_backward(rows)["loss"] > 0
+
+
+def test_a_memory_trial_that_fails_starts_the_worker_again_with_less_planned(model, monkeypatch):
+    limits = []
+
+    def tune(_blueprint, asked, _dtype, _device, _log, limit, *_):
+        limits.append(limit)
+        return Tuning(asked.untuned(), lower_limit=None if limit else 5e9)
+
+    def warm_up(_engine, _objective, trial):
+        if trial:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(setup, "tune", tune)
+    monkeypatch.setattr(setup, "warm_up", warm_up)
+    with engine_of(model) as engine:
+        assert engine.forward_backward(rollouts())["loss"] > 0
+    assert limits == [None, 5e9]
 
 
 def test_it_leaves_the_callers_process_group_seed_and_modes_alone(model, tmp_path):
