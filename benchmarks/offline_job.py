@@ -36,16 +36,17 @@ def download_wheels(python_version):
     subprocess.run([*download, *WITH_DEPENDENCIES], check=True)
     subprocess.run([*download, "--no-deps", *ALONE], check=True)
     drop_from_wheel(next(WHEELS.glob("ray-*.whl")), UNUSED_PARTS_OF_RAY)
+    drop_from_wheel(next(WHEELS.glob("zstandard-*.whl")), "zstandard/_cffi")  # a second copy of the library, for PyPy
     size = sum(wheel.stat().st_size for wheel in WHEELS.iterdir())
     print(f"{WHEELS} has {size / 2**20:.1f} MiB of wheels for Python {python_version}.")
 
 
-def drop_from_wheel(wheel, folders):
-    """Rewrite a wheel without these folders."""
+def drop_from_wheel(wheel, prefixes):
+    """Rewrite a wheel without the files whose names begin in one of these ways."""
     smaller = wheel.with_suffix(".tmp")
     with zipfile.ZipFile(wheel) as before, zipfile.ZipFile(smaller, "w") as after:
         for member in before.infolist():
-            if not member.filename.startswith(folders):
+            if not member.filename.startswith(prefixes):
                 after.writestr(member, before.read(member), zipfile.ZIP_DEFLATED, compresslevel=9)
     smaller.replace(wheel)
 
