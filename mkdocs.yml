@@ -38,8 +38,8 @@ nav:
   - Guides:
       - guides/chats.md
       - guides/preferences.md
-      - guides/rl.md
       - guides/pretraining.md
+      - guides/rl.md
       - migrating.md
   - Installing: install.md
   - Troubleshooting: troubleshooting.md

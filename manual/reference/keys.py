@@ -24,8 +24,8 @@ def describe_keys() -> list[str]:
     """Return the Markdown blocks for all sections of the config."""
     blocks = []
     for name, field in Config.model_fields.items():
-        assert field.annotation
-        blocks += [f"## {name}", *describe_section(field.annotation, prefix=name)]
+        section: Any = field.annotation
+        blocks += [f"## {name}", *describe_section(section, prefix=name)]
         if name == "train":
             blocks += _describe_objective_options()
     return blocks

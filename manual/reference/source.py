@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 _LINE_LENGTH = 100  # of a signature. A longer one gets a line for each parameter.
+_STARS: dict[Any, str] = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
 
 
 class MissingDescription(Exception):
@@ -45,7 +46,7 @@ def format_signature(function: Any, shown_name: str) -> str:
         if parameter.kind is parameter.KEYWORD_ONLY and not has_star:
             parameters.append("*")
         has_star |= parameter.kind in (parameter.VAR_POSITIONAL, parameter.KEYWORD_ONLY)
-        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        stars = _STARS.get(parameter.kind, "")
         default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
         parameters.append(f"{stars}{parameter.name}: {annotations[parameter.name]}{default}")
 

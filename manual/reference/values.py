@@ -60,7 +60,7 @@ def _list_annotated_choices(annotation: Any, metadata: Iterable[Any], outer_limi
     constraints = []
     for entry in metadata:
         constraints += entry.metadata if isinstance(entry, FieldInfo) else [entry]
-    limits = {}
+    limits: dict[str, float] = {}
     for constraint in constraints:
         accepted = getattr(constraint, "json_schema_input_type", Any)
         if accepted not in (Any, PydanticUndefined):
