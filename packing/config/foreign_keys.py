@@ -67,9 +67,15 @@ FOREIGN_KEYS = {
 }
 
 
-def foreign_hint(name: str) -> str | None:
-    """Return a sentence that names our key, if `name` is a key of another trainer."""
+def counterpart_of(name: str) -> str | None:
+    """Say what stands here for `name`, if it is a key of another trainer."""
     for theirs, ours in FOREIGN_KEYS.items():
         if name in theirs.split():
-            return f"It is another trainer's. Here, use {ours.replace('`', '')}. docs/migrating.md has the others."
+            return ours.replace("`", "")
     return None
+
+
+def foreign_hint(name: str) -> str | None:
+    """Return a sentence that names our key, if `name` is a key of another trainer."""
+    ours = counterpart_of(name)
+    return f"It is another trainer's. Here, use {ours}. docs/migrating.md has the others." if ours else None

@@ -1,16 +1,19 @@
 """One mapping of the original config: reading its values, and recording what becomes of each key."""
 
+import difflib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
+from packing.config.foreign_keys import counterpart_of
 from packing.core.errors import PackingError
 from packing.porting.port import Entry, Fate, Port, shown
 
 _FLAG_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _UNKNOWN = "The converter does not know this key. Whatever it did is not done here."
+_TYPO_LIKENESS = 0.85  # both trainers have so many keys that an unknown one is often a little like another
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,12 @@ class Keys:
         self.port = port
         self.values = values
         self.prefix = prefix
+        self.looked_for: set[str] = set()  # the keys that the converter has asked for, given or not
 
     # Reading
 
     def __contains__(self, key: str) -> bool:
+        self.looked_for.add(key)
         return self.values.get(key) not in (None, "", [], {})
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -186,4 +191,12 @@ class Keys:
             for name, child in children.items():
                 self._settle(f"{key}.{name}", child, others)
         else:
-            entries[path] = Entry(Fate.NOT_CARRIED, value, _UNKNOWN)
+            entries[path] = Entry(Fate.NOT_CARRIED, value, _UNKNOWN + self._hint(key))
+
+    def _hint(self, key: str) -> str:
+        """Name our key for one that some trainer has, or the absent key that an unknown one may be a typo of."""
+        if ours := counterpart_of(key):
+            return f" If it should count, see {ours}."
+        absent = self.looked_for - self.values.keys()
+        nearest = difflib.get_close_matches(key, sorted(absent), n=1, cutoff=_TYPO_LIKENESS)
+        return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -150,6 +150,14 @@ def test_axolotls_defaults_are_written_out():
             {"datasets": [{"path": "org/rows", "data_files": ["a.jsonl", "b.jsonl"], "type": "completion"}]},
             {"data.sources.1.path": "hf://datasets/org/rows/b.jsonl", "data.sources.1.split": None},
         ),
+        (
+            {"datasets": [{"path": "a/b", "type": "chat_template", "field_system": "persona"}]},
+            {"data.sources.0.columns": {"system": "persona"}},
+        ),
+        (
+            {"datasets": [{"path": "a/b", "type": "sharegpt", "conversation": "chatml"}]},
+            {"data.chat_template": "chatml"},
+        ),
         ({"datasets": [{"path": "json", "data_files": "/d/rows.json"}]}, {"data.sources.0.path": "/d/rows.json"}),
     ],
 )
@@ -183,6 +191,13 @@ def test_a_setting_gets_its_counterpart(given, expected):
 )
 def test_a_key_that_changes_the_run_and_has_no_counterpart_is_not_carried(given, key):
     assert ported(AXOLOTL | given).fates[key] == "NOT_CARRIED"
+
+
+def test_a_misspelt_key_and_one_of_the_other_trainer_get_a_hint():
+    report = " ".join(ported(AXOLOTL | {"weight_decy": 0.1, "cutoff_len": 9, "weight_tying": True}).report.split())
+    assert report.count("Did you mean") == 1
+    assert "Did you mean 'weight_decay'?" in report
+    assert "see data.seq_len" in report
 
 
 def test_an_objective_with_no_counterpart_is_refused():
@@ -238,6 +253,7 @@ def test_a_format_of_the_users_own_is_written_as_axolotl_would(model, tokenizer)
     ("objective", "kind", "row", "answers"),
     [
         ("dpo", "chatml.intel", {"question": "Hi", "chosen": "Yes", "rejected": "No"}, ["Yes", "No"]),
+        ("dpo", "chatml.icr", {"input": "Hi", "chosen": "Yes", "rejected": "No"}, ["Yes", "No"]),
         ("kto", "chatml.argilla", {"instruction": "Hi", "completion": "No", "label": False}, ["No"]),
     ],
 )

@@ -69,6 +69,16 @@ def test_after_the_warm_up_each_step_has_the_rate_that_transformers_gives_it(nam
         ({"stage": "dpo", "pref_ftx": 0.5}, {"train.objective": "dpo", "train.beta": 0.1, "train.sft_weight": 0.5}),
         ({"stage": "dpo", "pref_loss": "simpo"}, {"train.objective": "simpo", "train.sft_weight": 0}),
         ({"stage": "kto", "kto_chosen_weight": 2}, {"train.desirable_weight": 2}),
+        (
+            {"stage": "dpo", "dpo_beta": 0.3, "dpo_loss": "ipo", "dpo_ftx": 1},
+            {"train.objective": "ipo", "train.beta": 0.3, "train.sft_weight": 1},
+        ),
+        ({"stage": "orpo", "orpo_beta": 0.2}, {"train.objective": "orpo", "train.beta": 0.2}),
+        ({"sft_packing": True}, {"data.packing": "auto"}),
+        ({"lr_scheduler_type": "warmup_stable_decay", "warmup_ratio": 0.1}, {"train.decay": 0.6}),
+        ({"lr_scheduler_type": "warmup_stable_decay", "warmup_steps": 10, "max_steps": 110}, {"train.decay": 67}),
+        ({}, {"data.sources.0.ignore_columns": ["system", "tools", "history", "images", "weight"]}),
+        ({"dataset": "mine.json", "dataset_dir": "/d"}, {"data.sources.0.path": "/d/mine.json"}),
         ({"stage": "rm"}, {"train.objective": "reward"}),
         ({"mask_history": True}, {"data.targets": "last_turn"}),
         ({"warmup_ratio": 0.1, "warmup_steps": 0}, {"train.warmup": 0.1}),
@@ -107,6 +117,16 @@ def test_a_setting_gets_its_counterpart(given, expected):
 )
 def test_a_key_that_changes_the_run_and_has_no_counterpart_is_not_carried(given):
     assert ported(LLAMA_FACTORY | given).fates[next(iter(given))] == "NOT_CARRIED"
+
+
+def test_the_options_of_another_stage_are_not_listed_as_lost():
+    unused = {"pref_beta": 0.1, "pref_loss": "sigmoid", "simpo_gamma": 0.5, "freeze_trainable_layers": 2}
+    assert "NOT_CARRIED" not in ported(LLAMA_FACTORY | unused).fates.values()
+
+
+def test_pairs_of_strings_are_always_written_in_the_template(model):
+    info = {"ranking": True, "columns": {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"}}
+    assert ported(with_rows(model, [], info, stage="dpo")).config.data.sources[0].as_chat is True
 
 
 def test_ppo_is_refused():
@@ -162,6 +182,12 @@ def test_only_the_columns_that_dataset_info_lists_are_read(model, tokenizer):
             {"ranking": True, "columns": {"prompt": "question", "chosen": "good", "rejected": "bad"}},
             {"question": "Hi", "good": "Yes", "bad": "No"},
             ["Yes", "No"],
+        ),
+        (
+            "kto",
+            {"columns": {"prompt": "question", "response": "reply", "kto_tag": "liked"}},
+            {"question": "Hi", "reply": "No", "liked": False},
+            ["No"],
         ),
         (
             "kto",

@@ -76,6 +76,8 @@ def _carry_objective(keys: Keys) -> None:
             keys.carry("center_rewards_coefficient", "train.center_rewards_coefficient", coefficient)
         return
     if not keys.get("rl"):
+        for key in ("rl_beta", "dpo_beta", "orpo_alpha", "simpo_gamma", "cpo_alpha"):
+            keys.not_needed(key, "Without `rl` the original does not use it either.")
         return
 
     objective = keys.text("rl").lower()

@@ -27,7 +27,13 @@ _ALPACA_STYLES = {
 }
 _ALPACA_ANSWERS = {"alpaca": "output", "gpteacher": "response"}  # the answer's column, by type
 _PAIR_FAMILIES = ("chatml", "llama3", "chat_template", "bradley_terry", "orpo")
-_KTO_PROMPTS = {"argilla": "instruction", "intel": "question"}  # the prompt's column, by the end of the type
+# The prompt's column, by the end of a type such as `chatml.intel`.
+_PAIR_PROMPTS = {"intel": "question", "icr": "input"}
+_KTO_PROMPTS = {"argilla": "instruction", "intel": "question"}
+_OLD_SHAREGPT = (
+    "The chats are written in data.chat_template, or in the model's own. The axolotl that had this type wrote them in "
+    "its `conversation`, by default Vicuna's, and could add a system prompt."
+)
 _UNKNOWN_TYPE = (
     "The row format is detected from the columns, so the prompts may be worded otherwise. A source's `transform` can "
     "write them as the original did."
@@ -65,8 +71,11 @@ def _carry_supervised_type(dataset: Keys, source: Source, kind: str) -> None:
         source.ignore_columns("weight")
         dataset.carried(column_key, "The source's `columns`.")
         dataset.carried("type", "format: text")
-    elif kind == "chat_template" or base.startswith("sharegpt"):
-        _carry_chats(dataset, source, default_column="messages" if kind == "chat_template" else "conversations")
+    elif kind == "chat_template":
+        _carry_chats(dataset, source, default_column="messages")
+    elif base.startswith("sharegpt"):
+        _carry_chats(dataset, source, default_column="conversations")
+        dataset.differs("type", _OLD_SHAREGPT)
     elif kind == "input_output":
         source.settings["format"] = "segments"
         dataset.carried("type", "format: segments")
@@ -82,9 +91,10 @@ def _carry_chats(dataset: Keys, source: Source, default_column: str) -> None:
         source.settings["format"] = "messages"
         source.map_column("messages", column)
     source.map_column("tools", dataset.text("field_tools", "tools"))
+    source.map_column("system", dataset.text("field_system", "system"))
     source.ignore_columns("weight")
     dataset.carried("type", f"format: {source.settings['format']}")
-    for key in ("field_messages", "field_tools"):
+    for key in ("field_messages", "field_tools", "field_system"):
         dataset.carried(key, "The source's `format` and `columns`.")
     _carry_message_layout(dataset)
 
@@ -126,6 +136,10 @@ def _carry_preference_type(dataset: Keys, source: Source) -> None:
     dataset.carried("type", "as_chat: true. The columns are detected.")
     if dataset.port.objective == "kto":
         source.map_column("prompt", _KTO_PROMPTS.get(variant, "prompt"))
+        if variant == "argilla_chat":
+            dataset.not_carried("type", "KTO needs a `prompt` column. Make one from the chat in a `transform`.")
+    elif variant in _PAIR_PROMPTS:
+        source.map_column("prompt", _PAIR_PROMPTS[variant])
     elif variant == "argilla" and family in ("chatml", "llama3"):
         source.map_column("chosen", "chosen_response")
         source.map_column("rejected", "rejected_response")

@@ -27,7 +27,7 @@ def carry_chat_template(keys: Keys, datasets: list[Keys]) -> None:
         if _template_of(owner) == chosen:
             _carry_template(owner)
             continue
-        key = owner.first_of("chat_template_jinja", "chat_template", "type")
+        key = owner.first_of("chat_template_jinja", "chat_template", "conversation", "type")
         owner.not_carried(key, f"One template serves all sources, and it is that of {owners[0].prefix[:-1]}.")
 
 
@@ -38,6 +38,8 @@ def _template_of(owner: Keys) -> tuple[str, str]:
     family, has_dot, _ = str(owner.get("type", "")).partition(".")
     if has_dot and family in _NAMED_TEMPLATES:
         return family, ""
+    if owner.text("conversation") in _NAMED_TEMPLATES:  # of the old type `sharegpt`
+        return owner.text("conversation"), ""
     return owner.text("chat_template"), ""
 
 
@@ -54,8 +56,8 @@ def _carry_template(owner: Keys) -> None:
     elif name.startswith("tokenizer_default_fallback_"):
         owner.differs("chat_template", "The model's own template is used. If it has none, set data.chat_template.")
     elif name in _NAMED_TEMPLATES and name != owner.text("chat_template"):
-        port.set("data.chat_template", _NAMED_TEMPLATES[name][0])
-        owner.carried("type", f"data.chat_template: {port.tree['data']['chat_template']}")
+        ours, _ = _NAMED_TEMPLATES[name]
+        owner.carry(owner.first_of("conversation", "type"), "data.chat_template", ours)
     elif name in _NAMED_TEMPLATES:
         ours, difference = _NAMED_TEMPLATES[name]
         owner.carry("chat_template", "data.chat_template", ours, difference)

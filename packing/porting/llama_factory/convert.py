@@ -1,5 +1,6 @@
 """Converting a LLaMA-Factory config, apart from its datasets and its template."""
 
+import math
 from pathlib import Path
 
 from packing.porting.keys import Keys
@@ -25,8 +26,23 @@ from packing.porting.run_settings import (
 )
 from packing.porting.sharding import carry_sharding
 
-_STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
+_STAGES = {"pt": "sft", "sft": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto", "orpo": "orpo"}
 _PAIR_LOSSES = {"sigmoid": "dpo", "ipo": "ipo", "orpo": "orpo", "simpo": "simpo"}
+# The objectives' options, each with the stages that read it. `dpo_*`, `kto_beta` and `orpo_beta` are older names.
+_STAGES_OF_OPTION = {
+    "pref_beta": ("dpo", "kto"),
+    "pref_ftx": ("dpo", "kto"),
+    "pref_loss": ("dpo",),
+    "dpo_beta": ("dpo",),
+    "dpo_ftx": ("dpo",),
+    "dpo_loss": ("dpo",),
+    "dpo_label_smoothing": ("dpo",),
+    "simpo_gamma": ("dpo",),
+    "kto_beta": ("kto",),
+    "kto_chosen_weight": ("kto",),
+    "kto_rejected_weight": ("kto",),
+    "orpo_beta": ("orpo",),
+}
 _LORA_SHAPE_KEYS = ("lora_rank", "lora_alpha", "lora_target", "additional_target", "use_rslora", "use_dora")
 _TRACKERS = ("tensorboard", "wandb", "mlflow")
 
@@ -53,6 +69,7 @@ def convert_llama_factory(keys: Keys) -> None:
     else:
         carry_warmup(keys, "warmup_ratio", other_key="warmup_steps")
     carry_schedule(keys, "lr_scheduler_type", default="linear")
+    _carry_default_decay(keys)
     carry_optimizer(keys, "optim")
     if keys.flag("use_muon"):
         keys.carry("use_muon", "train.optimizer", "muon", MUON_DIFFERS)
@@ -80,21 +97,33 @@ def _carry_objective(keys: Keys, stage: str) -> None:
     else:
         keys.carry("stage", "train.objective", objective)
 
+    for key, stages in _STAGES_OF_OPTION.items():
+        if stage not in stages:
+            keys.not_needed(key, "It is for another stage.")
     if stage == "dpo":
-        objective = _PAIR_LOSSES.get(keys.text("pref_loss", "sigmoid"), "")
-        if objective:
-            keys.carry("pref_loss", "train.objective", objective)
-        if "pref_ftx" in keys and objective != "orpo":
-            keys.carry("pref_ftx", "train.sft_weight", keys.number("pref_ftx"))
-        if "dpo_label_smoothing" in keys and objective == "dpo":
-            keys.carry("dpo_label_smoothing", "train.label_smoothing", keys.number("dpo_label_smoothing"))
-        if objective == "simpo":
-            keys.carry("simpo_gamma", "train.simpo_gamma", keys.number("simpo_gamma", 0.5))
+        _carry_pair_loss(keys)
     if stage == "kto":
         keys.carry("kto_chosen_weight", "train.desirable_weight", keys.number("kto_chosen_weight", 1))
         keys.carry("kto_rejected_weight", "train.undesirable_weight", keys.number("kto_rejected_weight", 1))
-    if stage in ("dpo", "kto"):
-        keys.carry("pref_beta", "train.beta", keys.number("pref_beta", 0.1))
+    if stage in ("dpo", "kto", "orpo"):
+        beta_key = keys.first_of("pref_beta", f"{stage}_beta")
+        keys.carry(beta_key, "train.beta", keys.number(beta_key, 0.1))
+
+
+def _carry_pair_loss(keys: Keys) -> None:
+    loss_key = keys.first_of("pref_loss", "dpo_loss")
+    objective = _PAIR_LOSSES.get(keys.text(loss_key, "sigmoid"), "")
+    if objective:
+        keys.carry(loss_key, "train.objective", objective)
+    sft_weight_key = keys.first_of("pref_ftx", "dpo_ftx")
+    if sft_weight_key in keys and objective != "orpo":
+        keys.carry(sft_weight_key, "train.sft_weight", keys.number(sft_weight_key))
+    if "dpo_label_smoothing" in keys and objective == "dpo":
+        keys.carry("dpo_label_smoothing", "train.label_smoothing", keys.number("dpo_label_smoothing"))
+    if objective == "simpo":
+        keys.carry("simpo_gamma", "train.simpo_gamma", keys.number("simpo_gamma", 0.5))
+    else:
+        keys.not_needed("simpo_gamma", "It is for another loss.")
 
 
 def _carry_model(keys: Keys) -> None:
@@ -123,6 +152,9 @@ def _carry_trained_weights(keys: Keys) -> None:
             keys.carry("train_from_scratch", "model.from_scratch", True)
     if kind == "freeze":
         _carry_frozen_layers(keys)
+    else:
+        for key in ("freeze_trainable_layers", "freeze_trainable_modules", "freeze_extra_modules"):
+            keys.not_needed(key, "It is for `finetuning_type: freeze`.")
 
     for key, ours in (("freeze_vision_tower", "vision_tower"), ("freeze_multi_modal_projector", "projector")):
         if keys.flag(key, True):
@@ -236,17 +268,18 @@ def _carry_precision(keys: Keys) -> None:
 def _carry_sequences(keys: Keys, stage: str) -> None:
     """Carry the sequence length, the packing, what happens to long rows, and which tokens have a loss."""
     keys.carry("cutoff_len", "data.seq_len", keys.count("cutoff_len", 2048))
-    packs = stage in ("pt", "sft") and (keys.flag("packing", default=stage == "pt") or keys.flag("neat_packing"))
-    isolated = "A document never attends to the one before it, as it did in the original."
+    packing_key = keys.first_of("packing", "sft_packing")
+    packs = stage in ("pt", "sft") and (keys.flag(packing_key, default=stage == "pt") or keys.flag("neat_packing"))
+    isolated = "Here a document never attends to the one before it. In the original it did."
     keys.carried("neat_packing", "Packed documents are always kept apart.")
     if not packs:
-        carry_no_packing(keys, "packing")
+        carry_no_packing(keys, packing_key)
     elif stage == "pt":
-        keys.carry("packing", "data.packing", "wrap", isolated)
+        keys.carry(packing_key, "data.packing", "wrap", isolated)
     elif keys.flag("neat_packing"):
-        keys.carried("packing", "Packing is on by default.")
+        keys.carried(packing_key, "Packing is on by default.")
     else:
-        keys.differs("packing", f"Packing is on by default. {isolated}")
+        keys.differs(packing_key, f"Packing is on by default. {isolated}")
 
     if stage == "pt":
         keys.carry("(long rows)", "data.overlong", "split" if packs else "truncate")
@@ -261,6 +294,21 @@ def _carry_sequences(keys: Keys, stage: str) -> None:
             keys.not_needed(key, "It is switched off, or is for another stage.")
     if keys.flag("disable_shuffling"):
         keys.carry("disable_shuffling", "data.shuffle", False)
+
+
+def _carry_default_decay(keys: Keys) -> None:
+    """Write out that LLaMA-Factory's WSD schedule decays over two thirds of what follows the warm-up."""
+    train = keys.port.tree["train"]
+    if train["schedule"] != "wsd" or "decay" in train:
+        return
+    key = "(the length of the decay)"
+    warmup = train["warmup"]
+    if warmup < 1:
+        keys.carry(key, "train.decay", round(2 / 3 * (1 - warmup), 6))
+    elif warmup < train.get("max_steps", 0):
+        keys.carry(key, "train.decay", math.ceil(2 / 3 * (train["max_steps"] - warmup)))
+    else:
+        keys.carry(key, "train.decay", round(2 / 3, 6), "It is a share of the whole run, with its warm-up.")
 
 
 def _carry_batch(keys: Keys) -> None:

@@ -10,6 +10,7 @@ from packing.porting.reading import read_mapping
 from packing.porting.sources import Source, hub_path, write_sources
 
 _INFO_FILE = "dataset_info.json"
+_ENDINGS = (".json", ".jsonl", ".parquet", ".csv")
 _ROLE_TAGS = {
     "user_tag": "user",
     "assistant_tag": "assistant",
@@ -107,11 +108,17 @@ def _sources_of(keys: Keys, key: str, catalog: Catalog, stage: str) -> list[Sour
 
 
 def _guessed_source(name: str, catalog: Catalog) -> Source:
-    for ending in (".json", ".jsonl", ".parquet", ".csv", ""):
+    for ending in (*_ENDINGS, ""):
         file = catalog.folder / f"{name}{ending}"
         if file.exists():
             return Source(str(file))
-    if "/" in name or catalog.folder_name == "ONLINE":
+    if catalog.folder_name == "ONLINE":
+        source = Source(hub_path(name), split="train")
+        source.ignore_columns(*_READ_UNASKED)
+        return source
+    if name.endswith(_ENDINGS):
+        return Source(str(catalog.folder / name))
+    if "/" in name:
         return Source(hub_path(name), split="train")
     return Source(str(catalog.folder / f"{name}.json"))
 
@@ -201,8 +208,10 @@ def _carry_columns(info: Keys, source: Source, stage: str) -> None:
         parts |= {"prompt": "instruction", "query": "input", "history": "history"}
         if stage in ("sft", "kto"):
             parts["response"] = "output"
-    if stage in ("dpo", "rm"):
+    if stage in ("dpo", "orpo", "rm"):
         parts |= {"chosen": "chosen", "rejected": "rejected"}
+        if not is_chat:
+            source.settings["as_chat"] = True  # `auto` may join a prompt that ends in a line break to its answers
     elif stage == "kto":
         parts["kto_tag"] = "label"
     else:

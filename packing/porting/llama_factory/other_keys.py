@@ -46,7 +46,7 @@ OTHER_KEYS = SHARED_KEYS | OtherKeys(
         "use_dft_loss use_asft_loss asft_alpha use_eaft_loss eaft_alpha label_smoothing_factor": (
             "The loss is plain cross-entropy."
         ),
-        "pref_loss pref_ftx pref_bco_weight dpo_label_smoothing ld_alpha": (
+        "pref_loss dpo_loss pref_ftx dpo_ftx kto_ftx pref_bco_weight dpo_label_smoothing ld_alpha": (
             "The loss is that of train.objective, without this option."
         ),
         "ref_model ref_model_*": "The reference model is the model as the run begins.",
