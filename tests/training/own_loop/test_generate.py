@@ -67,6 +67,8 @@ def test_each_kind_of_prompt_gets_the_tokens_that_transformers_gives_it(chat_eng
     ]
     rollouts = chat_engine.generate([*alike, {"prompt": "the cat", "system": "dog"}], max_tokens=1)
     assert list(map(prompt_of, rollouts)) == [ids] * len(alike) + [chat_ids("dog")]
+    assert chat_engine.forward_backward(rollouts, "sft")["target_tokens"] == len(rollouts)  # `prompt` is not read
+    chat_engine.zero_grad()
     (continued,) = chat_engine.generate(["the cat"], max_tokens=1, as_chat=False)
     assert prompt_of(continued) == tokenizer("the cat").input_ids
 
