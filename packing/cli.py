@@ -74,7 +74,7 @@ def init(
 @app.command()
 def train(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train a model. The same command again resumes."""
-    result = packing.train(config, *(overrides or ()))
+    result = _load("train")(config, *(overrides or ()))
     if result.stopped_by:
         raise typer.Exit(128 + result.stopped_by)  # as a shell reports a process that this signal ended
 
@@ -87,7 +87,7 @@ def pack(
     max_tokens: Annotated[float | None, typer.Option(metavar="N", help="Stop after this many, such as 1e9.")] = None,
 ) -> None:
     """Write one epoch of packs as parquet."""
-    packing.pack(config, *(overrides or ()), out=out, max_tokens=max_tokens)
+    _load("pack")(config, *(overrides or ()), out=out, max_tokens=max_tokens)
 
 
 @app.command()
@@ -99,7 +99,7 @@ def score(
     as_json: AsJson = False,
 ) -> None:
     """Run a model over the data without training: evaluate it, or write each row's scores."""
-    result = _run_and_show(lambda: packing.score(config, *(overrides or ()), out=out, top_k=top_k), as_json)
+    result = _run_and_show(lambda: _load("score")(config, *(overrides or ()), out=out, top_k=top_k), as_json)
     if result["stopped_by"]:
         raise typer.Exit(128 + result["stopped_by"])
 
@@ -117,7 +117,7 @@ def export(
     public: Annotated[bool, typer.Option("--public", help="With --push: let anyone see it.")] = False,
 ) -> None:
     """Turn a checkpoint into a folder for from_pretrained."""
-    packing.export(
+    _load("export")(
         run_dir, out=out, dtype=dtype, adapter=adapter, into_original=into_original, push=push, public=public
     )
 
@@ -166,7 +166,7 @@ def inspect(
     row: Annotated[str | None, typer.Option(metavar="SOURCE:N", help="Show only this row, with its targets.")] = None,
 ) -> None:
     """Show what the config does to its data. Needs no weights and no cluster."""
-    _run_and_show(lambda: packing.inspect(config, *(overrides or ()), full=full, html=html, row=row), as_json)
+    _run_and_show(lambda: _load("inspect")(config, *(overrides or ()), full=full, html=html, row=row), as_json)
 
 
 @app.command()
@@ -178,7 +178,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Model a run's memory, speed and settings. Needs no GPU and no weights."""
-    _run_and_show(lambda: packing.plan(config, *(overrides or ()), gpu=gpu, gpus=gpus), as_json)
+    _run_and_show(lambda: _load("plan")(config, *(overrides or ()), gpu=gpu, gpus=gpus), as_json)
 
 
 @app.command()
@@ -189,6 +189,7 @@ def verify(
     cluster: Annotated[bool, typer.Option("--cluster", help="Instead, check every worker of the cluster.")] = False,
 ) -> None:
     """Compare packed with separate documents, on your own model and data."""
+    _load("verify")
     from packing.api.verify import measure
 
     # `packing.verify` raises if the comparison fails. `measure` returns the figures, so that they can be shown.
@@ -206,13 +207,20 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Show the documents of one step, with their files and rows."""
-    _run_and_show(lambda: packing.trace(run_dir, step, *(overrides or ())), as_json)
+    _run_and_show(lambda: _load("trace")(run_dir, step, *(overrides or ())), as_json)
 
 
 @app.command()
 def report(run_dir: RunDir, as_json: AsJson = False, html: Html = None) -> None:
     """Say whether a run's data kept up. With --html, plot the run."""
     _run_and_show(lambda: packing.report(run_dir, html=html), as_json)
+
+
+def _load(name: str) -> Any:
+    """Import a function of the API. That takes seconds, in which a terminal shows that the command is alive."""
+    if sys.stderr.isatty():
+        notice("Loading the libraries...")
+    return getattr(packing, name)
 
 
 def _run_and_show(command: Callable[[], Any], as_json: bool) -> Any:

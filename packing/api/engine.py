@@ -31,7 +31,7 @@ from packing.storage.location import Location
 from packing.stream.batching.steps import StepInfo
 from packing.stream.cursor import Cursor
 from packing.tokenization.encoder import Encoder
-from packing.training.job.initial_model import with_initial_model
+from packing.training.job.initial_model import with_own_loops_model
 from packing.training.job.own_loop import Objectives, make_own_loop_job
 from packing.training.own_loop import saves
 from packing.training.own_loop.call import CallRows
@@ -62,7 +62,7 @@ class Engine:
 
     def __init__(self, config: ConfigLike, *overrides: str) -> None:
         given = read_config(config, [*overrides, f"data.sources=[{ROWS}]"], option_keys(OBJECTIVES))
-        self._objectives = Objectives(with_initial_model(given, needs_weights=True))
+        self._objectives = Objectives(with_own_loops_model(given))
         planned = self._objectives.planned_config()
         in_process = runs_in_process(planned.train)
         self._job, pretrained, reading = make_own_loop_job(planned, for_ray=not in_process)

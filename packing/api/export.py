@@ -5,16 +5,17 @@ import os
 import tempfile
 
 from packing.checkpoint.folders import Checkpoint, named
-from packing.checkpoint.record import Record
 from packing.checkpoint.tensor_store import TensorStore
 from packing.core.console import notice
 from packing.core.errors import PackingError
 from packing.exporting.hub import Repository
 from packing.exporting.model_card import make_model_card
 from packing.exporting.model_folder import PRETRAINED, check_dtype, write_model
+from packing.exporting.named_model import locate_base
 from packing.exporting.serving import serving_advice
 from packing.model.weights.load import is_4bit, stored_quantization
 from packing.storage.location import Location
+from packing.tokenization.model_source import ModelSource
 
 
 def export(
@@ -60,16 +61,16 @@ def export(
             raise PackingError("--push uploads from a local folder, so with --push, --out cannot be a URI.")
         checkpoint = named(os.fspath(run_dir), "RUN_DIR")
         record = checkpoint.record
+        base = locate_base(checkpoint)
         if adapter and record.model.adapter is None:
             raise PackingError(f"--adapter needs a run with model.lora, and {checkpoint.folder} has none.")
         if into_original and record.model.adapter is not None:
-            _require_original_weights(record)
+            _require_original_weights(base)
         # Opened first, so that a bad name or token is reported before a long export.
         repository = Repository.open(push, public) if push else None
 
-        write_model(
-            TensorStore(checkpoint.folder), record, folder, dtype=dtype, adapter=adapter, into_original=into_original
-        )
+        store = TensorStore(checkpoint.folder)
+        write_model(store, record, folder, dtype=dtype, adapter=adapter, source=base, into_original=into_original)
         if out is not None:
             notice(f"The model of step {checkpoint.step:,} is in {folder}")
         if advice := serving_advice(folder, record):
@@ -82,8 +83,7 @@ def export(
     return str(push if out is None else folder)
 
 
-def _require_original_weights(record: Record) -> None:
-    source = record.model.source
+def _require_original_weights(source: ModelSource) -> None:
     if is_4bit(stored_quantization(source.load_config())):
         raise PackingError(
             f"--into-original: the base, {source.name}, is stored in 4 bits, so it has no original weights. "

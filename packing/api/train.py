@@ -96,7 +96,7 @@ def train(config: ConfigLike, *overrides: str) -> Result:
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, stopped_by=None)
             _announce_job(job, asked=settings)
-            run_id = write_run_files(folder, job.saved_config)
+            run_id = write_run_files(folder, job.resolved_config)
 
             connect(local_placement.total_cpus if local_placement else 0)
             placement = local_placement or place_on_cluster(Demand.from_config(settings))

@@ -27,6 +27,7 @@ PROFILE = "profile"
 INDEX = "index"
 EVALUATION = "evaluation"
 INITIAL_MODEL = "initial_model"  # a copy of the run, checkpoint or adapter that model.name names
+BASES = "bases"  # exports that an Engine or a run on object storage has started from
 EXPORTS = ("model", "adapter", "best")
 _SNAPSHOTS = "snapshots"
 _CHECKPOINTS = "checkpoints"

@@ -6,6 +6,7 @@ import difflib
 import io
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -15,6 +16,7 @@ from packing.config.foreign_keys import foreign_hint
 from packing.core.errors import PackingError, brief
 
 _USUAL_COLUMNS = {"text", "messages", "conversations", "prompt", "instruction", "chosen", "input_ids"}
+_COLUMN_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,12 @@ def _is_row(entry: Any) -> bool:
     if not isinstance(entry, Mapping):
         return False
     keys = [str(key) for key in entry]
-    if not _USUAL_COLUMNS.isdisjoint(keys):
+    usual_cells = [entry[key] for key in _USUAL_COLUMNS.intersection(keys)]
+    # {path: a.jsonl, text: body} is a source that lacks `columns`. As a row, it would train on the word "body".
+    names_columns = "path" in keys and all(
+        isinstance(cell, str) and _COLUMN_NAME.fullmatch(cell) for cell in usual_cells
+    )
+    if usual_cells and not names_columns:
         return True
     if difflib.get_close_matches("path", keys, cutoff=0.75):
         return False

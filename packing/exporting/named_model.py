@@ -3,12 +3,14 @@
 import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from packing.checkpoint import folders as checkpoints
+from packing.checkpoint.changes import other_base
 from packing.checkpoint.folders import Checkpoint
-from packing.checkpoint.run_folder import RUN
+from packing.checkpoint.run_folder import INITIAL_MODEL, RUN
 from packing.checkpoint.stamps import LAST_FILES, is_exported, read_stamp
 from packing.checkpoint.tensor_store import TensorStore
 from packing.compat.tokenization import optional_model_file
@@ -20,7 +22,9 @@ from packing.model.weights.saved_adapter import ADAPTER_CONFIG
 from packing.storage.location import Location
 from packing.storage.scratch import temporary_folder
 from packing.tokenization.downloads import ADAPTER_FILES, TOKENIZER_FILES, download_files
-from packing.tokenization.model_source import locate_model
+from packing.tokenization.model_source import ModelSource, locate_model
+
+BASE_KEY = "base_model_name_or_path"  # in an adapter's config
 
 # What a trained model has behind it, and so must not be done to it again.
 _ALREADY_TRAINED: dict[str, Any] = {"from_scratch": False, "init_untrained_tokens": False, "freeze": ()}
@@ -32,6 +36,8 @@ def resolve_model(model: ModelConfig, scratch: Path, key: str = "model.name") ->
     A run stands for its newest checkpoint. One that the run has not exported is exported to the folder `scratch`,
     which the caller keeps for as long as the model may be loaded. `key` is the config key, for messages.
     """
+    if export := export_of_emptied_run(model.name):
+        model = model.model_copy(update={"name": export})
     if names_checkpoint(model.name):
         return _from_checkpoint(model, scratch, key)
     if adapter := find_adapter(model, key):
@@ -47,6 +53,34 @@ def names_checkpoint(name: str) -> bool:
     has_checkpoints = any((folder / child).exists() for child in (RUN, checkpoints.CHECKPOINTS, checkpoints.RECORD))
     # A model's folder may hold another trainer's checkpoints.
     return has_checkpoints and not any((folder / child).exists() for child in LAST_FILES)
+
+
+def export_of_emptied_run(name: str) -> str | None:
+    """If `name` is a run on a disk whose checkpoints have been deleted, return the path of its model/."""
+    folder = Location.of(name)
+    if not folder.is_local or not (folder / RUN).exists() or checkpoints.saved(folder):
+        return None
+    export = folder / "model"
+    return export.path if any((export / file).exists() for file in LAST_FILES) else None
+
+
+def locate_base(checkpoint: Checkpoint) -> ModelSource:
+    """Return the model that the checkpoint's run began with. If that is the run's own copy, it moves with the run."""
+    source = checkpoint.record.model.source
+    own_copy = replace(source, name=str(checkpoint.run_folder / INITIAL_MODEL))
+    if Path(source.name).name == INITIAL_MODEL and own_copy.digest() and not other_base(own_copy, checkpoint.record):
+        return own_copy
+    return source
+
+
+def locate_adapters_base(adapter: str, base: str | None) -> str | None:
+    """Return where the `base` that an adapter names is now. If that is its run's own copy, it moves with the run."""
+    if not base or Path(base).name != INITIAL_MODEL or not os.path.isabs(adapter):
+        return base
+    for run_folder in Path(adapter).parents[:2]:  # a snapshot lies one folder deeper
+        if (run_folder / RUN).exists() and (run_folder / INITIAL_MODEL / "config.json").exists():
+            return str(run_folder / INITIAL_MODEL)
+    return base
 
 
 def find_adapter(model: ModelConfig, key: str) -> str | None:
@@ -90,7 +124,8 @@ def _from_checkpoint(model: ModelConfig, scratch: Path, key: str) -> ModelConfig
         checkpoint = checkpoints.named(model.name, key)
         export = Location.of(scratch)
         export.delete()
-        write_model(TensorStore(checkpoint.folder), checkpoint.record, export, adapter=is_adapter)
+        store = TensorStore(checkpoint.folder)
+        write_model(store, checkpoint.record, export, adapter=is_adapter, source=locate_base(checkpoint))
     notice(f"{key}: the weights are those of {checkpoint.folder}")
 
     trained = checkpoint.record.model_settings
@@ -135,7 +170,7 @@ def with_base_of(model: ModelConfig, adapter: str, key: str) -> ModelConfig:
     The adapter's own tokenizer is used if it has one, since that may have more tokens.
     """
     settings = json.loads(Path(optional_model_file(adapter, ADAPTER_CONFIG, None) or "").read_bytes())
-    base = settings.get("base_model_name_or_path")
+    base = locate_adapters_base(adapter, settings.get(BASE_KEY))
     if not base or (os.path.isabs(base) and not os.path.exists(base)):
         raise PackingError(
             f"{key}: the base of the adapter {adapter}, {base or 'which it does not name'}, cannot be found. "

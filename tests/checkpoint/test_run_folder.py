@@ -102,6 +102,9 @@ def test_a_hub_model_stays_at_the_commit_that_the_run_began_with(model, other, c
     (repository / "refs/main").write_text(second)
     with pytest.raises(PackingError, match=f"model.revision was main, at {first}"):
         job_of(config, f"run.dir={tmp_path / 'parts'}", f"model.revision={second}")
+    resolved = tmp_path / "parts/resolved.yaml"
+    assert job_of(resolved, f"run.dir={tmp_path / 'again'}").model.source.revision == first
+    assert job_of(resolved).config.model.revision is None  # so that its own config still resumes the run
     assert Run(config, tmp_path / "parts", before=offline)["loss"] == whole["loss"]
     packing.train(config, f"run.dir={tmp_path / 'parts'}")
     assert json.loads((tmp_path / "parts/adapter/adapter_config.json").read_text())["revision"] == first

@@ -130,6 +130,7 @@ def test_a_list_of_dicts_is_a_source_wherever_it_stands(model, tmp_path):
         (["a", [{"text": "a"}, {"text": object()}]], "data.sources.1, row 1: in 'text', a value of type object"),
         ([{"text": "a"}, {"text": None}], "rows.jsonl, row 1"),
         ([[]], "data.sources.0 is a list with no rows"),
+        ([{"path": "a.jsonl", "text": "body"}], "data.sources.0.text"),
         ([{"pth": "a"}], "Did you mean 'path'?"),
         ([{"question": "a", "answer": "b"}], "Its columns are: question, answer"),
         ("tatsu-lab/alpaca", "write hf://datasets/tatsu-lab/alpaca"),

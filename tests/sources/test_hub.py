@@ -10,6 +10,7 @@ import pytest
 from packing.core.errors import PackingError
 from packing.storage import location as storage
 from tests.support import config_of, documents_of, spec_of, steps_of, write
+from tests.training.ranks import job_of
 
 OLD = "a" * 40
 NEW = "b" * 40
@@ -97,6 +98,12 @@ def test_a_run_keeps_the_commit_that_it_began_with(hub, model, tokenizer):
     hub["main"] = NEW
     assert spec.sources[0].commit == OLD
     assert tokenizer.decode(next(steps_of(spec)).packs.ids) == "the cat</s>"
+
+
+def test_resolved_yaml_names_that_commit(hub, model, tmp_path):
+    job = job_of(config_of(model, source(subset="en", split="fit")), f"run.dir={tmp_path / 'run'}")
+    hub["main"] = NEW
+    assert job_of(job.resolved_config).spec.sources[0].commit == OLD
 
 
 @pytest.mark.parametrize(

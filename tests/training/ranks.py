@@ -200,7 +200,7 @@ class Run:
 
     def __init__(self, tree, folder, *overrides, ranks=1, stop_at=None, before=lambda: None):
         job = job_of(tree, f"run.dir={folder}", *overrides)
-        write_run_files(job.folder, job.saved_config)
+        write_run_files(job.folder, job.resolved_config)
 
         def train():
             before()

@@ -11,9 +11,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 import packing
 from packing.checkpoint import folders as checkpoints
 from packing.checkpoint.changes import announce_changes
+from packing.checkpoint.stamps import read_stamp
 from packing.core.errors import PackingError
+from packing.exporting.named_model import resolve_model
+from packing.storage.location import Location
 from packing.stream.fingerprint import fingerprint
+from packing.training.job.initial_model import keep_initial_model
 from packing.training.worker.settings import engine_settings
+from tests.bucket import serving
 from tests.exporting.test_export import loss_of
 from tests.support import config_of
 from tests.training.ranks import Run, assert_identical, job_of
@@ -101,6 +106,67 @@ def test_an_engine_and_verify_load_its_weights(tree, first, earlier, inside):
     assert log_probs == pytest.approx(expected.numpy(), abs=1e-4)
     if inside:
         packing.verify(tree, f"model.name={earlier / inside}")
+
+
+def test_plan_takes_a_checkpoint_that_has_no_export(tree, earlier, forked_planner):
+    expected = packing.plan(tree, f"model.name={earlier / 'model'}")
+    shutil.rmtree(earlier / "model")
+    planned = packing.plan(tree, f"model.name={earlier}")
+    assert {key for key in expected if planned[key] != expected[key]} <= {"model"}
+
+
+def test_a_run_whose_checkpoints_are_deleted_stands_for_its_export(tree, earlier, tmp_path):
+    shutil.rmtree(earlier / "checkpoints")
+    job = job_of(tree, f"model.name={earlier}", f"run.dir={tmp_path / 'second'}")
+    assert read_stamp(Location.of(job.model.source.name)) == read_stamp(Location.of(earlier / "model"))
+    named = packing.load_config(tree, [f"model.name={earlier}"]).model
+    assert resolve_model(named, tmp_path / "scratch").name == str(earlier / "model")
+
+
+def test_the_first_runs_own_keys_do_not_undo_what_it_has_learnt(tree, model, tmp_path):
+    keys = (f"model.tokenizer={model}", "model.add_tokens=<|stop|>", "train.eval_on_start=false")
+    run = Run(tree, tmp_path / "first", *keys, stop_at=1)
+    second = (*keys, f"model.name={run.folder}", f"run.dir={tmp_path / 'second'}")
+    assert run.job.model.new_tokens == (320,)
+    assert job_of(tree, *second).model.new_tokens == ()
+    with pytest.raises(PackingError, match=r"Set model\.from_scratch=false"):
+        job_of(tree, *second, "model.from_scratch=true")
+
+
+def test_a_new_adapter_finds_its_base_after_its_run_has_moved(tree, earlier, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    keys = ("model.name=earlier", "model.lora.rank=2", "train.eval_on_start=false")
+    Run(tree, tmp_path / "second", *keys, stop_at=1)
+    packing.export("second", out="second/adapter", adapter=True)
+    by_another_path = job_of(tree, "run.dir=second", *keys, "model.name=earlier/checkpoints/step-00000002")
+    assert by_another_path.model.source.name == str(tmp_path / "second/initial_model")
+
+    shutil.rmtree(earlier)
+    (tmp_path / "moved").mkdir()
+    monkeypatch.chdir(tmp_path / "moved")
+    base = shutil.move(tmp_path / "second", tmp_path / "moved/second") / "initial_model"
+    packing.export("second", out="merged")
+    assert job_of(tree, "run.dir=second", *keys).model.source.name == str(base)
+    assert job_of(tree, "run.dir=third", "model.name=second/adapter").model.source.name == str(base)
+
+
+def test_an_engines_adapter_names_a_base_that_lasts(tree, first, earlier, tmp_path):
+    shutil.rmtree(earlier / "model")
+    with packing.Engine(tree, f"model.name={earlier}", "model.lora.rank=2") as engine:
+        engine.export(tmp_path / "adapter", adapter=True)
+    base = json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert [str(folder) for folder in (earlier / "bases").iterdir()] == [base]
+    assert read_stamp(Location.of(base)) == read_stamp(Location.of(first.folder / "model"))
+
+
+def test_a_run_on_object_storage_resumes_after_the_first_has_gone_on(tree, first, earlier):
+    with serving() as bucket:
+        config = packing.load_config(tree, [f"model.name={earlier}", f"run.dir={bucket('second')}"])
+        base = keep_initial_model(config, resumes=False).model.name
+        shutil.rmtree(earlier / "model")
+        shutil.rmtree(earlier / "checkpoints")
+        assert keep_initial_model(config, resumes=True).model.name == base
+    assert read_stamp(Location.of(base)) == read_stamp(Location.of(first.folder / "model"))
 
 
 def test_a_run_cannot_start_from_itself(tree, first):

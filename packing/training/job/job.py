@@ -1,5 +1,6 @@
 """A job: all that the driver sends to a worker. start.py works it out from the config and the run's folder."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -149,6 +150,15 @@ class Job(EngineJob):
             images=self.images,
             limits=spec.limits,
         )
+
+    @property
+    def resolved_config(self) -> dict[str, Any]:
+        """The tree of resolved.yaml: the saved config, with the hub commits of the model and the training data."""
+        tree = copy.deepcopy(self.saved_config)
+        tree["model"]["revision"] = self.model.source.revision
+        for entry, source in zip(tree["data"]["sources"], self.spec.sources, strict=True):
+            entry["revision"] = source.commit or entry["revision"]
+        return tree
 
     @cached_property
     def _fingerprint(self) -> Fingerprint:

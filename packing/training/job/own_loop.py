@@ -40,7 +40,7 @@ _KEYS_OF_A_RUN = {
     "train": "epochs max_steps max_tokens schedule warmup rewarmup decay min_lr_ratio unpacked_steps max_skipped_steps "
     "skip_spikes eval_every eval_steps eval_on_start eval_samples early_stopping callbacks profile",
     "run": "checkpoint_every checkpoint_every_s keep_checkpoints keep_every keep_best trackers export_every "
-    "max_failures branch_from skip_steps",
+    "max_failures branch_from skip_steps name",
 }
 
 

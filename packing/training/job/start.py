@@ -23,7 +23,7 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import write_options_into
-from packing.training.job.auto_values import resolve_auto
+from packing.training.job.auto_values import resolve_auto, with_revisions_as_asked
 from packing.training.job.dropout import dropout_warning
 from packing.training.job.initial_model import keep_initial_model, with_initial_model
 from packing.training.job.job import Job, JobModel
@@ -67,9 +67,12 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
     `sources` come from `open_run_sources`. With `index`, the run's folder keeps an index of the evaluation's files,
     and a copy of any earlier run's model that it starts from. Without, nothing is written there.
     """
-    config = (
-        keep_initial_model(config, resumes=bool(latest)) if index else with_initial_model(config, needs_weights=True)
-    )
+    if index:
+        config = keep_initial_model(config, resumes=bool(latest))
+    else:
+        config = with_initial_model(config, needs_weights=True)
+    if latest:
+        config = with_revisions_as_asked(config, latest.record)
     config = as_begun(config, latest)
     stream = open_run_stream(config, sources, latest)
     earlier = latest or stream.parent
