@@ -106,9 +106,8 @@ class Grpo(Objective):
         return np.where(packs.labels != IGNORE, advantages, 0)
 
     def _from_rewards(self, rewards: Values, means: Values, deviations: Values) -> Values:
-        if self.scale_rewards:
-            return (rewards - means) / (deviations + _LEAST_DEVIATION)
-        return rewards - means
+        distances = (rewards - means) * (deviations > 0)  # the mean of equal rewards may have been rounded
+        return distances / (deviations + _LEAST_DEVIATION) if self.scale_rewards else distances
 
     def step_totals(self) -> StepTotals:
         return self.totals
@@ -121,21 +120,25 @@ class Grpo(Objective):
     def loss(self, log_probs: Tensor, targets: Targets, step: StepCounts) -> tuple[Tensor, Metrics]:
         columns = targets.columns
         made = self._from_rewards(columns[ROLLOUT_REWARD.name], columns[GROUP_MEAN.name], columns[GROUP_DEVIATION.name])
-        advantages = torch.where(columns[ADVANTAGE.name].isnan(), made, columns[ADVANTAGE.name])
+        advantages = torch.where(columns[ADVANTAGE.name].isnan(), made.float(), columns[ADVANTAGE.name])
         old_log_probs = columns[OLD_LOG_PROBS.name]
-        ratios = (log_probs - torch.where(old_log_probs.isnan(), log_probs.detach(), old_log_probs)).exp()
+        log_ratios = log_probs - torch.where(old_log_probs.isnan(), log_probs.detach(), old_log_probs)
+        ratios = log_ratios.detach().exp()
 
         lowest = 1 - self.epsilon
         highest = 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
         is_clipped = ((ratios < lowest) & (advantages < 0)) | ((ratios > highest) & (advantages > 0))
-        losses = -advantages * torch.where(is_clipped, ratios.detach().clamp(lowest, highest), ratios)
+        # A ratio may overflow. Where it has no gradient, it must stay out of the graph, or 0 · inf would give NaN.
+        is_constant = is_clipped | (advantages == 0)
+        free_ratios = log_ratios.masked_fill(is_constant, 0).exp()
+        losses = -advantages * torch.where(is_constant, ratios.clamp(lowest, highest), free_ratios)
 
         weights = columns.get(LOSS_WEIGHTS.name, torch.ones_like(advantages)) / (self.step_weight(step) or 1)
         metrics = {"clip_share": (weights * is_clipped).sum()}
         if targets.reference is not None:
             # The ratio makes the gradient that of KL(policy ‖ reference), also where it is 1.
-            log_ratios = targets.reference - log_probs
-            divergences = (log_ratios.expm1() - log_ratios) * ratios
+            distances = targets.reference - log_probs
+            divergences = (distances.expm1() - distances) * log_ratios.exp()
             losses = losses + self.beta * divergences
             metrics["kl"] = (weights * divergences).sum()
         return (weights * losses).sum(), metrics

@@ -10,10 +10,19 @@ import pytest
 
 import packing
 from packing.core.errors import PackingError
-from packing.core.rollouts import ADVANTAGE, GROUP_DEVIATION, GROUP_MEAN, GROUP_SIZE, OLD_LOG_PROBS, ROLLOUT_REWARD
+from packing.core.rollouts import (
+    ADVANTAGE,
+    GROUP_DEVIATION,
+    GROUP_MEAN,
+    GROUP_SHARE,
+    GROUP_SIZE,
+    OLD_LOG_PROBS,
+    ROLLOUT_REWARD,
+)
 from packing.core.tokens import IGNORE
 from packing.stream.pack.output import packs_table, split_into_rows
 from packing.stream.read import whole_groups
+from packing.stream.read.blocks import read_chunks
 from tests.formats.chats import chat_config, exchange, jsonl, say
 from tests.support import config_of, epoch_of, segments_of, spec_of
 
@@ -93,10 +102,17 @@ def test_a_rollout_that_is_not_trained_on_still_counts_in_its_group_also_once_pa
     packs, _ = epoch_of(config)
     expected = pytest.approx(np.array([(1, 3, 4, statistics.stdev([1, 5, 6]))]))
     assert statistics_of(packs) == expected
+    assert packs.columns[GROUP_SHARE].tolist() == [1]  # so the group is counted as one
 
     spec = spec_of(config)
     pq.write_table(packs_table(split_into_rows(packs, spec), spec.sources), tmp_path / "packed.parquet")
     assert statistics_of(epoch_of(config_of(model, tmp_path / "packed.parquet", train=GRPO))[0]) == expected
+
+
+def test_a_rollout_in_no_group_is_not_split_from_its_prompt(model, tmp_path):
+    row = {"input_ids": [5] * 99, "labels": [IGNORE] + [5] * 98, "advantage": 1}
+    with pytest.raises(PackingError, match=r"99 tokens do not fit .* A rollout is never split"):
+        epoch_of(config_of(model, jsonl(tmp_path / "a.jsonl", [row]), train=GRPO, overlong="split"))
 
 
 def test_each_list_is_a_group_and_so_is_each_repeat_of_a_source(model, tmp_path):
@@ -126,6 +142,29 @@ def test_groups_whose_rows_lie_far_apart_are_whole_or_refused(model, tmp_path, m
     with pytest.raises(PackingError, match=r"0\.parquet, row \d+ and .*2\.parquet, row \d+ are in one group.*Sort"):
         spec_of(config)
     assert not spec_of(config_of(model, tmp_path / "0.parquet", train=GRPO)).sources[0].grouping.scattered
+
+
+@pytest.mark.parametrize("row_group", [7, None])
+def test_of_a_large_table_only_the_column_of_groups_is_read_to_its_end(model, tmp_path, monkeypatch, row_group):
+    rows = [ROW | {"group": f"task {number // 3}", "reward": number} for number in range(300)]
+    path = parquet(tmp_path / "a.parquet", [*rows, rows[200]], row_group)
+    (source,) = spec_of(config_of(model, {"path": path, "split": "train[:300]"}, train=GRPO)).sources
+    survey = whole_groups.survey_groups(source)
+
+    rows_read_whole = []
+
+    def counting_chunks(*args):
+        for chunk in read_chunks(*args):
+            rows_read_whole.extend(chunk.kept)
+            yield chunk
+
+    monkeypatch.setattr(whole_groups, "read_chunks", counting_chunks)
+    monkeypatch.setattr(whole_groups, "_MAX_SCATTERED_BYTES", 1000)
+    monkeypatch.setattr(whole_groups, "_SURVEY_CHUNK_BYTES", 100)
+    assert whole_groups.survey_groups(source) == survey and not survey.scattered
+    assert len(rows_read_whole) < 30
+    with pytest.raises(PackingError, match=r"row 198 and .*row 300 are in one group"):
+        spec_of(config_of(model, path, train=GRPO))
 
 
 @pytest.mark.parametrize(

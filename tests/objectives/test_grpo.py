@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 
+import PIL.Image
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -14,7 +15,7 @@ from packing.core.errors import PackingError
 from packing.core.tokens import IGNORE
 from packing.objectives.grpo import Grpo
 from packing.stream.batching.steps import RankStep
-from tests.formats.chats import jsonl
+from tests.formats.chats import exchange, jsonl
 from tests.model.tiny import gradient
 from tests.objectives.test_preference import engine_like, gradient_error
 from tests.support import config_of, epoch_of, steps_of
@@ -146,6 +147,21 @@ def test_given_advantages_and_loss_weights_make_a_weighted_cross_entropy(alone, 
     assert "reward" not in result.metrics
 
 
+def test_a_ratio_that_overflows_does_no_harm_where_it_has_no_gradient(alone, model, models, tmp_path):
+    """vLLM's server gives -9999 for a log-probability of minus infinity."""
+    policy, reference = models
+    tokens = {"input_ids": [5, 6, 7, 8, 9], "labels": [IGNORE, 6, 7, 8, 9]}
+    log_probs = log_probs_of(policy, tokens)
+    row = tokens | {"advantage": [1, 0, -1, 2], "old_log_probs": [-9999, -9999, 0, log_probs[3].item()]}
+    (-2 * log_probs[3] / 4).backward()
+
+    packs, _ = epoch_of(config_of(model, jsonl(tmp_path / "a.jsonl", [row]), train=GRPO))
+    engine = engine_like(policy, reference, Grpo())
+    result = engine.forward_backward(RankStep.made_up([packs]), Grpo())
+    assert result.loss == pytest.approx((-1.2 + 0.8 - 2) / 4, abs=1e-5) and result.metrics["clip_share"] == 0.5
+    assert gradient_error(engine, policy) < 1e-4
+
+
 def test_a_run_equals_the_plain_loop_in_every_layout_and_over_a_resume(model, tmp_path):
     """Each group overfills its pack, and is spread over micro-batches and ranks. The rows lie in any order."""
     rng = random.Random(0)
@@ -217,3 +233,66 @@ def test_packing_engine_takes_rollouts_in_any_order_and_adds_up_their_gradients(
         with pytest.raises(PackingError, match=r"rows\[15\]: 'old_log_probs' is null or missing"):
             engine.forward_backward([*fresh_rows[:-1], rows[-1]], "grpo")
         assert engine.optim_step(lr=1e-2)["grad_norm"] == pytest.approx(gradient(plain).norm().item(), rel=1e-4)
+
+
+@pytest.fixture(scope="module")
+def grpo_engine(model):
+    with packing.Engine({"model": {"name": str(model), "dtype": "float32"}, "train": GRPO}) as engine:
+        yield engine
+
+
+def assert_as_plain_loop(engine, model, given, rows, **options):
+    """Train on `given`, which is another spelling of `rows`, and return the metrics."""
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    loss = plain_loss(plain, rows, rows)
+    loss.backward()
+    result = engine.forward_backward(given, **options)
+    assert engine.optim_step(lr=0)["grad_norm"] == pytest.approx(gradient(plain).norm().item(), rel=1e-4)
+    assert result["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    return result
+
+
+@pytest.mark.parametrize("has_old", [False, True])
+def test_rewards_count_by_their_differences_whatever_their_offset_or_type(grpo_engine, model, has_old):
+    rows = rollouts_of([[1e8, 1e8 + 1, 1e8], [1e6 + 0.1, 1e6 + 0.2, 1e6], [0.1] * 3, [0.1 + 0.2, 0.3], [1, 0, 2, 0.5]])
+    rows[-1] |= {name: rows[-2][name] for name in ("input_ids", "labels")}  # one answer, with two rewards
+    if has_old:  # but for one group
+        rows[3:] = with_old_log_probs(rows[3:], AutoModelForCausalLM.from_pretrained(model))
+    spelled = [row | {"reward": reward} for row, reward in zip(rows[-4:], (True, False, 2, "0.5"), strict=True)]
+    result = assert_as_plain_loop(grpo_engine, model, rows[:-4] + spelled, rows)
+    assert (result["groups"], result["equal_groups"]) == (5, 2)
+    assert grpo_engine.forward_backward(rows[6:11], scale_rewards=False)["computed_tokens"] == 0
+
+
+@pytest.mark.parametrize(
+    ("column", "options"), [("Group", {}), ("uid", {"columns": {"group": "uid"}}), ("uid", {"group_by": "uid"})]
+)
+def test_one_prompt_may_be_in_two_groups_whatever_their_column_is_called(grpo_engine, model, column, options):
+    rows = [row | {"group": number // 2} for number, row in enumerate(rollouts_of([[0, 1, 5, 9]]))]
+    given = [{column if name == "group" else name: cell for name, cell in row.items()} for row in rows]
+    assert assert_as_plain_loop(grpo_engine, model, given, rows, **options)["groups"] == 2
+    as_one = [row | {"group": 0} for row in rows]
+    assert assert_as_plain_loop(grpo_engine, model, rows, as_one, ignore_columns=["group"])["groups"] == 1
+
+
+def test_an_image_is_part_of_the_prompt_and_stays_with_the_rollouts_that_are_computed(vlm):
+    rewards = {"red": (1, 1), "blue": (0, 1), "green": (3, 0)}
+    rows = [
+        {"messages": exchange("<image> what", answer), "images": [PIL.Image.new("RGB", (32, 32), colour)], "reward": r}
+        for colour in rewards
+        for answer, r in zip(("a cat", "the red dog"), rewards[colour], strict=True)
+    ]
+    advantages = torch.tensor([0, 0, -0.5, 0.5, 1.5, -1.5])
+
+    def policy_gradient(log_probs, targets, step):
+        return -(targets.columns["gain"] * log_probs).sum() / step.target_tokens
+
+    with packing.Engine({"model": {"name": str(vlm("LLaVA")), "dtype": "float32"}}, "data.seq_len=128") as engine:
+        given = [row | {"gain": gain} for row, gain in zip(rows, advantages.tolist(), strict=True)]
+        computed_tokens = engine.forward_backward(given, policy_gradient)["computed_tokens"]
+        expected = engine.optim_step(lr=0)["grad_norm"]
+        fresh = [row | {"old_log_probs": old} for row, old in zip(rows, engine.log_probs(rows), strict=True)]
+        for rollouts in (rows, fresh):
+            result = engine.forward_backward(rollouts, "grpo", scale_rewards=False)
+            assert (result["groups"], result["equal_groups"]) == (3, 1) and result["computed_tokens"] < computed_tokens
+            assert engine.optim_step(lr=0)["grad_norm"] == pytest.approx(expected, rel=1e-4)

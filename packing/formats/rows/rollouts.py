@@ -211,7 +211,7 @@ def _with_rollout_columns(documents: Documents, rollouts: Sequence[_Rollout | Pr
     """Add each row's rollout to its tokens. A row may have several segments, each an example."""
     is_target = documents.labels != IGNORE
     is_target[documents.offsets[:-1][documents.lengths > 0]] = False  # nothing predicts a first token
-    rewards = np.full(len(documents), np.nan, np.float32)
+    rewards = np.full(len(documents), np.nan, ROLLOUT_REWARD.dtype)
     advantages = documents.column(ADVANTAGE)
     old_log_probs = documents.column(OLD_LOG_PROBS)
 

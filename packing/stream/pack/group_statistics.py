@@ -4,9 +4,11 @@ This is done before packing, where a block still has every rollout of the group:
 dropped as too long. After that, an example's advantage does not depend on its pack, its step or its rank.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
-from packing.core.columns import GROUP_KEYS, OPENS_ROLLOUT
+from packing.core.columns import GROUP_KEYS, OPENS_ROLLOUT, Columns
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts, sums
@@ -20,7 +22,9 @@ from packing.core.rollouts import (
     ROLLOUT_REWARD,
 )
 from packing.stream.pack.bundles import count_earlier_copies
+from packing.stream.pack.tokenized import Tokenized
 
+_ROUNDING = 1e-12  # rewards are equal if they deviate by no more than this share of their mean, as 0.1 + 0.2 and 0.3 do
 _NO_GROUP = Problem(
     "the row has a reward, and is in no group to compare it with",
     "it needs a `group` or a prompt, and the source's `group_by` may not be none; or give it an `advantage`",
@@ -29,7 +33,7 @@ _NO_OLD_LOG_PROBS = Problem("'old_log_probs' is null or missing", "other rows of
 
 
 def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prepacked: np.ndarray) -> Documents:
-    """Fill in the `GROUP_` columns of a block's rollouts, each of whose examples is one segment.
+    """Fill in the size, mean and deviation of the groups of a block's rollouts, each of whose examples is one segment.
 
     Both masks are [rows]. A row that `is_own_group` is a list of answers. One that `is_prepacked` keeps its values.
     """
@@ -41,29 +45,43 @@ def with_group_statistics(table: Documents, *, is_own_group: np.ndarray, is_prep
     def sum_over_group(values: np.ndarray) -> np.ndarray:
         return np.bincount(groups, values)[groups]
 
-    rewards = table.columns[ROLLOUT_REWARD].astype(float)
+    rewards = table.columns[ROLLOUT_REWARD]
     opens_rollout = table.columns[OPENS_ROLLOUT] & is_sound
     has_reward = opens_rollout & ~np.isnan(rewards)
     reward_counts = sum_over_group(has_reward)
     means = sum_over_group(np.where(has_reward, rewards, 0)) / np.maximum(reward_counts, 1)
     squares = sum_over_group(np.where(has_reward, rewards - means, 0) ** 2)
     deviations = np.sqrt(squares / np.maximum(reward_counts - 1, 1))
+    deviations[deviations <= _ROUNDING * np.abs(means)] = 0
 
     largest_advantages = np.zeros(len(groups))
     largest_by_segment = np.fmax.reduceat(np.abs(table.columns[ADVANTAGE]), table.offsets[:-1][is_sound])
     np.fmax.at(largest_advantages, groups[is_sound], largest_by_segment)
-    has_targets = table.count_targets(table.lengths) > 0
     statistics = {
         GROUP_SIZE: sum_over_group(opens_rollout),
         GROUP_MEAN: np.where(reward_counts > 0, means, np.nan),
         GROUP_DEVIATION: np.where(reward_counts > 0, deviations, largest_advantages[groups]),
-        GROUP_SHARE: has_targets / np.maximum(sum_over_group(has_targets), 1),
     }
+    return _with_new_values(table, statistics, is_prepacked)
+
+
+def with_group_shares(tokenized: Tokenized, *, is_own_group: np.ndarray, is_prepacked: np.ndarray) -> Tokenized:
+    """Fill in `GROUP_SHARE`, once it is known which rollouts are cut or dropped. The masks are as above."""
+    table = tokenized.segments
+    kept_stops = np.repeat(table.offsets[tokenized.bounds[:-1]] + tokenized.kept, tokenized.segment_counts)
+    keeps_target = table.count_targets((kept_stops - table.offsets[:-1]).clip(0, table.lengths)) > 0
+    groups = _number_groups(table, is_own_group)
+    shares = keeps_target / np.maximum(np.bincount(groups, keeps_target)[groups], 1)
+    table = _with_new_values(table, {GROUP_SHARE: shares}, is_prepacked)
+    return replace(tokenized, segments=table.without_columns(OPENS_ROLLOUT))
+
+
+def _with_new_values(table: Documents, statistics: Columns, is_prepacked: np.ndarray) -> Documents:
     columns = {
         column: np.where(is_prepacked[table.rows], table.columns[column], values).astype(column.dtype)
         for column, values in statistics.items()
     }
-    return table.with_columns(columns).without_columns(OPENS_ROLLOUT)
+    return table.with_columns(columns)
 
 
 def _refuse_ungrouped_rewards(table: Documents, is_prepacked: np.ndarray) -> Documents:

@@ -24,6 +24,7 @@ from packing.core.errors import PackingError
 from packing.core.image_spans import Image
 from packing.core.problems import Problem
 from packing.core.ragged import offsets_of, run_starts, runs_at
+from packing.core.rollouts import ROLLOUT_REWARD
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.placeholders import Measured
 from packing.formats.chat.template import Templates
@@ -32,7 +33,7 @@ from packing.sources.base import digest_of
 from packing.sources.column_types import integers
 from packing.stream.pack.cache import TokenCache, describe_column
 from packing.stream.pack.fitting import group_into_documents
-from packing.stream.pack.group_statistics import with_group_statistics
+from packing.stream.pack.group_statistics import with_group_shares, with_group_statistics
 from packing.stream.pack.image_sizes import measure_images, refuse_stray_placeholders
 from packing.stream.pack.tokenized import Tokenized
 from packing.stream.read.blocks import Chunk
@@ -86,12 +87,14 @@ class RowTokenizer:
 
         table = table.with_columns({ORIGINS: _row_origins(chunks, row_counts)[table.rows]})
         formats = [self.sources[chunk.source].formats[chunk.file].kind for chunk in chunks]
-        prepacked = for_each_row([row_format.prepacked for row_format in formats])
-        if OPENS_ROLLOUT in table.columns:
-            is_own_group = for_each_row([not self.sources[chunk.source].groups_span_rows for chunk in chunks])
-            table = with_group_statistics(table, is_own_group=is_own_group, is_prepacked=prepacked)
+        is_from_pack = for_each_row([row_format.prepacked for row_format in formats])
+        is_own_group = for_each_row([not self.sources[chunk.source].groups_span_rows for chunk in chunks])
+        has_rollouts = OPENS_ROLLOUT in table.columns
+        if has_rollouts:
+            table = with_group_statistics(table, is_own_group=is_own_group, is_prepacked=is_from_pack)
+        prepacked = is_from_pack
         if GROUP_KEYS in table.columns:  # the rows that `pack` has cut a pack of groups into are packed again
-            prepacked &= ~np.concatenate([_are_in_groups(chunk) for chunk in chunks])
+            prepacked = is_from_pack & ~np.concatenate([_are_in_groups(chunk) for chunk in chunks])
         together = for_each_row([row_format.keeps_rows_together for row_format in formats])
         bounds = group_into_documents(table, together, prepacked, self.settings.seq_len)
 
@@ -110,6 +113,8 @@ class RowTokenizer:
             overlong=self.settings.overlong,
             image_files=self._image_files(chunks, parts),
         )
+        if has_rollouts:
+            tokenized = with_group_shares(tokenized, is_own_group=is_own_group, is_prepacked=is_from_pack)
         self._enforce_policies(tokenized)
         return tokenized
 
@@ -294,6 +299,8 @@ class RowTokenizer:
         if overlong in ("split", "error"):
             remedy = f"{truncate_or_drop} Each side of a pair must fit, with the prompt."
             refuse(too_long & tokenized.is_pair, remedy)
+        if ROLLOUT_REWARD in tokenized.segments.columns:
+            refuse(tokenized.is_split, f"{truncate_or_drop} A rollout is never split.")
         if self.settings.whole_groups and GROUP_KEYS in tokenized.segments.columns:
             is_grouped = tokenized.segments.column_by_segment(GROUP_KEYS)[tokenized.bounds[:-1]] != 0
             refuse(tokenized.is_split & is_grouped, f"{truncate_or_drop} Under data.whole_groups, it cannot be split.")

@@ -112,6 +112,19 @@ def read_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: 
         yield chunk
 
 
+def read_group_column(source: Source, file: int, group: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the numbers and group keys of a row group's selected rows, and read no other column of its table."""
+    assert source.grouping and source.grouping.column
+    selected = source.selection[file, group].wanted(file, group) if source.selection else None
+    for rows in source.file(file).read_with_retries(group, [source.grouping.column]):
+        keys = row_keys(source.rows(file, _expand_shared_buffers(rows.batch)), source.grouping)
+        kept = np.arange(len(keys))
+        if selected is not None:
+            kept = np.flatnonzero(selected[: len(keys)])
+            selected = selected[len(keys) :]
+        yield rows.numbers[kept], keys[kept]
+
+
 def _cut_into_chunks(source: Source, index: int, file: int, group: int, chunk_bytes: int) -> Iterator[Chunk]:
     """Lay the group's rows end to end, and make a chunk of those that begin in each stretch of `chunk_bytes`.
 

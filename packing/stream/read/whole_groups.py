@@ -15,7 +15,7 @@ import numpy as np
 
 from packing.core.console import notice
 from packing.core.errors import PackingError
-from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks
+from packing.stream.read.blocks import IMAGE_THRIFT, Chunk, read_chunks, read_group_column
 from packing.stream.read.source import Source
 
 _MAX_GROUP_BYTES = 256 << 20
@@ -29,6 +29,13 @@ class GroupSurvey(NamedTuple):
     bytes: int
 
 
+class _KeyedRows(NamedTuple):
+    file: int
+    numbers: np.ndarray  # [rows]
+    keys: np.ndarray  # [rows]
+    bytes: int
+
+
 def survey_groups(source: Source) -> GroupSurvey:
     """Read every row's key, held-out rows included. Refuses a source whose groups cannot be made whole."""
     most_bytes = _MAX_SCATTERED_BYTES // (IMAGE_THRIFT if source.images else 1)
@@ -37,21 +44,23 @@ def survey_groups(source: Source) -> GroupSurvey:
     size = 0
     checked_size = 0
     last_key = np.zeros(1, np.uint64)
-    for chunk in _read_all(source):
-        keys = _keys_of(chunk)[chunk.kept]
+    for rows in _read_all_keys(source, measured_bytes=most_bytes):
+        keys = rows.keys
+        if not len(keys):
+            continue
         opens_run = (keys != np.append(last_key, keys[:-1])) & (keys != 0)
         last_key = keys[-1:]
         new_runs = np.zeros(opens_run.sum(), _RUN)
         new_runs["key"] = keys[opens_run]
-        new_runs["file"] = chunk.file
-        new_runs["row"] = chunk.rows.numbers[chunk.kept][opens_run]
+        new_runs["file"] = rows.file
+        new_runs["row"] = rows.numbers[opens_run]
         runs.append(new_runs)
         keyed_rows += int(np.count_nonzero(keys))
-        size += chunk.bytes
+        size += rows.bytes
         if size > max(most_bytes, 2 * checked_size):  # so that a refusal need not wait for the end
             _refuse_rows_apart(source, np.concatenate(runs), most_bytes)
             if not checked_size:
-                notice(f"Reading all of '{source.name}' once, to check that the rows of each group follow each other.")
+                notice(f"Going through '{source.name}' once, to check that the rows of each group follow each other.")
             checked_size = size
 
     all_runs = np.concatenate(runs)
@@ -68,12 +77,27 @@ def survey_groups(source: Source) -> GroupSurvey:
     return GroupSurvey(scattered=group_count < len(all_runs), bytes=size)
 
 
-def _read_all(source: Source) -> Iterator[Chunk]:
+def _read_all_keys(source: Source, measured_bytes: int) -> Iterator[_KeyedRows]:
+    """Yield the keys in file order. After `measured_bytes`, a table's rows are taken to be as large as those before.
+
+    So of a large table with a column of groups, hardly more than that column is read.
+    """
     source = replace(source, holdout=None)
+    size = 0
+    row_count = 0
     for file, group, _ in source.groups.tolist():
-        for chunk in read_chunks(source, 0, file, group, _SURVEY_CHUNK_BYTES):
-            if len(chunk.kept):
-                yield chunk
+        has_own_column = source.group_column and not source.function and not source.file(file).holds_json
+        chunks = read_chunks(source, 0, file, group, _SURVEY_CHUNK_BYTES)
+        last_number = -1
+        while not (has_own_column and size > measured_bytes) and (chunk := next(chunks, None)):
+            size += chunk.bytes
+            row_count += len(chunk.kept)
+            last_number = chunk.rows.numbers[-1]
+            yield _KeyedRows(file, chunk.rows.numbers[chunk.kept], _keys_of(chunk)[chunk.kept], chunk.bytes)
+        if has_own_column and size > measured_bytes:
+            for numbers, keys in read_group_column(source, file, group):
+                is_new = numbers > last_number
+                yield _KeyedRows(file, numbers[is_new], keys[is_new], bytes=int(is_new.sum()) * size // row_count)
 
 
 def _refuse_rows_apart(source: Source, runs: np.ndarray, most_bytes: int) -> None:

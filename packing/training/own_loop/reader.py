@@ -110,8 +110,8 @@ class CallReader:
         has_groups = objective and (objective.needs_whole_groups or purpose.is_users_own)
         if not has_groups:
             changes["group_by"] = "none"
-        elif config.group_by == "auto" and any(GROUP in part.columns for part in parts):
-            changes["group_by"] = GROUP
+        elif config.group_by == "auto" and (column := _find_group_column(parts, config)):
+            changes["group_by"] = column
         return config.model_copy(update=changes)
 
     def _open(self, parts: list[AlikeRows], config: SourceConfig, purpose: Purpose) -> Source:
@@ -235,6 +235,17 @@ class CallReader:
                     raise PackingError(f"{name_row(row)}: {name_image_in(bad.problem, image.file)}.") from None
 
         return with_pixels(packs, self.reading.processor, decode_each)
+
+
+def _find_group_column(parts: list[AlikeRows], config: SourceConfig) -> str | None:
+    """Find the rows' column of groups as in a file: under its name in `columns`, in any case, unless it is ignored."""
+    name = config.columns.get(GROUP, GROUP)
+    if name.lower() in (ignored.lower() for ignored in config.ignore_columns):
+        return None
+    columns = [column for part in parts for column in part.columns]
+    if name in columns:
+        return name
+    return next((column for column in columns if column.strip().lower() == name.lower()), None)
 
 
 def _find_format(where: str, columns: tuple[str, ...], config: SourceConfig, purpose: Purpose) -> FileFormat:
