@@ -36,7 +36,7 @@ from packing.training.job.own_loop import Objectives, make_own_loop_job
 from packing.training.own_loop import saves
 from packing.training.own_loop.call import CallRows
 from packing.training.own_loop.crew import Crew
-from packing.training.own_loop.prompts import PromptReader, checked_sampling, list_prompts, make_rollout
+from packing.training.own_loop.prompts import PromptReader, checked_sampling, group_id, list_prompts, make_rollout
 from packing.training.own_loop.reader import SOURCE_KEYS, CallReader, Purpose
 
 Folder = str | os.PathLike[str]
@@ -122,8 +122,8 @@ class Engine:
         one, each call draws anew, in a way that `data.seed` decides.
 
         Each rollout has `input_ids`, `labels`, `old_log_probs` (at temperature 1, as `log_probs` gives them), `text`,
-        `finished`, the `prompt` as you gave it, and that prompt's place in the list as `group`. See
-        [RL with your own loop](guides/rl.md).
+        `finished`, the `prompt` as you gave it, and `group`, an id that the `n` answers have in common. So the rollouts
+        of several calls can be joined. See [RL with your own loop](guides/rl.md).
         """
         self._require_language_model()
         is_seeded = seed is not None
@@ -137,16 +137,15 @@ class Engine:
         answers = self._crew.run("generate", tokenized, sampling)[0]
         if sampling.temperature and not is_seeded:
             self._unseeded_draws += 1
-        rollouts = [
-            make_rollout(group, prompt, answer, self._tokenizer)
-            for group, prompt in enumerate(tokenized)
-            for answer in answers[group]
-        ]
+        rollouts = []
+        for place, prompt in enumerate(tokenized):
+            group = group_id(prompt, place=place, seed=sampling.seed, step=self.step)
+            rollouts += [make_rollout(group, prompt, answer, self._tokenizer) for answer in answers[place]]
         # The sampler's own figures come from other kernels. In bfloat16, the first ratio would be clipped now and then.
-        for rollout, log_probs in zip(rollouts, self.log_probs(rollouts), strict=True):
+        for number, (rollout, log_probs) in enumerate(zip(rollouts, self.log_probs(rollouts), strict=True)):
             prompt_length = len(rollout["input_ids"]) - len(log_probs)
             rollout["old_log_probs"] = [0.0] * prompt_length + log_probs.tolist()
-            rollout["prompt"] = given[rollout["group"]]
+            rollout["prompt"] = given[number // sampling.answers]
         return rollouts
 
     def log_probs(self, rows: Any, **options: Any) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from packing.core import seeded
 from packing.core.errors import PackingError
 from packing.core.tokens import IGNORE
 from packing.engine.generation.sampling import Answer, Prompt, Sampling
@@ -21,6 +22,7 @@ from packing.stream.answers import tokens_of_templates
 
 _PROMPT_COLUMNS = ("input_ids", "prompt", "messages", "conversations")  # the first that a row has is its prompt
 _CHAT_COLUMNS = ("system", "tools", "functions", "chat_template_kwargs")
+_GROUP_IDS = 2**53  # a float holds any of so many exactly, so they survive JSON and pandas
 _KINDS = "a string, a list of messages, a list of token ids, or a dict with `prompt`, `messages` or `input_ids`"
 
 
@@ -143,6 +145,14 @@ def _as_row(prompt: Any) -> Record:
     if row.keys().isdisjoint(_PROMPT_COLUMNS):
         raise BadRow(f"it should be {_KINDS}", f"it has {', '.join(map(str, prompt))}")
     return row
+
+
+def group_id(prompt: Prompt, *, place: int, seed: int, step: int) -> int:
+    """Return the id of one prompt's answers in one call.
+
+    It is a hash and not a count, so that rollouts of other calls, engines or restarts can be joined with these.
+    """
+    return seeded.number("group", step, seed, place, *prompt.ids) % _GROUP_IDS
 
 
 def make_rollout(group: int, prompt: Prompt, answer: Answer, tokenizer: Any) -> dict[str, Any]:

@@ -29,7 +29,8 @@ def prompt_of(rollout):
 def test_rollouts_have_the_log_probs_of_transformers_and_train_with_a_ratio_of_one(engine, model):
     prompts = [{"prompt": "the cat sat", "label": 0}, {"input_ids": [5, 9, 7], "label": 1}]
     rollouts = engine.generate(prompts, n=3, max_tokens=6, temperature=0.7, seed=1, as_chat=False)
-    assert [rollout["group"] for rollout in rollouts] == [0, 0, 0, 1, 1, 1]
+    groups = [rollout["group"] for rollout in rollouts]
+    assert list(map(groups.index, groups)) == [0, 0, 0, 3, 3, 3]
     assert [rollout["prompt"] for rollout in rollouts] == [prompts[0]] * 3 + [prompts[1]] * 3
     plain = plain_model(model)
     for rollout in rollouts:
@@ -45,6 +46,19 @@ def test_rollouts_have_the_log_probs_of_transformers_and_train_with_a_ratio_of_o
     assert (metrics["clip_share"], metrics["groups"]) == (0, 2)
     engine.optim_step(lr=1e-2)
     assert engine.forward_backward(rollouts, "grpo", epsilon=1e-4)["clip_share"] > 0.5
+
+
+def test_the_rollouts_of_several_calls_can_be_joined(engine, tmp_path):
+    def draw(*prompts, seed=None):
+        return engine.generate(prompts, n=2, max_tokens=1, seed=seed)
+
+    save = engine.save(tmp_path)
+    rollouts = draw([5, 6], [5, 6]) + draw([5, 6]) + draw([5, 7], seed=0) + draw([5, 8], seed=0)
+    engine.load(save)  # as after a restart
+    rollouts += draw([5, 9])
+    rows = [rollout | {"reward": number // 2} for number, rollout in enumerate(rollouts)]
+    metrics = engine.forward_backward(rows, "grpo")
+    assert (metrics["groups"], metrics["equal_groups"]) == (6, 6)
 
 
 def test_each_kind_of_prompt_gets_the_tokens_that_transformers_gives_it(chat_engine):
