@@ -87,10 +87,13 @@ def _text_vocab_size(engine: Engine) -> int:
     return min(vocab_size, images.token) if images and images.token else vocab_size
 
 
-def _try_step(engine: Engine, objective: Objective, micro_batches: Sequence[Packs]) -> StepResult:
-    result = engine.forward_backward(RankStep.made_up(micro_batches), objective.for_random_tokens())
-    engine.zero_grad()
-    return result
+def _try_step(engine: Engine, objective: Objective, micro_batches: Sequence[Packs]) -> list[StepResult]:
+    """Run the step in each way that the objective may take."""
+    results = []
+    for way in [objective.for_random_tokens(), *objective.others_for_random_tokens()]:
+        results.append(engine.forward_backward(RankStep.made_up(micro_batches), way))
+        engine.zero_grad()
+    return results
 
 
 def _compare_with_eager(engine: Engine, compiler: Compiler, objective: Objective) -> bool:
@@ -100,27 +103,30 @@ def _compare_with_eager(engine: Engine, compiler: Compiler, objective: Objective
     """
     lengths = [min(length, engine.settings.seq_len) for length in _CHECKED_LENGTHS]
     packs = random_packs(lengths, _text_vocab_size(engine))
-    compiled = _try_step(engine, objective, [packs])
+    compiled_results = _try_step(engine, objective, [packs])
     compiler.enabled = False
-    eager = _try_step(engine, objective, [packs])
+    eager_results = _try_step(engine, objective, [packs])
     compiler.enabled = True
 
-    compiled_loss = compiled.loss or 0.0
-    eager_loss = eager.loss or 0.0
-    losses_agree = math.isclose(compiled_loss, eager_loss, rel_tol=_LOSS_TOLERANCE[engine.dtype])
-    norms_agree = math.isclose(compiled.grad_norm, eager.grad_norm, rel_tol=_GRAD_NORM_TOLERANCE[engine.dtype])
+    differing = [pair for pair in zip(compiled_results, eager_results, strict=True) if not _agree(*pair, engine.dtype)]
     # The compiler draws other random numbers for dropout, so with dropout the two steps cannot be compared.
-    if _drew_random_numbers(engine.device) or (losses_agree and norms_agree):
+    if _drew_random_numbers(engine.device) or not differing:
         return True
+    compiled, eager = differing[0]
     compiler.enabled = False
     compiler.failure = (
-        f"the compiled step gives a loss and a gradient norm of {compiled_loss:.4g} and {compiled.grad_norm:.4g}, "
-        f"and the eager one {eager_loss:.4g} and {eager.grad_norm:.4g}"
+        f"the compiled step gives a loss and a gradient norm of {compiled.loss or 0:.4g} and {compiled.grad_norm:.4g}, "
+        f"and the eager one {eager.loss or 0:.4g} and {eager.grad_norm:.4g}"
     )
     if not compiler.may_run_eager:
         raise PackingError(f"train.compile=true, but {compiler.failure}.")
     compiler.log(f"Warning: {compiler.failure}, so the step runs eagerly.")
     return False
+
+
+def _agree(compiled: StepResult, eager: StepResult, dtype: torch.dtype) -> bool:
+    losses_agree = math.isclose(compiled.loss or 0, eager.loss or 0, rel_tol=_LOSS_TOLERANCE[dtype])
+    return losses_agree and math.isclose(compiled.grad_norm, eager.grad_norm, rel_tol=_GRAD_NORM_TOLERANCE[dtype])
 
 
 def _drew_random_numbers(device: torch.device) -> bool:

@@ -215,6 +215,13 @@ class Objective:
         """
         return _MeanOfValues(self.head)
 
+    def others_for_random_tokens(self) -> list["Objective"]:
+        """Return more such objectives, if some rows make a step take another way through the head.
+
+        The warm-up runs them too, and the planner leaves room for them.
+        """
+        return []
+
 
 @dataclass(frozen=True)
 class _MeanOfValues(Objective):

@@ -156,5 +156,5 @@ class Grpo(Objective):
     def step_weight(self, step: StepCounts) -> float:
         return step.target_weight
 
-    def for_random_tokens(self) -> Objective:
-        return NextToken()  # only the weighted cross-entropy is compiled, and a step may take it
+    def others_for_random_tokens(self) -> list[Objective]:
+        return [] if self.needs_reference else [NextToken()]  # a step with no `old_log_probs` has `token_weights`

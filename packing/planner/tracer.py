@@ -111,14 +111,25 @@ class Tracer:
         self.backend = self._choose_backend(small, settings.attention)
 
     def trace(self, settings: EngineSettings, ranks: int, micro_batches: Sequence[Packs]) -> Timeline:
-        """Trace one rank's step on these micro-batches. No setting may be `auto`."""
+        """Trace one rank's step on these micro-batches. No setting may be `auto`.
+
+        If the objective may take other ways, the step is timed by its usual one, and has the memory of the largest.
+        """
+        ways = [self.objective.for_random_tokens(), *self.objective.others_for_random_tokens()]
+        timelines = [self._trace_way(way, settings, ranks, micro_batches) for way in ways]
+        usual = timelines[0]
+        room_for_others = max(timeline.peak_memory() for timeline in timelines) - usual.peak_memory()
+        return replace(usual, resident_bytes=usual.resident_bytes + room_for_others)
+
+    def _trace_way(
+        self, objective: Objective, settings: EngineSettings, ranks: int, micro_batches: Sequence[Packs]
+    ) -> Timeline:
         settings = settings.updated(share_prefixes=self.sharing)
         stand_ins = choose_stand_ins(self.model, settings.whole_layers, settings.gathered_layers)
         small = self._small_model(stand_ins)
         layout = fake_layout(settings, ranks)
         simplify = _as_one_group if self._regroups_whole_decoder else _as_text
         sample = [simplify(packs) for packs in _sample_of(micro_batches)]
-        objective = self.objective.for_random_tokens()
         meter = Meter(self.gpu, self.backend.name)
 
         with self._fake_mode, behaving_as_a_gpu(meter, settings):

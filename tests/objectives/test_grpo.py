@@ -13,6 +13,7 @@ import packing
 from benchmarks.grpo import TrlOnRollouts
 from packing.core.errors import PackingError
 from packing.core.tokens import IGNORE
+from packing.engine.warm_up import warm_up
 from packing.objectives.grpo import Grpo
 from packing.stream.batching.steps import RankStep
 from tests.formats.chats import exchange, jsonl
@@ -160,6 +161,17 @@ def test_a_ratio_that_overflows_does_no_harm_where_it_has_no_gradient(alone, mod
     result = engine.forward_backward(RankStep.made_up([packs]), Grpo())
     assert result.loss == pytest.approx((-1.2 + 0.8 - 2) / 4, abs=1e-5) and result.metrics["clip_share"] == 0.5
     assert gradient_error(engine, policy) < 1e-4
+
+
+@pytest.mark.parametrize(("beta", "ways"), [(0, {"log_probs", "weights"}), (0.1, {"log_probs"})])
+def test_the_memory_trial_takes_each_way_through_the_head_that_a_step_may(alone, models, beta, ways):
+    engine = engine_like(*models, Grpo(beta=beta))
+    taken = set()
+    engine.packed.register_forward_pre_hook(
+        lambda _, args: taken.add("log_probs" if args[0].weights is None else "weights")
+    )
+    warm_up(engine, Grpo(beta=beta), trial=True)
+    assert taken == ways
 
 
 def test_a_run_equals_the_plain_loop_in_every_layout_and_over_a_resume(model, tmp_path):

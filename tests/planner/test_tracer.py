@@ -10,6 +10,8 @@ from packing.engine.random_packs import fullest_step, random_branches, random_pa
 from packing.engine.settings import EngineSettings
 from packing.model.isolation import regroup
 from packing.model.weights.adapter_settings import Adapter
+from packing.objectives.base import Objective
+from packing.objectives.grpo import Grpo
 from packing.planner.gpus import GPUS
 from packing.planner.tracer import Tracer
 from packing.planner.tracing.scans import Scans
@@ -20,9 +22,9 @@ from tests.model.tiny import ACCEPTED, tiny_config
 SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 8, "vocab_size": 1000}
 
 
-def estimate_of(config, ranks=1, dtype="auto", adapter=None, micro_batches=None, **settings):
+def estimate_of(config, ranks=1, dtype="auto", adapter=None, micro_batches=None, objective=None, **settings):
     settings = EngineSettings(**settings).untuned()
-    tracer = Tracer(Blueprint(config, adapter=adapter), settings, GPUS["H100"], dtype)
+    tracer = Tracer(Blueprint(config, adapter=adapter), settings, GPUS["H100"], dtype, objective=objective)
     return tracer.estimate(tracer.trace(settings, ranks, micro_batches or fullest_step(settings, ranks)))
 
 
@@ -159,3 +161,13 @@ def test_two_short_rows_stand_for_a_scan_over_a_tree(monkeypatch, passes_state):
 def test_mixtrals_eight_experts_are_not_padded_on_64_gpus():
     settings = {"seq_len": 8192, "packs_per_step": 128, "sharding": "fsdp", "activation_checkpointing": True}
     assert estimate_of(shape("Mixtral-8x7B"), ranks=64, **settings).peak_memory < 41e9
+
+
+def test_grpo_has_room_for_a_step_with_old_log_probs_and_for_one_without():
+    config = tiny_config("llama", vocab_size=50_000)
+    weighted, by_log_probs, grpo = (
+        estimate_of(config, objective=objective, seq_len=256) for objective in (None, Objective(), Grpo())
+    )
+    assert weighted.peak_memory != by_log_probs.peak_memory
+    assert grpo.peak_memory == max(weighted.peak_memory, by_log_probs.peak_memory)
+    assert grpo.counts == by_log_probs.counts != weighted.counts
