@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
 
@@ -155,8 +155,9 @@ class Engine:
         rejected one. `options` are a source's keys, as for `forward_backward`.
         """
         self._require_language_model()
-        for name in options.keys() - SOURCE_KEYS:
-            raise PackingError(f"log_probs takes no `{name}`.{suggestion(name, SOURCE_KEYS)}")
+        for name in options:
+            if name not in SOURCE_KEYS:
+                raise PackingError(f"log_probs takes no `{name}`.{suggestion(name, SOURCE_KEYS)}")
         call = self._reader.read(rows, Purpose(), options)
         if call.packs is None or not call.packs.segment_targets.any():
             return call.by_row([], [])
@@ -213,7 +214,7 @@ class Engine:
         is_taken = bool(self._calls) and self._are_losses_finite
         if is_taken:
             with self._dropping_gradients_on_failure():
-                self._crew.run("optim_step", float(lr), has_backward=True)
+                self._crew.run("optim_step", float(lr))
             self._cursor = _after(self._cursor, self._calls)
             self._unseeded_draws = 0
             self._forget_gradients()
@@ -279,6 +280,10 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> NoReturn:
+        """An objective function that refers to the engine would take the whole of it to every worker."""
+        raise TypeError("a packing.Engine cannot be pickled. Put what is needed of it in a variable first.")
+
     def _describe(self, packs: Packs) -> StepInfo:
         return StepInfo.of(packs, 1, epoch=1, digest="", cursor=Cursor(step=self.step + 1), call=len(self._calls))
 
@@ -315,9 +320,10 @@ class Engine:
             if self._calls and not self._crew.is_lost:
                 dropped = "The gradients since the last optim_step have been dropped."
                 if isinstance(error, PackingError):
-                    error.args = (f"{error} {dropped}",)
+                    error.args = (f"{str(error).removesuffix('.')}. {dropped}",)
                 else:
                     error.add_note(dropped)
+            self._crew.drop_gradients()
             self._forget_gradients()
             raise
 

@@ -103,6 +103,13 @@ class Documents(SegmentTable):
         """[rows + 1]: row i holds the segments `row_bounds[i]:row_bounds[i + 1]`."""
         return np.append(np.flatnonzero(run_starts(self.rows)), len(self.rows))
 
+    @property
+    def is_target(self) -> np.ndarray:
+        """[tokens]: it has a label, and is not the first of its segment, which nothing predicts."""
+        is_target = self.labels != IGNORE
+        is_target[self.offsets[:-1][self.lengths > 0]] = False
+        return is_target
+
     @cached_property
     def row_offsets(self) -> np.ndarray:
         """[rows + 1]: row i holds the tokens `row_offsets[i]:row_offsets[i + 1]`."""

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import cloudpickle
@@ -355,7 +356,12 @@ class RowBatch:
     def _with_kept_columns(self, documents: Documents) -> Documents:
         """Add a token column for each name in data.keep_columns."""
         names = self.format.kept
-        rows = replace(self, batch=self.batch.select(names)) if self.columnar else self
+        mask_column = self.format.named.get("attention_mask")
+        rows = self
+        if self.columnar:  # only these columns need to become dicts
+            read_columns = dict.fromkeys([*names, mask_column] if mask_column else names)
+            rows = replace(self, batch=self.batch.select(list(read_columns)))
+        is_target = documents.is_target
         columns = {Column(name, "token", np.float32): np.zeros(len(documents.ids), np.float32) for name in names}
         offsets = documents.row_offsets
         problems = {}
@@ -365,24 +371,38 @@ class RowBatch:
             start, stop = offsets[number : number + 2]
             for column, values in columns.items():
                 cell = record.get(column.name)
-                numbers = _finite_numbers(cell, stop - start)
+                numbers = _numbers_by_token(cell, is_target[start:stop], record.get(mask_column or ""))
                 if numbers is None:
-                    reason = f"'{column.name}', in data.keep_columns, is neither a finite number nor one for each token"
+                    reason = (
+                        f"'{column.name}', in data.keep_columns, is neither a finite number nor one for each token or "
+                        "each target"
+                    )
                     problems[number] = Problem(reason, f"{cell!r:.40}")
                 else:
                     values[start:stop] = numbers
         return documents.with_columns(columns).mark_bad(problems)
 
 
-def _finite_numbers(cell: object, tokens: int) -> np.ndarray | None:
-    """Read a cell as one number, or as a list with one for each token. Give None if it is neither."""
-    if isinstance(cell, list) and len(cell) != tokens:
-        return None
+def _numbers_by_token(cell: object, is_target: np.ndarray, attention_mask: object) -> np.ndarray | None:
+    """Read a cell as one number, or as a list with one for each token or each target. Give None if it is none of those.
+
+    A token row may have padding, which its list then has too.
+    """
+    if isinstance(cell, list) and isinstance(attention_mask, list) and len(cell) == len(attention_mask):
+        cell = list(compress(cell, attention_mask))
     items = cell if isinstance(cell, list) else [cell]
     if not set(map(type, items)) <= {float}:
         items = [number_of(item) for item in items]
     numbers = np.array(items, float)  # None becomes NaN
-    return numbers if (np.abs(numbers) <= np.finfo(np.float32).max).all() else None
+    if not (np.abs(numbers) <= np.finfo(np.float32).max).all():
+        return None
+    if not isinstance(cell, list) or len(numbers) == len(is_target):
+        return numbers
+    if len(numbers) != is_target.sum():
+        return None
+    by_token = np.zeros(len(is_target))
+    by_token[is_target] = numbers
+    return by_token
 
 
 def _convert_good(

@@ -46,6 +46,11 @@ class PackedModel(nn.Module):
         self._kept_out_of_training = noisy_modules(self.model)
         self.train(self.training)
 
+    def switch_on_dropout(self) -> None:
+        """Undo `switch_off_dropout`."""
+        self._kept_out_of_training = []
+        self.train(self.training)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self._kept_out_of_training:

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -72,20 +71,12 @@ class AlikeRows(ABC):
         """Return these columns in the form that leaves every cell as it is."""
 
     @abstractmethod
-    def first_cell(self, column: str) -> Any:
-        """Return the first row's cell, in Python's own types."""
+    def cells(self, column: str) -> Iterator[Any]:
+        """Yield each row's cell, with any array or tensor as a list or a number."""
 
-    def number_columns(self, columns: Iterable[str]) -> list[str]:
-        """Name those columns in which the first row has a number, or a number for each of its `input_ids`."""
-        named = []
-        for column in columns:
-            cell = self.first_cell(column)
-            is_by_token = isinstance(cell, list) and "input_ids" in self.columns
-            if is_by_token and cell and len(cell) == len(self.first_cell("input_ids")):
-                cell = cell[0]
-            if isinstance(cell, Real):
-                named.append(column)
-        return named
+    def first_cell(self, column: str) -> Any:
+        """Return the first cell that is not null."""
+        return next((cell for cell in self.cells(column) if cell is not None), None)
 
 
 class _Table(AlikeRows):
@@ -101,8 +92,8 @@ class _Table(AlikeRows):
     def as_file(self, columns: list[str]) -> MemoryFile:
         return self.as_columns(columns)
 
-    def first_cell(self, column: str) -> Any:
-        return self._table[column][0].as_py()
+    def cells(self, column: str) -> Iterator[Any]:
+        return (cell.as_py() for cell in self._table[column])
 
 
 def _in_usual_type(array: pa.Array) -> pa.Array:
@@ -140,9 +131,10 @@ class _Dicts(AlikeRows):
         batch = pa.record_batch([pa.array(lines, pa.large_binary())], [JSON_COLUMN])
         return MemoryFile.of(batch, self.numbers, holds_json=True)
 
-    def first_cell(self, column: str) -> Any:
-        cell = _off_device(self._rows[0][column])
-        return cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+    def cells(self, column: str) -> Iterator[Any]:
+        for row in self._rows:
+            cell = _off_device(row[column])
+            yield cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
 
 
 def _is_a(value: Any, module: str, class_name: str) -> bool:
@@ -168,6 +160,8 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, range):
+        return list(value)
     if _is_a(value, "PIL.Image", "Image"):
         file = io.BytesIO()
         value.save(file, "TIFF")  # it takes every mode, and does not compress
@@ -202,7 +196,7 @@ def list_rows(table: Any, name: str) -> Any:
 def sort_by_columns(rows: Any) -> list[AlikeRows]:
     """Divide the caller's rows into those that have the same columns. A dict's key whose value is None is none."""
     if _is_a(rows, "datasets", "Dataset"):
-        rows = rows.with_format("arrow")[:]
+        rows = _from_dataset(rows)
     elif _is_a(rows, "pandas", "DataFrame"):
         rows = _from_pandas(rows)
     if isinstance(rows, pa.RecordBatch):
@@ -223,6 +217,15 @@ def sort_by_columns(rows: Any) -> list[AlikeRows]:
         alike.append(row)
         numbers.append(number)
     return [_Dicts(columns, alike, numbers) for columns, (alike, numbers) in by_columns.items()]
+
+
+def _from_dataset(dataset: Any) -> pa.Table | list[dict[str, Any]]:
+    """Give the rows that indexing it gives. Another format would discard its transform and its choice of columns."""
+    view = dataset.format
+    if view["type"] == "custom":
+        return list(dataset)
+    table = dataset.with_format("arrow")[:]
+    return table if view["output_all_columns"] else table.select(view["columns"])
 
 
 def _from_pandas(frame: Any) -> list[dict[str, Any]]:

@@ -13,7 +13,6 @@ from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts
 from packing.core.rollouts import ADVANTAGE, OLD_LOG_PROBS, ROLLOUT_COLUMNS, ROLLOUT_REWARD
-from packing.core.tokens import IGNORE
 from packing.formats.base import FileFormat, RowBatch, RowFormat
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.rendered import Rendered
@@ -209,8 +208,7 @@ def _read_numbers(cells: Record, part: str, names: dict[str, str]) -> _Numbers |
 
 def _with_rollout_columns(documents: Documents, rollouts: Sequence[_Rollout | Problem]) -> Documents:
     """Add each row's rollout to its tokens. A row may have several segments, each an example."""
-    is_target = documents.labels != IGNORE
-    is_target[documents.offsets[:-1][documents.lengths > 0]] = False  # nothing predicts a first token
+    is_target = documents.is_target
     rewards = np.full(len(documents), np.nan, ROLLOUT_REWARD.dtype)
     advantages = documents.column(ADVANTAGE)
     old_log_probs = documents.column(OLD_LOG_PROBS)

@@ -12,7 +12,6 @@ from packing.core.columns import CONTINUES, GROUP_KEYS, TOP_IDS, TOP_LOG_PROBS, 
 from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import offsets_of, ranges, runs_at
-from packing.core.tokens import IGNORE
 from packing.formats.base import RowBatch
 from packing.formats.rows.token_reader import TokenReader
 from packing.formats.rows.tokens import Packed, TokenIds
@@ -71,8 +70,7 @@ class TopKRows(TokenIds):
         is_listed = ~(np.isnan(ids) & np.isnan(log_probs)) & (ids != TOP_IDS.fill) & ~(log_probs <= _PADDING_LOG_PROB)
         if _MASK in entries:
             is_listed &= entries[_MASK] != 0
-        is_target = documents.labels != IGNORE
-        is_target[documents.offsets[:-1][documents.lengths > 0]] = False
+        is_target = documents.is_target
         has_entries = is_listed.any(axis=1)
         is_used = is_listed & is_target[:, None]
         if VOCABULARY in (rows.batch.schema.metadata or {}):

@@ -27,7 +27,8 @@ class Crew:
         self._lost: str | None = None  # why there are no workers with the weights that the user has trained
         self._is_closed = False
         self._most_tokens: int | None = None  # of a micro-batch, once a larger one has run out of memory
-        self._pending_recovery: bool | None = None  # the argument of `Worker.recover`, if that is due
+        self._must_recover = False  # `Worker.recover` is due before the next call
+        self._must_drop_gradients = False  # its argument
         try:
             self._start()
         except BaseException:
@@ -48,25 +49,31 @@ class Crew:
             raise PackingError(f"{self._lost} {_HOW_TO_GO_ON}")
 
     @contextmanager
-    def working(self, has_backward: bool = False) -> Iterator[Workers]:
-        """Yield the workers, to call. With `has_backward`, a failure drops the gradients."""
+    def working(self) -> Iterator[Workers]:
+        """Yield the workers, to call."""
         self.require_workers()
         workers = self._workers
         try:
-            if self._pending_recovery is not None:
-                workers.call("recover", self._pending_recovery)
-                self._pending_recovery = None
+            if self._must_recover:
+                workers.call("recover", self._must_drop_gradients)
+                self._must_recover = False
+                self._must_drop_gradients = False
             yield workers
         except BaseException as error:
-            self._pending_recovery = has_backward or bool(self._pending_recovery)
+            self._must_recover = True
             self._lost = workers.lost
             if self._lost and isinstance(error, PackingError):
                 error.args = (f"{self._lost} {_HOW_TO_GO_ON}",)
             raise
 
-    def run(self, method: str, *arguments: Any, has_backward: bool = False) -> list[Any]:
+    def drop_gradients(self) -> None:
+        """Have the workers drop their gradients before their next call, however far a failed one has got."""
+        self._must_recover = True
+        self._must_drop_gradients = True
+
+    def run(self, method: str, *arguments: Any) -> list[Any]:
         """Call a method of `Worker` on every rank, and return the results in the ranks' order."""
-        with self.working(has_backward) as workers:
+        with self.working() as workers:
             return workers.call(method, *arguments)
 
     def run_on(
@@ -87,10 +94,12 @@ class Crew:
             divider = self._divider(most_tokens)
             parts = divider(packs, step)
             with suppress(OutOfMemory):
-                with self.working(has_backward) as workers:
+                with self.working() as workers:
                     results = workers.call_each(method, [(part, *arguments) for part in parts])
                 self._most_tokens = most_tokens
                 return parts[:: divider.sequence_ranks], results[:: divider.sequence_ranks]
+            if has_backward:
+                self.drop_gradients()
             most_tokens = self._after_out_of_memory(packs, divider, may_repeat)
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -122,7 +131,8 @@ class Crew:
                 notice(str(step_down))
                 self._job = replace(self._job, memory_limit=step_down.limit)
             else:
-                self._pending_recovery = None
+                self._must_recover = False
+                self._must_drop_gradients = False
                 return
             self._workers.renew()
 

@@ -1,7 +1,7 @@
 """Reading one call's rows: finding their formats, and tokenizing them as a stream would."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from packing.config.data import DataConfig, SourceConfig
 from packing.config.messages import explain_fault
-from packing.core.columns import IMAGE_KEYS, RESERVED_COLUMN_NAMES, STORED_REFERENCE
+from packing.core.columns import IMAGE_KEYS, STORED_REFERENCE
 from packing.core.console import notice, warn
 from packing.core.errors import PackingError
 from packing.core.image_spans import Image
@@ -42,6 +42,7 @@ from packing.stream.startup import RowReading
 from packing.tokenization.encoder import Encoder, checked_encoder
 from packing.tokenization.pretrained import Pretrained
 from packing.training.own_loop.call import CallRows
+from packing.training.own_loop.function_columns import number_columns, refuse_lacking_columns
 
 # The keys of a source that a call takes as keyword arguments.
 SOURCE_KEYS = ("format", "columns", "ignore_columns", "as_chat", "system_prompt", "group_by", "image_root")
@@ -73,15 +74,15 @@ class CallReader:
         )
         self._row_encoder = RowEncoder(reading.chat, self.encoder, reading.templates, reading.processor)
         self._checked_formats: set[str] = set()
-        self._as_chat: dict[tuple[str, ...], bool] = {}  # what `as_chat: auto` has become, by the columns that are read
+        self._as_chat: dict[Hashable, bool] = {}  # what `as_chat: auto` has become, for each kind of row
         self._announced: set[str] = set()
-        self._has_warned_of_lone_rollouts = False
+        self._warned_of: set[str] = set()
 
     def read(self, rows: Any, purpose: Purpose, source_keys: Mapping[str, Any]) -> CallRows:
         """Tokenize the rows, or raise an error that names a bad one. `source_keys` are any of `SOURCE_KEYS`."""
         parts = sort_by_columns(rows)
         row_count = sum(len(part.numbers) for part in parts)
-        with _in_the_words_of_a_call():
+        with _in_the_words_of_a_call(), self._undoing_choices_on_failure():
             config = self._source_config(source_keys, purpose, parts)
             if not parts:
                 return CallRows(row_count)
@@ -91,10 +92,20 @@ class CallReader:
             packs = self._as_packs(tokenized)
         if source.formats[0].kind.compares_rows:
             self._warn_of_lone_rollouts(tokenized)
+        self._warn_of_lost_tokens(tokenized)
         is_cut = (tokenized.kept > 0) & (tokenized.kept < tokenized.documents.lengths)
         truncated_rows = len(np.unique(tokenized.origins["row"][is_cut]))
         left_out_rows = len(np.setdiff1d(tokenized.origins["row"], packs.origins["row"] if packs else []))
         return CallRows(row_count, packs, truncated_rows, left_out_rows, has_reference)
+
+    @contextmanager
+    def _undoing_choices_on_failure(self) -> Iterator[None]:
+        as_chat = dict(self._as_chat)
+        try:
+            yield
+        except BaseException:
+            self._as_chat = as_chat
+            raise
 
     def _source_config(self, given: Mapping[str, Any], purpose: Purpose, parts: list[AlikeRows]) -> SourceConfig:
         try:
@@ -117,6 +128,7 @@ class CallReader:
     def _open(self, parts: list[AlikeRows], config: SourceConfig, purpose: Purpose) -> Source:
         """Make a source with a file for each part."""
         sources = [self._open_part(part, config, purpose) for part in parts]
+        refuse_lacking_columns(parts, [source.formats[0] for source in sources])
         grouping = None
         wants_groups = config.group_by == "auto" and purpose.objective and purpose.objective.needs_whole_groups
         if config.group_column or wants_groups:
@@ -139,7 +151,7 @@ class CallReader:
             if column not in read_columns and column.lower() not in (*file_format.ignored, *file_format.kind.notes)
         ]
         if purpose.is_users_own:
-            numbers = part.number_columns(column for column in unread if column not in RESERVED_COLUMN_NAMES)
+            numbers = number_columns(part, unread, file_format)
             file_format = replace(file_format, kept=tuple(dict.fromkeys([*self._data.keep_columns, *numbers])))
             read_columns += file_format.kept
         for column in read_columns:
@@ -153,9 +165,9 @@ class CallReader:
 
         file = _as_file(part, list(dict.fromkeys(read_columns)), file_format)
         files = Files.of(Location.of(os.getcwd()), [file])  # the folder that the paths of images must lie in
-        return self._settled(Source(ROWS, config, files, (file_format,)))
+        return self._settled(Source(ROWS, config, files, (file_format,)), part)
 
-    def _settled(self, source: Source) -> Source:
+    def _settled(self, source: Source, part: AlikeRows) -> Source:
         """Settle what the model and the config decide about the rows, as `settle_row_reading` does for a stream."""
         file_format = source.formats[0]
         if self.reading.processor:
@@ -165,16 +177,26 @@ class CallReader:
             return source
         if file_format.kind.has_prompts:
             source = source.with_formats(system_prompt=self._data.system_prompt_of(source.config))
-        if source.config.as_chat == "auto" and self.reading.templates:
-            # The first call decides, so that a row has the same tokens whichever rows come with it later.
-            key = tuple(file_format.columns[part] for part in file_format.kind.required)
-            if key not in self._as_chat:
-                self._as_chat[key] = resolve_as_chat(source, self.reading.tokenizer.added).formats[0].as_chat
-            source = source.with_formats(as_chat=self._as_chat[key])
+        if source.config.as_chat == "auto" and self.reading.templates and "prompt" in file_format.columns:
+            source = source.with_formats(as_chat=self._choose_as_chat(source, part))
         if file_format.kind.name not in self._checked_formats:
             self._check_against_transformers(source)
             self._checked_formats.add(file_format.kind.name)
         return source
+
+    def _choose_as_chat(self, source: Source, part: AlikeRows) -> bool:
+        """The first call with such strings decides, so that a row has the same tokens whichever rows come with it."""
+        file_format = source.formats[0]
+        column = file_format.columns["prompt"]
+        key = (column, file_format.kind.answers, bool(file_format.system_prompt))
+        if key in self._as_chat:
+            return self._as_chat[key]
+        as_chat = resolve_as_chat(source, self.reading.tokenizer.added).formats[0].as_chat
+        if isinstance(part.first_cell(column), str):
+            self._as_chat[key] = as_chat
+            outcome = "becomes the user's message" if as_chat else "is joined to its answer with no chat template"
+            notice(f"A string in '{column}' {outcome}. A call's as_chat={not as_chat} changes that.")
+        return as_chat
 
     def _check_against_transformers(self, source: Source) -> None:
         rows = source.rows(0, next(source.read(0, 0)).batch.slice(0, _CHECKED_ROWS))
@@ -192,12 +214,35 @@ class CallReader:
             self._announced.update(new_columns)
 
     def _warn_of_lone_rollouts(self, tokenized: Tokenized) -> None:
-        if not self._has_warned_of_lone_rollouts and (tokenized.segments.columns[GROUP_SIZE] <= 1).all():
-            warn(
+        if (tokenized.segments.columns[GROUP_SIZE] <= 1).all():
+            self._warn_once(
+                "lone rollouts",
                 "No two rows of this call are in one group, so no reward can be compared with another, and nothing "
-                "is learnt. Give all rollouts of a `group` in one call, or give each an `advantage`."
+                "is learnt. Give all rollouts of a `group` in one call, or give each an `advantage`.",
             )
-            self._has_warned_of_lone_rollouts = True
+
+    def _warn_of_lost_tokens(self, tokenized: Tokenized) -> None:
+        """The config may have been written for a run, and `log_probs` returns no counts."""
+        rows = tokenized.origins["row"]
+        too_long = rows[tokenized.needed_lengths > tokenized.seq_len]
+        if len(too_long):
+            self._warn_once(
+                "long rows",
+                f"{name_row(too_long.min())} has over {tokenized.seq_len:,} tokens, so "
+                f"data.overlong={tokenized.overlong} applies to it, and to any later such row.",
+            )
+        if bad_documents := tokenized.documents.bad_rows():
+            first = min(bad_documents, key=lambda document: rows[document])
+            self._warn_once(
+                "bad rows",
+                f"{name_row(rows[first])}: {tokenized.documents.problems[first]}. "
+                "data.bad_rows=skip leaves it out, and any later bad row.",
+            )
+
+    def _warn_once(self, subject: str, text: str) -> None:
+        if subject not in self._warned_of:
+            warn(text)
+            self._warned_of.add(subject)
 
     def _tokenize(self, source: Source, purpose: Purpose) -> Tokenized:
         chunks = [

@@ -81,7 +81,7 @@ class Worker:
         self.engine = self._setup.start_engine(objective)
         self._teacher = self.engine.teacher
         self._adapter_only = bool(job.config.model.lora)
-        self._has_dropout = not objective.trains_without_dropout
+        self._was_checked_with_dropout = not objective.trains_without_dropout
         self._always_holds_reference = objective.holds_reference
         if objective.holds_reference:
             self.engine.keep_reference()
@@ -186,9 +186,10 @@ class Worker:
 
     def _prepare_for(self, objective: Objective, steps_taken: int) -> None:
         """Do what a run does for its one objective before step 1."""
-        if objective.trains_without_dropout and self._has_dropout:
+        if objective.trains_without_dropout:
             self.engine.packed.switch_off_dropout()
-            self._has_dropout = False
+        elif self._was_checked_with_dropout:
+            self.engine.packed.switch_on_dropout()
         if objective.holds_reference and not self.engine.reference:
             self.engine.keep_reference()
             if steps_taken:

@@ -26,6 +26,10 @@ def with_cells(rows, convert):
     return [row | {name: convert(row[name]) for name in ("input_ids", "labels")} for row in rows]
 
 
+def reversed_list(cell):
+    return cell[::-1]
+
+
 CONTAINERS = {
     "dicts": list,
     "generator": iter,
@@ -34,6 +38,12 @@ CONTAINERS = {
     "arrow": pa.Table.from_pylist,
     "pandas": pd.DataFrame,
     "dataset": lambda rows: datasets.Dataset.from_list(rows[::-1]).select(range(len(rows) - 1, -1, -1)),
+    "transformed": lambda rows: datasets.Dataset.from_list(with_cells(rows, reversed_list)).with_transform(
+        lambda batch: {name: list(map(reversed_list, batch[name])) for name in ("input_ids", "labels")}
+    ),
+    "chosen columns": lambda rows: datasets.Dataset.from_list([row | {"weight": 0} for row in rows]).with_format(
+        "torch", columns=["input_ids", "labels"]
+    ),
     "columns": lambda rows: datasets.Dataset.from_list(rows)[:],
 }
 
@@ -75,6 +85,17 @@ def test_a_pair_gives_the_chosen_answer_and_then_the_rejected(engine):
     pair = {"prompt": "the cat", "chosen": " sat on the mat", "rejected": " flew"}
     sides = engine.log_probs([{"prompt": "the cat", "completion": pair[side]} for side in ("chosen", "rejected")])
     assert_same_log_probs(engine.log_probs([pair]), [np.concatenate(sides)])
+
+
+def test_as_chat_is_decided_by_the_first_good_call_whose_prompts_are_strings(chat_model):
+    question = [{"prompt": "What is it?", "completion": "cat"}]
+    beginning = [{"prompt": "the cat", "completion": " sat"}]
+    with engine_of(chat_model) as engine:
+        engine.log_probs([{"prompt": exchange("a", "b")[:1], "completion": "b"}])
+        with pytest.raises(PackingError, match="do not fit"):
+            engine.log_probs([{"prompt": "the cat", "completion": " sat" * 100}])
+        for rows in (question, beginning):
+            assert_same_log_probs(engine.log_probs(rows), engine.log_probs(rows, as_chat=True))
 
 
 def test_a_call_takes_the_keys_of_a_source(engine):
@@ -126,12 +147,14 @@ def test_a_call_with_no_target_computes_nothing_and_makes_no_step(engine, rows):
     assert engine.optim_step(lr=1) == {"step": 0, "lr": 1, "grad_norm": 0, "skipped": True}
 
 
-def test_rows_that_the_config_lets_be_cut_or_skipped_are_counted(model):
+def test_rows_that_the_config_lets_be_cut_or_skipped_are_counted(model, capsys):
     rows = [{"input_ids": list(range(2, 102))}, {"input_ids": [999, 5]}, {"input_ids": [5, 6, 7]}]
     with engine_of(model, "data.overlong=truncate", "data.bad_rows=skip") as engine:
         assert [len(values) for values in engine.log_probs(rows)] == [63, 0, 2]
         result = engine.forward_backward(rows)
     assert (result["truncated_rows"], result["left_out_rows"], result["target_tokens"]) == (1, 1, 65)
+    said = capsys.readouterr().err
+    assert said.count("rows[0] has over 64 tokens") == said.count("rows[1]: 'input_ids' has an id outside") == 1
 
 
 def test_with_no_seq_len_a_row_may_be_as_long_as_the_model_takes(family_run_config, monkeypatch):

@@ -107,6 +107,7 @@ def test_lora_resumes_with_its_dropout_and_exports_at_every_step(engine, model, 
         lora.zero_grad()
         save = lora.save(tmp_path / "save")
         expected = train(lora)
+        assert lora.forward_backward(ROWS, "grpo", beta=0.1)["kl"] == pytest.approx(0, abs=1e-9)  # with no dropout
         lora.load(save)
         assert_same_log_probs(train(lora), expected, tolerance=0)
     with pytest.raises(PackingError, match=r"has no model\.lora"):

@@ -1,15 +1,19 @@
 """`packing.Engine`'s losses, gradients and updates, with one worker."""
 
 import math
+import pickle
 import weakref
 
+import pyarrow as pa
 import pytest
 import torch
 import torch.distributed as dist
 
 from packing import PackingError
+from packing.core.user_code import LiveFunction
 from packing.model.packed import PackedModel
 from packing.planner.tuning import Tuning
+from packing.training.own_loop.call import Divider
 from packing.training.worker import setup
 from tests.formats.chats import jsonl
 from tests.model.tiny import tiny_model
@@ -72,6 +76,37 @@ def test_a_function_gets_the_rows_columns_of_numbers_and_runs_in_this_process(en
     assert (result["loss"], result["groups"]) == (pytest.approx(loss.item(), rel=1e-5), 2)
     assert engine.optim_step()["grad_norm"] == pytest.approx(gradient_norm(plain), rel=1e-5)
     assert set(steps) == {1}
+
+
+def test_a_function_gets_lists_by_target_or_with_padding_and_no_row_may_lack_a_column(engine):
+    def drift(log_probs, targets, step):
+        return log_probs.sum(), {"drift": (log_probs - targets.columns["old"]).abs().sum()}
+
+    rows = rollouts()
+    by_target = [row | {"old": old} for row, old in zip(rows, engine.log_probs(rows), strict=True)]
+    padded = [
+        {
+            "input_ids": [0, *row["input_ids"]],
+            "labels": [-100, *row["labels"]],
+            "attention_mask": [0] + [1] * len(row["input_ids"]),
+            "old": [0.0] * 31 + row["old"].tolist(),
+        }
+        for row in by_target
+    ]
+    strays = [row | {"reward_parts": by_target[0]["old"]} for row in by_target]  # it fits only some rows' targets
+    for given in (by_target, padded, strays):
+        assert engine.forward_backward(given, drift)["drift"] < 1e-4
+
+    by_target[4]["reward"] = None  # a grader has failed
+    for given in (by_target, pa.Table.from_pylist(by_target[4:] + by_target[:4])):
+        with pytest.raises(PackingError, match=r"rows\[[04]\].*'reward'"):
+            engine.forward_backward(given, drift)
+    assert engine.forward_backward(by_target, drift, ignore_columns=["reward"])["drift"] < 1e-4
+
+
+def test_a_function_that_refers_to_the_engine_is_not_sent_to_workers(engine):
+    with pytest.raises(PackingError, match=r"^The objective <lambda> cannot be sent[^<]*Engine cannot be pickled"):
+        pickle.dumps(LiveFunction(lambda log_probs, *_: engine.step * log_probs.sum()))
 
 
 def test_grpo_compares_the_rewards_of_a_group_wherever_its_rows_lie(engine, model, capsys):
@@ -214,6 +249,21 @@ def test_a_call_that_fails_half_way_leaves_no_part_of_its_gradient(engine, error
         (PackingError, KeyboardInterrupt), match="gradients since the last optim_step have been dropped"
     ):
         engine.forward_backward(rows, objective=fail_later)
+    engine.forward_backward(rows)
+    assert engine.optim_step(lr=0)["grad_norm"] == expected
+
+
+def test_gradients_are_dropped_as_is_said_if_ctrl_c_comes_before_the_workers_are_called(engine, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    rows = rollouts()
+    engine.forward_backward(rows)
+    expected = engine.optim_step(lr=0)["grad_norm"]
+    engine.forward_backward(rows)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="have been dropped"):
+        patch.setattr(Divider, "__call__", interrupt)
+        engine.forward_backward(rows)
     engine.forward_backward(rows)
     assert engine.optim_step(lr=0)["grad_norm"] == expected
 
