@@ -39,7 +39,7 @@ class Workers(ABC):
 
 
 class InProcess(Workers):
-    """It leaves the caller's process group, random generators and autograd modes as they are."""
+    """It leaves the caller's process group, random generators, autograd modes and tensor defaults as they are."""
 
     count = 1
 
@@ -60,6 +60,7 @@ class InProcess(Workers):
         (arguments,) = arguments_by_rank
         with (
             working_alone(),
+            _with_torchs_own_defaults(),
             _keeping_random_states(),
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -91,6 +92,19 @@ class _DirectLink(DriverLink):
 
     def heartbeat(self) -> None:
         pass
+
+
+@contextmanager
+def _with_torchs_own_defaults() -> Iterator[None]:
+    """Set aside the caller's `torch.set_default_dtype` and `set_default_device`, which no Ray worker has either."""
+    dtype = torch.get_default_dtype()
+    is_on_host = torch.get_default_device().type == "cpu"
+    try:
+        torch.set_default_dtype(torch.float32)
+        with nullcontext() if is_on_host else torch.device("cpu"):  # that context slows every call of torch
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 @contextmanager

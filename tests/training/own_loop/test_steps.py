@@ -329,6 +329,19 @@ def test_it_leaves_the_callers_process_group_seed_and_modes_alone(model, tmp_pat
     on_ranks(2, train_alone, timeout_s=120)
 
 
+def test_the_callers_default_dtype_and_device_do_not_reach_the_model(model):
+    rows = rollouts()
+    expected = plain_loss(plain_model(model), rows).item()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"), engine_of(model) as engine:
+            assert engine.forward_backward(rows)["loss"] == pytest.approx(expected, abs=1e-5)
+            assert not engine.optim_step()["skipped"]
+            assert (torch.ones(1).dtype, torch.ones(1).device.type) == (torch.bfloat16, "meta")
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_closing_frees_the_model(model):
     engine = engine_of(model)
     modules = weakref.WeakSet()
