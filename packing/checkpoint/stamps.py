@@ -96,5 +96,5 @@ def begin_export(folder: Location, stamp: Stamp, names: list[str]) -> None:
 
 def _foreign_file_error(file: Location) -> PackingError:
     return PackingError(
-        f"{file} was not written by this run, which would overwrite it. Move it, or give another run.dir."
+        f"{file} was not written by this run, which would overwrite it. Move it, or name another folder."
     )

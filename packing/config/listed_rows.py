@@ -1,9 +1,6 @@
 """A source that is a list of dicts. It is written as JSON lines, since its rows need not have the same keys."""
 
-import base64
-import datetime
 import difflib
-import io
 import json
 import os
 import re
@@ -14,6 +11,7 @@ from typing import IO, Any
 from packing.config.data import SourceConfig
 from packing.config.foreign_keys import foreign_hint
 from packing.core.errors import PackingError, brief
+from packing.core.json_cells import as_json_cell
 
 _USUAL_COLUMNS = {"text", "messages", "conversations", "prompt", "instruction", "chosen", "input_ids"}
 _COLUMN_NAME = re.compile(r"[\w.-]+", re.ASCII)
@@ -88,25 +86,8 @@ def _json_line(value: Any) -> bytes:
 
 
 def _as_json_value(value: Any) -> Any:
-    """Convert what JSON has no type for. An image becomes a `data:` URI."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    if hasattr(value, "tolist"):  # of NumPy or torch
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.path.abspath(value)
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    if type(value).__module__.startswith("PIL."):
-        file = io.BytesIO()
-        value.save(file, "TIFF" if value.mode == "CMYK" else "PNG", exif=value.getexif())
-        value = file.getvalue()
-    if not isinstance(value, bytes):
-        raise TypeError(f"a value of type {type(value).__name__} cannot be stored")
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return f"data:;base64,{base64.b64encode(value).decode()}"
+    # The file is written elsewhere, so a relative path would no longer lead to the user's file.
+    return os.path.abspath(value) if isinstance(value, os.PathLike) else as_json_cell(value)
 
 
 def _name_bad_cell(row: Mapping[str, Any]) -> str:

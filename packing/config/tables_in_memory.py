@@ -69,10 +69,10 @@ def _shared_folder(tree: dict[str, Any]) -> Location:
 
 def _write_once(table: Any, library: str, folder: Location) -> Location:
     key = (id(table), folder)
-    if key in _written and _written[key].exists():
+    if key in _written and _written[key].exists() and not _has_transform(table, library):
         return _written[key]
     file = _store(partial(_write_parquet, _batches_of(table, library)), folder, "table.parquet")
-    if library != "pandas":  # a DataFrame can be changed in place
+    if library != "pandas" and not _has_transform(table, library):  # those can change in place
         _written[key] = file
         weakref.finalize(table, _written.pop, key, None)
     return file
@@ -94,7 +94,14 @@ def _store(write: Callable[[IO[bytes]], None], folder: Location, name: str) -> L
     return file
 
 
+def _has_transform(table: Any, library: str) -> bool:
+    """Tell whether a `datasets.Dataset` has a function from `with_transform`, which another format would discard."""
+    return library == "datasets" and table.format["type"] == "custom"
+
+
 def _batches_of(table: Any, library: str) -> Iterator[pa.Table]:
+    if _has_transform(table, library):
+        return (pa.table(dict(columns)) for columns in table.iter(_BATCH_ROWS))
     if library == "datasets":
         return table.with_format("arrow").iter(_BATCH_ROWS)
     if library == "ray.data":

@@ -1,12 +1,9 @@
 """Rows that the caller holds in memory, as data files that the row formats can read. Nothing is written."""
 
-import base64
-import io
 import json
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from packing.core.errors import PackingError, brief
+from packing.core.json_cells import as_json_cell
 from packing.sources.base import DataFile, Rows
 from packing.sources.column_types import is_list
 from packing.sources.records import JSON_COLUMN, BadRow
@@ -125,7 +123,7 @@ class _Dicts(AlikeRows):
         lines = []
         for number, row in zip(self.numbers.tolist(), self._rows, strict=True):
             try:
-                lines.append(json.dumps({column: row[column] for column in columns}, default=_as_json).encode())
+                lines.append(json.dumps({column: row[column] for column in columns}, default=as_json_cell).encode())
             except (TypeError, ValueError, RecursionError) as error:
                 raise PackingError(f"{name_row(number)} cannot be read: {brief(error)}.") from None
         batch = pa.record_batch([pa.array(lines, pa.large_binary())], [JSON_COLUMN])
@@ -151,35 +149,10 @@ def _off_device(cell: Any) -> Any:
     return array if array.ndim else array.item()
 
 
-def _as_json(value: Any) -> Any:
-    """Give a value that JSON has no type for in a form that the row formats read."""
-    value = _off_device(value)
-    if isinstance(value, int | float):
-        return value
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, range):
-        return list(value)
-    if _is_a(value, "PIL.Image", "Image"):
-        file = io.BytesIO()
-        value.save(file, "TIFF")  # it takes every mode, and does not compress
-        value = file.getvalue()
-    if isinstance(value, bytes):
-        with suppress(UnicodeDecodeError):
-            if b"\0" not in value:
-                return value.decode()
-        return f"data:;base64,{base64.b64encode(value).decode()}"
-    if hasattr(value, "__fspath__"):
-        return value.__fspath__()
-    raise TypeError(f"it holds a value of the type {type(value).__name__}")
-
-
 def as_plain(value: Any) -> Any:
     """Give a value in JSON's types, whatever tuples, arrays and tensors it has. Raises `BadRow` if it has none."""
     try:
-        return json.loads(json.dumps(value, default=_as_json, ensure_ascii=False).encode())
+        return json.loads(json.dumps(value, default=as_json_cell, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise BadRow("it cannot be read", brief(error)) from None
 

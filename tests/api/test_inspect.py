@@ -55,6 +55,10 @@ def test_tables_in_memory_are_sources_and_are_written_once(model, tmp_path):
         written = {file: file.stat().st_mtime_ns for file in tmp_path.glob("cache/tables/*/*")}
         assert packing.inspect(config)["rows"] == 30
         assert written and written == {file: file.stat().st_mtime_ns for file in tmp_path.glob("cache/tables/*/*")}
+    backwards = datasets.Dataset.from_dict({"text": [text[::-1] for text in texts]})
+    assert documents_of(config_of(model, {"path": backwards})) != expected
+    backwards.set_transform(lambda columns: {"text": [text[::-1] for text in columns["text"]]})
+    assert documents_of(config_of(model, {"path": backwards})) == expected
     with pytest.raises(PackingError, match=r"data\.sources\.0 cannot be written"):
         packing.inspect({"model": {"name": str(model)}, "data": {"sources": pd.DataFrame({"text": ["a", 1]})}})
 

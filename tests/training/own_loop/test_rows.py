@@ -117,6 +117,7 @@ def test_a_call_takes_the_keys_of_a_source(engine):
         ({"input_ids": object()}, "type object"),
         ({"labels": [5]}, "another length"),
         ({"input_ids": None, "text": None}, "lacks the columns"),
+        ({"input_ids": None, "labels": None, "text": "café".encode("cp1252")}, "not UTF-8"),
         ({"input_ids": [5] * 65, "labels": [5] * 65}, "65 tokens do not fit data.seq_len=64"),
         ({"input_ids": None, "labels": None, "text": "cat " * 200}, "do not fit data.seq_len=64"),
     ],
