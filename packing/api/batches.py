@@ -83,18 +83,17 @@ class Batches:
     - `target_tokens`: the number of targets over all ranks.
     - `digest`: the step's `batch_digest`, as in a run's metrics.
 
-    A batch has labels for the model's own loss. So `train.objective` must be `sft`, and prefixes are not shared. Where
-    rows form [groups](sharing.md#packs), a step therefore holds more than `train.packs_per_step` × `seq_len` tokens, in
-    more micro-batches. With `train.loss_weighting: document`, or with weights in the rows, a batch also has
-    `loss_weights`. A model applies them once it has been through `prepare_model`.
+    A batch has labels for the model's own loss. So `train.objective` must be `sft`, and prefixes are not shared. A step
+    with [several answers to a prompt](sharing.md#packs-hold-more-when-prompts-are-shared) then holds more than
+    `train.packs_per_step` × `seq_len` tokens, in more micro-batches. With `train.loss_weighting: document`, or with
+    weights in the rows, a batch also has `loss_weights`. A model applies them once it has been through `prepare_model`.
 
     Processes that give the same `rank`, such as tensor- or pipeline-parallel peers, get identical batches. In a Ray
-    Train function, every worker must iterate, and one pipeline feeds them all. Elsewhere each process makes the stream
-    for itself.
+    Train function, every worker must iterate, and one pipeline feeds them all. Elsewhere each process reads and
+    tokenizes the data for itself.
 
-    Some faults of the data stop only a new stream, such as a large loss of targets or an encoding that is not named. A
-    stream that resumes keeps the rules that it began with. So these errors are raised when the batches are first used,
-    and not by `Batches(...)`.
+    Some errors in the data are raised when the batches are first used, and not by `Batches(...)`. Examples are chats
+    that are mostly too long, and a file that needs an `encoding`. They do not stop a loop that has loaded a state.
     """
 
     def __init__(
@@ -161,7 +160,7 @@ class Batches:
         return self._spec.processor.setup if self._spec.processor else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the place after the last step that was given out, as JSON values. It is the same on every rank."""
+        """Return the position after the last step that was yielded, as JSON values. It is the same on every rank."""
         self._raise_refusal()
         state = BatchesState(
             cursor=self._cursor,
@@ -173,7 +172,7 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Resume from what `state_dict` returned, with any `size`.
 
-        Call it before iterating. It refuses the state of another stream.
+        Call it before iterating. It refuses a state that was saved with other data, or other batches.
         """
         try:
             stored = read_batches_state(state)

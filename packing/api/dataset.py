@@ -28,8 +28,8 @@ def dataset(config: ConfigLike, *overrides: str, epoch: int = 1) -> Any:
     packs = packing.dataset("my.yaml", epoch=1)
     ```
 
-    It has the [rows and columns that `pack` writes](outputs.md#a-packed-dataset). Epochs count from 1. If the sources
-    have weights, a later epoch first reads through the earlier ones. A schedule of weights is refused.
+    It has the [rows and columns that `pack` writes](outputs.md#columns-of-a-packed-dataset). Epochs count from 1. If
+    the sources have weights, a later epoch first reads through the earlier ones. A schedule of weights is refused.
 
     If no Ray is running, it starts an embedded one, which stays until Python exits.
     """

@@ -62,9 +62,9 @@ def inspect(
     ```
 
     A large corpus is judged from a sample, unless `full` is true. `html` is a file to write the page to. See
-    [inspect](inspect.md#inspect).
+    [inspect](inspect.md#check-your-data-inspect).
 
-    It returns a page with the keys of a [manifest](outputs.md#a-packed-dataset), and with `steps_per_epoch`,
+    It returns a page with the keys of a [manifest](outputs.md#the-manifest), and with `steps_per_epoch`,
     `examples_per_step`, `tokens_per_step`, `run`, `prefix_sharing`, `warnings`, `details` and `estimated`. If
     `estimated` is true, the counts come from a sample, and `errors` has their margins of error.
 

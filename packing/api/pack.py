@@ -67,7 +67,7 @@ def pack(config: ConfigLike, *overrides: str, out: str | os.PathLike[str], max_t
     ```
 
     If it is interrupted, the same call again finishes the folder. With `max_tokens`, the pack that reaches that number
-    is the last. It returns the [manifest](outputs.md#a-packed-dataset), as a page.
+    is the last. It returns the [manifest](outputs.md#the-manifest), as a page.
     """
     if max_tokens is not None and not (isinstance(max_tokens, int | float) and 1 <= max_tokens < math.inf):
         raise PackingError(f"--max-tokens should be a number from 1, not {max_tokens!r}.")

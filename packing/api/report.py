@@ -32,7 +32,7 @@ def report(run_dir: str | os.PathLike[str], *, html: str | os.PathLike[str] | No
     packing.report("runs/main", html="run.html")["data_kept_up"]
     ```
 
-    `html` is a file to write the page to. See [report](inspect.md#report).
+    `html` is a file to write the page to. See [report](inspect.md#plot-a-run-report).
 
     It returns a page with `run_dir`, `steps`, `tokens`, the last `loss` and `eval_loss`, the median `tokens_per_s`,
     `data_wait_share`, `data_kept_up` and `verdict`. The plotted points are in `series` and `source_shares`.

@@ -64,8 +64,8 @@ def score(
     - `loss`, `perplexity`, `bits_per_byte`: over all targets. Each is `None` if there is nothing to divide by.
     - `mean_reward`, `reward_accuracy`: a reward model gives these in place of the three above. The accuracy is over
       pairs, and is `None` if the data has none.
-    - `segments`, `target_tokens`, `rows`, `scored_rows` and the other counts of a
-      [manifest](outputs.md#a-packed-dataset): [what became of the rows](scoring.md#write-each-rows-scores).
+    - `segments`, `target_tokens`, `rows`, `scored_rows` and the other counts of
+      [what became of the rows](scoring.md#check-that-no-rows-are-missing).
     - `sources`: the same figures for each source, by its name.
     - `out`: the folder, or `None`.
     - `stopped_by`: the number of the signal that stopped it early, or `None`. The figures then cover the rows so far.

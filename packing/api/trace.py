@@ -44,7 +44,7 @@ def trace(run_dir: str | os.PathLike[str], step: int, *overrides: str) -> Trace:
     ```
 
     Steps count from 1. Only the data around that step is read. If the data has moved, give its new path as an override.
-    See [trace](inspect.md#trace).
+    See [trace](inspect.md#find-the-rows-behind-a-loss-spike-trace).
 
     It returns a page with `step`, `epoch`, `loss`, `grad_norm`, `batch_digest` and `documents`.
     """

@@ -40,8 +40,9 @@ def verify(config: ConfigLike, *overrides: str, cluster: bool = False) -> Shown:
     packing.verify("my.yaml")["differences"]
     ```
 
-    It raises `PackingError` if [the check](inspect.md#verify) fails. Otherwise it returns a page whose keys include
-    `differences`, `tolerances`, `control`, `tokens_per_s`, `attention`, `isolated_by`, `shared_prefixes` and `images`.
+    It raises `PackingError` if [the check](inspect.md#check-that-packing-is-exact-verify) fails. Otherwise it returns a
+    page whose keys include `differences`, `tolerances`, `control`, `tokens_per_s`, `attention`, `isolated_by`,
+    `shared_prefixes` and `images`.
 
     With `cluster=True`, it instead [tries the attention kernel, the network and `run.dir`](cluster.md) on every worker.
     The page then has `workers`, `all_reduce_bytes_per_s` and `cpu_all_reduce_bytes_per_s`.

@@ -98,22 +98,22 @@ class SourceConfig(Section):
     """The source's name in metrics and reports. By default it is made from the path."""
 
     weight: Annotated[Any, value_or_schedule(Amount | None, Amount)] = None
-    """The source's fraction of the tokens in a [mixture](stream.md#mixtures), which may be 0. Give a weight to every
-    source or to none. With no weights, an epoch has every row once.
+    """The source's fraction of the tokens in a [mixture](stream.md#mix-datasets-by-weight), which may be 0. Give a
+    weight to every source or to none. With no weights, an epoch has every row once.
 
-    A [schedule](stream.md#stages) changes the weight during the run: `[[0, 0.3], [2e9, 0.6]]` is 0.3 at first, and 0.6
-    after two billion tokens.
+    A [schedule](stream.md#change-the-mixture-or-the-batch-size-during-a-run) changes the weight during the run:
+    `[[0, 0.3], [2e9, 0.6]]` is 0.3 at first, and 0.6 after two billion tokens.
     """
 
     max_epochs: Positive | None = None
     """The most passes over this source in the whole run, such as `4` or `0.5`."""
 
     max_rows: Count | None = None
-    """Use only a [seeded random sample](formats.md#part-of-a-source) of this many rows."""
+    """Use only a [seeded random sample](formats.md#train-on-a-subset-of-the-rows) of this many rows."""
 
     format: Text = "auto"
-    """The [row format](formats.md#rows), such as `messages` or `alpaca`. `auto` detects it from the columns. The name
-    is checked when the source is opened.
+    """The [row format](formats.md#supported-formats), such as `messages` or `alpaca`. `auto` detects it from the
+    columns. The name is checked when the source is opened.
     """
 
     columns: Annotated[dict[str, str], Mapped] = {}
@@ -123,39 +123,41 @@ class SourceConfig(Section):
 
     ignore_columns: Names = ()
     """Columns to leave out, such as a `weight` column that is not meant as a
-    [loss weight](formats.md#masks-and-weights).
+    [loss weight](formats.md#loss-masks-and-sample-weights).
     """
 
     transform: Annotated[Any, PlainValidator(_row_function, json_schema_input_type=str | dict | None)] = None
-    """A [row function](formats.md#row-functions) that changes or filters each row, as `module:function`. In Python, it
-    may be the function itself.
+    """A [row function](formats.md#filter-or-transform-rows) that changes or filters each row, as `module:function`. In
+    Python, it may be the function itself.
 
     It may also be a template for each column of the new row: `{prompt: "Q: {question} A:", completion: " {answer}"}`.
-    Of a list of templates, a row gets the first whose columns it has filled, or else the last.
+    See [Write prompts from columns](formats.md#write-prompts-from-columns).
     """
 
     as_chat: AutoOrBool = "auto"
     """How a prompt and an answer that are plain strings are read. `true` makes them a user's message and the
     assistant's answer, in the chat template. `false` joins them as they are. `auto`
-    [chooses by the first rows](formats.md#prompts-and-answers-as-strings).
+    [chooses by the first rows](formats.md#prompts-and-completions).
     """
 
     system_prompt: str | None = None
     """Replaces `data.system_prompt` for this source. `""` gives its rows none."""
 
     group_by: Text = "auto"
-    """Which rows [stay together](sharing.md#groups) through shuffling, packing and the hold-out, so that their common
-    prompt is computed once. `auto` groups rows with the same prompt, if that saves at least a fifth of the work. `none`
-    groups no rows. Any other value is a column, and rows with the same value in that column form a group. For
-    [rollouts](grpo.md#groups), `auto` takes their `group` column if they have one.
+    """Which rows [stay together](sharing.md#keep-rows-with-the-same-prompt-together) through shuffling, packing and the
+    hold-out, so that their common prompt is computed once. `auto` groups rows with the same prompt, if that saves at
+    least a fifth of the work. `none` groups no rows. Any other value is a column, and rows with the same value in that
+    column form a group. For [rollouts](grpo.md#groups), `auto` takes their `group` column if they have one.
     """
 
     image_root: AbsolutePath | None = None
-    """A folder that the paths of [images](images.md#rows) may lead into, in addition to the source's own folder."""
+    """A folder that the paths of [images](images.md#put-images-in-your-dataset) may lead into, in addition to the
+    source's own folder.
+    """
 
     split: Annotated[Text, AfterValidator(_split_with_slice)] | None = None
-    """The split to read, such as `train`. It is needed if the source has [several splits](formats.md#splits), and `all`
-    reads them all. It may end in a [slice](formats.md#part-of-a-source), as in `train[:1000]`.
+    """The split to read, such as `train`. It is needed if the source has [several splits](formats.md#choose-a-split),
+    and `all` reads them all. It may end in a [slice](formats.md#train-on-a-subset-of-the-rows), as in `train[:1000]`.
     """
 
     subset: Text | None = None
@@ -167,7 +169,7 @@ class SourceConfig(Section):
     """A hub dataset's branch, tag or commit. By default it is `main`."""
 
     encoding: Annotated[Text, AfterValidator(_text_encoding)] | None = None
-    """The [encoding](formats.md#encodings) of text files that are not in Unicode, such as `cp1252`."""
+    """The [encoding](formats.md#text-that-is-not-utf-8) of text files that are not in Unicode, such as `cp1252`."""
 
     text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
     """What one row of a plain text file is. `auto` is `file` for Markdown, and `line` for other files."""
@@ -176,7 +178,7 @@ class SourceConfig(Section):
     """Whether `"` encloses cells in a CSV or TSV file. By default this is detected."""
 
     token_dtype: Literal["uint8", "uint16", "int32", "uint32", "int64"] | None = None
-    """The type of the ids in a [token file](formats.md#token-files) that has no header."""
+    """The type of the ids in a [token file](formats.md#pre-tokenized-files-megatron-and-numpy) that has no header."""
 
     eos_token_id: Whole | None = None
     """The id that ends each document in a flat token file. By default it is the tokenizer's EOS."""
@@ -215,33 +217,35 @@ class DataConfig(Section):
     """
 
     seq_len: Annotated[Any, value_or_word(Annotated[Count, Field(ge=2)], "a number from 2", "auto")] = "auto"
-    """The sequence length: the most tokens in a segment, and in a pack. A [shared prompt](sharing.md#packs) counts once
-    in a pack. [`auto`](stream.md#the-sequence-length) is 2,048, or more if long chats, pairs or groups need more.
+    """The sequence length: the most tokens in a document, and in a pack. A
+    [shared prompt](sharing.md#packs-hold-more-when-prompts-are-shared) counts once in a pack.
+    [`auto`](stream.md#set-the-sequence-length) is 2,048, or more if long chats, pairs or groups need more.
     """
 
     packing: Literal["auto", Packer] = "auto"
-    """The [algorithm](stream.md#packers) that puts documents into packs. `auto` is `fair`. `none` gives each document a
-    pack of its own.
+    """The [algorithm](stream.md#choose-a-packing-strategy) that puts documents into packs. `auto` is `fair`. `none`
+    gives each document a pack of its own.
     """
 
     overlong: Overlong = "auto"
-    """What happens to a [document that is longer](stream.md#long-documents) than `data.seq_len`. `auto` splits plain
-    text and truncates chats, and refuses to start a run that would lose over a tenth of a source's targets.
+    """What happens to a [document that is longer](stream.md#truncate-split-or-drop-long-documents) than `data.seq_len`.
+    `auto` splits plain text and truncates chats, and refuses to start a run that would lose over a tenth of a source's
+    targets.
     """
 
     whole_groups: bool = False
-    """Never divide a [group](sharing.md#packs) of rows. A group that is too long for a pack gets an overfull pack of
-    its own, and so lies in one step. An objective with `needs_whole_groups` turns this on.
+    """Never divide a [group](sharing.md#keep-every-group-in-one-step) of rows. A group that is too long for a pack gets
+    an overfull pack of its own, and so lies in one step. An objective with `needs_whole_groups` turns this on.
     """
 
     bad_rows: Literal["error", "skip"] = "error"
-    """What a row that cannot be used does. `error` stops the run, and names the file and the row. `skip` counts the row
-    and goes on.
+    """What happens at a [bad row](formats.md#bad-rows). `error` stops the run, and names the file and the row. `skip`
+    counts the row and goes on.
     """
 
     chat_template: Text | None = None
-    """The chat template: a [name](formats.md#base-models) such as `chatml`, a jinja file, or a hub id or folder to take
-    the template from. By default it is the tokenizer's.
+    """The chat template: a [name](formats.md#set-a-chat-template-or-add-tokens) such as `chatml`, a jinja file, or a
+    hub id or folder to take the template from. By default it is the tokenizer's.
     """
 
     chat_template_kwargs: Annotated[dict[str, Any], Mapped] = {}
@@ -253,7 +257,7 @@ class DataConfig(Section):
     """
 
     processor_kwargs: Annotated[dict[str, Any], Mapped] = {}
-    """Options for the model's [image processor](images.md#lengths-and-pixels), such as `max_pixels`."""
+    """Options for the model's [image processor](images.md#use-fewer-tokens-for-each-image), such as `max_pixels`."""
 
     date: datetime.date = datetime.date(2024, 7, 26)
     """The date that a chat template sees as today. It is fixed, so that a run gets the same tokens on any day."""
@@ -271,8 +275,8 @@ class DataConfig(Section):
     """Columns of numbers to pass on to [your own objective](objectives.md#your-own-objective)."""
 
     cache_dir: AbsolutePath | None = None
-    """A folder or URI for the [token cache](formats.md#the-token-cache), so that later epochs and runs need not
-    tokenize again. Files that were converted to parquet are kept there too.
+    """A folder or URI for the [token cache](formats.md#cache-the-tokenized-data), so that later epochs and runs need
+    not tokenize again. Files that were converted to parquet are kept there too.
     """
 
     block_bytes: Annotated[Count, Field(le=1 << 30)] = 4 << 20
@@ -288,8 +292,8 @@ class DataConfig(Section):
     """The random seed for shuffling, dropout and new weights."""
 
     actors: PoolSize = "auto"
-    """How many tokenizer actors run: a number, or `[min, max]` to scale with the need. `auto` scales from 1 up to the
-    machine's cores, or up to 32 on a cluster.
+    """How many processes tokenize the data: a number, or `[min, max]` to scale with the need. `auto` scales from 1 up
+    to the machine's cores, or up to 32 on a cluster.
     """
 
     @field_validator("sources", "eval", mode="before")

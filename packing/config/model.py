@@ -99,7 +99,7 @@ class ModelConfig(Section):
 
     add_tokens: Tokens = ()
     """Special tokens to add to the tokenizer, such as those of your own chat template. See
-    [Base models](formats.md#base-models).
+    [Set a chat template, or add tokens](formats.md#set-a-chat-template-or-add-tokens).
     """
 
     add_plain_tokens: Tokens = ()
@@ -144,7 +144,9 @@ class ModelConfig(Section):
     """
 
     vision_tower: Literal["frozen", "full", "lora"] = "frozen"
-    """How the vision tower [trains on images](images.md#training): not at all, in full, or with a LoRA adapter."""
+    """How the vision tower [trains on images](images.md#train-or-freeze-the-vision-tower): not at all, in full, or with
+    a LoRA adapter.
+    """
 
     projector: Literal["frozen", "full", "lora"] = "frozen"
     """How the projector, which lies between the vision tower and the decoder, trains on images."""

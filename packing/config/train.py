@@ -98,12 +98,12 @@ class TrainConfig(Section):
     number of workers, and gradient accumulation is automatic. The default is lowered if `data.seq_len: auto` comes to
     more than 2,048.
 
-    A [schedule](stream.md#stages) ramps the batch size up: `[[0, 64], [1e9, 256]]` is 64 at first, and 256 after a
-    billion tokens.
+    A [schedule](stream.md#change-the-mixture-or-the-batch-size-during-a-run) ramps the batch size up:
+    `[[0, 64], [1e9, 256]]` is 64 at first, and 256 after a billion tokens.
     """
 
     epochs: Annotated[Positive, AfterValidator(_int_if_whole), PlainSerializer(_int_if_whole)] | None = None
-    """End the run after this many epochs. A fraction, as in `2.5`, is a fraction of an epoch's estimated tokens.
+    """End the run after this many epochs. `2.5` is two epochs, and half of a third one's estimated tokens.
 
     A run ends at the first limit that it reaches of `train.epochs`, `train.max_steps` and `train.max_tokens`. With none
     of the three, it trains for one epoch.
@@ -135,16 +135,18 @@ class TrainConfig(Section):
     """
 
     warmup: Amount = 0.03
-    """The length of the learning rate's warm-up. From 1 on it is a number of steps, and below 1 a fraction of the
-    run.
+    """The length of the learning rate's warm-up: a number of steps such as `100`, or a fraction of the run such as
+    `0.1`.
     """
 
     rewarmup: Whole = 0
-    """For a [branch](resume.md#branching): the learning rate climbs from 0 to the schedule's over this many steps."""
+    """For a [branch](resume.md#start-a-new-run-from-a-checkpoint): the learning rate climbs from 0 to the schedule's
+    over this many steps.
+    """
 
     decay: Positive = 0.2
-    """The length of the decay in the `wsd` schedule. From 1 on it is a number of steps, and below 1 a fraction of the
-    run.
+    """The length of the decay in the `wsd` schedule: a number of steps such as `100`, or a fraction of the run such as
+    `0.1`.
     """
 
     min_lr_ratio: Fraction = 0.1
@@ -187,8 +189,8 @@ class TrainConfig(Section):
     """
 
     eval_every: OptionalInterval = None
-    """How often to evaluate: a number of steps, or such as `1 epoch`, `0.5 epochs` or `1/3 epoch`. A fraction is one of
-    an epoch's estimated tokens. By default, a run evaluates only at its end.
+    """How often to evaluate: a number of steps, or of epochs, as in `1 epoch`, `0.5 epochs` or `1/3 epoch`. Half an
+    epoch is half of its estimated tokens. By default, a run evaluates only at its end.
     """
 
     eval_steps: Count | None = None
@@ -334,18 +336,20 @@ class RunConfig(Section):
     """
 
     max_failures: Whole = 3
-    """How many [failures](resume.md#what-survives-what) are retried with no new checkpoint between them."""
+    """How many [failures](resume.md#what-happens-when-something-fails) are retried. Each new checkpoint resets the
+    count.
+    """
 
     stall_timeout_s: Positive = 1800
-    """If no rank sends a heartbeat for this many seconds, the run is taken to hang. Each micro-batch and each write of
-    a checkpoint sends one.
+    """If no rank sends a heartbeat for this many seconds, the run counts as hung, and restarts. Each micro-batch and
+    each write of a checkpoint sends one.
     """
 
     wait_for_nodes_s: Positive = 1800
     """How many seconds to wait for the workers to get their nodes, and then for their first step."""
 
     branch_from: Text | None = None
-    """A run, or one of its checkpoints, that this run [branches](resume.md#branching) from."""
+    """A run, or one of its checkpoints, that this run [branches](resume.md#start-a-new-run-from-a-checkpoint) from."""
 
     skip_steps: Whole = 0
     """For a branch: how many steps of the parent run's data to leave out, such as those that caused a loss spike."""
