@@ -224,19 +224,19 @@ class TrainConfig(Section):
     """
 
     sequence_parallel: Split = 1
-    """Split each pack over this many ranks. If you leave the key out or set it to `auto`, the run raises it where
-    nothing else fits in VRAM.
+    """[Split each pack](multi-gpu.md#sequence-parallelism) over this many GPUs. If you leave the key out or set it to
+    `auto`, the run raises it where nothing else fits in VRAM.
     """
 
     expert_parallel: Split = 1
-    """Split the experts of a mixture-of-experts model over this many ranks, under FSDP. If you leave the key out or
-    set it to `auto`, the run raises it where nothing else fits in VRAM, or where that is modelled to be a tenth faster.
+    """[Split the experts](multi-gpu.md#expert-parallelism) of a mixture-of-experts model over this many GPUs. If you
+    leave the key out or set it to `auto`, the run raises it where that is faster, or where nothing else fits in VRAM.
     """
 
     activation_checkpointing: Annotated[Any, value_or_word(bool, "true, false", "auto", "selective")] = "auto"
-    """Recompute activations in the backward pass to save VRAM, which is also called gradient checkpointing. `true`
-    keeps only each layer's input. `selective` also keeps the outputs of attention and of some matmuls. `auto` takes the
-    fastest that fits.
+    """Recompute activations in the backward pass to save VRAM, which is also called
+    [gradient checkpointing](memory.md#gradient-checkpointing). `selective` recomputes less than `true`. `auto` takes
+    the fastest that fits.
     """
 
     offload: AutoOrBool = "auto"
