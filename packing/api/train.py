@@ -27,6 +27,7 @@ from packing.storage.lock import exclusive
 from packing.stream.pack.account import describe_account
 from packing.stream.remarks import announce, check_ratings, run_warnings
 from packing.training.callbacks.user import check_callbacks
+from packing.training.job.extras import check_extras
 from packing.training.job.job import Job
 from packing.training.job.run_length import batch_warnings, describe_batch, forecast_run
 from packing.training.job.start import as_begun, make_job, open_run_sources
@@ -95,6 +96,8 @@ def train(config: ConfigLike, *overrides: str) -> Result:
             if latest and job.has_finished(latest) and _can_export(job, latest):
                 notice(f"The run in {folder} has already finished. Raise its limit to go on.")
                 return _conclude(job, latest, stopped_by=None)
+            if local_placement:  # a cluster's workers may have libraries that the driver lacks
+                check_extras(job.config)
             _announce_job(job, asked=settings)
             run_id = write_run_files(folder, job.resolved_config)
 

@@ -69,3 +69,8 @@ def whole_traceback(error: BaseException) -> str:
         link.__suppress_context__ = False
         link = link.__cause__ or link.__context__
     return without_secrets("".join(report.format()))
+
+
+def missing_extra(needed_by: str, library: str, extra: str) -> PackingError:
+    """Make the error for an optional library that is not installed. `needed_by` is usually a config key."""
+    return PackingError(f"{needed_by} needs {library}: install packing's `{extra}` extra, or run pip install {library}")

@@ -34,13 +34,15 @@ def summarise_epoch(result: Result) -> str:
     else:
         about = ""
         method = "Counted exactly."
+    packs = "pack" if details["packs_per_step"] == 1 else "packs"
+    draws_on = f", and draws on {files['mean']:.0f} of the {files['files']:,} files" if files["files"] > 1 else ""
     return (
         f"One epoch: {format_count(result, 'tokens')} tokens in {format_count(result, 'packs')} packs of "
         f"{result['seq_len']:,}, {about}{result['fill']:.2%} full, with {about}{details['documents_per_pack']:.1f} "
         f"documents in each. That is {format_count(result, 'steps_per_epoch')} steps of {details['packs_per_step']} "
-        f"packs. {method} "
-        f"A step holds about {result['examples_per_step']:,.0f} examples and {result['tokens_per_step']:,.0f} tokens, "
-        f"and draws on {files['mean']:.0f} of the {files['files']:,} files."
+        f"{packs}. {method} "
+        f"A step holds about {result['examples_per_step']:,.0f} examples and {result['tokens_per_step']:,.0f} tokens"
+        f"{draws_on}."
     )
 
 
@@ -141,7 +143,6 @@ def describe_plan(result: Result) -> list[str]:
     usable_gb = result["usable_memory_bytes"] / 1e9
     gpu_gb = result["gpu_memory_bytes"] / 1e9
     slowest, fastest = result["tokens_per_s_per_gpu_range"]
-    fewest_hours, most_hours = result["hours_range"]
     needs_extra = ", which the GPUs' hosts get from the `flash` extra" if result["attention"] == "flash4" else ""
     fewest_gpus = result["fewest_gpus"]
     if not fewest_gpus:
@@ -153,8 +154,7 @@ def describe_plan(result: Result) -> list[str]:
         *_describe_offloading(result),
         f"Speed, modelled: {slowest:,.0f} to {fastest:,.0f} tokens/s a GPU. "
         f"The model's own figure is {result['tokens_per_s_per_gpu']:,.0f}, an MFU of {result['mfu']:.0%}.",
-        f"Time, modelled: {_format_hours(fewest_hours)} to {_format_hours(most_hours)} hours "
-        f"for {result['steps']:,} steps.",
+        f"Time, modelled: {format_duration(*result['hours_range'])} for {result['steps']:,} steps.",
         f"Fewest GPUs that would do: {fewest_gpus}.",
         f"Settings: {result['settings_summary']}",
         f"Attention: {result['attention']}{needs_extra}",
@@ -167,8 +167,17 @@ def describe_plan(result: Result) -> list[str]:
     ]
 
 
-def _format_hours(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 10 else f"{hours:.2g}"
+def format_duration(fewest_hours: float, most_hours: float) -> str:
+    """Write a range of time, in the largest unit of which its upper end has at least one."""
+    if most_hours >= 1:
+        unit, per_hour = "hours", 1
+    elif most_hours >= 1 / 60:
+        unit, per_hour = "minutes", 60
+    else:
+        unit, per_hour = "seconds", 3600
+    amounts = [fewest_hours * per_hour, most_hours * per_hour]
+    fewest, most = (f"{amount:,.0f}" if amount >= 10 else f"{amount:.2g}" for amount in amounts)
+    return f"{fewest} to {most} {unit}"
 
 
 def describe_run(result: Result) -> str:

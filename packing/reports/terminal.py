@@ -52,9 +52,11 @@ class _Printer:
 
 
 def _show_inspection(printer: _Printer, result: Result) -> None:
-    for source in summaries.inspected_sources(result):
+    training_sources = len(result["details"]["sources"])
+    for place, source in enumerate(summaries.inspected_sources(result)):
         example = source["example"]
-        heading = f"Example from {summaries.describe_origin(example)}. Targets are in ⟦ ⟧."
+        title = "Example" if place < training_sources else "Evaluation example"
+        heading = f"{title} from {summaries.describe_origin(example)}. Targets are in ⟦ ⟧."
         printer.print_document(heading, example["text"])
         for bad_row in source["bad_examples"]:
             printer.print_text(f"Bad row: {bad_row}")

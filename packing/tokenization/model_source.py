@@ -220,4 +220,8 @@ def load_with(auto_class: Any, key: str, name: str, **options: Any) -> Any:
             raise PackingError(
                 f"{key}: {name} has code of its own. To run it, set model.trust_remote_code=true."
             ) from None
+        if isinstance(error, OSError) and not os.path.exists(name):
+            raise PackingError(
+                f"{key}: cannot load {name}. There is no such folder, so it was taken for a hub id: {brief(error)}"
+            ) from None
         raise PackingError(f"{key}: cannot load {name}: {brief(error)}") from None

@@ -221,7 +221,7 @@ def test_a_hub_that_stays_busy_is_named_as_the_cause(store, clock, monkeypatch):
 def test_what_the_hub_does_not_have_is_reported_at_once(store, clock):
     with pytest.raises(PackingError, match="Cannot find hf://datasets/org/gone"):
         hub_files("hf://datasets/org/gone")
-    with pytest.raises(PackingError, match="cannot load org/gone"):
+    with pytest.raises(PackingError, match=r"cannot load org/gone\. There is no such folder"):
         load_pretrained(load_config(config_of("org/gone", "data")))
     assert clock.pauses == []
 

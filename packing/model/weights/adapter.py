@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from packing.compat.weights import adapter_factors, is_parameter_wrapper, is_stacked_experts, keep_input_dtype
-from packing.core.errors import PackingError, brief
+from packing.core.errors import PackingError, brief, missing_extra
 from packing.model.structure import match_parameters
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.adapter_targets import choose_placement, ends_with_any, vision_modules_set_to
@@ -31,7 +31,7 @@ def add_adapter(model: PreTrainedModel, adapter: Adapter, tokens: Sequence[int] 
     try:
         import peft
     except ImportError:
-        raise PackingError("model.lora needs peft: install this package with its `lora` extra.") from None
+        raise missing_extra("model.lora", library="peft", extra="lora") from None
 
     for name, module in list(model.named_modules()):
         if ends_with_any(name, adapter.modules_to_save):

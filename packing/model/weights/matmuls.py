@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from packing.core.errors import PackingError
+from packing.core.errors import PackingError, missing_extra
 from packing.model.devices import Capability
 from packing.model.weights import subclassing
 
@@ -27,7 +27,7 @@ def use_float8(layers: Iterable[nn.Module], dtype: torch.dtype, gpu: Capability)
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError:
-        raise PackingError("train.float8 needs torchao: install this package with its `float8` extra.") from None
+        raise missing_extra("train.float8", library="torchao", extra="float8") from None
     if gpu and gpu < _FIRST_FLOAT8_CAPABILITY:
         raise PackingError("train.float8 needs a GPU with float8 matmuls: an L40S, an H100 or newer.")
     if gpu and dtype != torch.bfloat16:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from packing.core.errors import PackingError
+from packing.core.errors import missing_extra
 from packing.model.weights.reward_model import score_layer_of
 from packing.model.weights.towers import towers_of
 
@@ -37,7 +37,7 @@ def import_bitsandbytes(needed_by: str) -> ModuleType:
     try:
         import bitsandbytes
     except ImportError:
-        raise PackingError(f"{needed_by} needs bitsandbytes: install this package with its `qlora` extra.") from None
+        raise missing_extra(needed_by, library="bitsandbytes", extra="qlora") from None
     return bitsandbytes
 
 
