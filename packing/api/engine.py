@@ -45,19 +45,16 @@ Folder = str | os.PathLike[str]
 class Engine:
     """A model and its optimizer on one worker or several, for a training loop that you write.
 
-    `config` is a YAML file or a dict, and each override is a "key=value". It needs only `model.name`, and its
-    `data.sources` are not read. One worker runs in this process, and several run on Ray. Use the engine in a `with`
-    block, or call `close`.
+    ```python
+    with packing.Engine({"model": {"name": "Qwen/Qwen3-0.6B"}}) as engine:
+        for rows in batches:
+            engine.forward_backward(rows)
+            engine.optim_step(lr=1e-5)
+        engine.export("model")
+    ```
 
-        with packing.Engine({"model": {"name": "Qwen/Qwen3-0.6B"}}) as engine:
-            for rows in batches:
-                engine.forward_backward(rows)
-                engine.optim_step(lr=1e-5)
-            engine.export("model")
-
-    `rows` is a list of dicts, a pandas or Arrow table, or a `datasets.Dataset`, in any row format. A bad row raises a
-    `PackingError` that names it, and changes no weight or gradient. Make one call at a time. See
-    [the engine's page](engine.md).
+    The config needs only `model.name`. `rows` is a list of dicts or a table, in any row format. Make one call at a
+    time. Use the engine in a `with` block, or call `close`. See [the engine's page](engine.md).
     """
 
     def __init__(self, config: ConfigLike, *overrides: str) -> None:
@@ -113,17 +110,12 @@ class Engine:
             rollout["reward"] = float(rollout["text"] == rollout["prompt"]["answer"])
         ```
 
-        `prompts` is a list, a table or a `datasets.Dataset`. A prompt is a string, a list of messages, a list of token
-        ids, or a row with `prompt`, `messages` or `input_ids`. A string is the user's message if the model has a chat
-        template, and otherwise a text to continue. `as_chat=False` continues it in any case.
+        A prompt is a string, a list of messages, a list of token ids, or a row. With `as_chat=False`, a string is
+        continued as plain text. An answer ends at a stop token, or after `max_tokens`. A `temperature` of 0 is greedy.
+        The same `seed` gives the same answers. Without one, each call draws anew, in a way that `data.seed` decides.
 
-        An answer ends at a stop token, or after `max_tokens`. Tokens are drawn from the whole softmax at `temperature`,
-        whatever the model's generation config says, and 0 is greedy. The same `seed` gives the same answers. Without
-        one, each call draws anew, in a way that `data.seed` decides.
-
-        Each rollout has `input_ids`, `labels`, `old_log_probs` (at temperature 1, as `log_probs` gives them), `text`,
-        `finished`, the `prompt` as you gave it, and `group`, an id that the `n` answers have in common. So the rollouts
-        of several calls can be joined. See [RL with your own loop](guides/rl.md).
+        Each rollout has `input_ids`, `labels`, `old_log_probs`, `text`, `finished`, `prompt` and `group`. See
+        [Generate answers](engine.md#generate-answers).
         """
         self._require_language_model()
         is_seeded = seed is not None
