@@ -35,24 +35,26 @@ class TensorStore:
         # The storage's own error, if a write has failed. DCP hides it behind an error of its own.
         self.write_error: OSError | None = None
         self._heartbeat = heartbeat
+        self._reader = storage_reader(self._open_file)
 
     def __str__(self) -> str:
         return str(self.folder)
 
     def shapes(self) -> dict[str, Any]:
         """Return DCP's metadata of each stored tensor, which has its `size` and its `properties.dtype`."""
-        return storage_reader(self._open_file).read_metadata().state_dict_metadata
+        return self._reader.read_metadata().state_dict_metadata
 
     def load(self, tensors: dict[str, Tensor], alone: bool = False) -> None:
         """Fill the tensors in place. Every rank calls it, unless this process loads `alone`."""
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # that there is no process group
-            dcp.load(tensors, storage_reader=storage_reader(self._open_file), no_dist=alone or not is_in_group())
+            dcp.load(tensors, storage_reader=self._reader, no_dist=alone or not is_in_group())
 
     def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup | None) -> None:
         """Write this rank's part of tensors that are on the host.
 
         Every rank calls it. If any of them fails, all raise `dcp.CheckpointException`.
         """
+        self._reader = storage_reader(self._open_file)  # the last one may remember an earlier save
         writer = storage_writer(self._create_file, _FILE_BYTES)
         planner = PiecePlanner(_FILE_BYTES)
         if is_in_group():

@@ -38,8 +38,8 @@ def storage_writer(create_file: OpenFile, file_bytes: int) -> dcp.FileSystemWrit
 
 
 def storage_reader(open_file: OpenFile) -> dcp.FileSystemReader:
-    """Make a reader for `dcp.load`."""
-    return _with_filesystem(dcp.FileSystemReader("."), open_file)
+    """Make a reader for any number of calls of `dcp.load`. It reads the checkpoint's metadata only once."""
+    return _with_filesystem(_CachingReader(), open_file)
 
 
 def _with_filesystem(storage: Storage, open_file: OpenFile) -> Storage:
@@ -52,6 +52,19 @@ def _with_filesystem(storage: Storage, open_file: OpenFile) -> Storage:
     filesystem_class = type("FlatFolder", (_FlatFolder, base), {})
     storage.fs = filesystem_class(open_file)
     return storage
+
+
+class _CachingReader(dcp.FileSystemReader):
+    """DCP's own reader unpickles the metadata of all tensors for every load, and an export loads them one by one."""
+
+    def __init__(self) -> None:
+        super().__init__(".")
+        self._cached_metadata: dcp.Metadata | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        if self._cached_metadata is None:
+            self._cached_metadata = super().read_metadata(*args, **kwargs)
+        return self._cached_metadata
 
 
 class _BoundedFileWriter(dcp.FileSystemWriter):

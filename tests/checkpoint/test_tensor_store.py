@@ -82,3 +82,16 @@ def test_an_upload_holds_one_file_in_memory_and_an_outage_repeats_only_that_file
     assert pauses == 3
     assert peak_bytes < 3 << 20
     assert uploads.count("__0_4.distcp") == uploads.count("__0_7.distcp") == 1
+
+
+def test_loading_tensors_one_by_one_reads_the_metadata_once_for_each_save(tmp_path):
+    """Otherwise an export's time grows with the square of the number of tensors."""
+    store = TensorStore(Location.of(tmp_path))
+    for expected in ({"first": torch.ones(2), "second": torch.ones(3)}, {"third": torch.ones(4)}):
+        store.save(expected, group=None)
+        assert store.shapes().keys() == expected.keys()
+        (tmp_path / ".metadata").unlink()
+        for name, tensor in expected.items():
+            loaded = torch.zeros_like(tensor)
+            store.load({name: loaded}, alone=True)
+            assert loaded.equal(tensor)
