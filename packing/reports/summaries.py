@@ -170,11 +170,14 @@ def describe_plan(result: Result) -> list[str]:
 def format_duration(fewest_hours: float, most_hours: float) -> str:
     """Write a range of time, in the largest unit of which its upper end has at least one."""
     if most_hours >= 1:
-        unit, per_hour = "hours", 1
+        unit = "hours"
+        per_hour = 1
     elif most_hours >= 1 / 60:
-        unit, per_hour = "minutes", 60
+        unit = "minutes"
+        per_hour = 60
     else:
-        unit, per_hour = "seconds", 3600
+        unit = "seconds"
+        per_hour = 3600
     amounts = [fewest_hours * per_hour, most_hours * per_hour]
     fewest, most = (f"{amount:,.0f}" if amount >= 10 else f"{amount:.2g}" for amount in amounts)
     return f"{fewest} to {most} {unit}"
