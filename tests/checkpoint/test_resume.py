@@ -100,8 +100,8 @@ def test_a_full_disk_is_a_clear_error_and_spares_the_last_checkpoint(config, unb
     def small_disk():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-        delete = saver._delete_if_uncommitted
-        saver._delete_if_uncommitted = lambda checkpoint: (time.sleep(0.5), delete(checkpoint))  # a slow one, too
+        delete = saver.delete_if_uncommitted
+        saver.delete_if_uncommitted = lambda checkpoint: (time.sleep(0.5), delete(checkpoint))  # a slow one, too
 
     with pytest.raises(PackingError, match=r"Cannot write to .*step-00000024: File too large. The checkpoints before"):
         Run(config, copy, "train.max_steps=24", ranks=2, before=small_disk)

@@ -28,8 +28,15 @@ DPO = {"train": {"objective": "dpo"}}
 STORAGES = ("jsonl", "json strings", "parquet", "pandas", "pandas from arrow")
 # These are no part of the text.
 VALUES = {"rewards": [1.0, -0.5], "labels": [True, False], "margin": 0.5, "label": True}
-OBJECTIVE_OF_FORMAT = {"preference": "dpo", "reward_pairs": "reward", "unpaired": "kto"}
-OF_WORDS = [row_format for row_format in FORMATS if not row_format.tokenized]
+VALUES |= {"advantage": 0.5, "advantages": [1.0, -0.5]}
+OBJECTIVE_OF_FORMAT = {"preference": "dpo", "reward_pairs": "reward", "unpaired": "kto", "rollouts": "grpo"}
+# Rollouts with rewards read their words in the same way as those with advantages, which need no groups.
+OF_WORDS = [
+    row_format
+    for row_format in FORMATS
+    if not row_format.tokenized
+    and (row_format.name != "rollouts" or {"reward", "rewards"}.isdisjoint(row_format.required))
+]
 
 
 def store(folder, rows, storage):
@@ -73,7 +80,7 @@ def make_cell(part, word, as_messages):
 def test_every_cell_is_in_each_segment_once_or_its_row_is_refused(model, reference, tmp_path, row_format, storage):
     rng = random.Random(f"{row_format.required} {storage}")
     as_messages = storage != "jsonl"
-    optional = [part for part in row_format.optional if part != "chat_template_kwargs"]
+    optional = [part for part in row_format.optional if part not in ("chat_template_kwargs", "old_log_probs")]
     optional += [part for part in ("input", "history") if part in row_format.modifiers]
     rows = []
     for number in range(60):
