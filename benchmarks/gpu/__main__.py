@@ -1,9 +1,9 @@
 """python -m benchmarks.gpu [CASE ...] [--toy] [--out FILE]
 
 The training step on one GPU: measured beside planned, and beside padded batches and transformers' own packed path.
-It needs torch, transformers, numpy, pyarrow and xxhash, and neither Ray nor a network; peft and torchao each add a
-row. Every contender has the same random float32 weights, computes in bfloat16, clips the gradient and takes a fused
-AdamW step, on the same documents. The learning rate is 0, so all must find the same loss.
+It needs torch, transformers, numpy, pyarrow and xxhash, and neither Ray nor a network; peft, bitsandbytes and torchao
+add rows. Every contender has the same random float32 weights, computes in bfloat16, clips the gradient and takes a
+fused AdamW step, on the same documents. The learning rate is 0, so all must find the same loss.
 """
 
 import argparse
