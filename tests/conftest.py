@@ -46,11 +46,13 @@ LONGEST_FILES = (
     "test_layouts",
     "test_benchmarks",
 )
-# What transformers 5.17 lacks, isolates in a slower way, or does with more waits. The README lists these limits.
+# What transformers 5.17 lacks, isolates in a slower way, or does with more waits. docs/install.md lists these limits.
 NOT_ON_OLDEST = (
-    r"expert_parallel|split_experts|mixture-|Qwen4|alone\[(Falcon|GLM-5|DeepSeek V4)\]|scans\[Jamba|takes_boundaries"
+    r"expert.parallel|split_experts|mixture-|Qwen4|alone\[(Falcon|GLM-5|DeepSeek V4)\]|scans\[Jamba|takes_boundaries"
     r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py|vision_recipe"
     r"|micro_batches_of_images|needs stacked experts|ShardPlacementResult"
+    r"|image_may_be_a_picture|rows_with_images_are_scored"
+    r"|up_to_date\[commands"  # the oldest typer loses the help of arguments
 )
 # A chat template with no special token of its own, so that the tiny model's vocabulary will do.
 CHAT_TEMPLATE = (
