@@ -396,7 +396,15 @@ def _numbers_by_token(cell: object, is_target: np.ndarray, attention_mask: objec
     numbers = np.array(items, float)  # None becomes NaN
     if not (np.abs(numbers) <= np.finfo(np.float32).max).all():
         return None
-    if not isinstance(cell, list) or len(numbers) == len(is_target):
+    return spread_over_tokens(numbers, is_target) if isinstance(cell, list) else numbers
+
+
+def spread_over_tokens(numbers: np.ndarray, is_target: np.ndarray) -> np.ndarray | None:
+    """Turn a number for each token, or for each target, into [tokens]. Give None for any other length.
+
+    A first token is never a target, so the two kinds of list never have the same length.
+    """
+    if len(numbers) == len(is_target):
         return numbers
     if len(numbers) != is_target.sum():
         return None

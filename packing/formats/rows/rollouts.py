@@ -13,7 +13,7 @@ from packing.core.documents import Documents
 from packing.core.problems import Problem
 from packing.core.ragged import run_starts
 from packing.core.rollouts import ADVANTAGE, OLD_LOG_PROBS, ROLLOUT_COLUMNS, ROLLOUT_REWARD
-from packing.formats.base import FileFormat, RowBatch, RowFormat
+from packing.formats.base import FileFormat, RowBatch, RowFormat, spread_over_tokens
 from packing.formats.chat.encoder import RowEncoder
 from packing.formats.chat.rendered import Rendered
 from packing.formats.chat.turn_segments import segments_of, tokenize_segments
@@ -242,24 +242,17 @@ def _with_rollout_columns(documents: Documents, rollouts: Sequence[_Rollout | Pr
 
 
 def _for_each_token(numbers: _Numbers, is_target: np.ndarray, is_real: np.ndarray | None) -> np.ndarray:
-    """Spread a number, or one for each token or target, to [tokens], with 0 where a token is no target.
-
-    A first token is never a target, so the two kinds of list never have the same length.
-    """
+    """Spread a number, or one for each token or target, to [tokens], with 0 where a token is no target."""
     values = numbers.values
-    target_count = int(is_target.sum())
     if values.ndim and is_real is not None and len(values) == len(is_real):
         values = values[is_real]
-    if not values.ndim or len(values) == len(is_target):
-        return np.where(is_target, values, 0)
-    if len(values) != target_count:
+    by_token = spread_over_tokens(values, is_target) if values.ndim else values
+    if by_token is None:
         raise BadRow(
             f"'{numbers.column}' has neither a value for each token nor one for each target",
-            f"{len(values)} values for {len(is_target)} tokens, of which {target_count} are targets",
+            f"{len(values)} values for {len(is_target)} tokens, of which {is_target.sum()} are targets",
         )
-    spread = np.zeros(len(is_target))
-    spread[is_target] = values
-    return spread
+    return np.where(is_target, by_token, 0)
 
 
 def _refuse_losses(log_probs: np.ndarray, column: str) -> None:
