@@ -26,13 +26,23 @@ TOKENS = 16384
 VOCAB = 1024
 
 
+def tensor_bytes(statistic):
+    """Return the "current" or "peak" bytes that tensors have asked for.
+
+    `memory_allocated` also counts up to 1 MB of each cached block that a tensor is given, so it depends on which
+    tests this process has run before.
+    """
+    torch.cuda.init()
+    return torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"]
+
+
 def peak_of(function):
     """Return the most bytes that tensors take while a function runs, beyond those that they took before."""
     gc.collect()
-    before = torch.cuda.memory_allocated()
+    before = tensor_bytes("current")
     torch.cuda.reset_peak_memory_stats()
     function()
-    return torch.cuda.max_memory_allocated() - before
+    return tensor_bytes("peak") - before
 
 
 def hard_micro_batches(sharing):
@@ -70,12 +80,14 @@ def test_no_step_needs_more_than_the_trial(alone, packs_per_step):
     config = shape("Qwen3-8B", num_hidden_layers=1, vocab_size=VOCAB, intermediate_size=256)
     settings = EngineSettings(8192, packs_per_step, forward_tokens=TOKENS, share_prefixes=True).untuned()
     engine = unchecked_engine(Blueprint(config), settings)
-    resident = torch.cuda.memory_allocated()
-    tried = resident + peak_of(lambda: try_and_compile(engine, SFT, trial=True))
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    try_and_compile(engine, SFT, trial=True)
+    tried = tensor_bytes("peak")
     for packs in hard_micro_batches(sharing=True):
         take_step(engine, SFT, [packs] * (packs_per_step // 2))
-    # A tree has more targets to account for, at some tens of bytes each.
-    assert torch.cuda.max_memory_allocated() < tried + 8e6
+    # A tree has more targets to account for, at some tens of bytes each, and the last layouts stay cached.
+    assert tensor_bytes("peak") < tried + 8e6
 
 
 def test_the_planned_peak_is_within_a_tenth_of_the_measured_one(alone):
