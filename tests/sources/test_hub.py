@@ -10,7 +10,7 @@ import pytest
 from packing.core.errors import PackingError
 from packing.storage import location as storage
 from tests.support import config_of, documents_of, spec_of, steps_of, write
-from tests.training.ranks import job_of
+from tests.training.ranks import Run, job_of
 
 OLD = "a" * 40
 NEW = "b" * 40
@@ -28,7 +28,7 @@ def hub(tmp_path, monkeypatch):
     branches = {"main": OLD}
     for commit, word in ((OLD, "cat"), (NEW, "dog")):
         write(tmp_path / commit / "en/fit-0.parquet", text=[f"the {word}"])
-        write(tmp_path / commit / "en/held-0.parquet", text=["held"])
+        write(tmp_path / commit / "en/held-0.parquet", text=[f"a {word}"])
         (tmp_path / commit / "fr").mkdir()
         (tmp_path / commit / "fr/a.jsonl").write_text('{"text": "le chat"}\n')
 
@@ -83,6 +83,11 @@ def source(**keys):
     return {"path": "hf://datasets/org/corpus", **keys}
 
 
+def with_held_split(model):
+    train = {"max_steps": 4, "packs_per_step": 1}
+    return config_of(model, source(subset="en", split="fit"), eval=[source(subset="en", split="held")], train=train)
+
+
 def test_subset_split_and_revision_choose_the_files(hub, model, tokenizer):
     def texts(**keys):
         return [tokenizer.decode(ids[:-1]) for ids, _ in documents_of(config_of(model, source(**keys)))]
@@ -101,9 +106,23 @@ def test_a_run_keeps_the_commit_that_it_began_with(hub, model, tokenizer):
 
 
 def test_resolved_yaml_names_that_commit(hub, model, tmp_path):
-    job = job_of(config_of(model, source(subset="en", split="fit")), f"run.dir={tmp_path / 'run'}")
+    job = job_of(with_held_split(model), f"run.dir={tmp_path / 'run'}")
     hub["main"] = NEW
-    assert job_of(job.resolved_config).spec.sources[0].commit == OLD
+    repeated = job_of(job.resolved_config)
+    assert repeated.spec.sources[0].commit == repeated.evaluation.sources[0].commit == OLD
+
+
+def test_a_resumed_run_is_evaluated_on_the_commit_that_it_began_with(hub, model, tmp_path):
+    config = with_held_split(model)
+    run = Run(config, tmp_path / "run", stop_at=1)
+    hub["main"] = NEW
+    for step, given in enumerate((run.folder / "resolved.yaml", config), start=2):
+        resumed = Run(given, run.folder, stop_at=step)
+        assert resumed.job.evaluation.sources[0].commit == OLD
+        assert resumed.job.saved_config["data"] == run.job.saved_config["data"]
+
+    asking = job_of(config, f"run.dir={run.folder}", f"data.eval.0.revision={NEW}")
+    assert asking.evaluation.sources[0].commit == NEW
 
 
 @pytest.mark.parametrize(

@@ -43,23 +43,6 @@ def resolve_auto(config: Config, spec: StreamSpec, earlier: Record | None = None
     return config
 
 
-def with_revisions_as_asked(config: Config, record: Record) -> Config:
-    """Put back each `revision` that the run began with where the config names the commit that it came to.
-
-    resolved.yaml names those commits. So it and the run's own config can take turns, and neither is a change.
-    """
-    source = record.model.source
-    if config.model.name == source.name and config.model.revision == source.revision:
-        config = _updated(config, "model", revision=record.model_settings.revision)
-    if len(config.data.sources) != len(record.stream.sources):
-        return config
-    entries = []
-    for entry, stored, asked in zip(config.data.sources, record.stream.sources, record.revisions, strict=True):
-        names_commit = stored.commit and entry.revision == stored.commit
-        entries.append(entry.model_copy(update={"revision": asked}) if names_commit else entry)
-    return _updated(config, "data", sources=entries)
-
-
 def _with_settled_groups(config: Config, spec: StreamSpec) -> Config:
     """Put `none` in place of `group_by: auto` for each source whose rows are not grouped."""
     pairs = zip(config.data.sources, spec.sources, strict=True)

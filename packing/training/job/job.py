@@ -153,10 +153,13 @@ class Job(EngineJob):
 
     @property
     def resolved_config(self) -> dict[str, Any]:
-        """The tree of resolved.yaml: the saved config, with the hub commits of the model and the training data."""
+        """The tree of resolved.yaml: the saved config, with the hub commits of the model and the data."""
         tree = copy.deepcopy(self.saved_config)
         tree["model"]["revision"] = self.model.source.revision
         for entry, source in zip(tree["data"]["sources"], self.spec.sources, strict=True):
+            entry["revision"] = source.commit or entry["revision"]
+        evaluated = self.evaluation.sources if self.evaluation else ()  # data.eval's, and then any held-out rows
+        for entry, source in zip(tree["data"]["eval"], evaluated, strict=False):
             entry["revision"] = source.commit or entry["revision"]
         return tree
 

@@ -23,12 +23,13 @@ from packing.stream.spec import StreamSpec
 from packing.stream.startup import make_spec
 from packing.tokenization.pretrained import Pretrained
 from packing.tokenization.processor import write_options_into
-from packing.training.job.auto_values import resolve_auto, with_revisions_as_asked
+from packing.training.job.auto_values import resolve_auto
 from packing.training.job.dropout import dropout_warning
 from packing.training.job.initial_model import keep_initial_model, with_initial_model
 from packing.training.job.job import Job, JobModel
 from packing.training.job.lora import choose_adapter, with_adapter_spelt_out, with_named_targets
 from packing.training.job.reference import refuse_partly_scored
+from packing.training.job.revisions import pin_evaluation, with_revisions_as_asked
 from packing.training.job.run_stream import RunStream, open_run_stream
 from packing.training.job.schedule import Schedule, continue_schedule, describe_schedule_change, make_schedule
 from packing.training.job.teacher import find_teacher
@@ -58,6 +59,7 @@ def open_run_sources(config: Config, latest: Checkpoint | None) -> tuple[Source,
     data = config.data
     if latest:
         data = pin_sources(data, latest.record.stream, latest.record.revisions)
+        data = pin_evaluation(data, latest.record)  # its files are left out of the sources
     return open_sources(data, index=Location.of(config.run.dir) / INDEX, conventions=_conventions_of(config, latest))
 
 
@@ -88,7 +90,7 @@ def make_job(config: Config, sources: tuple[Source, ...], latest: Checkpoint | N
         schedule = _go_on_from(earlier, config, stream)
     else:
         schedule = make_schedule(config.train, stream.spec, stream.start)
-    evaluation_set = _make_evaluation_set(config, sources, stream, index)
+    evaluation_set = _make_evaluation_set(config, sources, stream, latest, index)
     refuse_partly_scored(config, stream.spec, evaluation_set.spec if evaluation_set else None)
     cost = cost_of(config, stream.pretrained, stream.spec)
 
@@ -164,9 +166,9 @@ def cost_of(config: Config, pretrained: Pretrained, spec: StreamSpec) -> Cost:
 
 
 def _make_evaluation_set(
-    config: Config, training_sources: tuple[Source, ...], stream: RunStream, index: bool
+    config: Config, training_sources: tuple[Source, ...], stream: RunStream, latest: Checkpoint | None, index: bool
 ) -> EvaluationSet | None:
-    data = config.data
+    data = pin_evaluation(config.data, latest.record) if latest else config.data
     train = config.train
     folder = Location.of(config.run.dir)
     sources = evaluation_sources(data, training_sources, folder / INDEX if index else None, stream.spec.conventions)
