@@ -31,8 +31,8 @@ def links_of(page):
 
 
 def anchors_of(page):
-    """Return the anchors that GitHub makes of the headings, and those that the page sets itself."""
-    anchors = set(re.findall(r'<a id="(.+?)">', page.read_text()))
+    """Return the anchors that GitHub makes of the headings."""
+    anchors = set()
     blocks = parse(page)
     for opening, heading in zip(blocks, blocks[1:], strict=False):
         if opening.type == "heading_open":
@@ -48,10 +48,15 @@ def leads_somewhere(link, page):
 
 
 def test_a_link_needs_its_file_and_its_anchor(tmp_path):
-    (tmp_path / "a.md").write_text('# Set `train.lr`: how?\n\n<a id="old"></a>\n\n```\n# code\n```\n')
+    (tmp_path / "a.md").write_text("# Set `train.lr`: how?\n\n```\n# code\n```\n")
     page = tmp_path / "b.md"
     page.write_text("[1](a.md#set-trainlr-how) [2](a.md#old) [3](a.md#code) ![4](c.png) [5](#old) `[6](d.md)`")
-    assert [link for link in links_of(page) if not leads_somewhere(link, page)] == ["a.md#code", "c.png", "#old"]
+    assert [link for link in links_of(page) if not leads_somewhere(link, page)] == [
+        "a.md#old",
+        "a.md#code",
+        "c.png",
+        "#old",
+    ]
 
 
 def test_every_link_in_a_page_leads_somewhere():
