@@ -208,9 +208,10 @@ def source_warnings(spec: StreamSpec, result: Result) -> list[str]:
         rows_cut = (counts["truncated_rows"] + counts["dropped_rows"]) / max(counts["rows"], 1)
         if rows_cut > _MANY_ROWS_CUT:
             tokens_lost = 1 - counts["tokens"] / counts["input_tokens"]
+            usual_length = details["lengths"]["p99"]
             warnings.append(
                 f"{rows_cut:.0%} of the rows of '{name}' are cut off or dropped, which loses {tokens_lost:.0%} of its "
-                f"tokens. Raise data.seq_len (99% of them fit in {details['lengths']['p99']:,}), "
+                f"tokens. {spec.packing.advice_to_fit(usual_length)} (99% of the rows fit in {usual_length:,} tokens), "
                 "or change data.overlong."
             )
         if counts["skipped_rows"]:

@@ -101,6 +101,13 @@ class PackSettings:
     bad_rows: str
     chat: ChatSettings
     whole_groups: bool = False
+    position_limit: int | None = None  # the model's. It changes no pack, only the advice on long rows.
+
+    def advice_to_fit(self, tokens: int) -> str:
+        """Say how a pack could come to hold so many tokens."""
+        if self.position_limit and tokens > self.position_limit:
+            return f"Use a model with more than this one's {self.position_limit:,} positions"
+        return "Raise data.seq_len"
 
     @classmethod
     def from_config(cls, data: DataConfig) -> Self:

@@ -83,7 +83,7 @@ def make_spec(
         seq_len = conventions.auto_seq_len or _choose_seq_len(data, sampled, pretrained, conventions)
     data = data.model_copy(update={"seq_len": seq_len})
     reading = ReadSettings.from_config(data)
-    packing = replace(PackSettings.from_config(data), chat=sampled.chat)
+    packing = replace(PackSettings.from_config(data), chat=sampled.chat, position_limit=pretrained.position_limit)
 
     sources = sampled.sources
     samples = sampled.samples

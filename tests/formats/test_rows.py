@@ -29,9 +29,14 @@ def test_lengths_4_2_3_1_at_capacity_3_are_accounted_for(model, tmp_path, packer
     assert counts.target_tokens == tokens - len(packs.lengths)
 
 
-def test_overlong_error_names_the_row(model, tmp_path):
-    with pytest.raises(PackingError, match=r"a\.parquet, row 1: 4 tokens do not fit"):
-        epoch_of(config_of(model, write(tmp_path / "a.parquet", input_ids=ids(2, 4)), seq_len=3, overlong="error"))
+@pytest.mark.parametrize(
+    ("length", "advice"),
+    [(4096, "Raise data.seq_len"), (4097, "Use a model with more than this one's 4,096 positions")],
+)
+def test_overlong_error_names_the_row_and_a_remedy_that_the_model_allows(model, tmp_path, length, advice):
+    file = write(tmp_path / "a.parquet", input_ids=[[5, 6], [5] * length])
+    with pytest.raises(PackingError, match=rf"a\.parquet, row 1: {length:,} tokens do not fit .* {advice}, or set"):
+        epoch_of(config_of(model, file, seq_len=3, overlong="error"))
 
 
 def test_labels_are_kept_and_padding_is_removed(model, tmp_path):

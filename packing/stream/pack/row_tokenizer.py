@@ -283,19 +283,20 @@ class RowTokenizer:
         lengths = tokenized.needed_lengths
         too_long = lengths > seq_len
 
-        def refuse(is_refused: np.ndarray, remedy: str) -> None:
+        def refuse(is_refused: np.ndarray, other_remedy: str) -> None:
             if is_refused.any():
                 document = _first_in_file_order(tokenized, np.flatnonzero(is_refused).tolist())
-                fault = f"{lengths[document]:,} tokens do not fit data.seq_len={seq_len}. {remedy}"
+                advice = self.settings.advice_to_fit(lengths[document])
+                fault = f"{lengths[document]:,} tokens do not fit data.seq_len={seq_len}. {advice}, or {other_remedy}"
                 raise self._error_at(tokenized, document, fault)
 
-        refuse(too_long & tokenized.prepacked, "Raise it to the length that the data was packed at.")
+        refuse(too_long & tokenized.prepacked, "pack again. A pack needs the length that the data was packed at.")
         if STORED_REFERENCE in tokenized.segments.columns and overlong != "drop":
             has_scores = np.zeros_like(too_long)
             first_tokens = tokenized.documents.offsets[:-1][too_long]
             has_scores[too_long] = ~np.isnan(tokenized.segments.columns[STORED_REFERENCE][first_tokens])
-            refuse(has_scores, "Its scores are of all these tokens. Raise it, or run `packing score` at this length.")
-        truncate_or_drop = "Raise it, or set data.overlong to truncate or drop."
+            refuse(has_scores, "run `packing score` at this length. The row's scores are of all its tokens.")
+        truncate_or_drop = "set data.overlong to truncate or drop."
         if overlong in ("split", "error"):
             remedy = f"{truncate_or_drop} Each side of a pair must fit, with the prompt."
             refuse(too_long & tokenized.is_pair, remedy)
@@ -308,9 +309,9 @@ class RowTokenizer:
             has_images = tokenized.documents.image_counts > 0
             refuse(too_long & has_images, f"{truncate_or_drop} A row with images is never split.")
         if overlong != "drop":
-            refuse(too_long & tokenized.is_indivisible, "Raise it, or set data.overlong=drop.")
+            refuse(too_long & tokenized.is_indivisible, "set data.overlong=drop.")
         if overlong == "error":
-            refuse(too_long, "Raise it, or set data.overlong to split, truncate or drop.")
+            refuse(too_long, "set data.overlong to split, truncate or drop.")
 
     def _error_at(self, tokenized: Tokenized, document: int, fault: str) -> PackingError:
         return PackingError(f"{self.where(tokenized.origins[document], exact=True)}: {fault}")

@@ -71,6 +71,7 @@ class CallReader:
             overlong="error" if data.overlong == "auto" else data.overlong,
             bad_rows=data.bad_rows,
             chat=reading.chat,
+            position_limit=pretrained.position_limit,
         )
         self._row_encoder = RowEncoder(reading.chat, self.encoder, reading.templates, reading.processor)
         self._checked_formats: set[str] = set()

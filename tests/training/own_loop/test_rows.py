@@ -120,6 +120,7 @@ def test_a_call_takes_the_keys_of_a_source(engine):
         ({"input_ids": None, "labels": None, "text": "café".encode("cp1252")}, "not UTF-8"),
         ({"input_ids": [5] * 65, "labels": [5] * 65}, "65 tokens do not fit data.seq_len=64"),
         ({"input_ids": None, "labels": None, "text": "cat " * 200}, "do not fit data.seq_len=64"),
+        ({"input_ids": [5] * 4097, "labels": [5] * 4097}, "more than this one's 4,096 positions"),
     ],
 )
 def test_a_bad_row_is_named_and_changes_no_gradient(engine, change, reason):
