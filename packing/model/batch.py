@@ -1,7 +1,7 @@
 """The tensors of one micro-batch, made from its packs."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,6 @@ class Segments:
     key_places: Tensor | None = None  # int32 [keys]: which token each key is
     keys: "Segments | None" = None  # the boundaries between the branches' keys
     blocks: "Blocks | None" = None  # for a model whose image tokens attend to each other in both directions
-    groups: dict[Any, Any] = field(default_factory=dict, init=False)  # regrouping's results, cached for all layers
 
     @classmethod
     def of(
@@ -54,6 +53,11 @@ class Segments:
     def lengths(self) -> tuple[int, ...]:
         """Each segment's length. Compiled code must not read it: each number of segments would need its own graph."""
         return tuple(self.host_cu_seqlens.diff().tolist())
+
+    @functools.cached_property
+    def groups(self) -> dict[Any, Any]:
+        """Regrouping's results, cached for all layers. As a field, torch 2.11 would compile anew for each content."""
+        return {}
 
 
 @dataclass(frozen=True)
