@@ -51,6 +51,7 @@ NOT_ON_OLDEST = (
     r"expert.parallel|split_experts|mixture-|Qwen4|alone\[(Falcon|GLM-5|DeepSeek V4)\]|scans\[Jamba|takes_boundaries"
     r"|gpu_once\[.*(moe|mixtral|gpt_oss)|test_(images|vision)\.py|vision_recipe"
     r"|micro_batches_of_images|needs stacked experts|ShardPlacementResult"
+    r"|experts_that_cannot_be_split|experts_get_no_token"
     r"|image_may_be_a_picture|rows_with_images_are_scored"
     r"|up_to_date\[commands"  # the oldest typer loses the help of arguments
 )

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
+
+from packing.compat.torch import reset_fsdp
 
 # Only torch's own allocator raises `torch.OutOfMemoryError`. The libraries that allocate beside it raise a
 # `RuntimeError` or an error of their own, which only its text tells from any other.
@@ -59,6 +62,8 @@ def causes_of(error: BaseException) -> Iterator[BaseException]:
 
 def recover_from_failed_pass(model: nn.Module) -> None:
     """Make the model ready for another pass after one that raised: reset FSDP's state, and drop any gradients."""
-    if reset_fsdp := getattr(model, "reset_iter_state", None):
-        reset_fsdp()
+    # First those of the weights that are still gathered. FSDP would keep them, and add them to the next pass's.
     model.zero_grad(set_to_none=True)
+    if isinstance(model, FSDPModule):
+        reset_fsdp(model)
+        model.zero_grad(set_to_none=True)

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from packing.engine.distributed.layout import local
+from packing.model.failures import recover_from_failed_pass
 from tests.engine.steps import SFT, engine_of, figures_of, train_step, without_cpp, work_of
 from tests.model.tiny import tiny_config
 from tests.training.ranks import on_ranks
@@ -129,3 +130,23 @@ def test_ddp_holds_the_gradients_once():
     accumulating, reduced = on_ranks(2, storages_after_each_micro_batch)[0]
     assert accumulating == reduced
     assert len(reduced) == 1
+
+
+def test_a_pass_that_raises_under_fsdp_leaves_nothing_in_the_next_step():
+    def fail(*_):
+        raise ArithmeticError
+
+    def figures():
+        engine = engine_of("llama", sharding="fsdp")
+        expected = figures_of(engine, [[5, 9]])
+        mlp = engine.model.model.layers[0].mlp
+        found = {}
+        for plant_fault in (mlp.register_forward_pre_hook, mlp.register_full_backward_hook):
+            with plant_fault(fail), pytest.raises(ArithmeticError):
+                engine.forward_backward(work_of([30, 2], [7]), SFT)
+            recover_from_failed_pass(engine.packed)
+            found[plant_fault.__name__] = figures_of(engine, [[5, 9]])
+        return found, expected
+
+    found, expected = on_ranks(2, figures)[0]
+    assert found == {"register_forward_pre_hook": expected, "register_full_backward_hook": expected}
