@@ -1,6 +1,7 @@
 """Every family of the docs' table is exact in the engine, also when compiled and under LoRA."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from packing.engine.generation.sampling import Sampling, Way
 from packing.engine.loading.blueprint import Blueprint
 from packing.engine.random_packs import random_packs
 from packing.model.batch import make_batch
+from packing.model.isolation.probe import probe
 from packing.model.weights.adapter_settings import Adapter
 from packing.model.weights.towers import parked_tensors
 from packing.stream.batching.steps import RankStep
@@ -104,6 +106,34 @@ def test_lora_trains_every_adapter_of_a_model_with_scans(alone, name):
     gradients = {key: weight.grad for key, weight in engine.packed.named_parameters() if "lora_B" in key}
     assert gradients
     assert [key for key, gradient in gradients.items() if gradient is None or not gradient.any()] == []
+
+
+def test_short_and_long_documents_reach_the_same_weights_where_the_whole_decoder_runs_on_groups(alone, monkeypatch):
+    """Otherwise FSDP's ranks would reduce different gradients."""
+
+    def use_it_on_long_documents(mlp, _inputs, output):
+        return output + 0 * mlp.compressor if output.shape[1] > 8 else output
+
+    def add_a_rare_weight(model):
+        mlp = model.model.layers[1].mlp
+        mlp.compressor = torch.nn.Parameter(torch.ones(1))
+        mlp.register_forward_hook(use_it_on_long_documents)
+
+    def find_it_opaque(*arguments):
+        return replace(probe(*arguments), opaque="this test says so")
+
+    monkeypatch.setattr("packing.model.isolation.prepare.probe", find_it_opaque)
+    engine = engine_of("llama", before=add_a_rare_weight, activation_checkpointing=True)
+    assert "the whole decoder" in engine.checked.prepared.way
+
+    def weights_reached(length):
+        engine.zero_grad()
+        engine.forward_backward(RankStep.made_up([random_packs([length], vocab_size=32)]), SFT)
+        return {name for name, weight in engine.model.named_parameters() if weight.grad is not None}
+
+    by_long = weights_reached(64)
+    assert "model.layers.1.mlp.compressor" in by_long
+    assert weights_reached(2) == by_long
 
 
 def test_the_towers_reach_no_device():

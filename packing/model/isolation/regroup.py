@@ -214,11 +214,31 @@ def _forward_in_groups(former: _Method, module: Any, *args: Any, **kwargs: Any) 
             groups = DocumentGroups.of(segments, regrouping.limit, at_least)
         output = run_groups(groups, (args, kwargs))
 
-    if regrouping.rare_weights and torch.is_grad_enabled():
-        # DDP and FSDP need the same gradients from every rank. An empty sum gives each weight a gradient of zero.
-        zero = sum(module.get_parameter(name).flatten()[:0].sum() for name in regrouping.rare_weights)
-        tree_leaves(output)[0].add_(zero)
+    _use_weights(module, regrouping.rare_weights, output)
     return output
+
+
+def always_use_weights(layer: Any, names: tuple[str, ...]) -> None:
+    """Give these weights of a layer a gradient in every pass, where the whole decoder runs on groups.
+
+    The layer must do so itself, since FSDP gathers its weights only while it runs.
+    """
+    if not hasattr(layer, "packing_rare_weights"):
+        replace_forward(layer, _forward_using_rare_weights)
+    layer.packing_rare_weights = names
+
+
+def _forward_using_rare_weights(former: _Method, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    output = former(layer, *args, **kwargs)
+    _use_weights(layer, layer.packing_rare_weights, output)
+    return output
+
+
+def _use_weights(module: nn.Module, names: tuple[str, ...], output: Any) -> None:
+    """DDP and FSDP need the same gradients from every rank. An empty sum gives each weight a gradient of zero."""
+    if names and torch.is_grad_enabled():
+        zero = sum(module.get_parameter(name).flatten()[:0].sum() for name in names)
+        tree_leaves(output)[0].add_(zero)
 
 
 def _run_groups(former: _Method, module: Any, regrouping: Regrouping, groups: DocumentGroups, arguments: Any) -> Any:

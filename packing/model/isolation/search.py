@@ -28,13 +28,14 @@ from packing.model.isolation.leaks import find_leaks, find_unchanged
 from packing.model.isolation.probe import ProbeFindings
 from packing.model.isolation.regroup import (
     Regrouping,
+    always_use_weights,
     carry_segments,
     regroup,
     regrouped,
     stop_regrouping,
     takes_keywords,
 )
-from packing.model.structure import attention_of, is_multimodal, set_attention
+from packing.model.structure import attention_of, is_multimodal, layer_list, set_attention
 from packing.model.weights.subclassing import replace_forward
 
 
@@ -254,9 +255,15 @@ class IsolationSearch:
         if not any(regrouping.attends for regrouping in regroupings.values()):
             return result
         rare_weights = self.check.find_rare_weights()
+        is_whole = any(regrouping.whole for regrouping in regroupings.values())
+        users = set(layer_list(self.model) if is_whole else regroupings)
         for module_name, module in self.model.named_modules():
-            if module in regroupings and not regroupings[module].whole:
-                prefix = f"{module_name}."
-                names = [name.removeprefix(prefix) for name in rare_weights if name.startswith(prefix)]
-                regroupings[module].rare_weights = tuple(sorted(names))
+            if module not in users:
+                continue
+            prefix = f"{module_name}."
+            names = tuple(sorted(name.removeprefix(prefix) for name in rare_weights if name.startswith(prefix)))
+            if not is_whole:
+                regroupings[module].rare_weights = names
+            elif names:
+                always_use_weights(module, names)
         return replace(result, unused_parameters=result.unused_parameters or bool(rare_weights))
