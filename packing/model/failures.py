@@ -62,8 +62,8 @@ def causes_of(error: BaseException) -> Iterator[BaseException]:
 
 def recover_from_failed_pass(model: nn.Module) -> None:
     """Make the model ready for another pass after one that raised: reset FSDP's state, and drop any gradients."""
-    # First those of the weights that are still gathered. FSDP would keep them, and add them to the next pass's.
+    # Weights that are still gathered have gradients of their own, which FSDP would keep and add to the next pass's.
     model.zero_grad(set_to_none=True)
     if isinstance(model, FSDPModule):
         reset_fsdp(model)
-        model.zero_grad(set_to_none=True)
+        model.zero_grad(set_to_none=True)  # now of the shards

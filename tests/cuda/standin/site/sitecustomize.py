@@ -4,10 +4,12 @@ It imports no torch itself. It waits until the program imports a library with CU
 operators their values.
 """
 
+import atexit
 import gc
 import importlib.machinery
 import os
 import sys
+import time
 
 LIBRARIES = ("torch", "bitsandbytes", "packing.model.weights.experts.triton_kernels")
 # Their kernels are not torch operators, so they can be given no values.
@@ -28,6 +30,29 @@ class ImportWatcher:
 
         spec.loader.exec_module = run_module_and_add_values
         return spec
+
+
+def is_autograd_busy():
+    for thread in os.listdir("/proc/self/task"):
+        try:
+            with open(f"/proc/self/task/{thread}/stat") as file:
+                name, _, figures = file.read().partition("(")[2].rpartition(") ")
+        except OSError:  # the thread has ended
+            continue
+        if name.startswith("pt_autograd") and figures.startswith("R"):
+            return True
+    return False
+
+
+@atexit.register
+def wait_for_autograd():
+    """torch's thread for a GPU frees a pass after `backward` returns, and aborts if Python is shutting down by then.
+
+    A script here may end a millisecond after its last step, since no device keeps it waiting.
+    """
+    deadline = time.monotonic() + 10
+    while is_autograd_busy() and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 gc.set_threshold(700, 10, 1000)  # as tests/site/sitecustomize.py does, which this file hides
