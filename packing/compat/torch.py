@@ -163,16 +163,13 @@ def placer_on_mesh(mesh: Any) -> Callable[[Any], Any]:
 
 
 def reset_fsdp(root: Any) -> None:
-    """Reshard, and make FSDP forget a pass that raised. Weights that are gathered must have no gradient."""
+    """Make FSDP forget a pass that raised. Weights that are gathered must have no gradient."""
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
         return
-    # torch 2.11 lacks that. There, end the pass as a backward would: with no gradients, that sends nothing.
+    # torch 2.11 lacks that method. There, run the callback that ends a backward. With no gradients, it sends nothing.
     state = root._get_fsdp_state()
     if not state._is_root:  # no pass has begun
         return
     state._root_post_backward_final_callback()
     state._state_ctx.iter_forward_root = None
-    for module in root.modules():
-        if hasattr(module, "reshard"):
-            module.reshard()

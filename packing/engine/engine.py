@@ -21,7 +21,7 @@ from packing.engine.checks.model import CheckedModel, check_model
 from packing.engine.distributed.collectives import gather_from_data_ranks, sum_over_data_ranks
 from packing.engine.distributed.gradients import Gradients
 from packing.engine.distributed.layout import ParallelLayout
-from packing.engine.distributed.replication import Replicate, Sharded, replicate_with_ddp, spread_over_ranks
+from packing.engine.distributed.replication import Replicate, replicate_with_ddp, spread_over_ranks
 from packing.engine.generation.generate import Generator
 from packing.engine.generation.sampling import Answer, Prompt, Sampling
 from packing.engine.layers.compiler import Compiler
@@ -40,6 +40,7 @@ from packing.model.devices import autocast
 from packing.model.heads.base import Head, HeadOutput
 from packing.model.heads.cross_entropy import LogProbs
 from packing.model.packed import PackedModel
+from packing.model.structure import reshard_all
 from packing.model.weights.experts.forward import why_experts_run_one_by_one
 from packing.model.weights.matmuls import float8_as_in_training
 from packing.objectives.base import Objective, Targets, WholeStep
@@ -78,7 +79,7 @@ class Engine:
         self.reference: Reference | None = None
         self.teacher = teacher
 
-        Sharded.reshard_all(packed)  # the checks may have left FSDP's weights gathered
+        reshard_all(packed)  # the checks may have left FSDP's weights gathered
         if settings.trains:
             self.optimizer = make_optimizer(packed, settings)
             self.gradients = Gradients(packed, layout)

@@ -56,7 +56,10 @@ class Segments:
 
     @functools.cached_property
     def groups(self) -> dict[Any, Any]:
-        """Regrouping's results, cached for all layers. As a field, torch 2.11 would compile anew for each content."""
+        """Regrouping's results, cached for all layers.
+
+        It is not a field, because torch 2.11's compiler would then recompile a layer whenever the contents change.
+        """
         return {}
 
 

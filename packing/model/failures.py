@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from packing.compat.torch import reset_fsdp
+from packing.model.structure import reshard_all
 
 # Only torch's own allocator raises `torch.OutOfMemoryError`. The libraries that allocate beside it raise a
 # `RuntimeError` or an error of their own, which only its text tells from any other.
@@ -66,4 +67,5 @@ def recover_from_failed_pass(model: nn.Module) -> None:
     model.zero_grad(set_to_none=True)
     if isinstance(model, FSDPModule):
         reset_fsdp(model)
-        model.zero_grad(set_to_none=True)  # now of the shards
+        reshard_all(model)
+        model.zero_grad(set_to_none=True)  # the shards have gradients too, from earlier micro-batches

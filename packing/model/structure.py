@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from packing.compat.transformers import attention_name, can_set_attention, has_attention_name, set_attention_name
@@ -107,3 +108,10 @@ def using_attention(model: PreTrainedModel, name: str) -> Iterator[None]:
         yield
     finally:
         set_attention(model, before)
+
+
+def reshard_all(model: nn.Module) -> None:
+    """Free all the weights that FSDP has gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch import nn
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 from packing.engine.distributed.layout import ParallelLayout
 from packing.engine.settings import EngineSettings
 from packing.model.packed import PackedModel
-from packing.model.structure import layer_list, layers_of
+from packing.model.structure import layer_list, layers_of, reshard_all
 
 # From the model, and whether some weights may get no gradient, to a wrapper that has DDP's `no_sync`.
 Replicate = Callable[[PackedModel, bool], Any]
@@ -88,13 +87,7 @@ class Sharded(Alone):
                 layer.set_reshard_after_forward(True)
 
     def reshard(self) -> None:
-        self.reshard_all(self.module)
-
-    @staticmethod
-    def reshard_all(model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        reshard_all(self.module)
 
 
 def replicate_with_ddp(packed: PackedModel, unused_parameters: bool) -> DistributedDataParallel:

@@ -290,7 +290,8 @@ class RowTokenizer:
                 fault = f"{lengths[document]:,} tokens do not fit data.seq_len={seq_len}. {advice}, or {other_remedy}"
                 raise self._error_at(tokenized, document, fault)
 
-        refuse(too_long & tokenized.prepacked, "pack again. A pack needs the length that the data was packed at.")
+        repack = "pack the data again at this length. Packed rows need the length that the data was packed at."
+        refuse(too_long & tokenized.prepacked, repack)
         if STORED_REFERENCE in tokenized.segments.columns and overlong != "drop":
             has_scores = np.zeros_like(too_long)
             first_tokens = tokenized.documents.offsets[:-1][too_long]
