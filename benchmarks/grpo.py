@@ -41,7 +41,7 @@ class TrlOnRollouts:
             use_cpu=True,
             bf16=False,
             report_to=[],
-            activation_checkpointing=False,
+            gradient_checkpointing=False,  # transformers 5.17 knows it by this name only
             pad_to_multiple_of=None,
             num_generations=answers,
             per_device_train_batch_size=len(rows),

@@ -54,7 +54,6 @@ NOT_ON_OLDEST = (
     r"|experts_that_cannot_be_split|experts_get_no_token"
     r"|image_may_be_a_picture|rows_with_images_are_scored|image_is_part_of_the_prompt|teacher_sees_the_images"
     r"|end_token_that_the_base_cannot_tell"
-    r"|grpo.py::test_it_has_the_loss_and_gradient_of_trl"  # the peer is given a key by its newer name
     r"|up_to_date\[commands"  # the oldest typer loses the help of arguments
 )
 # A chat template with no special token of its own, so that the tiny model's vocabulary will do.

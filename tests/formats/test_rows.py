@@ -35,7 +35,8 @@ def test_lengths_4_2_3_1_at_capacity_3_are_accounted_for(model, tmp_path, packer
 )
 def test_overlong_error_names_the_row_and_a_remedy_that_the_model_allows(model, tmp_path, length, advice):
     file = write(tmp_path / "a.parquet", input_ids=[[5, 6], [5] * length])
-    with pytest.raises(PackingError, match=rf"a\.parquet, row 1: {length:,} tokens do not fit .* {advice}, or set"):
+    message = rf"a\.parquet, row 1: {length:,} tokens do not fit data.seq_len=3. {advice}, or set"
+    with pytest.raises(PackingError, match=message):
         epoch_of(config_of(model, file, seq_len=3, overlong="error"))
 
 

@@ -379,7 +379,12 @@ def drop_a_side(lines):
         (drop_a_side, "data.seed=0", "row 4: its scores are of other tokens"),
         (len, "data.chat_template=null", "row 0: its scores are of other tokens"),
         (len, "model.add_tokens=[cat]", "row 0: its scores are of other tokens"),
-        (len, "data.seq_len=16", r"row 0: \d+ tokens do not fit data.seq_len=16. .* scores are of all"),
+        (
+            len,
+            "data.seq_len=16",
+            r"row 0: \d+ tokens do not fit data.seq_len=16. Raise data.seq_len, or run `packing score` at this length. "
+            "The row's scores are of all",
+        ),
         (len, "train.objective=sft", "holds scored rows of the format"),
     ],
 )
