@@ -346,6 +346,13 @@ def test_distillation_in_bfloat16_is_near_float32_and_waits_once(alone, teacher)
     assert [result.loss, result.grad_norm] == pytest.approx([expected.loss, expected.grad_norm], rel=5e-2)
 
 
+def test_ddp_can_look_for_unused_weights(alone):
+    engine = engine_of(tiny_config("llama", **SIZES), GPU, BF16)
+    expected = figures_of(engine, [[5, 9]])
+    engine.parallel = Replicated(replicate_with_ddp(engine.packed, True), unused_parameters=True)
+    assert figures_of(engine, [[5, 9]]) == pytest.approx(expected, rel=1e-2)
+
+
 def test_ddp_takes_its_arguments_and_experts_run_in_bfloat16(alone):
     engine = engine_of(tiny_config("mixtral", **SIZES), GPU, BF16)
     expected = figures_of(engine)

@@ -7,7 +7,7 @@
 
 enum { MOST_BLOCKS = 1 << 16, LARGE_COPY = 1 << 20, LIBRARY_ALLOCATION = 1 << 20 };
 
-static struct { char *start; size_t bytes; } blocks[MOST_BLOCKS];
+static struct { char *start; size_t bytes; enum cudaMemoryType type; } blocks[MOST_BLOCKS];
 static int block_count;
 static size_t used_bytes;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -28,12 +28,13 @@ static bool take_bytes(size_t bytes) {
     return fits;
 }
 
-static void *new_block(size_t bytes, int protection) {
+static void *new_block(size_t bytes, int protection, enum cudaMemoryType type) {
     pthread_mutex_lock(&lock);
     void *start = mmap(NULL, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED || block_count == MOST_BLOCKS) fail("the host cannot map any more device memory.");
     if (!getenv("STANDIN_NO_VALUES")) madvise(start, bytes, MADV_HUGEPAGE); /* for fewer page faults */
     blocks[block_count].start = start;
+    blocks[block_count].type = type;
     blocks[block_count++].bytes = bytes;
     pthread_mutex_unlock(&lock);
     return start;
@@ -41,7 +42,7 @@ static void *new_block(size_t bytes, int protection) {
 
 int cudaMalloc(void **start, size_t bytes) {
     if (!take_bytes(bytes)) return cudaErrorMemoryAllocation;
-    *start = new_block(bytes, PROT_READ | PROT_WRITE);
+    *start = new_block(bytes, PROT_READ | PROT_WRITE, cudaMemoryTypeDevice);
     return cudaSuccess;
 }
 
@@ -70,7 +71,7 @@ int cudaFree(void *start) { return free_block(start, true); }
    that is later mapped to them. A handle to such memory is just its size. */
 int cuMemAddressReserve(void **start, size_t bytes) {
     if (getenv("STANDIN_NO_VIRTUAL_MEMORY")) return cudaErrorNotSupported;
-    *start = new_block(bytes, PROT_NONE);
+    *start = new_block(bytes, PROT_NONE, cudaMemoryTypeDevice);
     return cudaSuccess;
 }
 
@@ -106,15 +107,17 @@ int cudaMemGetInfo(size_t *available, size_t *total) {
 
 int cudaHostAlloc(void **start, size_t bytes) {
     use_context();
-    return posix_memalign(start, 4096, bytes);
+    *start = new_block(bytes ? bytes : 1, PROT_READ | PROT_WRITE, cudaMemoryTypeHost);
+    return cudaSuccess;
 }
 
-int cudaFreeHost(void *start) { return free(start), cudaSuccess; }
+int cudaFreeHost(void *start) { return free_block(start, false); }
 
 int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *address) {
     pthread_mutex_lock(&lock);
+    int index = block_at(address);
     *attributes = (struct cudaPointerAttributes){
-        .type = block_at(address) >= 0 ? cudaMemoryTypeDevice : cudaMemoryTypeUnregistered,
+        .type = index >= 0 ? blocks[index].type : cudaMemoryTypeUnregistered,
         .device = current_device,
         .devicePointer = address,
     };
